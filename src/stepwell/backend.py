@@ -1,0 +1,83 @@
+"""The `torch.compile` backend."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from stepwell import driver
+from stepwell.errors import StepwellError
+from stepwell.frontends.pytorch import support
+from stepwell.frontends.pytorch.decompositions import decomposition_table
+from stepwell.frontends.pytorch.partition import Partition, Segment
+from stepwell.frontends.pytorch.segment import CompiledSegment
+from stepwell.options import BackendOptions
+from stepwell.targets import find_target
+from stepwell.workers.pool import warm_up
+
+_dumps = itertools.count()
+
+
+def backend(module: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None) -> Any:
+    """`mode` chooses among Inductor's settings, and means nothing here."""
+    try:
+        parsed = BackendOptions.parse(options or {})
+        find_target(parsed.target)
+        decompositions = decomposition_table(parsed.decompositions)
+    except StepwellError as error:
+        return _raising(error)
+    warm_up()
+    # Buffers stay live: batch norm's statistics change in training without a trace that could be checked for.
+    frozen = {number for number, value in enumerate(example_inputs) if parsed.freeze and isinstance(value, torch.nn.Parameter)}
+
+    def forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        if parsed.freeze:
+            _warn_not_frozen()
+        return _compile(graph, parsed, ())
+
+    return aot_autograd(
+        inference_compiler=lambda graph, inputs: _compile(graph, parsed, frozen),
+        fw_compiler=forward,
+        bw_compiler=lambda graph, inputs: _compile(graph, parsed, ()),
+        decompositions=decompositions,
+    )(module, example_inputs)
+
+
+@functools.cache
+def _warn_not_frozen() -> None:
+    warnings.warn(
+        "Stepwell's `freeze` does nothing for a graph that needs gradients; call the model under torch.no_grad().", stacklevel=1
+    )
+
+
+def _raising(error: StepwellError) -> Callable[..., Any]:
+    """Raise when the graph is called. Raised now, the error would reach the user wrapped in one of Dynamo's."""
+
+    def call(*args: Any) -> Any:
+        raise error.with_traceback(None)
+
+    return call
+
+
+def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int]) -> Any:
+    partition = Partition(graph)
+    if partition.obstacles and options.strict:
+        return make_boxed_func(_raising(support.refuse(partition.obstacles, "leave out `strict` to run it in PyTorch")))
+    if partition.obstacles:
+        first = {what: support.describe(node, what) for node, what in reversed(partition.obstacles.items())}
+        warnings.warn(f"Stepwell cannot compile these operators, so they run in PyTorch: {'; '.join(reversed(first.values()))}", stacklevel=1)
+    weights = {node for node in graph.graph.find_nodes(op="placeholder") if getattr(node.meta.get("desc"), "idx", None) in frozen}
+
+    def compile_segment(segment: Segment) -> CompiledSegment:
+        own = replace(options, dump_dir=Path(options.dump_dir) / f"graph_{next(_dumps)}") if options.dump_dir else options
+        return CompiledSegment(segment, weights, lambda bytecode: driver.build(bytecode, options.target, own), options.threads)
+
+    return make_boxed_func(partition.stitch(compile_segment).forward)

@@ -1,0 +1,61 @@
+"""Optimize LLVM IR and select instructions, with llvmlite."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+from torch_mlir import ir
+from torch_mlir.dialects.llvm import translate_module_to_llvmir
+
+from stepwell.codegen.float_literals import as_hexadecimal
+from stepwell.ir.context import run_passes
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str
+    features: tuple[str, ...]
+    absent: tuple[str, ...] = ()  # what the name implies but this one lacks, as under a hypervisor
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+
+@functools.cache
+def _machine(processor: Processor) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join([*(f"+{name}" for name in processor.features), *(f"-{name}" for name in processor.absent)])
+    target = llvm.Target.from_triple(processor.triple)
+    return target.create_target_machine(cpu=processor.name, features=features, opt=2, reloc="pic", codemodel="small")
+
+
+def data_layout(processor: Processor) -> str:
+    return str(_machine(processor).target_data)
+
+
+def translate(module: ir.Module) -> str:
+    """The module must hold the llvm dialect alone: anything else crashes the translation."""
+    run_passes(module, "strip-debuginfo")
+    return as_hexadecimal(translate_module_to_llvmir(module.operation))
+
+
+def optimize(text: str, processor: Processor) -> Any:
+    module = llvm.parse_assembly(text)
+    # The schedule has already vectorized and unrolled, and the plain path is meant to stay plain.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
+    builder = llvm.create_pass_builder(_machine(processor), tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def assembly(module: Any, processor: Processor) -> str:
+    return str(_machine(processor).emit_assembly(module))
+
+
+def object_code(module: Any, processor: Processor) -> bytes:
+    return bytes(_machine(processor).emit_object(module))

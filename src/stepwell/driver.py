@@ -1,0 +1,36 @@
+"""Take an imported module through the stages, in workers."""
+
+from pathlib import Path
+
+from stepwell import pipeline
+from stepwell.errors import InputError
+from stepwell.options import Options
+from stepwell.runtime.artifact import Artifact
+from stepwell.targets import find_target
+from stepwell.workers.job import CODE, PARTS, Job
+from stepwell.workers.pool import run_jobs
+
+
+def _job(bytecode: bytes, target: str, options: Options, goal: str) -> Job:
+    return Job(bytecode, target, options.opt_level, goal, Path(options.dump_dir).absolute() if options.dump_dir else None)
+
+
+def build(bytecode: bytes, target: str, options: Options) -> Artifact:
+    # A dump shows each stage whole, so then the module is not cut into parts.
+    (whole,) = run_jobs([_job(bytecode, target, options, CODE if options.dump_dir else PARTS)])
+    code = whole.pieces
+    if not options.dump_dir:
+        parts = [_job(part, target, options, CODE) for part in sorted(whole.pieces, key=len, reverse=True)]
+        code = [outcome.pieces[0] for outcome in run_jobs(parts)]
+    found = find_target(target)
+    return Artifact(found.device, found.requirements, tuple(code), whole.entries["main"], whole.entries.get("prepare"))
+
+
+def check_stage(target: str, stage: str) -> None:
+    names = pipeline.stage_names(find_target(target))
+    if stage not in names:
+        raise InputError(f"unknown stage {stage!r}; the stages of {target} are {', '.join(names)}")
+
+
+def stage_text(bytecode: bytes, target: str, options: Options, stage: str) -> str:
+    return run_jobs([_job(bytecode, target, options, stage)])[0].text

@@ -1,0 +1,71 @@
+"""Match example inputs to a model's parameters."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from stepwell.errors import InputError
+from stepwell.runtime.signature import Constant, Nested, Parameter
+
+
+@dataclass(frozen=True)
+class Examples:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    names: list[str]  # of `args`, and then of `kwargs`
+
+
+def bind_examples(forward: Any, given: Any) -> Examples:
+    if isinstance(given, torch.Tensor | np.ndarray):
+        given = (given,)
+    if not isinstance(given, tuple | list | Mapping):
+        raise InputError(f"example_inputs must be a tuple or a mapping by name, not {type(given).__name__}")
+    signature = inspect.signature(forward)
+    args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"example_inputs do not fit the model's parameters ({', '.join(signature.parameters)}): {error}") from None
+    kwargs = {name: kwargs[name] for name in (*signature.parameters, *kwargs) if name in kwargs}
+
+    def as_tensor(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        # Tracing would take a tensor that is given twice, or two that overlap, for one input.
+        return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+    args, kwargs = pytree.tree_map(as_tensor, (args, kwargs))
+    return Examples(args, kwargs, [*_positional_names(signature, len(args)), *kwargs])
+
+
+def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
+    names = []
+    for name, parameter in signature.parameters.items():
+        names += [f"{name}_{number}" for number in range(count)] if parameter.kind is parameter.VAR_POSITIONAL else [name]
+    return names[:count]
+
+
+def describe_parameters(names: list[str], values: list[Any]) -> tuple[dict[str, Parameter], list[str]]:
+    """The structure of each argument, and a name for each tensor in them."""
+    tensor_names: list[str] = []
+
+    def describe(name: str, value: Any) -> Parameter:
+        if isinstance(value, torch.Tensor):
+            tensor_names.append(name)
+            return len(tensor_names) - 1
+        children = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)[0]
+        if not children or not children[0][0]:
+            return Constant(value)
+        if isinstance(value, tuple | list):
+            keys, by_attribute = list(range(len(value))), False
+        else:
+            by_attribute = isinstance(children[0][0][0], pytree.GetAttrKey)
+            keys = [getattr(path[0], "name" if by_attribute else "key") for path, _ in children]
+        return Nested({key: describe(f"{name}.{key}", child) for key, (_, child) in zip(keys, children)}, by_attribute)
+
+    return {name: describe(name, value) for name, value in zip(names, values)}, tensor_names

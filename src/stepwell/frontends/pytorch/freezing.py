@@ -1,0 +1,62 @@
+"""Keep the prepared form of frozen weights for as long as the weights have not changed."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+@dataclass(eq=False)
+class _Prepared:
+    value: Any
+    stamp: list[tuple[int, int]]
+    storages: list[torch.Tensor]  # held, so that a new storage cannot come to have the same address
+    is_stale: bool = False
+
+
+# The prepared forms that each weight went into.
+_dependents = WeakIdKeyDictionary()
+
+
+def _invalidate(weight: torch.Tensor) -> None:
+    for reference in _dependents.get(weight, ()):
+        reference.is_stale = True
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused optimizer changes neither a weight's version counter nor its storage."""
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                _invalidate(weight)
+
+    register_optimizer_step_post_hook(after_step)
+
+
+class FrozenWeights:
+    """One graph serves every instance of a model's class, so this holds a prepared form for each that is alive."""
+
+    def __init__(self, prepare: Callable[[Sequence[torch.Tensor]], Any]) -> None:
+        self._prepare = prepare
+        self._instances = WeakIdKeyDictionary()
+
+    def prepared(self, weights: Sequence[torch.Tensor]) -> Any:
+        # A tensor made under `inference_mode` has no version counter.
+        stamp = [(weight.data_ptr(), -1 if weight.is_inference() else weight._version) for weight in weights]
+        known = self._instances.get(weights[0])
+        if known is None or known.is_stale or known.stamp != stamp:
+            known = self._instances[weights[0]] = _Prepared(self._prepare(weights), stamp, [weight.detach() for weight in weights])
+            _watch_optimizers()
+            for weight in weights:
+                if weight not in _dependents and weight.requires_grad and weight.is_leaf:
+                    # After a backward pass the weight may be stepped by hand, through `.data`.
+                    weight.register_post_accumulate_grad_hook(_invalidate)
+                _dependents.setdefault(weight, weakref.WeakSet()).add(known)
+        return known.value

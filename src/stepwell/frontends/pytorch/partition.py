@@ -1,0 +1,138 @@
+"""Cut an FX graph into segments that are compiled, and the operators between them that run in PyTorch.
+
+Views belong to neither. Each side makes those that it needs, so that a result that is a view stays one.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from stepwell.frontends.pytorch import nodes, support, symbolic
+
+
+@dataclass(eq=False)
+class Segment:
+    body: list[Node] = field(default_factory=list)
+    inputs: list[Node] = field(default_factory=list)
+    outputs: list[Node] = field(default_factory=list)
+    symbols: dict[Any, tuple[float, float]] = field(default_factory=dict)
+
+
+class Partition:
+    def __init__(self, module: GraphModule) -> None:
+        self._module = module
+        self.obstacles: dict[Node, str] = {}
+        self._sources: dict[Any, tuple[Node, int | None]] = {}  # the number or the dimension that gives each symbol
+        # Segments run in even phases, and PyTorch in odd ones. A node joins the earliest that its operands allow.
+        self._phase: dict[Node, int] = {}
+        self._compiled: dict[Node, None] = {}
+        self._in_pytorch: list[Node] = []
+        self._order = {node: number for number, node in enumerate(module.graph.nodes)}
+        for node in module.graph.nodes:
+            self._place(node)
+
+    def _place(self, node: Node) -> None:
+        if node.op == "get_attr" and isinstance(value := operator.attrgetter(str(node.target))(self._module), torch.Tensor):
+            node.meta.setdefault("val", value)
+        after = max((self._phase[source] for source in node.all_input_nodes), default=-1)
+        self._phase[node] = after
+        if node.op == "placeholder":
+            self._offer_symbols(node)
+        if node.op != "call_function" or nodes.is_size_arithmetic(node) or nodes.operator_name(node.target) in support.IGNORED:
+            return
+        if node.target is operator.getitem:
+            if node.all_input_nodes[0] in self._compiled:
+                self._compiled[node] = None
+            else:
+                self._offer_symbols(node)
+        elif obstacle := support.obstacle(node, self._sources):
+            if nodes.value_of(node) is not None or node.target is not torch.ops.aten._assert_scalar.default:
+                self.obstacles[node] = obstacle
+            # In their original order, since some draw random numbers or have other effects.
+            self._phase[node] = max(after | 1, self._phase[self._in_pytorch[-1]] if self._in_pytorch else -1)
+            self._in_pytorch.append(node)
+            self._offer_symbols(node)
+        else:
+            tensors = [source for source in node.all_input_nodes if not nodes.is_number(source)]
+            sources = [self._sources[symbol][0] for symbol in _symbols_of(node)]
+            after = max((self._phase[source] for source in (*tensors, *sources)), default=-1)
+            if nodes.is_view(node):
+                self._phase[node] = max(after, self._phase[node])
+            else:
+                self._phase[node] = after + after % 2
+                self._compiled[node] = None
+
+    def _offer_symbols(self, node: Node) -> None:
+        value = nodes.value_of(node)
+        for dim, size in enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                self._sources.setdefault(size.node.expr, (node, dim))
+
+    def _is_free_view(self, node: Node) -> bool:
+        return nodes.is_view(node) and node not in self.obstacles and node not in self._compiled
+
+    def _segments(self) -> dict[int, Segment]:
+        segments: dict[int, Segment] = {}
+        for node in self._compiled:
+            segments.setdefault(self._phase[node], Segment()).body.append(node)
+        for segment in segments.values():
+            inside, pending, inputs = set(segment.body), list(segment.body), set()
+            while pending:
+                for source in pending.pop().all_input_nodes:
+                    if source in inside or nodes.is_number(source):
+                        continue
+                    if self._is_free_view(source) and source.target is not operator.getitem:
+                        inside.add(source)
+                        pending.append(source)
+                    else:
+                        inputs.add(source)
+            segment.body, segment.inputs = (sorted(part, key=self._order.__getitem__) for part in (inside, inputs))
+            for node in segment.body:
+                for value in nodes.symbolic_values(node):
+                    for symbol in sorted(value.node.expr.free_symbols, key=str):
+                        segment.symbols[symbol] = symbolic.bounds(value.node.shape_env.bound_sympy(symbol))
+        return segments
+
+    def stitch(self, compile_segment: Callable[[Segment], Callable[..., Any]]) -> GraphModule:
+        """A module that does what the original does. `compile_segment` gives a function of symbols and then inputs."""
+        segments = self._segments()
+        end = self._module.graph.output_node()
+        needed = [end, *self._in_pytorch, *(node for segment in segments.values() for node in segment.inputs)]
+        seen: set[Node] = set()
+        while needed:
+            node = needed.pop()
+            if node not in seen:
+                seen.add(node)
+                needed += node.all_input_nodes if node not in self._compiled else []
+        for node in self._compiled:
+            if node in seen:
+                segments[self._phase[node]].outputs.append(node)
+
+        graph = Graph()
+        copies = {node: graph.node_copy(node) for node in self._module.graph.find_nodes(op="placeholder")}
+
+        def copy(node: Node) -> Node:
+            if node not in copies:
+                copies[node] = graph.node_copy(node, copy)
+            return copies[node]
+
+        steps: list[tuple[int, Node | Segment]] = [*((self._phase[node], node) for node in self._in_pytorch), *segments.items()]
+        for phase, step in sorted(steps, key=lambda pair: pair[0]):
+            if isinstance(step, Node):
+                copy(step)
+                continue
+            sources = (self._sources[symbol] for symbol in step.symbols)
+            sizes = [copy(node) if dim is None else graph.call_method("size", (copy(node), dim)) for node, dim in sources]
+            setattr(self._module, f"segment_{phase}", compile_segment(step))
+            call = graph.call_function(operator.call, (graph.get_attr(f"segment_{phase}"), *sizes, *map(copy, step.inputs)))
+            copies.update((node, graph.call_function(operator.getitem, (call, number))) for number, node in enumerate(step.outputs))
+        copy(end)
+        return GraphModule(self._module, graph)
+
+
+def _symbols_of(node: Node) -> set[Any]:
+    return {symbol for value in nodes.symbolic_values(node) for symbol in value.node.expr.free_symbols}

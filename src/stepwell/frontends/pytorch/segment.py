@@ -1,0 +1,70 @@
+"""Call one compiled segment of a graph on PyTorch tensors."""
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from stepwell.frontends.pytorch import nodes
+from stepwell.frontends.pytorch.freezing import FrozenWeights
+from stepwell.frontends.pytorch.importer import Port, import_graph
+from stepwell.frontends.pytorch.partition import Segment
+from stepwell.runtime.artifact import Artifact
+from stepwell.runtime.executable import Executable, load_executable
+
+
+def _port(node: Node) -> Port:
+    """In the traced layout: PyTorch's later views rely on an output's, and an input's then needs no copy."""
+    order = nodes.memory_order(nodes.value_of(node))
+    return Port(node, None if order is None or list(order) == sorted(order) else order)
+
+
+def _dense(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
+    return (tensor if order is None else tensor.permute(order)).contiguous()
+
+
+class CompiledSegment:
+    """Code is generated at the first call. An error raised while Dynamo traces would reach the user as Dynamo's."""
+
+    def __init__(self, segment: Segment, frozen: Collection[Node], build: Callable[[bytes], Artifact], threads: int | None) -> None:
+        self._symbols = len(segment.symbols)
+        ports = list(enumerate(map(_port, segment.inputs), self._symbols))
+        live, fixed = ([(number, port) for number, port in ports if (port.node in frozen) == wanted] for wanted in (False, True))
+        outputs = [_port(node) for node in segment.outputs]
+        self._bytecode = import_graph(segment.symbols, [p for _, p in live], [p for _, p in fixed], segment.body, outputs)
+        self._live, self._fixed = ([(number, port.order) for number, port in part] for part in (live, fixed))
+        self._outputs = [(nodes.value_of(port.node).dtype, port.inverse) for port in outputs]
+        self._build, self._threads = build, threads
+        self._lock = threading.Lock()
+        self._executable: Executable | None = None
+        self._frozen = FrozenWeights(self._prepare)
+
+    def _load(self) -> Executable:
+        with self._lock:
+            if self._executable is None:
+                executable = load_executable(self._build(self._bytecode))
+                self._no_weights = None if self._fixed else executable.prepare([], snapshot=False, threads=1)
+                self._static_sizes = None if self._symbols else executable.sizes(())
+                self._executable = executable
+            return self._executable
+
+    def _prepare(self, weights: Sequence[torch.Tensor]) -> Any:
+        blocks = [nodes.as_bytes(_dense(weight, order)) for weight, (_, order) in zip(weights, self._fixed)]
+        return self._load().prepare(blocks, snapshot=False, threads=self._threads or torch.get_num_threads())
+
+    def __call__(self, *args: Any) -> list[torch.Tensor]:
+        executable = self._executable or self._load()
+        weights = self._no_weights or self._frozen.prepared([args[number] for number, _ in self._fixed])
+        sizes = self._static_sizes or executable.sizes(args[: self._symbols])
+        inputs = [_dense(args[number], order) for number, order in self._live]
+        # A strided layout is made as such: a permuted view could not be changed in place by the caller's autograd.
+        outputs = [
+            torch.empty_permuted([shape[dim] for dim in inverse], sorted(range(len(shape)), key=inverse.__getitem__), dtype=dtype, device="cpu")
+            if inverse
+            else torch.empty(shape, dtype=dtype, device="cpu")
+            for shape, (dtype, inverse) in zip(sizes.outputs, self._outputs)
+        ]
+        executable.run(sizes, [tensor.data_ptr() for tensor in (*inputs, *outputs)], weights, self._threads or torch.get_num_threads())
+        return outputs

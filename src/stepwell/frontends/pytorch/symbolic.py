@@ -1,0 +1,125 @@
+"""PyTorch's symbolic numbers, as trees of the torch dialect's scalar operations."""
+
+import functools
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import sympy
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    type: str
+    args: tuple[Any, ...]  # calls, Python numbers and sympy symbols
+
+
+_INTEGER = {
+    "Add": "aten.add.int",
+    "Mul": "aten.mul.int",
+    "Min": "prim.min.int",
+    "Max": "prim.max.int",
+    "FloorDiv": "aten.floordiv.int",
+    "CleanDiv": "aten.floordiv.int",
+    "Mod": "aten.remainder.int",
+    "PythonMod": "aten.remainder.int",
+}
+_FLOAT = {
+    "Add": "aten.add.float",
+    "Mul": "aten.mul.float",
+    "IntTrueDiv": "aten.div.float",
+    "FloatTrueDiv": "aten.div.float",
+    "FloatPow": "aten.pow.float",
+    "Pow": "aten.pow.float",
+}
+_BOOLEAN = {"And": "aten.__and__.bool", "Or": "aten.__or__.bool"}
+_RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+# A ratio of small integers is rounded to the same whole number in floating point as in exact arithmetic.
+_SMALL = 1 << 12
+
+
+def is_translatable(value: Any) -> bool:
+    try:
+        translate(value)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def translate(value: Any) -> Any:
+    """The tree for a `SymInt`, `SymFloat` or `SymBool`."""
+    return {int: integer, float: _floating, bool: _boolean}[value.node.pytype](value.node.expr)
+
+
+def _chain(name: str, type: str, args: list[Any]) -> Any:
+    return functools.reduce(lambda a, b: Call(name, type, (a, b)), args)
+
+
+def integer(expr: Any) -> Any:
+    kind = type(expr).__name__
+    if expr.is_Integer:
+        return int(expr)
+    if expr.is_Symbol and expr.is_integer:
+        return expr
+    if kind in _INTEGER and ("Div" not in kind and "Mod" not in kind or expr.args[1].is_nonnegative is not False):
+        return _chain(_INTEGER[kind], "int", [integer(arg) for arg in expr.args])
+    if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
+        return _chain("aten.mul.int", "int", [integer(expr.args[0])] * int(expr.args[1]))
+    if kind in ("FloorToInt", "CeilToInt", "TruncToInt", "floor", "ceiling"):
+        top, bottom = _ratio(expr.args[0])
+        if kind in ("CeilToInt", "ceiling"):
+            top += bottom - 1
+        if bottom.is_positive and (kind != "TruncToInt" or top.is_nonnegative):
+            return Call("aten.floordiv.int", "int", (integer(top), integer(bottom)))
+    raise NotImplementedError
+
+
+def _ratio(expr: Any) -> tuple[Any, Any]:
+    """A floating-point expression as an exact quotient of two integer ones."""
+    kind = type(expr).__name__
+    if expr.is_Number and math.isfinite(expr) and (exact := Fraction(float(expr))).denominator <= _SMALL:
+        return sympy.Integer(exact.numerator), sympy.Integer(exact.denominator)
+    if kind == "ToFloat" or expr.is_integer:
+        return expr.args[0] if kind == "ToFloat" else expr, sympy.Integer(1)
+    if kind in ("IntTrueDiv", "FloatTrueDiv"):
+        (a, b), (c, d) = map(_ratio, expr.args)
+        if all(part.is_Integer and int(part).bit_count() == 1 for part in (b, d)):
+            return a * d, b * c
+    if kind == "Mul":
+        tops, bottoms = zip(*map(_ratio, expr.args))
+        if all(part.is_Integer and int(part).bit_count() == 1 for part in bottoms):
+            return sympy.Mul(*tops), sympy.Mul(*bottoms)
+    raise NotImplementedError
+
+
+def _floating(expr: Any) -> Any:
+    kind = type(expr).__name__
+    if expr.is_Number:
+        return float(expr)
+    if kind == "ToFloat" or expr.is_integer:
+        return Call("aten.Float.Scalar", "float", (integer(expr.args[0] if kind == "ToFloat" else expr),))
+    if kind == "OpaqueUnaryFn_sqrt":
+        return Call("aten.pow.float", "float", (_floating(expr.args[0]), 0.5))
+    if kind in _FLOAT:
+        return _chain(_FLOAT[kind], "float", [_floating(arg) for arg in expr.args])
+    raise NotImplementedError
+
+
+def _boolean(expr: Any) -> Any:
+    kind = type(expr).__name__
+    if expr in (sympy.true, sympy.false):
+        return bool(expr)
+    if expr.is_Relational:
+        return Call(f"aten.{_RELATIONS[expr.rel_op]}.int", "bool", (integer(expr.lhs), integer(expr.rhs)))
+    if kind in _BOOLEAN:
+        return _chain(_BOOLEAN[kind], "bool", [_boolean(arg) for arg in expr.args])
+    if kind == "Not":
+        return Call("aten.__not__", "bool", (_boolean(expr.args[0]),))
+    raise NotImplementedError
+
+
+def bounds(value_range: Any) -> tuple[float, float]:
+    low, high = (int(bound) if isinstance(bound, sympy.Integer) else None for bound in (value_range.lower, value_range.upper))
+    return -math.inf if low is None else low, math.inf if high is None else high

@@ -1,0 +1,83 @@
+"""Trace a source with `torch.export`, down to the operators that have lowerings."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from stepwell.errors import CompileError, InputError, StepwellError, UnsupportedError
+from stepwell.frontends.pytorch import nodes
+from stepwell.frontends.pytorch.arguments import Examples, bind_examples
+from stepwell.frontends.pytorch.decompositions import decomposition_table
+from stepwell.frontends.pytorch.support import describe, has_lowering
+from stepwell.options import Options
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.forward = function  # type: ignore[method-assign]
+
+
+def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedProgram, list[str] | None]:
+    """Also returns the names of the arguments, unless the source was exported already."""
+    table, names = decomposition_table(options.decompositions), None
+    if isinstance(source, Path):
+        source = _load(source)
+    if isinstance(source, ExportedProgram):
+        if options.dynamic_shapes is not None:
+            raise InputError("option 'dynamic_shapes' cannot change a program that is already exported")
+    elif not callable(source):
+        raise UnsupportedError(f"cannot compile a {type(source).__name__}: give a module, a function or an exported program")
+    elif example_inputs is None:
+        raise InputError("example_inputs are needed to trace a module or a function")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
+            if not isinstance(source, ExportedProgram):
+                source = getattr(source, "_orig_mod", source)
+                module = source if isinstance(source, torch.nn.Module) else _Function(source)
+                examples = bind_examples(module.forward, example_inputs)
+                source, names = _export(module, examples, options.dynamic_shapes), examples.names
+            _refuse_training(source)
+            composite = {key: value for key, value in torch.export.default_decompositions().items() if not has_lowering(key)}
+            return source.run_decompositions(composite | table), names
+    except StepwellError:
+        raise
+    except Exception as error:
+        raise CompileError(
+            f"PyTorch cannot export this model: {type(error).__name__}: {error}\n"
+            'torch.compile(model, backend="stepwell") takes models that cannot be traced whole.'
+        ) from error
+
+
+def _load(path: Path) -> ExportedProgram:
+    try:
+        with path.open("rb") as file:  # as a stream, since PyTorch wants a lower-case extension
+            return torch.export.load(file)
+    except Exception as error:
+        raise InputError(f"cannot read {path} as a program saved by torch.export.save: {error}") from error
+
+
+def _export(module: torch.nn.Module, examples: Examples, dynamic_shapes: Any) -> ExportedProgram:
+    for name, value in zip(examples.names, (*examples.args, *examples.kwargs.values())):
+        for leaf in pytree.tree_leaves(value):
+            if not isinstance(leaf, torch.Tensor | int | float | str | None):
+                raise UnsupportedError(f"input {name!r} holds a {type(leaf).__name__}; inputs are tensors, numbers, strings or None")
+    with torch.no_grad():
+        return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def _refuse_training(program: ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        name = nodes.operator_name(node.target)
+        if not isinstance(node.target, torch._ops.OpOverload) or not any(word in name for word in ("dropout", "batch_norm", "attention")):
+            continue
+        given = nodes.arguments(node)
+        drops = given.get("train", True) and (given.get("p") or given.get("dropout_p"))
+        if drops or (given.get("training") and given.get("running_mean") is not None):
+            what = describe(node, "dropout" if drops else "batch norm")
+            raise CompileError(f"{what} is in training mode: call eval() on the model first, or train it under torch.compile")

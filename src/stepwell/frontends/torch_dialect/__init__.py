@@ -1,0 +1,16 @@
+"""From the torch dialect to linalg, with PyTorch's exact semantics. Nothing here imports PyTorch.
+
+Each module holds one family of operators, and registers them when it is imported.
+"""
+
+from stepwell.frontends.torch_dialect import (  # noqa: F401
+    contractions,
+    creation,
+    indexing,
+    normalization,
+    pointwise,
+    pooling,
+    reductions,
+    scalars,
+    views,
+)

@@ -1,0 +1,81 @@
+"""PyTorch's element types and conversions. A dtype is MLIR's name for the type, or "u8", which MLIR stores as "i8"."""
+
+import math
+
+from stepwell.ir import expr
+from stepwell.ir.expr import Expr, Number, apply, bit_width, compare, is_float, select
+
+# By their number in PyTorch's `ScalarType`.
+DTYPES = {0: "u8", 1: "i8", 2: "i16", 3: "i32", 4: "i64", 5: "f16", 6: "f32", 7: "f64", 11: "i1", 15: "bf16"}
+SPELLINGS = {dtype: f"s{dtype}" if dtype[0] == "i" and dtype != "i1" else dtype for dtype in DTYPES.values()} | {"u8": "ui8"}
+
+
+def storage(dtype: str) -> str:
+    return "i8" if dtype == "u8" else dtype
+
+
+def is_unsigned(dtype: str) -> bool:
+    return dtype in ("u8", "i1")
+
+
+def widened(dtype: str) -> str:
+    """The type in which PyTorch computes on values of this type."""
+    return "f32" if dtype in ("f16", "bf16") else dtype
+
+
+def category(dtype: str) -> int:
+    return 2 if is_float(dtype) else int(dtype != "i1")
+
+
+def promote(a: str, b: str) -> str:
+    if category(a) != category(b):
+        return max(a, b, key=category)
+    if a != b and bit_width(storage(a)) == bit_width(storage(b)):
+        return "f32" if is_float(a) else "i16"
+    return max(a, b, key=lambda dtype: bit_width(storage(dtype)))
+
+
+def limits(dtype: str) -> tuple[Number, Number]:
+    if is_float(dtype):
+        return -math.inf, math.inf
+    bits = bit_width(storage(dtype))
+    return (0, 2**bits - 1) if is_unsigned(dtype) else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def convert(value: Expr, source: str, target: str) -> Expr:
+    if source == target:
+        return value
+    if "f32" not in (source, target) and (widened(source) != source or widened(target) != target):
+        return convert(convert(value, source, "f32"), "f32", target)
+    if target == "i1":
+        return compare("ne", value, 0)
+    new, unsigned = storage(target), is_unsigned(source)
+    if is_float(source) and is_float(target):
+        return apply("arith.extf" if bit_width(new) > bit_width(source) else "arith.truncf", value, type=new)
+    if is_float(target):
+        return apply("arith.uitofp" if unsigned else "arith.sitofp", value, type=new)
+    if is_float(source):
+        # A value out of range would be poison. PyTorch on x86-64 gives the least integer, and then truncates.
+        wide = "i64" if target in ("i64", "u8") else "i32"
+        least = limits(wide)[0]
+        whole = select(compare("lt", abs(value), -least), apply("arith.fptosi", value, type=wide), least)
+        return convert(whole, wide, target)
+    if new == value.type:
+        return value
+    grows = bit_width(new) > bit_width(value.type)
+    return apply(("arith.extui" if unsigned else "arith.extsi") if grows else "arith.trunci", value, type=new)
+
+
+def extremum(kind: str, a: Expr, b: Expr, dtype: str) -> Expr:
+    """The "max" or "min" of two values. A NaN wins; PyTorch leaves the sign of a zero open."""
+    if is_float(dtype):
+        return apply(f"arith.{kind}imumf", a, b, attributes=(("fastmath", "#arith.fastmath<nsz>"),))
+    return apply(f"arith.{kind}{'ui' if is_unsigned(dtype) else 'si'}", a, b)
+
+
+def add(a: Expr, b: Expr) -> Expr:
+    return a | b if a.type == "i1" else a + b
+
+
+def is_nan(value: Expr) -> Expr:
+    return compare("ne", value, value) if is_float(value.type) else expr.const(0, "i1")

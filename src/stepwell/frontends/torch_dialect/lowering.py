@@ -1,0 +1,182 @@
+"""What a lowering works with: arrays, the operator being lowered, and the registry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from stepwell.frontends.torch_dialect import dtypes
+from stepwell.ir import expr, poly
+from stepwell.ir.expr import Accumulator, Expr, Index, Tensor, apply, is_float
+from stepwell.ir.function import CHECK, Function, Generic, Opaque, View, elementwise
+from stepwell.ir.poly import Poly, Shape, Size
+
+Position: TypeAlias = Sequence[Size | Expr]
+Scalar: TypeAlias = bool | int | float | Poly | Expr  # an `Expr` is a float or a boolean computed from sizes
+
+
+@dataclass(frozen=True)
+class Array:
+    tensor: Tensor
+    shape: Shape
+    dtype: str
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def view(self) -> View:
+        return View(self.tensor, self.shape)
+
+    def reshape(self, shape: Sequence[Size]) -> Array:
+        return Array(self.tensor, tuple(shape), self.dtype)
+
+    def axis(self, dim: int) -> int:
+        return dim % max(self.rank, 1)
+
+    def at(self, index: Position, dtype: str | None = None) -> Expr:
+        return dtypes.convert(self.view.at(index), self.dtype, dtype or self.dtype)
+
+    def padded(self, index: Sequence[Size], dims: Sequence[int], fill: expr.Number = 0, dtype: str | None = None) -> Expr:
+        """An element, or `fill` where the index leaves one of `dims`."""
+        load = self.view.at(index).with_padding(dims, expr.const(fill, self.tensor.type))
+        return dtypes.convert(load, self.dtype, dtype or self.dtype)
+
+
+Operand: TypeAlias = Array | Scalar
+
+
+def dtype_of(operand: Operand) -> str:
+    if isinstance(operand, Array):
+        return operand.dtype
+    if isinstance(operand, Expr):
+        return operand.type
+    return "i1" if isinstance(operand, bool) else "f64" if isinstance(operand, float) else "i64"
+
+
+def element(operand: Operand, index: Position, dtype: str) -> Expr:
+    """The element of an operand that is broadcast to an index, as `dtype`."""
+    if isinstance(operand, Array):
+        trailing = index[len(index) - operand.rank :]
+        return operand.at([0 if size == 1 else i for size, i in zip(operand.shape, trailing)], dtype)
+    if isinstance(operand, Poly):
+        operand = apply("arith.index_cast", Index(operand), type="i64")
+    if isinstance(operand, Expr):
+        return dtypes.convert(operand, operand.type, dtype)
+    return expr.const(bool(operand) if dtype == "i1" else operand, dtypes.storage(dtype))
+
+
+def scalar(value: Operand, dtype: str) -> Expr:
+    return element(value, (), dtype)
+
+
+def with_item(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+@dataclass(frozen=True)
+class Op:
+    """One operator being lowered: the shapes and dtypes of its results, and where its linalg operations go."""
+
+    function: Function
+    results: Sequence[tuple[Shape, str]]
+    location: Any
+    where: str
+    requirements: list[Expr]  # conditions on the symbols, which are checked on entry
+
+    @property
+    def shape(self) -> Shape:
+        return self.results[0][0]
+
+    @property
+    def dtype(self) -> str:
+        return self.results[0][1]
+
+    @property
+    def compute(self) -> str:
+        return dtypes.widened(self.dtype)
+
+    def result(self, value: Callable[[Shape], Expr], number: int = 0) -> Array:
+        """One of the operator's results, from a function of its index. Floats are rounded to the result's type."""
+        shape, dtype = self.results[number]
+        found = value(poly.counters(len(shape)))
+        return self.map(shape, lambda _: dtypes.convert(found, found.type, dtype) if is_float(dtype) else found, dtype)
+
+    def finish(self, array: Array, number: int = 0) -> Array:
+        """An array, given the shape and dtype of one of the operator's results."""
+        shape, dtype = self.results[number]
+        if array.dtype != dtype:
+            array = self.map(array.shape, lambda index: array.at(index, dtype), dtype)
+        return array.reshape(shape)
+
+    def map(self, shape: Sequence[Size], value: Callable[[Shape], Expr], dtype: str | None = None) -> Array:
+        node = elementwise(shape, value(poly.counters(len(shape))), self.location)
+        self._append(node)
+        return Array(node.results[0], node.shape, dtype or node.results[0].type)
+
+    def fold(
+        self,
+        shape: Sequence[Size],
+        window: Sequence[Size],
+        init: Sequence[Expr],
+        step: Callable[..., Sequence[Expr]],
+    ) -> list[Array]:
+        """A reduction with several results: `step(index, position in the window, *accumulators)`."""
+        shape, window = tuple(shape), tuple(window) or (1,)
+        accumulators = [Accumulator(number, start.type) for number, start in enumerate(init)]
+        body = step(poly.counters(len(shape)), poly.counters(len(window), len(shape)), *accumulators)
+        results = tuple(Tensor(start.type, shape) for start in init)
+        self._append(Generic(shape + window, len(shape), results, tuple(body), tuple(init), self.location))
+        return [Array(result, shape, result.type) for result in results]
+
+    def reduce(self, kind: str, shape: Sequence[Size], window: Sequence[Size], dtype: str, term: Callable[[Shape, Shape], Expr]) -> Array:
+        """The "sum", "prod", "max" or "min" of `term(index, position in the window)`."""
+        least, most = dtypes.limits(dtype)
+        start = scalar({"sum": 0, "prod": 1, "max": least, "min": most}[kind], dtype)
+
+        def step(index: Shape, position: Shape, total: Expr) -> list[Expr]:
+            value = term(index, position)
+            if kind in ("max", "min"):
+                return [dtypes.extremum(kind, total, value, dtype)]
+            return [dtypes.add(total, value) if kind == "sum" else total * value]
+
+        (result,) = self.fold(shape, window, [start], step)
+        return Array(result.tensor, result.shape, dtype)
+
+    def opaque(self, name: str, operands: Sequence[Array], results: Sequence[tuple[Shape, str]], /, **attributes: Any) -> list[Array]:
+        tensors = tuple(Tensor(dtypes.storage(dtype), shape) for shape, dtype in results)
+        self.function.nodes.append(Opaque(name, tuple(a.view for a in operands), tensors, (), attributes, self.location))
+        return [Array(tensor, shape, dtype) for tensor, (shape, dtype) in zip(tensors, results)]
+
+    def check(self, shape: Sequence[Size], holds: Callable[[Shape], Expr], error: str, message: str) -> None:
+        """Fail the call, as the built-in exception named `error`, unless a condition holds at every index."""
+        ok = self.reduce("min", (), shape, "i1", lambda _, index: holds(index[: len(shape)]))
+        self.opaque(CHECK, [ok], [], error=error, message=f"{message}, in {self.where}")
+
+    def _append(self, node: Generic) -> None:
+        self.function.nodes.append(node)
+        if not self.function.symbols:
+            return
+        # Tracing assumes that open sizes are at least 2. Whatever relies on that must not run with a smaller one.
+        self.requirements.extend(expr.before(-1, size) for size in node.sizes)
+        idle = expr.before(poly.product(node.sizes), 1)
+        for load in node.loads:
+            for dim, (index, size) in enumerate(zip(load.index, load.shape)):
+                if dim not in load.padded_dims and (bounds := poly.extent(index, node.sizes)):
+                    self.requirements.append(idle | (expr.before(-1, bounds[0]) & expr.before(bounds[1], size)))
+
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    """Register a function as the lowering of operators. It takes an `Op`, then the arguments of their schema."""
+
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update((name if name.startswith("prim") else f"aten.{name}", function) for name in names)
+        return function
+
+    return register

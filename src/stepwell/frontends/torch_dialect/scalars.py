@@ -1,0 +1,61 @@
+"""Arithmetic on sizes, and on the floats and booleans computed from them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from stepwell.frontends.torch_dialect.lowering import Op, Scalar, lowers, scalar
+from stepwell.ir import poly
+from stepwell.ir.expr import Expr, Index, apply, compare
+
+
+def _on(convert: Callable[[Any], Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda op, *arguments: function(*map(convert, arguments))
+
+
+for _name, _function in {
+    "add.int": operator.add,
+    "mul.int": operator.mul,
+    "floordiv.int": operator.floordiv,
+    "remainder.int": operator.mod,
+    "prim.min.int": poly.minimum,
+    "prim.max.int": poly.maximum,
+}.items():
+    lowers(_name)(_on(lambda size: size, _function))
+
+for _name, _function in {
+    "Float.Scalar": lambda value: value,
+    "add.float": operator.add,
+    "mul.float": operator.mul,
+    "div.float": operator.truediv,
+    "pow.float": lambda base, exponent: apply("math.powf", base, exponent),
+}.items():
+    lowers(_name)(_on(lambda value: scalar(value, "f64"), _function))
+
+for _name, _function in {"__and__.bool": operator.and_, "__or__.bool": operator.or_, "__not__": operator.invert}.items():
+    lowers(_name)(_on(lambda value: scalar(value, "i1"), _function))
+
+
+def _relation(relation: str) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: compare(relation, a, b)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    lowers(f"{_name}.int")(_on(Index, _relation(_name)))
+
+
+@lowers("prim.NumToTensor.Scalar")
+def wrap_number(op: Op, value: Scalar) -> Scalar:
+    """A number given for a tensor stays a number, so that it is converted once, straight to the type computed in."""
+    return value
+
+
+@lowers("_assert_scalar")
+def assert_scalar(op: Op, condition: Scalar, message: str) -> None:
+    op.check((), lambda _: scalar(condition, "i1"), "InputError", message)
+
+
+@lowers("Int.bool")
+def bool_as_number(op: Op, value: Scalar) -> Scalar:
+    """The dialect has no boolean numbers. Ours stay booleans, which promote differently from integers."""
+    return value

@@ -1,0 +1,37 @@
+"""Decide which operations share a kernel: a reduction with its epilogue, and operations that work row by row."""
+
+from stepwell.graph.preferences import Preferences
+from stepwell.ir import expr, poly
+from stepwell.ir.expr import Tensor
+from stepwell.ir.function import Function, Node, Opaque
+from stepwell.ir.nest import Nest, nests_of, shared_rows
+
+MOST_NESTS = 12  # bounds the time to compile one kernel
+
+
+def group_kernels(function: Function, preferences: Preferences) -> list[list[Node]]:
+    """Return the groups in an order in which they can run."""
+    groups: list[list[Nest | Opaque]] = []
+    # A group runs where its last member stood, so it takes no more members once anything else has read from it.
+    growing: dict[Tensor, list[Nest | Opaque]] = {}
+    for item in nests_of(function):
+        inputs = item.inputs if isinstance(item, Opaque) else [load.tensor for load in item.loads]
+        sources = {id(growing[tensor]): growing[tensor] for tensor in inputs if tensor in growing}
+        group: list[Nest | Opaque] = [item]
+        for source in sorted(sources.values(), key=len, reverse=True):
+            growing = {tensor: other for tensor, other in growing.items() if other is not source}
+            if _fuses([*source, *group], preferences):
+                groups = [other for other in groups if other is not source]
+                group = [*source, *group]
+        groups.append(group)
+        growing.update((store.tensor, group) for nest in group if isinstance(nest, Nest) for store in nest.stores)
+    return [[node for item in group for node in (item.sources if isinstance(item, Nest) else [item])] for group in groups]
+
+
+def _fuses(items: list[Nest | Opaque], preferences: Preferences) -> bool:
+    nests = [item for item in items if isinstance(item, Nest)]
+    rows = shared_rows(nests) if len(nests) == len(items) <= MOST_NESTS else None
+    if rows is None or rows == 0:
+        return False
+    longest = max(poly.estimate(poly.product(nest.sizes)) * expr.byte_width(nest.stores[0].tensor.type) for nest in nests)
+    return longest <= preferences.longest_fused_row() * poly.estimate(rows)

@@ -1,0 +1,28 @@
+"""Move whatever depends on weights alone into a function `prepare`, which runs once.
+
+The host function then takes the weights listed in its `stepwell.kept`, followed by the results of `prepare`.
+"""
+
+from stepwell.ir.function import Function, Generic, View
+
+
+def hoist_weights(function: Function) -> Function:
+    """Return `prepare`."""
+    hoisted = function.weight_only()
+    weights = [tensor for tensor in function.inputs if tensor in function.weights]
+    prepare = Function("prepare", inputs=weights, weights=set(weights))
+    prepare.nodes = [node for node in function.nodes if isinstance(node, Generic)]
+    function.nodes = [node for node in function.nodes if hoisted.isdisjoint(node.results)]
+    function.drop_dead_nodes()
+
+    needed = function.returned().union(*(node.inputs for node in function.nodes))
+    prepared = [result for node in prepare.nodes for result in node.results if result in hoisted and result in needed]
+    prepare.outputs = [View(tensor, tensor.shape) for tensor in prepared]
+    prepare.drop_dead_nodes()
+
+    kept = [number for number, tensor in enumerate(weights) if tensor in needed]
+    changing = [tensor for tensor in function.inputs if tensor not in function.weights]
+    function.inputs = [*changing, *(weights[number] for number in kept), *prepared]
+    function.weights = set(function.inputs[len(changing) :])
+    function.attributes["stepwell.kept"] = kept
+    return prepare

@@ -1,0 +1,115 @@
+"""Turn each group of operations into a kernel function, and a launch of it. Equal kernels become one function."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch_mlir import ir
+
+from stepwell.ir import expr, idioms, poly
+from stepwell.ir.expr import Tensor
+from stepwell.ir.function import CHECK, LAUNCH, Function, Generic, Node, Opaque, View, copy_of, sizes_of, with_tensors
+from stepwell.ir.poly import Atom, Shape, Size
+from stepwell.ir.writer import write
+
+
+def separate_outputs(function: Function) -> None:
+    """Copy each output that is an input or another output, so that every output has memory of its own."""
+    taken = set(function.inputs)
+    for number, view in enumerate(function.outputs):
+        if view.tensor in taken:
+            function.nodes.append(copy_of(view))
+            function.outputs[number] = View(function.nodes[-1].results[0], view.shape)
+        taken.add(view.tensor)
+
+
+class Outliner:
+    """Appends kernels to a module."""
+
+    def __init__(self, module: ir.Module, device: str) -> None:
+        self._module, self._device = module, device
+        self._names: dict[bytes, str] = {}
+
+    def outline(self, function: Function, groups: Sequence[Sequence[Node]]) -> None:
+        users, returned = function.users(), function.returned()
+        function.nodes = []
+        for group in groups:
+            made = [result for node in group for result in node.results]
+            outputs = [t for t in made if t in returned or not set(users[t]) <= set(group) or not users[t]]
+            if isinstance(group[0], Opaque) and group[0].name == CHECK:
+                function.nodes += group
+            else:
+                function.nodes.append(self._launch(group, outputs))
+
+    def _launch(self, group: Sequence[Node], outputs: list[Tensor]) -> Opaque:
+        shapes: dict[Tensor, Shape] = {}
+        for node in group:
+            for use in node.loads if isinstance(node, Generic) else node.operands:
+                shapes.setdefault(use.tensor, use.shape)
+            shapes.update((result, node.shape if isinstance(node, Generic) else result.shape) for result in node.results)
+        made = {result for node in group for result in node.results}
+        inputs = [tensor for tensor in shapes if tensor not in made]
+
+        atoms = list(dict.fromkeys(atom for node in group for size in sizes_of(node) for atom in _parameters(size)))
+        symbols = [poly.symbol(number, atom.low, atom.high) for number, atom in enumerate(atoms)]
+        binding = {atom: symbol.poly for atom, symbol in zip(atoms, symbols)}
+        local = {tensor: Tensor(tensor.type, _substitute(shape, binding)) for tensor, shape in shapes.items()}
+        kernel = Function("kernel", symbols, [local[tensor] for tensor in inputs], is_kernel=True)
+        kernel.nodes = [_localize(node, local, binding) for node in group]
+        kernel.outputs = [View(local[tensor], local[tensor].shape) for tensor in outputs]
+
+        heaviest = max(group, key=lambda node: poly.estimate(poly.product(node.sizes)) * (1 + len(getattr(node, "init", ()))))
+        attributes = {"kernel": ir.FlatSymbolRefAttr.get(self._define(kernel, _family(group), heaviest)), "device": self._device}
+        attributes["loops"] = "x".join(str(size) if isinstance(size, int) else "?" for size in heaviest.sizes)
+        operands = tuple(View(tensor, tensor.shape) for tensor in inputs)
+        return Opaque(LAUNCH, operands, tuple(outputs), tuple(atom.poly for atom in atoms), attributes, heaviest.location)
+
+    def _define(self, kernel: Function, family: str, heaviest: Node) -> str:
+        with ir.InsertionPoint(self._module.body), heaviest.location or ir.Location.unknown():
+            func = write(kernel)
+        key = hashlib.sha256(func.get_asm(use_local_scope=True, assume_verified=True).encode()).digest()
+        if key in self._names:
+            func.erase()
+        else:
+            self._names[key] = f"{family}_{len(self._names)}"
+            func.attributes["sym_name"] = ir.StringAttr.get(self._names[key])
+        return self._names[key]
+
+
+def _parameters(size: Size) -> Iterator[Atom]:
+    """The atoms that become a kernel's symbols. An extremum is one too, since no affine map can state it."""
+    for monomial in sorted(poly.terms(size)):
+        for atom in monomial:
+            is_fixed = all(variable.kind == "symbol" for variable in poly.variables(atom.poly))
+            if is_fixed and atom.kind in ("symbol", "min", "max"):
+                yield atom
+            else:
+                yield from (inner for arg in atom.args for inner in _parameters(arg))
+
+
+def _substitute(shape: Shape, binding: poly.Binding) -> Shape:
+    return tuple(poly.substitute(size, binding) for size in shape)
+
+
+def _localize(node: Node, local: dict[Tensor, Tensor], binding: poly.Binding) -> Node:
+    node = with_tensors(node, local)
+    node = replace(node, sizes=_substitute(node.sizes, binding), results=tuple(local[result] for result in node.results))
+    if isinstance(node, Opaque):
+        return replace(node, operands=tuple(View(view.tensor, _substitute(view.shape, binding)) for view in node.operands))
+    return node.with_expressions(lambda roots: expr.substitute(roots, binding)) if binding else node
+
+
+def _family(group: Sequence[Node]) -> str:
+    """A word for the kernel's name."""
+    if isinstance(group[0], Opaque):
+        return group[0].name.removeprefix("stepwell.")
+    generics = [node for node in group if isinstance(node, Generic)]
+    reductions = [node for node in generics if node.is_reduction]
+    if not reductions:
+        return "gather" if any(load.args for load in generics[0].loads) else "elementwise"
+    first = reductions[0]
+    if len(generics) > 2 or generics[0] is not first or len(reductions) > 1:
+        return "rows"
+    if idioms.factors(first.body):
+        return "contraction"
+    return "window" if any(idioms.sliding_loops(load, first.parallel) for load in first.loads) else "reduction"

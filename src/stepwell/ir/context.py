@@ -1,0 +1,69 @@
+"""The process's one MLIR context, and modules to and from bytes."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir.passmanager import PassManager
+
+from stepwell.errors import CompileError
+
+
+@cache
+def context() -> ir.Context:
+    result = ir.Context()
+    result.enable_multithreading(False)  # its threads would not survive a fork
+    result.allow_unregistered_dialects = True  # the `stepwell` dialect
+    torch_dialect.register_dialect(result)
+    return result
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Enter the context, as everything that creates IR must."""
+    with context(), ir.Location.unknown():
+        yield
+
+
+def to_bytecode(module: ir.Module) -> bytes:
+    buffer = io.BytesIO()
+    module.operation.write_bytecode(buffer)
+    return buffer.getvalue()
+
+
+def to_text(module: ir.Module) -> str:
+    return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
+
+
+def functions(module: ir.Module) -> list[Any]:
+    return [op for op in module.operation.regions[0].blocks[0].operations if op.operation.name == "func.func"]
+
+
+def all_operations(root: Any) -> list[Any]:
+    found = []
+
+    def visit(op: Any) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit)
+    return found
+
+
+def run_passes(module: ir.Module, *passes: str) -> None:
+    """Run upstream passes. Handles to operations in the module are invalid afterwards."""
+    manager = PassManager.parse(f"builtin.module({','.join(passes)})")
+    manager.enable_verifier(False)  # each stage is verified once, at its end
+    try:
+        manager.run(module.operation)
+    except ir.MLIRError as error:
+        raise CompileError(str(error)) from None
+
+
+def source_line(location: Any) -> str:
+    """The user's `file:line` that an operation came from, or an empty string."""
+    return f"{location.filename}:{location.start_line}" if isinstance(location, ir.FileLineColLoc) else ""

@@ -1,0 +1,173 @@
+"""A function on tensors as passes see it: its structured operations in order, with views folded into their loads.
+
+This is a view, not a second IR: `reader` makes it from a `func.func`, and `writer` puts it back after each pass.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from stepwell.ir import expr, poly
+from stepwell.ir.expr import Expr, Load, Tensor
+from stepwell.ir.poly import Atom, Shape, Size
+
+
+@dataclass(frozen=True, eq=False)
+class Generic:
+    """A `linalg.generic`. Its first `parallel` loops are the dimensions of its results, and the others reduce."""
+
+    sizes: Shape
+    parallel: int
+    results: tuple[Tensor, ...]
+    body: tuple[Expr, ...]
+    init: tuple[Expr, ...] = ()  # where each reduction starts
+    location: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.sizes[: self.parallel]
+
+    @property
+    def is_reduction(self) -> bool:
+        return bool(self.init)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return expr.loads(self.body + self.init)
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(load.tensor for load in self.loads))
+
+    def with_expressions(self, change: Callable[[Sequence[Expr]], tuple[Expr, ...]]) -> Generic:
+        changed = change(self.body + self.init)
+        return replace(self, body=changed[: len(self.body)], init=changed[len(self.body) :])
+
+    def with_loads(self, change: Callable[[Load], Expr]) -> Generic:
+        return self.with_expressions(lambda roots: expr.rewrite(roots, lambda e: change(e) if isinstance(e, Load) else e))
+
+    def with_loops(self, sizes: Sequence[Size], parallel: int, old_counters: Sequence[Size]) -> Generic:
+        """The same computation over other loops, given each old counter in terms of the new ones."""
+        moved = self.with_expressions(lambda roots: expr.substitute(roots, poly.bind_loops(old_counters)))
+        return replace(moved, sizes=tuple(sizes), parallel=parallel)
+
+    def with_order(self, order: Sequence[int]) -> Generic:
+        """Keep the listed loops, in that order. Those left out must run once."""
+        old = [poly.loop(order.index(number)).poly if number in order else 0 for number in range(len(self.sizes))]
+        return self.with_loops([self.sizes[n] for n in order], sum(n < self.parallel for n in order), old)
+
+    def with_split(self, number: int, outer: Size, inner: Size) -> Generic:
+        """Split one loop in two."""
+        new = poly.counters(len(self.sizes) + 1)
+        old = (*new[:number], new[number] * inner + new[number + 1], *new[number + 2 :])
+        sizes = (*self.sizes[:number], outer, inner, *self.sizes[number + 1 :])
+        return self.with_loops(sizes, self.parallel + (number < self.parallel), old)
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor under one of its shapes."""
+
+    tensor: Tensor
+    shape: Shape
+
+    def at(self, index: Sequence[Size | Expr]) -> Load:
+        return expr.load(self.tensor, self.shape, index)
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """An operation of the `stepwell` dialect, whose operands passes must leave in row-major order."""
+
+    name: str
+    operands: tuple[View, ...]
+    results: tuple[Tensor, ...] = ()
+    sizes: Shape = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+    location: Any = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(operand.tensor for operand in self.operands))
+
+
+Node: TypeAlias = Generic | Opaque
+
+CHECK = "stepwell.check"  # fails the call unless its operand, one boolean, is true
+SCAN = "stepwell.scan"  # running totals, by its `combiner`, along the middle of three dimensions
+LAUNCH = "stepwell.launch"  # runs a kernel on a device
+
+
+@dataclass
+class Function:
+    name: str
+    symbols: list[Atom] = field(default_factory=list)
+    inputs: list[Tensor] = field(default_factory=list)
+    weights: set[Tensor] = field(default_factory=set)  # the inputs that stay the same from call to call
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[View] = field(default_factory=list)
+    is_kernel: bool = False  # a kernel also takes the tensors that it writes its outputs to
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def users(self) -> defaultdict[Tensor, list[Node]]:
+        result = defaultdict(list)
+        for node in self.nodes:
+            for tensor in node.inputs:
+                result[tensor].append(node)
+        return result
+
+    def returned(self) -> set[Tensor]:
+        return {output.tensor for output in self.outputs}
+
+    def weight_only(self) -> set[Tensor]:
+        """The weights, and the tensors of fixed size that are computed from weights and constants alone."""
+        fixed, derived = set(self.weights), set(self.weights)
+        for node in self.nodes:
+            if isinstance(node, Generic) and fixed.issuperset(node.inputs) and not symbols_of(node):
+                fixed.update(node.results)
+                if not derived.isdisjoint(node.inputs):
+                    derived.update(node.results)
+        return derived
+
+    def drop_dead_nodes(self) -> None:
+        needed, kept = self.returned(), []
+        for node in reversed(self.nodes):
+            if not node.results or not needed.isdisjoint(node.results):
+                needed.update(node.inputs)
+                kept.append(node)
+        self.nodes = kept[::-1]
+
+
+def sizes_of(node: Node) -> list[Size]:
+    """Every size and index that an operation mentions."""
+    sizes = [*node.sizes, *(size for result in node.results for size in result.shape)]
+    if isinstance(node, Opaque):
+        return sizes + [size for operand in node.operands for size in operand.shape]
+    sizes += [size for load in node.loads for size in load.shape]
+    return sizes + [index for part in expr.walk(node.body + node.init) for index in part.indices]
+
+
+def symbols_of(node: Node) -> set[Atom]:
+    return {atom for size in sizes_of(node) for atom in poly.variables(size) if atom.kind == "symbol"}
+
+
+def elementwise(shape: Sequence[Size], value: Expr, location: Any = None, result: Tensor | None = None) -> Generic:
+    shape = tuple(shape)
+    return Generic(shape, len(shape), (result or Tensor(value.type, shape),), (value,), (), location)
+
+
+def copy_of(view: View, location: Any = None) -> Generic:
+    return elementwise(view.shape, view.at(poly.counters(len(view.shape))), location)
+
+
+def with_tensors(node: Node, renamed: dict[Tensor, Tensor]) -> Node:
+    """Make an operation read other tensors."""
+    if renamed.keys().isdisjoint(node.inputs):
+        return node
+    if isinstance(node, Opaque):
+        return replace(node, operands=tuple(View(renamed.get(v.tensor, v.tensor), v.shape) for v in node.operands))
+    return node.with_loads(lambda e: Load(renamed.get(e.tensor, e.tensor), e.shape, e.index, e.padding, e.args))

@@ -1,0 +1,29 @@
+"""Run a pass over the `Function` view of a module's functions."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.ir.context import functions
+from stepwell.ir.function import Function
+from stepwell.ir.reader import is_kernel, read
+from stepwell.ir.writer import write
+
+
+def hosts(module: ir.Module) -> list[Any]:
+    return [func for func in functions(module) if func.attributes["sym_name"].value in ("main", "prepare")]
+
+
+def kernels(module: ir.Module) -> list[Any]:
+    return [func for func in functions(module) if is_kernel(func)]
+
+
+def rewrite_hosts(module: ir.Module, change: Callable[[Function], Iterable[Function]]) -> None:
+    """Replace each host function by those that `change` makes of it."""
+    for func in hosts(module):
+        changed = list(change(read(func)))
+        with ir.InsertionPoint(func), func.location:
+            for function in changed:
+                write(function)
+        func.erase()

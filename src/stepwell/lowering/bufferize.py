@@ -1,0 +1,76 @@
+"""Bufferize kernels, so that each updates its outputs in place and allocates nothing."""
+
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.errors import CompileError
+from stepwell.ir import affine, build, expr, poly
+from stepwell.ir.context import all_operations, run_passes
+from stepwell.ir.poly import Size
+from stepwell.ir.rewriting import kernels
+from stepwell.ir.sizes import Sizes, argument_attributes
+from stepwell.lowering.arena import aligned
+from stepwell.lowering.kernel import write_query
+
+_ONE_SHOT = "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map}"
+
+
+def bufferize_kernels(module: ir.Module) -> None:
+    run_passes(module, _ONE_SHOT, "canonicalize")
+    for func in kernels(module):
+        with func.location:
+            _spell_out_copies(func)
+            _drop_results(func)
+            _allocate_from_scratch(func)
+    run_passes(module, "convert-linalg-to-loops")
+
+
+def _spell_out_copies(func: Any) -> None:
+    """A strided `memref.copy` would become a call to a library that is not there."""
+    for op in all_operations(func):
+        if op.name == "memref.copy":
+            type = op.operands[0].type
+            with ir.InsertionPoint(op):
+                copy = build.operation(
+                    "linalg.generic",
+                    list(op.operands),
+                    [],
+                    1,
+                    indexing_maps=[affine.to_map(poly.counters(type.rank), type.rank)] * 2,
+                    iterator_types=[build.parse_attribute("#linalg.iterator_type<parallel>")] * type.rank,
+                    operandSegmentSizes=build.segments(1, 1),
+                )
+                with build.block(copy.regions[0], [type.element_type] * 2) as (value, _):
+                    build.operation("linalg.yield", [value])
+            op.erase()
+
+
+def _drop_results(func: Any) -> None:
+    body = func.regions[0].blocks[0]
+    outputs = [argument for argument, marks in zip(body.arguments, argument_attributes(func)) if "stepwell.output" in marks]
+    end = body.operations[len(body.operations) - 1]
+    if list(end.operands) != outputs:
+        raise CompileError(f"kernel {func.attributes['sym_name']} does not write its outputs in place")
+    with ir.InsertionPoint(end):
+        build.operation("func.return")
+    end.erase()
+
+
+def _allocate_from_scratch(func: Any) -> None:
+    body, sizes = func.regions[0].blocks[0], Sizes(func)
+    marks = [*argument_attributes(func), {"stepwell.scratch": ir.UnitAttr.get()}]
+    scratch = body.add_argument(build.parse_type("memref<?xi8>"), func.location)
+    func.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([argument.type for argument in body.arguments], []))
+    func.attributes["arg_attrs"] = build.attribute(marks)
+    used: Size = 0
+    for op in all_operations(func):
+        if op.name == "memref.alloc":
+            type = op.result.type
+            with ir.InsertionPoint(op):
+                offset = build.Indices(lambda atom: body.arguments[atom.number])(used)
+                op.result.replace_all_uses_with(build.value("memref.view", [scratch, offset, *op.operands], type))
+            used += aligned(poly.product(sizes.mixed(type.shape, op.operands)) * expr.byte_width(str(type.element_type)))
+            op.erase()
+    with ir.InsertionPoint(func):
+        write_query(f"{func.attributes['sym_name'].value}_scratch", sizes.symbols, [used])

@@ -1,0 +1,160 @@
+"""Emit a kernel's loops, and its reads and writes of flat tensors.
+
+Tensors are values, so each write makes a new one. `Code` threads the current ones through loops and branches, in a
+single chain that one-shot bufferization can turn into updates in place.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.ir import affine, build, poly
+from stepwell.ir.build import Value
+from stepwell.ir.expr import Number, Tensor
+from stepwell.ir.poly import Atom, Shape, Size
+
+_serial = itertools.count()
+
+
+def stored_type(tensor: Tensor) -> str:
+    """A boolean takes a byte in memory, but a bit in a vector, so booleans are read and written as bytes."""
+    return "i8" if tensor.type == "i1" else tensor.type
+
+
+def flat_type(tensor: Tensor) -> Any:
+    return build.shaped_type("tensor", [tensor.count], stored_type(tensor))
+
+
+def vector_type(width: int, element: str) -> str:
+    return f"vector<{width}x{element}>" if width > 1 else element
+
+
+class Code:
+    def __init__(self, symbols: Sequence[Value], inputs: dict[Tensor, Value], outputs: dict[Tensor, Value]) -> None:
+        self.index = build.Indices(lambda atom: symbols[atom.number] if atom.kind == "symbol" else atom.payload)
+        self.written = dict(outputs)
+        self._inputs = inputs
+        self._entry = ir.InsertionPoint.current.block
+        self._constants: dict[tuple[str, str], Value] = {}
+
+    def add_scratch(self, tensor: Tensor) -> None:
+        self.written[tensor] = build.value("tensor.empty", self.index.dynamic([tensor.count]), flat_type(tensor))
+
+    def constant(self, number: Number, type: str) -> Value:
+        key = (repr(number), type)
+        if key not in self._constants:
+            with ir.InsertionPoint.at_block_begin(self._entry):
+                self._constants[key] = build.constant(number, type)
+        return self._constants[key]
+
+    def variable(self, value: Value, low: float = 0, high: float = math.inf) -> Size:
+        """Stand for an `index` value in polynomials."""
+        return Atom.make(f"v{next(_serial):012}", "value", payload=value, low=low, high=high).poly
+
+    def name(self, size: Size) -> Size:
+        """Compute an index here, once, and hide how: a long expression would slow all that is derived from it."""
+        return size if isinstance(size, int) or poly.as_atom(size) else self.variable(self.index(size), *poly.interval(size))
+
+    def less(self, a: Size, b: Size) -> Value:
+        return build.value("arith.cmpi", [self.index(a), self.index(b)], "i1", predicate=2)
+
+    def in_bounds(self, index: Size, size: Size) -> Value:
+        return build.value("arith.cmpi", [self.index(index), self.index(size)], "i1", predicate=6)  # unsigned
+
+    @contextmanager
+    def _region(self, region: Any, types: Sequence[Any] = ()) -> Iterator[list[Value]]:
+        with build.block(region, types) as arguments, self.index.scope():
+            yield arguments
+
+    def fold(self, start: Size, stop: Size, values: Sequence[Value], body: Callable[[Size, list[Value]], Sequence[Value]]) -> list[Value]:
+        """A loop that carries values, and writes no tensor."""
+        if poly.at_most(stop, start):
+            return list(values)
+        if stop - start == 1:
+            return list(body(start, list(values)))
+        types = [value.type for value in values]
+        loop = build.operation("scf.for", [self.index(start), self.index(stop), self.index(1), *values], types, 1)
+        with self._region(loop.regions[0], [build.parse_type("index"), *types]) as (counter, *carried):
+            position = self.variable(counter, poly.interval(start)[0], poly.interval(stop)[1] - 1)
+            build.operation("scf.yield", body(position, carried))
+        return list(loop.results)
+
+    def repeat(self, start: Size, stop: Size, body: Callable[[Size], None]) -> None:
+        """A loop that writes tensors."""
+
+        def step(counter: Size, tensors: list[Value]) -> list[Value]:
+            return self._threaded(tensors, lambda: body(counter))
+
+        self.written = dict(zip(self.written, self.fold(start, stop, list(self.written.values()), step)))
+
+    def each(self, sizes: Shape, body: Callable[[Shape], None], outer: Shape = ()) -> None:
+        if sizes:
+            self.repeat(0, sizes[0], lambda counter: self.each(sizes[1:], body, (*outer, counter)))
+        else:
+            body(outer)
+
+    def choose(self, condition: Value, types: Sequence[Any], *branches: Callable[[], Sequence[Value]]) -> list[Value]:
+        """A branch that yields values, and writes no tensor."""
+        op = build.operation("scf.if", [condition], types, 2)
+        for region, branch in zip(op.regions, branches):
+            with self._region(region):
+                build.operation("scf.yield", branch())
+        return list(op.results)
+
+    def when(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
+        """A branch that writes tensors."""
+        tensors = list(self.written.values())
+        branches = (lambda: self._threaded(tensors, then), lambda: self._threaded(tensors, otherwise))
+        self.written = dict(zip(self.written, self.choose(condition, [t.type for t in tensors], *branches)))
+
+    def when_less(self, a: Size, b: Size, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
+        if poly.at_most(a + 1, b) or poly.at_most(b, a):
+            (otherwise if poly.at_most(b, a) else then)()
+        else:
+            self.when(self.less(a, b), then, otherwise)
+
+    def _threaded(self, tensors: list[Value], body: Callable[[], None]) -> list[Value]:
+        self.written = dict(zip(self.written, tensors))
+        body()
+        return list(self.written.values())
+
+    def read(self, tensor: Tensor, offset: Size, width: int = 1, mask: Value | None = None) -> Value:
+        """One element, or a vector of neighbouring ones."""
+        source, element = (self.written if tensor in self.written else self._inputs)[tensor], stored_type(tensor)
+        if width == 1:
+            value = build.value("tensor.extract", [source, self.index(offset)], element)
+        else:
+            operands = [source, self.index(offset), self.constant(0, element)]
+            value = self._transfer("vector.transfer_read", operands, mask, build.parse_type(vector_type(width, element)))
+        return value if element == tensor.type else build.value("arith.trunci", [value], vector_type(width, "i1"))
+
+    def write(self, tensor: Tensor, offset: Size, value: Value, width: int = 1, mask: Value | None = None) -> None:
+        if tensor.type == "i1":
+            value = build.value("arith.extui", [value], vector_type(width, "i8"))
+        operands = [value, self.written[tensor], self.index(offset)]
+        if width == 1:
+            self.written[tensor] = build.value("tensor.insert", operands, flat_type(tensor))
+        else:
+            self.written[tensor] = self._transfer("vector.transfer_write", operands, mask, flat_type(tensor))
+
+    def _transfer(self, name: str, operands: list[Value], mask: Value | None, type: Any) -> Value:
+        masks = [] if mask is None else [mask]
+        return build.value(
+            name,
+            operands + masks,
+            type,
+            permutation_map=affine.to_map(poly.counters(1), 1),
+            in_bounds=[True],
+            operandSegmentSizes=build.segments(1, 1, 1, len(masks)),
+        )
+
+    def prefetch(self, tensor: Tensor, offset: Size) -> None:
+        """Ask for an input's element to be brought into the second-level cache. Any offset is safe."""
+        type = build.shaped_type("memref", [tensor.count], stored_type(tensor))
+        buffer = build.value("bufferization.to_buffer", [self._inputs[tensor]], type, read_only=ir.UnitAttr.get())
+        locality = build.parse_attribute("2 : i32")
+        build.operation("memref.prefetch", [buffer, self.index(offset)], isWrite=False, localityHint=locality, isDataCache=True)

@@ -1,0 +1,27 @@
+"""What the shared schedules need to know of a processor."""
+
+from dataclasses import dataclass
+
+from stepwell.ir.expr import byte_width
+
+
+@dataclass(frozen=True)
+class Core:
+    vector_bytes: int
+    registers: int  # vector registers
+    has_fma: bool
+    l1_bytes: int
+    l2_bytes: int
+    # The same on every recent core of Intel's, AMD's and Arm's, near enough.
+    latency: int = 4  # cycles of an FMA
+    issue: int = 2  # FMAs, and loads, that start in a cycle
+    line_bytes: int = 64
+
+    def lanes(self, type: str) -> int:
+        """Narrow types get no more lanes than f32: they are mostly computed as something wider."""
+        return self.vector_bytes // max(4, byte_width(type))
+
+    @property
+    def least_tile_work(self) -> int:
+        """Scalar operations that take about 2 µs: several times the cost of handing a tile to a thread."""
+        return 6000 * self.issue * self.lanes("f32")

@@ -1,0 +1,173 @@
+"""Derive the tiles of a reduction from its indexing maps and the processor's description."""
+
+import math
+from dataclasses import dataclass, replace
+
+from stepwell.ir import expr, idioms, poly
+from stepwell.ir.expr import Load
+from stepwell.ir.nest import Nest
+from stepwell.ir.poly import Shape, Size
+from stepwell.lowering.description import Core
+
+MOST_ROWS = 8  # each row of a register tile takes an address register
+ENOUGH_TILES = 24  # so that the threads of a few cores end together
+
+
+def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: bool) -> tuple[int, int]:
+    """The rows, and the vectors in a row, of the tile of accumulators that takes the fewest cycles in all."""
+    lanes = core.lanes(type)
+    row_count, needed = max(1, poly.estimate(rows)), max(1, math.ceil(poly.estimate(columns) / lanes))
+
+    def cycles(height: int, vectors: int) -> float:
+        loads = height * vectors / 2 + vectors if is_window else height + vectors  # neighbouring windows overlap
+        return max(height * vectors / core.issue, loads / core.issue, core.latency + 0.5)
+
+    def cost(tile: tuple[int, int]) -> tuple[float, ...]:
+        height, vectors = tile
+        count = math.ceil(row_count / height)
+        full, rest = divmod(needed, vectors)
+        total = count * (full * cycles(height, vectors) + (cycles(height, rest) if rest else 0))
+        if isinstance(rows, int):
+            total *= max(row_count / (count * height), (height - 1) / height)  # some tiles are one row shorter
+        # Of equals, the one that fills cache lines, and then reads the least for what it computes.
+        return round(total, 3), vectors * core.vector_bytes % core.line_bytes, 1 / height + 1 / vectors, vectors
+
+    # A window keeps a row of its weights in registers too.
+    tiles = [
+        (height, vectors)
+        for height in range(1, min(MOST_ROWS, row_count if isinstance(rows, int) else MOST_ROWS) + 1)
+        for vectors in range(1, min(needed, core.latency * core.issue) + 1)
+        if (height + (3 if is_window else 1)) * vectors + 1 <= core.registers
+    ]
+    return min(tiles, key=cost)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The innermost parallel loop gives the columns, the loops in `rows` the rows, and the others are outermost.
+
+    Register tiles are laid along each `period` of rows, the first `tall` of them `height` rows high, and the others
+    one less. A thread takes a block of `row_block` by `column_block` register tiles at a time.
+    """
+
+    outer: tuple[int, ...]
+    rows: tuple[int, ...]
+    row_sizes: Shape
+    period: Size
+    height: int
+    lanes: int
+    vectors: int
+    row_block: int = 1
+    column_block: int = 1
+    window: Load | None = None  # copied to scratch for each block, with its padding
+    panel: Load | None = None  # copied to scratch for each block, in the order in which it is read
+
+    @property
+    def per_period(self) -> Size:
+        return poly.ceil_div(self.period, self.height)
+
+    @property
+    def tall(self) -> Size:
+        return self.period - self.per_period * (self.height - 1) if isinstance(self.period, int) else self.per_period
+
+    @property
+    def row_tiles(self) -> Size:
+        return self.per_period * (1 if self.period == poly.product(self.row_sizes) else poly.product(self.row_sizes[:-1]))
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+
+def choose_tiling(nest: Nest, core: Core) -> Tiling:
+    last = nest.parallel - 1
+    column, columns = poly.loop(last), nest.sizes[last]
+    loads, type = expr.loads(nest.update), nest.update[0].type
+    operands = idioms.factors(nest.update)
+    sliding = {load: loops for load in loads if (loops := idioms.sliding_loops(load, nest.parallel))}
+    window = next(iter(sliding), None)
+    panel = next((load for load in operands if column in load.loops and load not in sliding), None)
+    is_window = not operands or all(column in load.loops for load in operands)
+
+    if window:
+        rows = [n for n in range(last) if poly.loop(n) in sliding[window] and not (panel and poly.loop(n) in panel.loops)]
+    elif panel:
+        rows = [n for n in range(last) if poly.loop(n) not in panel.loops]
+    else:
+        rows = list(range(last))[-1:]
+    row_sizes = tuple(nest.sizes[number] for number in rows)
+    # A window's tile stays on one line, where its rows share loads. A contraction's runs on, and wastes nothing.
+    period = poly.product(row_sizes[-1:] if is_window else row_sizes)
+
+    lanes = core.lanes(type)
+    height, vectors = register_tile(core, period, columns, type, is_window)
+    if packed := panel and idioms.panel_of(panel, column):
+        vectors = max(1, packed // lanes)
+        height = max(1, min(height, (core.registers - 1) // vectors - 1))
+    if len(nest.update) > 1 or len(expr.walk(nest.update)) > 16:
+        height, vectors = 1, vectors if packed else 1  # its body needs the registers
+    if isinstance(period, int) and period:
+        height = math.ceil(period / math.ceil(period / height))
+    tiling = Tiling(tuple(n for n in range(last) if n not in rows), tuple(rows), row_sizes, period, height, lanes, vectors)
+
+    if window and (window.padding or window.stride(column) not in (0, 1)) and _is_box(window, nest):
+        tiling = replace(tiling, window=window)
+    if panel and not packed and not panel.args and _is_worth_packing(panel, nest, tiling, core):
+        tiling = replace(tiling, panel=panel)
+    return _with_blocks(tiling, nest, core, panel, window)
+
+
+def _is_box(load: Load, nest: Nest) -> bool:
+    """Whether a block of iterations reads a box of the tensor, which starts where its first iteration reads."""
+    bounds = [poly.extent(index, nest.sizes) for index in load.index]
+    return all(pair is not None and pair[0] == poly.split_constant(index)[0] for pair, index in zip(bounds, load.index))
+
+
+def _is_worth_packing(load: Load, nest: Nest, tiling: Tiling, core: Core) -> bool:
+    if load.padding or load.stride(poly.loop(nest.parallel - 1)) != 1:
+        return poly.estimate(tiling.row_tiles) > 1 or load.stride(poly.loop(len(nest.sizes) - 1)) == 1
+    # Rows that are far apart fall into few cache sets, and defeat the prefetchers.
+    reach = sum(idioms.spacing(load, poly.loop(n)) * poly.estimate(nest.sizes[n]) for n in range(nest.parallel, len(nest.sizes)))
+    return poly.estimate(tiling.row_tiles) > 2 and reach * expr.byte_width(load.type) > core.l1_bytes
+
+
+def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, window: Load | None) -> Tiling:
+    """Start from the largest block that the caches hold, and shrink it until there are enough to share."""
+    size = expr.byte_width(nest.update[0].type)
+    depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
+    row_tiles = max(1, poly.estimate(tiling.row_tiles))
+    panels = max(1, math.ceil(poly.estimate(nest.sizes[nest.parallel - 1]) / tiling.width))
+    outer = max(1, poly.estimate(poly.product(nest.sizes[number] for number in tiling.outer)))
+    column = poly.loop(nest.parallel - 1)
+
+    # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
+    column_block = _even(panels, core.l2_bytes // 3 // (depth * tiling.width * size) if panel else panels)
+    row_bytes = depth * size
+    if window:
+        taps = [n for n in range(nest.parallel, len(nest.sizes)) if any(poly.loop(n) in poly.variables(i) and len(poly.loops_in(i)) > 1 for i in window.index)]
+        steps = poly.product(max(poly.estimate(poly.coefficient(i, poly.loop(n)) or 1) for i in window.index) for n in tiling.rows)
+        row_bytes = row_bytes * poly.estimate(steps) // max(1, poly.estimate(poly.product(nest.sizes[n] for n in taps)))
+        row_bytes *= column_block * tiling.width if column in window.loops else 1
+    # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
+    budget = core.l2_bytes // 3 if tiling.window else core.l2_bytes * 8
+    row_block = _even(row_tiles, budget // max(1, row_bytes * tiling.height))
+
+    lines = poly.estimate(tiling.per_period) if tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period else 1
+    tile_work = tiling.height * tiling.width * (depth + len(nest.parts))
+    while outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block) < ENOUGH_TILES:
+        if row_block * column_block * tile_work < 4 * core.least_tile_work:
+            break
+        # Threads then share the smaller operand, and each reads its own part of the larger.
+        by_columns = tiling.panel or (panel and row_block * tiling.height * row_bytes < panels * tiling.width * depth * size)
+        if column_block > 1 and (by_columns and column not in (window.loops if window else ()) or row_block <= lines):
+            column_block = _even(panels, math.ceil(column_block / 2))
+        elif row_block > lines and not (tiling.panel and row_block <= 16):
+            row_block = _even(row_tiles, math.ceil(row_block / 2))
+        else:
+            break
+    return replace(tiling, row_block=max(lines, row_block // lines * lines), column_block=column_block)
+
+
+def _even(count: int, most: int) -> int:
+    """The size of the fewest blocks, as equal as can be, that have at most `most` each."""
+    return math.ceil(count / math.ceil(count / max(1, most)))

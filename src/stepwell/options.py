@@ -1,0 +1,54 @@
+"""The options of a compilation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from stepwell.errors import InputError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int | None = None
+    opt_level: int = 2
+    precision: str = "source"
+    dynamic_shapes: Any = None
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None
+    dump_dir: str | Path | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in given:
+            if name not in known:
+                raise InputError(f"unknown option {name!r}; the options are {', '.join(sorted(known))}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        self._require("threads", self.threads is None or (type(self.threads) is int and self.threads > 0), "a positive integer")
+        self._require("opt_level", type(self.opt_level) is int and 0 <= self.opt_level <= 2, "0, 1 or 2")
+        self._require("precision", self.precision in ("source", "bf16", "int8"), "'source', 'bf16' or 'int8'")
+        self._require("decompositions", isinstance(self.decompositions, Mapping | None), "a mapping from operators to functions")
+        self._require("dump_dir", isinstance(self.dump_dir, str | Path | None), "a path")
+        if self.precision != "source":
+            raise UnsupportedError(f"precision={self.precision!r} is not supported; use 'source'")
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise InputError(f"option {name!r} must be {expected}, not {getattr(self, name)!r}")
+
+
+@dataclass(frozen=True)
+class BackendOptions(Options):
+    """The options under `torch.compile`."""
+
+    target: str = "cpu"
+    freeze: bool = False
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("freeze", "strict"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        self._require("dynamic_shapes", self.dynamic_shapes is None, "left out, in favour of torch.compile's `dynamic`")

@@ -1,0 +1,1 @@
+"""Loading and calling compiled code. Nothing here imports MLIR or a framework."""

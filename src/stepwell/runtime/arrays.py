@@ -1,0 +1,106 @@
+"""The kinds of array that a program takes and returns. A framework is used only if the caller has imported it."""
+
+import mmap
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from stepwell.errors import InputError
+
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> Bytes:
+    """Zeroed, aligned memory, on huge pages if it is large: they spare the TLB, and fill the caches evenly."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE") else ALIGNMENT
+    if alignment == ALIGNMENT:
+        raw = np.zeros(size + alignment, np.uint8)
+    else:
+        try:
+            mapping = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError):
+            raise MemoryError(f"cannot allocate {size} bytes") from None
+        raw = np.frombuffer(mapping, np.uint8)
+        if Path("/sys/kernel/mm/transparent_hugepage").exists():
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size]
+
+
+def allocate_together(sizes: Sequence[int]) -> list[Bytes]:
+    """Aligned blocks, one after another in a single allocation."""
+    starts = np.cumsum([0, *(size + -size % ALIGNMENT for size in sizes)])
+    memory = allocate(int(starts[-1]))
+    return [memory[start : start + size] for start, size in zip(starts, sizes)]
+
+
+class NumPyKind:
+    def dtype(self, array: Any) -> str:
+        return str(array.dtype.name)
+
+    def dense(self, array: Any, name: str) -> Any:
+        array = np.asarray(array)
+        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+            return array
+        return array.astype(array.dtype.newbyteorder("="), order="C")
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        if dtype == "bfloat16" and "ml_dtypes" not in sys.modules:
+            raise InputError("a result is bfloat16, which NumPy lacks: pass PyTorch tensors, or import ml_dtypes")
+        return np.empty(shape, dtype)
+
+    def finish(self, array: Any) -> Any:
+        return array
+
+    def update(self, array: Any, value: Any, name: str) -> None:
+        if not isinstance(array, np.ndarray) or not array.flags.writeable:
+            raise InputError(f"input {name!r} is updated in place, so it must be writable")
+        array[...] = value
+
+
+class JaxKind(NumPyKind):
+    def finish(self, array: Any) -> Any:
+        return sys.modules["jax"].numpy.asarray(array)
+
+
+class TorchKind(NumPyKind):
+    def dtype(self, array: Any) -> str:
+        return str(array.dtype)[len("torch.") :]
+
+    def dense(self, array: Any, name: str) -> Any:
+        if not array.is_cpu or array.layout is not sys.modules["torch"].strided or array.is_nested:
+            raise InputError(f"input {name!r} must be a dense tensor on the CPU, not a {array.layout} one on {array.device}")
+        array = array.resolve_neg().contiguous()
+        if array.numel() and not array.data_ptr():
+            raise InputError(f"input {name!r} is a {type(array).__name__} with no memory of its own")
+        return array
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+
+    def update(self, array: Any, value: Any, name: str) -> None:
+        array.detach().copy_(value)
+
+
+NUMPY, JAX, TORCH = NumPyKind(), JaxKind(), TorchKind()
+
+
+def kind_of(value: Any) -> NumPyKind | None:
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return TORCH
+    if isinstance(value, np.ndarray | np.generic):
+        return NUMPY
+    return JAX if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())) else None

@@ -1,0 +1,44 @@
+"""What the compiler produces: code, and what a runtime must know to call it."""
+
+from dataclasses import dataclass
+
+from stepwell.errors import InputError, RunError, RunIndexError, StepwellError
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    loops: str  # the sizes of its largest operation
+    source: str
+
+
+@dataclass(frozen=True)
+class Check:
+    error: str
+    message: str
+
+    def exception(self) -> StepwellError:
+        return {"IndexError": RunIndexError, "InputError": InputError}.get(self.error, RunError)(self.message)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A host function."""
+
+    symbols: int
+    input_ranks: tuple[int, ...]
+    output_ranks: tuple[int, ...]
+    output_bytes: tuple[int, ...]  # this and `live_bytes` are for typical sizes, if any dimension is open
+    kept: tuple[int, ...]  # the weights that it reads as they are; the results of `prepare` follow them
+    live_bytes: int
+    launches: tuple[Launch, ...]
+    checks: tuple[Check, ...]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    device: str
+    requirements: tuple[str, ...]
+    code: tuple[bytes, ...]
+    main: Entry
+    prepare: Entry | None

@@ -1,0 +1,69 @@
+"""Load object code into this process, together with the runtime's own."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from stepwell.errors import RunError
+from stepwell.runtime.cpu import abi
+
+_RELAX = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.isb(i32 15)",  # `yield` does nothing on most cores
+}
+_serial = itertools.count()
+
+
+@functools.cache
+def architecture() -> str:
+    return str(llvm.get_process_triple().partition("-")[0])
+
+
+def require(requirements: Sequence[str]) -> None:
+    wanted, *features = requirements
+    present = llvm.get_host_cpu_features()
+    missing = [wanted] if wanted != architecture() else [name for name in features if not present.get(name)]
+    if missing:
+        raise RunError(f"this program needs a processor with {', '.join(missing)}; compile it for target 'cpu' to run it here")
+
+
+@functools.cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return _immortal(llvm.create_lljit_compiler())  # ORC, since MCJIT accepts a missing symbol and crashes at the call
+
+
+def _immortal(resource: Any) -> Any:
+    """Keep a resource even while the interpreter shuts down, when threads may still be running its code."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
+    return resource
+
+
+def link(objects: Sequence[bytes], exports: Sequence[str], imports: dict[str, int]) -> Any:
+    """Return a mapping from exports to addresses, which keeps the code loaded."""
+    jit, builder = _jit(), llvm.JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    try:
+        return builder.link(jit, f"stepwell{next(_serial)}")
+    except RuntimeError as error:
+        raise RunError(f"the program's code cannot be loaded: {error}") from None
+
+
+@functools.cache
+def runtime_library() -> Any:
+    _jit()
+    text = resources.files(__package__).joinpath("threads.ll").read_text()
+    module = llvm.parse_assembly(f"{text}\ndefine internal void @relax() {{\n{_RELAX.get(architecture(), '')}\nret void\n}}")
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(reloc="pic", codemodel="small")
+    return _immortal(link([machine.emit_object(module)], [abi.LAUNCH, abi.CHECK, "stepwell_run", "stepwell_help"], {}))

@@ -1,0 +1,61 @@
+"""The time that each kernel of a program takes."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from stepwell.runtime.artifact import Launch
+
+LEAST_CALLS, MOST_CALLS, SECONDS = 5, 200, 1.0
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    launch: Launch  # its first
+    launches: int
+    seconds: float  # of all its launches in one call
+
+    @property
+    def gflops(self) -> float | None:
+        """For a contraction of known size."""
+        if not self.launch.kernel.startswith("contraction") or "?" in self.launch.loops:
+            return None
+        return 2e-9 * math.prod(map(int, self.launch.loops.split("x"))) * self.launches / self.seconds
+
+
+@dataclass(frozen=True)
+class Profile:
+    kernels: tuple[KernelTime, ...]  # the slowest first
+
+    @staticmethod
+    def measure(launches: Sequence[Launch], call: Callable[[Any], Any]) -> "Profile":
+        """Take each launch's median over calls. `call` fills an array with each launch's nanoseconds."""
+        samples: list[Any] = []
+        end = time.perf_counter() + SECONDS
+        while len(samples) < LEAST_CALLS or (len(samples) < MOST_CALLS and time.perf_counter() < end):
+            samples.append(np.zeros(len(launches), np.int64))
+            call(samples[-1])
+        grouped: dict[str, list[tuple[Launch, float]]] = {}
+        for launch, nanoseconds in zip(launches, np.median(samples, axis=0)):
+            grouped.setdefault(launch.kernel, []).append((launch, max(float(nanoseconds), 1) * 1e-9))
+        kernels = [KernelTime(times[0][0], len(times), sum(seconds for _, seconds in times)) for times in grouped.values()]
+        return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)))
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def __str__(self) -> str:
+        lines = [f"{'kernel':<16}{'loops':<24}{'launches':>8}{'ms':>9}{'share':>7}{'GFLOP/s':>9}  source"]
+        for kernel in self.kernels:
+            rate = f"{kernel.gflops:.0f}" if kernel.gflops else ""
+            lines.append(
+                f"{kernel.launch.kernel:<16}{kernel.launch.loops:<24}{kernel.launches:>8}{kernel.seconds * 1e3:>9.3f}"
+                f"{kernel.seconds / self.seconds:>7.1%}{rate:>9}  {PurePath(kernel.launch.source).name}"
+            )
+        return "\n".join([*lines, f"{'total':<48}{self.seconds * 1e3:>9.3f}"])

@@ -1,0 +1,1 @@
+"""x86-64 and Arm processors."""

@@ -1,0 +1,197 @@
+"""Give functions the interfaces that the CPU runtime calls, which `stepwell.runtime.cpu.abi` describes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.ir import build, poly
+from stepwell.ir.build import Value
+from stepwell.ir.context import functions
+from stepwell.ir.function import CHECK, LAUNCH
+from stepwell.ir.poly import Shape
+from stepwell.ir.rewriting import hosts, kernels
+from stepwell.ir.sizes import Sizes, argument_attributes
+from stepwell.runtime.cpu import abi
+
+POINTER = "!llvm.ptr"
+_DYNAMIC_INDEX = -(2**31)
+
+
+def apply_calling_convention(module: ir.Module) -> None:
+    for func in kernels(module):
+        with func.location:
+            _unpack_kernel_arguments(func)
+    linker = _Linker(module)
+    for func in hosts(module):
+        with func.location:
+            _Host(func, linker).lower()
+
+
+def _step(pointer: Value, offset: int | Value, element: str = "i64") -> Value:
+    fixed = isinstance(offset, int)
+    return build.value(
+        "llvm.getelementptr",
+        [pointer] if fixed else [pointer, offset],
+        POINTER,
+        rawConstantIndices=ir.DenseI32ArrayAttr.get([offset if fixed else _DYNAMIC_INDEX]),
+        elem_type=ir.TypeAttr.get(build.parse_type(element)),
+    )
+
+
+def _load(words: Value, slot: int, type: str) -> Value:
+    value = build.value("llvm.load", [_step(words, slot)], "i64" if type == "index" else type)
+    return build.value("arith.index_cast", [value], type) if type == "index" else value
+
+
+def _word(value: Value) -> Value:
+    return build.value("arith.index_cast", [value], "i64") if str(value.type) == "index" else value
+
+
+def _store(words: Value, values: Sequence[Value]) -> None:
+    for slot, value in enumerate(values):
+        build.operation("llvm.store", [_word(value), _step(words, slot)])
+
+
+def _call(name: str, arguments: Sequence[Value], results: Sequence[Any]) -> list[Value]:
+    return list(build.operation("func.call", arguments, results, callee=ir.FlatSymbolRefAttr.get(name)).results)
+
+
+def _memref(pointer: Value, type: Any, shape: Shape, indices: build.Indices) -> Value:
+    arrays = f", array<{type.rank} x i64>" * 2 * (type.rank > 0)
+    descriptor = build.value("llvm.mlir.poison", [], f"!llvm.struct<(ptr, ptr, i64{arrays})>")
+    fields = {(0,): pointer, (1,): pointer, (2,): _word(indices(0))}
+    for number, sizes in ((3, shape), (4, poly.strides(shape))):
+        fields.update(((number, dim), _word(indices(size))) for dim, size in enumerate(sizes))
+    for position, value in fields.items():
+        descriptor = build.value("llvm.insertvalue", [descriptor, value], descriptor.type, position=ir.DenseI64ArrayAttr.get(position))
+    return build.value("builtin.unrealized_conversion_cast", [descriptor], type)
+
+
+def _set_arguments(func: Any, old: int, results: Sequence[Any]) -> None:
+    """Drop the first `old` arguments, which nothing uses any more."""
+    body = func.regions[0].blocks[0]
+    for number in reversed(range(old)):
+        body.erase_argument(number)
+    func.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([a.type for a in body.arguments], results))
+    del func.attributes["arg_attrs"]
+
+
+def _unpack_kernel_arguments(func: Any) -> None:
+    body, sizes = func.regions[0].blocks[0], Sizes(func)
+    old = list(zip(body.arguments, argument_attributes(func)))
+    words, first, last, scratch = (body.add_argument(build.parse_type(t), func.location) for t in (POINTER, "index", "index", POINTER))
+    loaded: list[Value] = []
+    indices = build.Indices(lambda atom: loaded[atom.number])
+    with ir.InsertionPoint.at_block_begin(body):
+        for argument, marks in old:
+            if "stepwell.first" in marks or "stepwell.last" in marks:
+                value = first if "stepwell.first" in marks else last
+            elif "stepwell.scratch" in marks:
+                value = _memref(scratch, argument.type, (0,), indices)  # only ever viewed, so its size is not read
+            else:
+                is_symbol = "stepwell.range" in marks
+                loaded.append(_load(words, len(loaded), "index" if is_symbol else POINTER))
+                value = loaded[-1] if is_symbol else _memref(loaded[-1], argument.type, sizes.of_argument(argument), indices)
+            argument.replace_all_uses_with(value)
+    _set_arguments(func, len(old), [])
+
+
+class _Linker:
+    """Calls functions that may be compiled apart, declaring those that the module lacks."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._known = {func.attributes["sym_name"].value for func in functions(module)}
+
+    def declare(self, name: str, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        if name not in self._known:
+            self._known.add(name)
+            with ir.InsertionPoint(self._module.body):
+                build.function(name, inputs, results, sym_visibility="private")
+
+    def call(self, name: str, arguments: Sequence[Value], results: Sequence[str]) -> list[Value]:
+        types = [build.parse_type(result) for result in results]
+        self.declare(name, [argument.type for argument in arguments], types)
+        return _call(name, arguments, types)
+
+    def kernel(self, name: str) -> Value:
+        inputs = [build.parse_type(type) for type in (POINTER, "index", "index", POINTER)]
+        self.declare(name, inputs, [])
+        return build.value("func.constant", [], ir.FunctionType.get(inputs, []), value=ir.FlatSymbolRefAttr.get(name))
+
+    def module(self) -> Any:
+        return ir.InsertionPoint(self._module.body)
+
+
+class _Host:
+    def __init__(self, func: Any, linker: _Linker) -> None:
+        self._func, self._linker = func, linker
+        self._name = func.attributes["sym_name"].value
+        self._body = func.regions[0].blocks[0]
+        self._old = list(zip(self._body.arguments, argument_attributes(func)))
+        self._launches = [op for op in self._body.operations if op.operation.name == LAUNCH]
+        self._slots: dict[Value, tuple[bool, int]] = {}  # whether in the table of weights, and where
+
+    def lower(self) -> None:
+        self._write_query()
+        self._frame = self._body.add_argument(build.parse_type(POINTER), self._func.location)
+        counts = {False: abi.ARGUMENTS, True: 0}
+        with ir.InsertionPoint.at_block_begin(self._body):
+            for argument, marks in self._old:
+                is_weight = "stepwell.weight" in marks
+                self._slots[argument] = (False, abi.ARENA) if "stepwell.arena" in marks else (is_weight, counts[is_weight])
+                counts[is_weight] += 1
+                if "stepwell.range" in marks:
+                    argument.replace_all_uses_with(_load(self._frame, self._slots[argument][1], "index"))
+            most = build.constant(max((len(op.operands) for op in self._launches), default=0), "i64")
+            self._words = build.value("llvm.alloca", [most], POINTER, elem_type=ir.TypeAttr.get(build.parse_type("i64")))
+        operations = list(self._body.operations)
+        launches = checks = 0
+        for op in operations:
+            with ir.InsertionPoint(op), op.location:
+                if op.operation.name == LAUNCH:
+                    self._launch(op, launches)
+                    launches += 1
+                elif op.operation.name == CHECK:
+                    checks += 1
+                    flag = build.value("llvm.load", [self._address(op.operands[0])], "i8")
+                    self._linker.call(abi.CHECK, [self._frame, flag, build.constant(checks, "i64")], [])
+        for op in reversed(operations):
+            if op.operation.name in (LAUNCH, CHECK, "memref.view"):
+                op.erase()
+        _set_arguments(self._func, len(self._old), [])
+
+    def _address(self, buffer: Value) -> Value:
+        """Loaded where it is used: hundreds of pointers that are live at once would be slow to compile."""
+        if buffer not in self._slots:
+            arena, offset, *_ = buffer.owner.operands
+            return _step(self._address(arena), _word(offset), "i8")
+        is_weight, slot = self._slots[buffer]
+        return _load(_load(self._frame, abi.WEIGHTS, POINTER) if is_weight else self._frame, slot, POINTER)
+
+    def _launch(self, op: Any, number: int) -> None:
+        name = op.attributes["kernel"].value
+        symbols = [operand for operand in op.operands if str(operand.type) == "index"]
+        _store(self._words, symbols + [self._address(operand) for operand in list(op.operands)[len(symbols) :]])
+        (tiles,) = self._linker.call(f"{name}_tiles", symbols, ["index"])
+        self._linker.call(abi.LAUNCH, [self._frame, self._linker.kernel(name), self._words, tiles, build.constant(number, "i64")], [])
+
+    def _write_query(self) -> None:
+        """Write `<name>_query`, which gathers what the caller must know before the call."""
+        sizes, pointer = Sizes(self._func), build.parse_type(POINTER)
+        launched = {(op.attributes["kernel"].value, *(sizes(v) for v in op.operands if str(v.type) == "index")): None for op in self._launches}
+        (planned,) = (f for f in functions(self._func.operation.parent) if f.attributes["sym_name"].value == f"{self._name}_sizes")
+        with self._linker.module():
+            query = build.function(f"{self._name}_query", [pointer, pointer], [])
+        with build.block(query.regions[0], [pointer, pointer]) as (given, answers):
+            symbols = [_load(given, number, "index") for number in range(len(sizes.symbols))]
+            indices = build.Indices(lambda atom: symbols[atom.number])
+            most = {"tiles": indices(0), "scratch": indices(0)}
+            for name, *arguments in launched:
+                for what in most:
+                    (size,) = self._linker.call(f"{name}_{what}", [indices(argument) for argument in arguments], ["index"])
+                    most[what] = build.value("arith.maxsi", [most[what], size], "index")
+            _store(answers, [*most.values(), *_call(f"{self._name}_sizes", symbols, planned.attributes["function_type"].value.results)])
+            build.operation("func.return")
+        planned.attributes["llvm.linkage"] = build.parse_attribute("#llvm.linkage<internal>")

@@ -1,0 +1,87 @@
+"""What a worker is asked to do: take a module to a later stage."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch_mlir import ir
+
+from stepwell import pipeline
+from stepwell.diagnostics.dumps import dump
+from stepwell.ir import build
+from stepwell.ir.context import building, functions, to_bytecode, to_text
+from stepwell.ir.rewriting import hosts
+from stepwell.runtime.artifact import Entry
+from stepwell.targets import Target, find_target
+from stepwell.workers.entries import describe_entries
+
+CODE = "code"  # as a goal: what the runtime loads
+PARTS = "parts"  # as a goal: the `kernels` stage, cut into modules that can be compiled side by side
+KERNELS_IN_A_PART = 3  # each part has a fixed cost of about one small kernel
+
+
+@dataclass(frozen=True)
+class Job:
+    bytecode: bytes
+    target: str
+    opt_level: int
+    goal: str  # a stage, whose text is wanted, or one of the two above
+    dump_dir: Path | None = None
+
+
+@dataclass
+class Outcome:
+    text: str = ""
+    pieces: list[bytes] = field(default_factory=list)  # code, or parts
+    entries: dict[str, Entry] = field(default_factory=dict)
+
+
+def run(job: Job, announce: Callable[[str], None]) -> Outcome:
+    """`announce` is told of each stage as it starts."""
+    target, outcome = find_target(job.target), Outcome()
+    names = pipeline.stage_names(target)
+    with building():
+        module = ir.Module.parse(job.bytecode)
+        module.operation.attributes["stepwell.target"] = build.attribute(job.target)
+        for stage in pipeline.remaining(module, target, job.opt_level):
+            announce(stage.name)
+            stage.run(module)
+            module.operation.attributes["stepwell.stage"] = build.attribute(stage.name)
+            if job.dump_dir:
+                dump(job.dump_dir, names.index(stage.name), f"{stage.name}.mlir", to_text(module))
+            stage.check(module)
+            if stage.name == job.goal:
+                return Outcome(to_text(module))
+            if stage.name == "kernels":
+                outcome.entries = describe_entries(module)
+                if job.goal == PARTS:
+                    outcome.pieces = _split(module)
+                    return outcome
+        return _generate(job, module, target, outcome, announce)
+
+
+def _generate(job: Job, module: ir.Module, target: Target, outcome: Outcome, announce: Callable[[str], None]) -> Outcome:
+    for name in target.listings:
+        if job.dump_dir or name == job.goal:
+            announce(name)
+            outcome.text = target.listing(module, name)
+            if job.dump_dir:
+                dump(job.dump_dir, pipeline.stage_names(target).index(name), f"{name}.txt", outcome.text)
+        if name == job.goal:
+            return outcome
+    announce(CODE)
+    return Outcome("", [target.emit(module)], outcome.entries)
+
+
+def _split(module: ir.Module) -> list[bytes]:
+    host = hosts(module)
+    others = [func for func in functions(module) if func not in host]
+    parts = []
+    for group in [host, *(others[start : start + KERNELS_IN_A_PART] for start in range(0, len(others), KERNELS_IN_A_PART))]:
+        part = ir.Module.create()
+        for name in module.operation.attributes:
+            part.operation.attributes[name] = module.operation.attributes[name]
+        for func in group:
+            part.body.append(func)
+        parts.append(to_bytecode(part))
+    return parts
