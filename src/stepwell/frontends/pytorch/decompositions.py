@@ -1,7 +1,6 @@
 """Which operators PyTorch rewrites into simpler ones while it traces: all that have no lowering of their own."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -34,37 +33,9 @@ _BEYOND_CORE = [
 ]
 
 
-def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: torch.Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """PyTorch's own decomposition scales both operands, and returns the weights where the log-sum-exp belongs."""
-    dtype = torch.promote_types(query.dtype, torch.float32)
-    if key.shape[1] != query.shape[1]:
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    scores = query.to(dtype) @ key.to(dtype).transpose(-1, -2) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    if is_causal:
-        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
-        scores = scores.masked_fill(columns > rows[:, None], -math.inf)
-    if attn_mask is not None:
-        scores = scores + attn_mask
-    result = aten._safe_softmax(scores, -1) @ value.to(dtype)
-    peak = scores.amax(-1, keepdim=True)
-    total = torch.where(peak == -math.inf, 0, (scores - peak).exp().sum(-1, keepdim=True).log() + peak)
-    # With the strides of the real operator, on which the views that follow it were traced.
-    return torch.empty_like(query).copy_(result), total.squeeze(-1).transpose(1, 2).contiguous().transpose(1, 2)
-
-
 @functools.cache
 def _built_in() -> Table:
     table = {**core_aten_decompositions(), **get_decompositions(_BEYOND_CORE)}
-    table[aten._scaled_dot_product_flash_attention_for_cpu.default] = _attention
     return {operator: function for operator, function in table.items() if not has_lowering(operator)}
 
 

@@ -15,26 +15,27 @@ def _peak(reduction: Reduction, x: Array, dtype: str) -> Array:
     return reduction.apply("max", dtype, lambda index: x.at(index, dtype))
 
 
-def _softmax(op: Op, x: Array, dim: int, zero_if_masked: bool) -> Array:
+def softmax_parts(op: Op, x: Array, dim: int, zero_if_masked: bool) -> tuple[Array, Array, Array]:
+    """The softmax, the maximum that was subtracted first, and the factor that it was scaled by last."""
     reduction, dtype = Reduction.of(op, x, dim), op.compute
     peak = _peak(reduction, x, dtype)
     if zero_if_masked:
         peak = reduction.then(peak, lambda value: select(compare("eq", value, -math.inf), 0, value))
     powers = op.map(x.shape, lambda index: apply("math.exp", x.at(index, dtype) - element(peak, index, dtype)))
     total = reduction.apply("sum", dtype, powers.at)
-    scale = reduction.then(total, lambda value: select(compare("eq", value, 0), 0, 1 / value))
-    return op.result(lambda index: powers.at(index) * element(scale, index, dtype))
+    scale = reduction.then(total, lambda value: 1 / select(compare("eq", value, 0), 1, value))
+    return op.map(x.shape, lambda index: powers.at(index) * element(scale, index, dtype)), peak, scale
 
 
 @lowers("_softmax")
 def softmax(op: Op, x: Array, dim: int, half_to_float: bool) -> Array:
-    return _softmax(op, x, dim, zero_if_masked=False)
+    return op.finish(softmax_parts(op, x, dim, zero_if_masked=False)[0])
 
 
 @lowers("_safe_softmax")
 def safe_softmax(op: Op, x: Array, dim: int, dtype: int | None) -> Array:
     """Attention's softmax: a row of nothing but minus infinity gives zeros."""
-    return _softmax(op, x, dim, zero_if_masked=True)
+    return op.finish(softmax_parts(op, x, dim, zero_if_masked=True)[0])
 
 
 @lowers("_log_softmax")

@@ -1,0 +1,56 @@
+"""Each way of running a model, as a function from `(model, inputs, threads, onnx file)` to a call that returns the result."""
+
+import os
+
+import torch
+
+
+def eager(model, inputs, threads, onnx_file):
+    return lambda: model(*inputs)
+
+
+def inductor(model, inputs, threads, onnx_file):
+    import torch._inductor.config
+
+    torch._inductor.config.freezing = True
+    return eager(torch.compile(model), inputs, threads, onnx_file)
+
+
+def onnxruntime(model, inputs, threads, onnx_file):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime as ort
+
+    ort.disable_telemetry_events()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = ort.InferenceSession(onnx_file, options, providers=["CPUExecutionProvider"])
+    feed = {given.name: tensor.numpy() for given, tensor in zip(session.get_inputs(), inputs)}
+    return lambda: session.run(None, feed)[0]
+
+
+def openvino(model, inputs, threads, onnx_file):
+    os.environ["CI"] = "true"  # which turns its telemetry off
+    import openvino as ov
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    request = ov.Core().compile_model(onnx_file, "CPU", settings).create_infer_request()
+    feed = [tensor.numpy() for tensor in inputs]
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
+
+
+def stepwell_compile(model, inputs, threads, onnx_file):
+    import stepwell
+
+    return eager(stepwell.compile(model, inputs, threads=threads), inputs, threads, onnx_file)
+
+
+def stepwell_freeze(model, inputs, threads, onnx_file):
+    return eager(torch.compile(model, backend="stepwell", options={"strict": True, "freeze": True}), inputs, threads, onnx_file)
+
+
+def stepwell_live(model, inputs, threads, onnx_file):
+    return eager(torch.compile(model, backend="stepwell", options={"strict": True}), inputs, threads, onnx_file)
+
+
+ENGINES = {f.__name__: f for f in (eager, inductor, onnxruntime, openvino, stepwell_compile, stepwell_freeze, stepwell_live)}
+NEED_ONNX = ("onnxruntime", "openvino")

@@ -1,0 +1,62 @@
+"""The models' large contractions against the FMA limit: `python -m benchmarks.kernels --help`.
+
+Each is timed where it runs, inside its model, with its epilogue and with weights that come from memory.
+"""
+
+import argparse
+import functools
+import statistics
+
+import stepwell
+from benchmarks import fma_limit, models
+from benchmarks.report import table
+from benchmarks.rounds import interleave
+from stepwell.runtime.cores import available_cores
+
+LARGE = 100e6  # floating-point operations in one launch
+
+
+def shares_of_limit(program, inputs, rounds):
+    """Map each large contraction's loops to its work and its share of the limit. Also returns the limit."""
+    rivals = {"limit": functools.partial(fma_limit.gflops, program.threads), "profile": lambda: program.profile(*inputs)}
+    measured, _ = interleave(rivals, rounds)
+    limit = statistics.median(measured["limit"])
+    work, seconds = {}, {}
+    for number, profile in enumerate(measured["profile"]):
+        for kernel in profile.kernels:
+            flops = (kernel.gflops or 0) * 1e9 * kernel.seconds
+            if flops >= LARGE * kernel.launches:
+                work[kernel.launch.loops] = work.get(kernel.launch.loops, 0) + flops / rounds
+                seconds.setdefault(kernel.launch.loops, [0] * rounds)[number] += kernel.seconds
+    return {loops: (flops, flops / statistics.median(seconds[loops]) / 1e9 / limit) for loops, flops in work.items()}, limit
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Compare the models' large contractions with the FMA limit.")
+    parser.add_argument("--models", nargs="+", default=list(models.MODELS))
+    parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, available_cores()}))
+    parser.add_argument("--rounds", type=int, default=7)
+    given = parser.parse_args()
+    summary = []
+    for name in given.models:
+        model, inputs = models.load(name)
+        program = stepwell.compile(model, inputs)
+        expected = model(*inputs)
+        if not (program(*inputs) - expected).abs().max() <= 1e-4 * expected.abs().max():
+            raise SystemExit(f"the result for {name} is wrong")
+        columns = []
+        for program.threads in given.threads:
+            shares, limit = shares_of_limit(program, inputs, given.rounds)
+            columns.append(shares)
+            print(f"{name}, {program.threads} thread(s): the limit is {limit:.0f} GFLOP/s")
+        rows = [[loops, *(f"{shares[loops][1]:.0%}" for shares in columns)] for loops in columns[0]]
+        print(table(["Loops", *(f"{count} thread(s)" for count in given.threads)], rows), "\n", flush=True)
+        if rows:
+            overall = [sum(f for f, _ in shares.values()) / sum(f / share for f, share in shares.values()) for shares in columns]
+            least = [min(share for _, share in shares.values()) for shares in columns]
+            summary.append([name, str(len(rows)), *(f"{a:.0%} (least {b:.0%})" for a, b in zip(overall, least))])
+    print(table(["Model", "Shapes", *(f"{count} thread(s)" for count in given.threads)], summary))
+
+
+if __name__ == "__main__":
+    main()
