@@ -6,7 +6,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 from torch_mlir import ir
-from torch_mlir.dialects.llvm import translate_module_to_llvmir
+from torch_mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 
 from stepwell.codegen.float_literals import as_hexadecimal
 from stepwell.ir.context import run_passes
@@ -22,6 +22,12 @@ class Processor:
     @property
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
+
+
+def configure_process() -> None:
+    """Set what LLVM has only as global options, so only for a process that does nothing but compile."""
+    # At its default of 65535, the search for addressing modes takes half of the time that a convolution compiles in.
+    llvm.set_option("", "-lsr-complexity-limit=512")
 
 
 @functools.cache
@@ -46,7 +52,7 @@ def translate(module: ir.Module) -> str:
 def optimize(text: str, processor: Processor) -> Any:
     module = llvm.parse_assembly(text)
     # The schedule has already vectorized and unrolled, and the plain path is meant to stay plain.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(_machine(processor), tuning)
     builder.getModulePassManager().run(module, builder)

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir._mlir_libs import _mlir, _torchMlir
 from torch_mlir.passmanager import PassManager
 
 from stepwell.errors import CompileError
@@ -18,15 +18,20 @@ def context() -> ir.Context:
     result = ir.Context()
     result.enable_multithreading(False)  # its threads would not survive a fork
     result.allow_unregistered_dialects = True  # the `stepwell` dialect
-    torch_dialect.register_dialect(result)
+    _torchMlir.register_dialect(result)
     return result
 
 
 @contextmanager
 def building() -> Iterator[None]:
     """Enter the context, as everything that creates IR must."""
-    with context(), ir.Location.unknown():
-        yield
+    # The bindings import a dialect's Python classes at the sight of one operation, which for torch takes a second.
+    searched, _mlir.globals.dialect_search_modules = _mlir.globals.dialect_search_modules, []
+    try:
+        with context(), ir.Location.unknown():
+            yield
+    finally:
+        _mlir.globals.dialect_search_modules = searched
 
 
 def to_bytecode(module: ir.Module) -> bytes:

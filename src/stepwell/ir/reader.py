@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_mlir import ir
+from torch_mlir.dialects import tensor as _  # noqa: F401  (names the operands of slices and pads)
 
 from stepwell.errors import UnsupportedError
 from stepwell.ir import affine, expr, poly
@@ -72,19 +73,21 @@ class _Reader:
             self.tensors[op.result] = self._lazy(op)
 
     def _lazy(self, op: Any) -> _Lazy:
-        type, view = op.result.type, op.opview
+        type = op.result.type
         if op.name == "tensor.empty":
             return _Lazy(self.sizes.mixed(type.shape, op.operands), expr.const(0, str(type.element_type)))
         if op.name == "linalg.fill":
             return _Lazy(self.tensors[op.operands[1]].shape, self._scalar(op.operands[0]))
         if op.name in _RESHAPES:
             return _whole(self._view(op.operands[0]).tensor, self._reshaped(op))
-        if op.name == "tensor.extract_slice" and type.rank == view.source.type.rank:
+        if op.name == "tensor.extract_slice" and type.rank == op.operands[0].type.rank:
+            view = op.opview
             offsets = self.sizes.mixed(view.static_offsets, view.offsets)
             steps = self.sizes.mixed(view.static_strides, view.strides)
             index = tuple(o + s * i for o, s, i in zip(offsets, steps, poly.counters(type.rank)))
             return _Lazy(self.sizes.mixed(view.static_sizes, view.sizes), self.tensors[view.source].at(index))
         if op.name == "tensor.pad":
+            view = op.opview
             source = self._view(view.source)
             low, high = self.sizes.mixed(view.static_low, view.low), self.sizes.mixed(view.static_high, view.high)
             fill = self._scalar(list(op.regions[0].blocks[0].operations)[-1].operands[0])

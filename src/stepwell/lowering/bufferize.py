@@ -11,6 +11,7 @@ from stepwell.ir.poly import Size
 from stepwell.ir.rewriting import kernels
 from stepwell.ir.sizes import Sizes, argument_attributes
 from stepwell.lowering.arena import aligned
+from stepwell.lowering.code import PREFETCH
 from stepwell.lowering.kernel import write_query
 
 _ONE_SHOT = "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map}"
@@ -21,6 +22,7 @@ def bufferize_kernels(module: ir.Module) -> None:
     for func in kernels(module):
         with func.location:
             _spell_out_copies(func)
+            _bind_prefetches(func)
             _drop_results(func)
             _allocate_from_scratch(func)
     run_passes(module, "convert-linalg-to-loops")
@@ -43,6 +45,16 @@ def _spell_out_copies(func: Any) -> None:
                 )
                 with build.block(copy.regions[0], [type.element_type] * 2) as (value, _):
                     build.operation("linalg.yield", [value])
+            op.erase()
+
+
+def _bind_prefetches(func: Any) -> None:
+    for op in all_operations(func):
+        if op.name == PREFETCH:
+            buffer = func.regions[0].blocks[0].arguments[op.attributes["argument"].value]
+            locality = build.parse_attribute(f"{4 - op.attributes['level'].value} : i32")
+            with ir.InsertionPoint(op):
+                build.operation("memref.prefetch", [buffer, *op.operands], isWrite=False, localityHint=locality, isDataCache=True)
             op.erase()
 
 

@@ -17,6 +17,8 @@ from stepwell.ir.build import Value
 from stepwell.ir.expr import Number, Tensor
 from stepwell.ir.poly import Atom, Shape, Size
 
+# It names its tensor by position: as an operand, that would count as a read, and bufferization would make a copy.
+PREFETCH = "stepwell.prefetch"
 _serial = itertools.count()
 
 
@@ -37,7 +39,7 @@ class Code:
     def __init__(self, symbols: Sequence[Value], inputs: dict[Tensor, Value], outputs: dict[Tensor, Value]) -> None:
         self.index = build.Indices(lambda atom: symbols[atom.number] if atom.kind == "symbol" else atom.payload)
         self.written = dict(outputs)
-        self._inputs = inputs
+        self._arguments = inputs | outputs
         self._entry = ir.InsertionPoint.current.block
         self._constants: dict[tuple[str, str], Value] = {}
 
@@ -124,7 +126,7 @@ class Code:
 
     def read(self, tensor: Tensor, offset: Size, width: int = 1, mask: Value | None = None) -> Value:
         """One element, or a vector of neighbouring ones."""
-        source, element = (self.written if tensor in self.written else self._inputs)[tensor], stored_type(tensor)
+        source, element = (self.written if tensor in self.written else self._arguments)[tensor], stored_type(tensor)
         if width == 1:
             value = build.value("tensor.extract", [source, self.index(offset)], element)
         else:
@@ -152,9 +154,6 @@ class Code:
             operandSegmentSizes=build.segments(1, 1, 1, len(masks)),
         )
 
-    def prefetch(self, tensor: Tensor, offset: Size) -> None:
-        """Ask for an input's element to be brought into the second-level cache. Any offset is safe."""
-        type = build.shaped_type("memref", [tensor.count], stored_type(tensor))
-        buffer = build.value("bufferization.to_buffer", [self._inputs[tensor]], type, read_only=ir.UnitAttr.get())
-        locality = build.parse_attribute("2 : i32")
-        build.operation("memref.prefetch", [buffer, self.index(offset)], isWrite=False, localityHint=locality, isDataCache=True)
+    def prefetch(self, tensor: Tensor, offset: Size, level: int) -> None:
+        """Ask for an element of an input or an output to be brought into a level of cache. Any offset is safe."""
+        build.operation(PREFETCH, [self.index(offset)], argument=self._arguments[tensor].arg_number, level=level)

@@ -1,14 +1,15 @@
 """Schedule a reduction in register tiles: contractions, windows, and any other reduction across its columns.
 
     for block in first..last:                 # what a thread takes
-        copy the block's window and panels    # if the tiling stages them
-        for row tile, for panel:
-            accumulators = init
-            for k: accumulators = update(...)
-            store(epilogue(accumulators))
+        copy the block's window               # if the tiling stages it
+        for pass:                             # one, unless the reduction is deep
+            copy the pass's panels            # if the tiling stages them
+            for row tile, for panel:
+                accumulators = init
+                for k: accumulators = update(...)
+                store(epilogue(accumulators))
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from stepwell.ir.poly import Atom, Shape, Size
 from stepwell.lowering.accumulate import Accumulation, blocking_for
 from stepwell.lowering.code import Code
 from stepwell.lowering.description import Core
+from stepwell.lowering.prefetch import Steps, prefetch_epilogue, prefetch_panel
 from stepwell.lowering.staging import StagedPanels, StagedWindow
 from stepwell.lowering.sweep import Sweep
 from stepwell.lowering.tiling import Tiling
@@ -31,12 +33,13 @@ INLINE_EPILOGUE = 20  # a longer epilogue would spill the tile, so it runs over 
 
 
 @dataclass(frozen=True)
-class _Block:
+class _Pass:
     outer: dict[Atom, Size]
     first_tile: Size
     first_panel: Size
     last_panel: Size
-    update: tuple[Expr, ...]
+    number: Size  # of the pass
+    reduction: Nest  # this pass's, reading the staged operands
 
 
 class RegisterSchedule:
@@ -51,14 +54,18 @@ class RegisterSchedule:
         )
         self.tiles = poly.product(self._blocks)
         self._window = tiling.window and StagedWindow(tiling.window, self._largest_block(), self._column)
-        self._panels = tiling.panel and StagedPanels.of(tiling.panel, nest, self._sweep, tiling.column_block)
-        is_long = len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and tiling.height > 1
-        self._spill = Tensor(nest.update[0].type, (tiling.height, tiling.column_block * tiling.width)) if is_long else None
-        self.scratch = (*(part.scratch for part in (self._window, self._panels) if part), *([self._spill] if self._spill else []))
+        self._pass_sizes = tuple(size // tiling.passes if n == tiling.deep else size for n, size in enumerate(nest.sizes))
+        self._panels = tiling.panel and StagedPanels.of(tiling.panel, self._pass_sizes, self._sweep, tiling.column_block)
+        self._finishes_apart = len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and tiling.height > 1
+        held = (tiling.row_block if tiling.passes > 1 else 1, tiling.height, tiling.column_block * tiling.width)
+        self._partial = Tensor(nest.update[0].type, held)
+        uses_partial = self._finishes_apart or tiling.passes > 1
+        self.scratch = (*(part.scratch for part in (self._window, self._panels) if part), *[self._partial] * uses_partial)
 
     def describe(self) -> dict[str, int]:
         t = self._tiling
-        return {"rows": t.height, "columns": t.width, "block_rows": t.height * t.row_block, "block_columns": t.width * t.column_block}
+        blocks = {"block_rows": t.height * t.row_block, "block_columns": t.width * t.column_block, "passes": t.passes}
+        return {"rows": t.height, "columns": t.width, **blocks}
 
     def _largest_block(self) -> Shape:
         tiling, counts = self._tiling, list(self._nest.sizes)
@@ -112,17 +119,34 @@ class RegisterSchedule:
             else:
                 copy()
 
-        staged: dict[Load, Expr] = {}
+        staged: dict[Load, Load] = {}
         if (window := self._window) and tiling.window:
             starts, counts = self._ranges(code, outer, first_tile, last_tile, first_panel)
             unless_kept(lambda: window.copy(code, self._core, starts, counts), self._column not in tiling.window.loops, column_block)
             staged[tiling.window] = window.load(starts)
-        if (panels := self._panels) and tiling.panel:
-            unless_kept(lambda: panels.copy(code, outer, first_panel, last_panel), self._blocks[-1] == 1, row_block)
-            staged[tiling.panel] = panels.load(first_panel)
-        update = tuple(fused(part, self._core) for part in expr.replace(nest.update, staged))
-        block = _Block(outer, first_tile, first_panel, last_panel, update)
-        code.repeat(first_tile, last_tile, lambda tile: self._row_tile(code, block, tile))
+
+        def run_pass(counter: Size) -> None:
+            operands = {load: self._in_pass(staged.get(load, load), counter) for load in expr.loads(nest.update) if tiling.passes > 1}
+            operands = staged | operands
+            if (panels := self._panels) and tiling.panel:
+                source = self._in_pass(tiling.panel, counter)
+                is_kept = self._blocks[-1] == tiling.passes == 1
+                unless_kept(lambda: panels.copy(code, source, outer, first_panel, last_panel), is_kept, row_block)
+                operands[tiling.panel] = panels.load(first_panel)
+            update = tuple(fused(part, self._core) for part in expr.replace(nest.update, operands))
+            reduction = Nest(self._pass_sizes, nest.parallel, (), update).coalesced(nest.parallel)
+            block = _Pass(outer, first_tile, first_panel, last_panel, counter, reduction)
+            code.repeat(first_tile, last_tile, lambda tile: self._row_tile(code, block, tile))
+
+        code.repeat(0, tiling.passes, run_pass)
+
+    def _in_pass(self, load: Load, number: Size) -> Load:
+        deep = self._tiling.deep
+        if deep is None:
+            return load
+        (moved,) = expr.substitute([load], {poly.loop(deep): poly.loop(deep).poly + number * self._pass_sizes[deep]})
+        assert isinstance(moved, Load)
+        return moved
 
     def _ranges(self, code: Code, outer: dict[Atom, Size], first_tile: Size, last_tile: Size, first_panel: Size) -> tuple[Shape, Shape]:
         """Where each loop starts in a block, and how often it runs."""
@@ -140,7 +164,7 @@ class RegisterSchedule:
             counts[loop.number] = code.name(self._row(bottom_period, bottom)[loop] - starts[loop.number] + 1)
         return tuple(starts), tuple(counts)
 
-    def _row_tile(self, code: Code, block: _Block, tile: Size) -> None:
+    def _row_tile(self, code: Code, block: _Pass, tile: Size) -> None:
         tiling = self._tiling
         period, number, top = map(code.name, self._locate(tile))
 
@@ -154,65 +178,74 @@ class RegisterSchedule:
             run(tiling.height)
         else:
             code.when_less(number, tiling.tall, lambda: run(tiling.height), lambda: run(tiling.height - 1))
-        if self._spill:
-            height = tiling.height - 1 + (1 if tiling.tall == tiling.per_period else poly.minimum(poly.maximum(tiling.tall - number, 0), 1))
-            code.repeat(0, height, lambda row: self._finish_row(code, block, row, block.outer | self._row(period, top + row)))
+        if self._finishes_apart:
+            extra = 1 if tiling.tall == tiling.per_period else poly.minimum(poly.maximum(tiling.tall - number, 0), 1)
 
-    def _spilled(self, block: _Block, row: Size) -> Load:
-        assert self._spill
-        return expr.load(self._spill, self._spill.shape, [row, self._column.poly - block.first_panel * self._tiling.width])
+            def finish(row: Size) -> None:
+                self._finish_row(code, block, self._held(block, tile, row), block.outer | self._row(period, top + row))
 
-    def _finish_row(self, code: Code, block: _Block, row: Size, counters: dict[Atom, Size]) -> None:
-        nest, spilled = self._nest, self._spilled(block, row)
-        values = expr.replace(nest.values, {Accumulator(0, spilled.type): spilled})
-        stores = [Store(store.tensor, store.offset, value) for store, value in zip(nest.stores, values)]
+            code.when_less(tiling.passes - 2, block.number, lambda: code.repeat(0, tiling.height - 1 + extra, finish))
+
+    def _held(self, block: _Pass, tile: Size, row: Size) -> Load:
+        """Where a row's sums wait, between passes or for the epilogue."""
+        column = self._column.poly - block.first_panel * self._tiling.width
+        return expr.load(self._partial, self._partial.shape, [tile - block.first_tile if self._tiling.passes > 1 else 0, row, column])
+
+    def _finish_row(self, code: Code, block: _Pass, held: Load, counters: dict[Atom, Size]) -> None:
+        values = expr.replace(self._nest.values, {Accumulator(0, held.type): held})
+        stores = [Store(store.tensor, store.offset, value) for store, value in zip(self._nest.stores, values)]
         counters = {loop: code.name(index) for loop, index in counters.items()}
         self._sweep.emit(
             code, lambda group: Vectorizer(code).store(stores, [Point(counters, lanes) for lanes in group]), block.first_panel, block.last_panel
         )
 
-    def _tile(self, code: Code, block: _Block, tile: Size, rows: list[dict[Atom, Size]], group: list[Lanes]) -> None:
-        nest, results = self._nest, len(self._nest.update)
+    def _tile(self, code: Code, block: _Pass, tile: Size, rows: list[dict[Atom, Size]], group: list[Lanes]) -> None:
+        nest, reduction, passes = self._nest, block.reduction, self._tiling.passes
         cells = [(row, lanes) for row in rows for lanes in group]
-        reducing = [poly.loop(number) for number in range(nest.parallel, len(nest.sizes))]
+        reducing = [poly.loop(number) for number in range(nest.parallel, len(reduction.sizes))]
+        held = [self._held(block, tile, number // len(group)) for number in range(len(cells))]
+
+        def points(totals: Sequence[Value], position: Shape = ()) -> list[Point]:
+            at, count = dict(zip(reducing, position)), len(nest.update)
+            return [Point(row | at, lanes, tuple(totals[n * count : (n + 1) * count])) for n, (row, lanes) in enumerate(cells)]
+
+        def evaluate(parts: Sequence[Sequence[Expr]], totals: Sequence[Value] = ()) -> list[Value]:
+            vectorizer = Vectorizer(code)
+            return [vectorizer.vector(part, point) for point, its in zip(points(totals), parts) for part in its]
 
         def step(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
             vectorizer = Vectorizer(code)
-            self._prefetch(code, block, tile, group, positions)
+            self._prefetch_panel(code, block, tile, group[0], positions)
             for position in positions:
-                at = dict(zip(reducing, position))
-                points = [Point(row | at, lanes, tuple(totals[n * results : (n + 1) * results])) for n, (row, lanes) in enumerate(cells)]
-                totals = [vectorizer.vector(update, point) for point in points for update in block.update]
+                totals = [vectorizer.vector(update, point) for point in points(totals, position) for update in reduction.update]
             return totals
 
-        start = Vectorizer(code)
-        totals = [start.vector(init, Point(row, lanes)) for row, lanes in cells for init in nest.init]
-        is_contraction = bool(idioms.factors(nest.update))
-        blocking = blocking_for(nest.update, is_contraction) if idioms.reduced_term(nest.update) else None
-        unroll = min(9, UNROLLED_UPDATES // (len(cells) * max(1, len(expr.walk(block.update)) // 4)))
-        totals = Accumulation(code, step, unroll, blocking).run(nest.sizes[nest.parallel :], totals)
+        def hold() -> None:
+            vectorizer = Vectorizer(code)
+            for load, point in zip(held, points(totals)):
+                vectorizer.store([Store(load.tensor, load.offset, Accumulator(0, load.type))], [point])
 
-        points = [Point(row, lanes, tuple(totals[n * results : (n + 1) * results])) for n, (row, lanes) in enumerate(cells)]
-        finish = Vectorizer(code)
-        for number, point in enumerate(points):
-            spilled = self._spill and self._spilled(block, number // len(group))
-            finish.store([Store(spilled.tensor, spilled.offset, Accumulator(0, spilled.type))] if spilled else nest.stores, [point])
+        code.when_less(passes - 2, block.number, lambda: prefetch_epilogue(code, self._core, nest, points(())))
+        blocking = blocking_for(nest.update, bool(idioms.factors(nest.update))) if idioms.reduced_term(nest.update) else None
+        unroll = min(9, UNROLLED_UPDATES // (len(cells) * max(1, len(expr.walk(reduction.update)) // 4)))
+        totals = evaluate([nest.init if passes == 1 else [nest.init[0].like(0)]] * len(cells))
+        totals = Accumulation(code, step, unroll, blocking).run(reduction.sizes[nest.parallel :], totals)
+        if passes > 1:
+            so_far = Accumulator(0, nest.init[0].type)
+            first, later = [[so_far + nest.init[0]]] * len(cells), [[so_far + load] for load in held]
+            sums = totals
+            totals = code.choose(code.less(block.number, 1), [t.type for t in sums], lambda: evaluate(first, sums), lambda: evaluate(later, sums))
+        if self._finishes_apart:
+            hold()
+        else:
+            code.when_less(passes - 2, block.number, lambda: Vectorizer(code).store(nest.stores, points(totals)), hold)
 
-    def _prefetch(self, code: Code, block: _Block, tile: Size, group: list[Lanes], positions: Sequence[Shape]) -> None:
-        """While a block computes, fetch the next block's panels from memory, spread evenly over its register tiles."""
-        tiling, nest, column = self._tiling, self._nest, self._column
-        source = next((load for load in idioms.factors(nest.update) if column in load.loops and column not in idioms.sliding_loops(load, nest.parallel)), None)
-        depth = poly.product(nest.sizes[nest.parallel :])
-        if source is None or source.args or self._blocks[-1] == 1 or len(positions) == 1 or not isinstance(depth, int):
+    def _prefetch_panel(self, code: Code, block: _Pass, tile: Size, lanes: Lanes, positions: Sequence[Shape]) -> None:
+        tiling, nest = self._tiling, self._nest
+        if not tiling.shared or tiling.shared.args or self._blocks[-1] == tiling.passes == 1 or len(positions) == 1:
             return
-        if not idioms.panel_of(source, column) and source.stride(column) != depth:
-            return
-        if poly.loops_in(source.offset) & {poly.loop(number) for number in tiling.rows}:
-            return
-        ahead = (group[0].start // tiling.width + tiling.column_block) * tiling.width
-        base = poly.substitute(source.offset, dict.fromkeys(source.loops, 0) | block.outer | {column: ahead})
-        share = math.ceil(tiling.width / tiling.row_block)  # elements for each step of the reduction
-        line = self._core.line_bytes // expr.byte_width(source.type)
-        start = base + ((tile - block.first_tile) * depth + poly.linearize(positions[0], nest.sizes[nest.parallel :])) * share
-        for offset in range(0, share * len(positions), line):
-            code.prefetch(source.tensor, start + offset)
+        blocks_ahead, next_pass = poly.divide(block.number + 1, tiling.passes)
+        column = (lanes.start // tiling.width + blocks_ahead * tiling.column_block) * tiling.width
+        ahead = Point(block.outer, Lanes(self._column, column, tiling.width))
+        steps = Steps(self._pass_sizes[nest.parallel :], block.reduction.sizes[nest.parallel :], positions)
+        prefetch_panel(code, self._core, self._in_pass(tiling.shared, next_pass), ahead, steps, tile - block.first_tile, tiling.row_block)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Expr, Load, Tensor
+from stepwell.ir.expr import Load, Tensor
 from stepwell.ir.nest import Nest, Store
 from stepwell.ir.poly import Atom, Shape, Size
 from stepwell.lowering.code import Code
@@ -37,7 +37,7 @@ class StagedWindow:
         nest = Nest(self._lengths(counts), len(counters), (store,))
         Lines.of(nest.coalesced(), core).emit(code)
 
-    def load(self, starts: Shape) -> Expr:
+    def load(self, starts: Shape) -> Load:
         corner = self._corner(starts)
         return expr.load(self.scratch, self.scratch.shape, [self._load.index[dim] - corner[dim] for dim in self._order])
 
@@ -46,22 +46,21 @@ class StagedWindow:
 class StagedPanels:
     """A block's columns of a contraction's operand, packed as weights are packed ahead of time."""
 
-    source: Load
     sweep: Sweep
     loops: tuple[Atom, ...]  # the reduction loops that the operand depends on
     scratch: Tensor
 
     @staticmethod
-    def of(load: Load, nest: Nest, sweep: Sweep, panels: int) -> "StagedPanels":
-        loops = tuple(sorted(loop for loop in load.loops if loop.number >= nest.parallel))
-        return StagedPanels(load, sweep, loops, Tensor(load.type, (panels, *(nest.sizes[loop.number] for loop in loops), sweep.span)))
+    def of(load: Load, sizes: Shape, sweep: Sweep, panels: int) -> "StagedPanels":
+        loops = tuple(sorted(loop for loop in load.loops if loop.number > sweep.loop.number))
+        return StagedPanels(sweep, loops, Tensor(load.type, (panels, *(sizes[loop.number] for loop in loops), sweep.span)))
 
     def load(self, first_panel: Size) -> Load:
         panel, lane = poly.divide(self.sweep.loop.poly, self.sweep.span)
         return expr.load(self.scratch, self.scratch.shape, [panel - first_panel, *(loop.poly for loop in self.loops), lane])
 
-    def copy(self, code: Code, outer: dict[Atom, Size], first_panel: Size, last_panel: Size) -> None:
-        source, sizes = self.source, dict(zip(self.loops, self.scratch.shape[1:]))
+    def copy(self, code: Code, source: Load, outer: dict[Atom, Size], first_panel: Size, last_panel: Size) -> None:
+        sizes = dict(zip(self.loops, self.scratch.shape[1:]))
         destination = self.load(first_panel).offset
         order = sorted(self.loops, key=lambda loop: -idioms.spacing(source, loop))
 

@@ -7,6 +7,7 @@ from stepwell.ir import expr, idioms, poly
 from stepwell.ir.expr import Load
 from stepwell.ir.nest import Nest
 from stepwell.ir.poly import Shape, Size
+from stepwell.lowering.accumulate import is_float_sum
 from stepwell.lowering.description import Core
 
 MOST_ROWS = 8  # each row of a register tile takes an address register
@@ -59,6 +60,9 @@ class Tiling:
     vectors: int
     row_block: int = 1
     column_block: int = 1
+    deep: int | None = None  # a reduction loop that a block goes through in `passes` equal parts
+    passes: int = 1
+    shared: Load | None = None  # the operand that every row reads
     window: Load | None = None  # copied to scratch for each block, with its padding
     panel: Load | None = None  # copied to scratch for each block, in the order in which it is read
 
@@ -114,7 +118,21 @@ def choose_tiling(nest: Nest, core: Core) -> Tiling:
         tiling = replace(tiling, window=window)
     if panel and not packed and not panel.args and _is_worth_packing(panel, nest, tiling, core):
         tiling = replace(tiling, panel=panel)
+    if panel and not is_window:
+        tiling = _with_passes(replace(tiling, shared=panel), nest, core)
     return _with_blocks(tiling, nest, core, panel, window)
+
+
+def _with_passes(tiling: Tiling, nest: Nest, core: Core) -> Tiling:
+    """Cut a deep contraction, so that a tile's rows stay in L1 while several panels pass them."""
+    depth = poly.product(nest.sizes[nest.parallel :])
+    most = core.l1_bytes * 3 // 4 // (tiling.height * expr.byte_width(nest.update[0].type))
+    if not is_float_sum(nest.update) or not isinstance(depth, int) or depth <= most or poly.estimate(tiling.row_tiles) <= 2:
+        return tiling
+    deep = max(range(nest.parallel, len(nest.sizes)), key=lambda number: poly.estimate(nest.sizes[number]))
+    fewest, size = math.ceil(depth / most), poly.estimate(nest.sizes[deep])
+    passes = next((count for count in range(fewest, 4 * fewest) if size % count == 0), 1)
+    return replace(tiling, deep=deep, passes=passes) if passes > 1 else tiling
 
 
 def _is_box(load: Load, nest: Nest) -> bool:
@@ -141,7 +159,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     column = poly.loop(nest.parallel - 1)
 
     # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
-    column_block = _even(panels, core.l2_bytes // 3 // (depth * tiling.width * size) if panel else panels)
+    column_block = _even(panels, core.l2_bytes * 3 // 8 // (depth // tiling.passes * tiling.width * size) if panel else panels)
     row_bytes = depth * size
     if window:
         taps = [n for n in range(nest.parallel, len(nest.sizes)) if any(poly.loop(n) in poly.variables(i) and len(poly.loops_in(i)) > 1 for i in window.index)]
@@ -150,7 +168,10 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
         row_bytes *= column_block * tiling.width if column in window.loops else 1
     # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
     budget = core.l2_bytes // 3 if tiling.window else core.l2_bytes * 8
-    row_block = _even(row_tiles, budget // max(1, row_bytes * tiling.height))
+    most = budget // max(1, row_bytes * tiling.height)
+    if tiling.passes > 1:  # partial sums wait in L2
+        most = min(most, core.l2_bytes // 4 // (tiling.height * column_block * tiling.width * size))
+    row_block = _even(row_tiles, most)
 
     lines = poly.estimate(tiling.per_period) if tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period else 1
     tile_work = tiling.height * tiling.width * (depth + len(nest.parts))

@@ -7,6 +7,7 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
+from stepwell.codegen.llvm import configure_process
 from stepwell.errors import InputError, StepwellError, UnsupportedError
 from stepwell.ir.context import context
 from stepwell.workers.job import run
@@ -35,6 +36,7 @@ if __name__ == "__main__":
     faulthandler.enable()
     sys.setrecursionlimit(10_000)  # a fused body is evaluated recursively
     gc.set_threshold(50_000)  # passes make many small objects, and few cycles
+    configure_process()
     context()
     try:
         serve(Connection(int(sys.argv[1])), float(sys.argv[2]))

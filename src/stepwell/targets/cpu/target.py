@@ -66,7 +66,7 @@ class CpuTarget:
 
     def stages(self, opt_level: int) -> Sequence[Stage]:
         core = self.machine.core if opt_level else None
-        on_tensors = (*_SCALAR, "tensor", "bufferization.to_buffer", "memref.prefetch", *(() if opt_level else ("linalg",)))
+        on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", *(() if opt_level else ("linalg",)))
         return [
             Stage("vector", lambda module: schedule_kernels(module, core), on_tensors),
             Stage("buffers", _to_buffers, (*_SCALAR, "memref")),
