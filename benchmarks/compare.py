@@ -67,7 +67,9 @@ def compare(name, engines, threads, rounds):
         rows, rivals = {}, {}
         for engine in engines:
             runner = stack.enter_context(process())
-            result, first = runner.submit(_start, name, engine, threads, onnx_file, tempfile.mkdtemp(dir=folder)).result()
+            result, first = runner.submit(
+                _start, name, engine, threads, onnx_file, tempfile.mkdtemp(dir=folder)
+            ).result()
             error = float(np.abs(result - expected).max() / np.abs(expected).max())
             if not error <= TOLERANCE:
                 raise SystemExit(f"{engine} is wrong on {name}: its error is {error:.1e} of the largest output")

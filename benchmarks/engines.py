@@ -45,12 +45,16 @@ def stepwell_compile(model, inputs, threads, onnx_file):
 
 
 def stepwell_freeze(model, inputs, threads, onnx_file):
-    return eager(torch.compile(model, backend="stepwell", options={"strict": True, "freeze": True}), inputs, threads, onnx_file)
+    return eager(
+        torch.compile(model, backend="stepwell", options={"strict": True, "freeze": True}), inputs, threads, onnx_file
+    )
 
 
 def stepwell_live(model, inputs, threads, onnx_file):
     return eager(torch.compile(model, backend="stepwell", options={"strict": True}), inputs, threads, onnx_file)
 
 
-ENGINES = {f.__name__: f for f in (eager, inductor, onnxruntime, openvino, stepwell_compile, stepwell_freeze, stepwell_live)}
+ENGINES = {
+    f.__name__: f for f in (eager, inductor, onnxruntime, openvino, stepwell_compile, stepwell_freeze, stepwell_live)
+}
 NEED_ONNX = ("onnxruntime", "openvino")

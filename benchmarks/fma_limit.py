@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,8 @@ from stepwell.codegen import llvm
 from stepwell.runtime.cpu.linker import link
 from stepwell.targets.cpu.machine import find_machine
 
-ITERATIONS = 30_000_000
+# Bursts about as long as a large kernel, of which the median counts, as it does for kernels.
+ITERATIONS, BURSTS = 500_000, 200
 
 
 @functools.cache
@@ -37,10 +39,10 @@ def _loop():
 def gflops(threads):
     _, spin, flops = _loop()
 
-    def one(_):
+    def burst():
         start = time.perf_counter()
         spin(ITERATIONS, (ctypes.c_float * 16)(*[1e-3] * 16))
         return ITERATIONS * flops / (time.perf_counter() - start) / 1e9
 
     with ThreadPoolExecutor(threads) as pool:
-        return sum(pool.map(one, range(threads)))
+        return sum(pool.map(lambda _: statistics.median(burst() for _ in range(BURSTS)), range(threads)))

@@ -18,7 +18,10 @@ LARGE = 100e6  # floating-point operations in one launch
 
 def shares_of_limit(program, inputs, rounds):
     """Map each large contraction's loops to its work and its share of the limit. Also returns the limit."""
-    rivals = {"limit": functools.partial(fma_limit.gflops, program.threads), "profile": lambda: program.profile(*inputs)}
+    rivals = {
+        "limit": functools.partial(fma_limit.gflops, program.threads),
+        "profile": lambda: program.profile(*inputs),
+    }
     measured, _ = interleave(rivals, rounds)
     limit = statistics.median(measured["limit"])
     work, seconds = {}, {}
@@ -28,7 +31,9 @@ def shares_of_limit(program, inputs, rounds):
             if flops >= LARGE * kernel.launches:
                 work[kernel.launch.loops] = work.get(kernel.launch.loops, 0) + flops / rounds
                 seconds.setdefault(kernel.launch.loops, [0] * rounds)[number] += kernel.seconds
-    return {loops: (flops, flops / statistics.median(seconds[loops]) / 1e9 / limit) for loops, flops in work.items()}, limit
+    return {
+        loops: (flops, flops / statistics.median(seconds[loops]) / 1e9 / limit) for loops, flops in work.items()
+    }, limit
 
 
 def main():
@@ -52,7 +57,10 @@ def main():
         rows = [[loops, *(f"{shares[loops][1]:.0%}" for shares in columns)] for loops in columns[0]]
         print(table(["Loops", *(f"{count} thread(s)" for count in given.threads)], rows), "\n", flush=True)
         if rows:
-            overall = [sum(f for f, _ in shares.values()) / sum(f / share for f, share in shares.values()) for shares in columns]
+            overall = [
+                sum(f for f, _ in shares.values()) / sum(f / share for f, share in shares.values())
+                for shares in columns
+            ]
             least = [min(share for _, share in shares.values()) for shares in columns]
             summary.append([name, str(len(rows)), *(f"{a:.0%} (least {b:.0%})" for a, b in zip(overall, least))])
     print(table(["Model", "Shapes", *(f"{count} thread(s)" for count in given.threads)], summary))

@@ -33,7 +33,9 @@ def compile(source: Any, example_inputs: Any = None, target: str = "cpu", **opti
     parsed = Options.parse(options)
     find_target(target)
     model = _import(source, example_inputs, parsed)
-    return Program(driver.build(model.bytecode, target, parsed), model.signature, model.weights, model.state, parsed.threads)
+    return Program(
+        driver.build(model.bytecode, target, parsed), model.signature, model.weights, model.state, parsed.threads
+    )
 
 
 def lower(source: Any, example_inputs: Any = None, target: str = "cpu", to: str = "linalg", **options: Any) -> Lowered:
@@ -56,5 +58,7 @@ def _import(source: Any, example_inputs: Any, options: Options) -> Model:
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise InputError("a .pt2 file needs PyTorch: install Stepwell's `torch` extra, or `pip install torch`") from None
+        raise InputError(
+            "a .pt2 file needs PyTorch: install Stepwell's `torch` extra, or `pip install torch`"
+        ) from None
     return import_model(source, example_inputs, options)

@@ -26,7 +26,13 @@ from stepwell.workers.pool import warm_up
 _dumps = itertools.count()
 
 
-def backend(module: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None) -> Any:
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Any:
     """`mode` chooses among Inductor's settings, and means nothing here."""
     try:
         parsed = BackendOptions.parse(options or {})
@@ -36,7 +42,9 @@ def backend(module: GraphModule, example_inputs: Sequence[Any], *, options: Mapp
         return _raising(error)
     warm_up()
     # Buffers stay live: batch norm's statistics change in training without a trace that could be checked for.
-    frozen = {number for number, value in enumerate(example_inputs) if parsed.freeze and isinstance(value, torch.nn.Parameter)}
+    frozen = {
+        number for number, value in enumerate(example_inputs) if parsed.freeze and isinstance(value, torch.nn.Parameter)
+    }
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
         if parsed.freeze:
@@ -54,7 +62,8 @@ def backend(module: GraphModule, example_inputs: Sequence[Any], *, options: Mapp
 @functools.cache
 def _warn_not_frozen() -> None:
     warnings.warn(
-        "Stepwell's `freeze` does nothing for a graph that needs gradients; call the model under torch.no_grad().", stacklevel=1
+        "Stepwell's `freeze` does nothing for a graph that needs gradients; call the model under torch.no_grad().",
+        stacklevel=1,
     )
 
 
@@ -73,11 +82,22 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
         return make_boxed_func(_raising(support.refuse(partition.obstacles, "leave out `strict` to run it in PyTorch")))
     if partition.obstacles:
         first = {what: support.describe(node, what) for node, what in reversed(partition.obstacles.items())}
-        warnings.warn(f"Stepwell cannot compile these operators, so they run in PyTorch: {'; '.join(reversed(first.values()))}", stacklevel=1)
-    weights = {node for node in graph.graph.find_nodes(op="placeholder") if getattr(node.meta.get("desc"), "idx", None) in frozen}
+        warnings.warn(
+            f"Stepwell cannot compile these operators, so they run in PyTorch: {'; '.join(reversed(first.values()))}",
+            stacklevel=1,
+        )
+    weights = {
+        node
+        for node in graph.graph.find_nodes(op="placeholder")
+        if getattr(node.meta.get("desc"), "idx", None) in frozen
+    }
 
     def compile_segment(segment: Segment) -> CompiledSegment:
-        own = replace(options, dump_dir=Path(options.dump_dir) / f"graph_{next(_dumps)}") if options.dump_dir else options
-        return CompiledSegment(segment, weights, lambda bytecode: driver.build(bytecode, options.target, own), options.threads)
+        own = (
+            replace(options, dump_dir=Path(options.dump_dir) / f"graph_{next(_dumps)}") if options.dump_dir else options
+        )
+        return CompiledSegment(
+            segment, weights, lambda bytecode: driver.build(bytecode, options.target, own), options.threads
+        )
 
     return make_boxed_func(partition.stitch(compile_segment).forward)

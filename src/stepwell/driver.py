@@ -8,14 +8,17 @@ from stepwell.options import Options
 from stepwell.runtime.artifact import Artifact
 from stepwell.targets import find_target
 from stepwell.workers.job import CODE, PARTS, Job
-from stepwell.workers.pool import run_jobs
+from stepwell.workers.pool import MOST_WORKERS, run_jobs, warm_up
 
 
 def _job(bytecode: bytes, target: str, options: Options, goal: str) -> Job:
-    return Job(bytecode, target, options.opt_level, goal, Path(options.dump_dir).absolute() if options.dump_dir else None)
+    return Job(
+        bytecode, target, options.opt_level, goal, Path(options.dump_dir).absolute() if options.dump_dir else None
+    )
 
 
 def build(bytecode: bytes, target: str, options: Options) -> Artifact:
+    warm_up(MOST_WORKERS)
     # A dump shows each stage whole, so then the module is not cut into parts.
     (whole,) = run_jobs([_job(bytecode, target, options, CODE if options.dump_dir else PARTS)])
     code = whole.pieces

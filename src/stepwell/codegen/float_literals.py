@@ -7,7 +7,9 @@ import numpy as np
 
 # Exponent bits, fraction bits, and the prefix of a literal. A `float` is written as the `double` that equals it.
 _FORMATS = {"half": (5, 10, "0xH"), "bfloat": (8, 7, "0xR"), "float": (8, 23, "0x"), "double": (11, 52, "0x")}
-_TOKEN = re.compile(r"(?<![\w.%@])(?:(half|bfloat|float|double)\b|f0x[0-9A-F]+|[+-](?:inf|qnan|s?nan\(0x\w+\))|-?\d+\.\d*e[+-]\d+)")
+_TOKEN = re.compile(
+    r"(?<![\w.%@])(?:(half|bfloat|float|double)\b|f0x[0-9A-F]+|[+-](?:inf|qnan|s?nan\(0x\w+\))|-?\d+\.\d*e[+-]\d+)"
+)
 
 
 def as_hexadecimal(text: str) -> str:
@@ -33,7 +35,12 @@ def _bits(literal: str, type: str) -> int:
     if "n" in literal:
         payload = int(literal[literal.index("(") + 1 : -1], 16) if "(" in literal else 0
         quiet = literal[1:].startswith(("qnan", "nan"))
-        return (literal[0] == "-") << (exponent + fraction) | (2**exponent - 1) << fraction | quiet << (fraction - 1) | payload
+        return (
+            (literal[0] == "-") << (exponent + fraction)
+            | (2**exponent - 1) << fraction
+            | quiet << (fraction - 1)
+            | payload
+        )
     width = 4 if type == "bfloat" else (1 + exponent + fraction) // 8
     bits = int(np.array(float(literal), f"f{width}").view(f"u{width}"))
     return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if type == "bfloat" else bits

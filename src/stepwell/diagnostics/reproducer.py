@@ -21,7 +21,15 @@ def save_reproducer(job: Job) -> str:
         path.write_bytes(job.bytecode)
     except OSError as error:
         return f"No reproducer could be written to {folder}: {error.strerror}. STEPWELL_CACHE_DIR sets that folder."
-    command = [sys.executable, "-m", "stepwell.diagnostics.reproducer", str(path), job.target, str(job.opt_level), job.goal]
+    command = [
+        sys.executable,
+        "-m",
+        "stepwell.diagnostics.reproducer",
+        str(path),
+        job.target,
+        str(job.opt_level),
+        job.goal,
+    ]
     return f"Reproduce it with: {shlex.join(command)}"
 
 

@@ -1,7 +1,7 @@
 """Move each elementwise operation into the one operation that reads it, if that reads every element once.
 
-    %a = add(%x, %y)          %b = exp(add(%x, %y))
-    %b = exp(%a)
+%a = add(%x, %y)          %b = exp(add(%x, %y))
+%b = exp(%a)
 """
 
 from stepwell.graph.inline import inline
@@ -26,7 +26,12 @@ def fuse_elementwise(function: Function) -> None:
             (user,) = users
             consumer = nodes[user]
             hoistable = node.results[0] in weight_only and weight_only.isdisjoint(consumer.results)
-            if isinstance(consumer, Generic) and not hoistable and _pays(node, consumer) and (fused := inline(node, consumer)):
+            if (
+                isinstance(consumer, Generic)
+                and not hoistable
+                and _pays(node, consumer)
+                and (fused := inline(node, consumer))
+            ):
                 nodes[user], home = fused, user
                 del nodes[position]
         for tensor in node.inputs:

@@ -25,7 +25,9 @@ def group_kernels(function: Function, preferences: Preferences) -> list[list[Nod
                 group = [*source, *group]
         groups.append(group)
         growing.update((store.tensor, group) for nest in group if isinstance(nest, Nest) for store in nest.stores)
-    return [[node for item in group for node in (item.sources if isinstance(item, Nest) else [item])] for group in groups]
+    return [
+        [node for item in group for node in (item.sources if isinstance(item, Nest) else [item])] for group in groups
+    ]
 
 
 def _fuses(items: list[Nest | Opaque], preferences: Preferences) -> bool:
@@ -33,5 +35,7 @@ def _fuses(items: list[Nest | Opaque], preferences: Preferences) -> bool:
     rows = shared_rows(nests) if len(nests) == len(items) <= MOST_NESTS else None
     if rows is None or rows == 0:
         return False
-    longest = max(poly.estimate(poly.product(nest.sizes)) * expr.byte_width(nest.stores[0].tensor.type) for nest in nests)
+    longest = max(
+        poly.estimate(poly.product(nest.sizes)) * expr.byte_width(nest.stores[0].tensor.type) for nest in nests
+    )
     return longest <= preferences.longest_fused_row() * poly.estimate(rows)

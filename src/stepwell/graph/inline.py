@@ -29,7 +29,12 @@ def inline(producer: Generic, consumer: Generic) -> Generic | None:
 def _padded_view(producer: Generic, load: Load) -> Load | None:
     """Move padding from a view to the tensor behind it, if leaving the view means leaving that tensor."""
     (view,) = producer.body
-    if not isinstance(view, Load) or view.args or not load.padding or (view.padding and view.padding.fill is not load.padding.fill):
+    if (
+        not isinstance(view, Load)
+        or view.args
+        or not load.padding
+        or (view.padding and view.padding.fill is not load.padding.fill)
+    ):
         return None
     shape, index, padded = list(view.shape), list(view.index), set(view.padded_dims)
     for number in load.padding.dims:
@@ -43,7 +48,9 @@ def _padded_view(producer: Generic, load: Load) -> Load | None:
         if len(dims) != 1:
             return None
         shift = view.index[dims[0]] - counter.poly
-        if poly.loops_in(shift) or not (poly.at_most(shift, 0) and poly.at_most(shape[dims[0]], producer.shape[number] + shift)):
+        if poly.loops_in(shift) or not (
+            poly.at_most(shift, 0) and poly.at_most(shape[dims[0]], producer.shape[number] + shift)
+        ):
             return None
         padded.add(dims[0])
     return Load(view.tensor, tuple(shape), tuple(index), None, ()).with_padding(padded, load.padding.fill)
@@ -56,9 +63,17 @@ def _guarded(producer: Generic, load: Load) -> Expr | None:
     if any(inner.args for inner in producer.loads):
         return None
     safe = producer.with_loads(
-        lambda e: e.with_padding({*e.padded_dims, *(d for d, index in enumerate(e.index) if leaving & poly.variables(index))})
+        lambda e: e.with_padding(
+            {*e.padded_dims, *(d for d, index in enumerate(e.index) if leaving & poly.variables(index))}
+        )
     )
-    if any(atom.args for part in expr.walk(safe.body) for i in part.indices for m in poly.terms(poly.split_constant(i)[1]) for atom in m):
+    if any(
+        atom.args
+        for part in expr.walk(safe.body)
+        for i in part.indices
+        for m in poly.terms(poly.split_constant(i)[1])
+        for atom in m
+    ):
         return None  # a quotient or an extremum was simplified for counters that are never negative
     inside = expr.const(1, "i1")
     for dim in load.padding.dims:

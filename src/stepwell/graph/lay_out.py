@@ -26,7 +26,9 @@ def lay_out(function: Function, preferences: Preferences) -> None:
         if not isinstance(node, Generic) or not node.loads:
             function.nodes.append(node)
             continue
-        main = max(node.loads, key=lambda load: (len(load.loops), load.tensor in reduced, poly.estimate(load.tensor.count)))
+        main = max(
+            node.loads, key=lambda load: (len(load.loops), load.tensor in reduced, poly.estimate(load.tensor.count))
+        )
         column = _column_loop(node, weight_only, preferences)
         if column is not None:
             main = next((load for load in idioms.factors(node.body) if poly.loop(column) not in load.loops), main)
@@ -43,7 +45,9 @@ def lay_out(function: Function, preferences: Preferences) -> None:
         if needs_old_order and column is None:
             function.nodes.append(node)
             continue
-        function.nodes.append(replace(node.with_order([*order, *range(node.parallel, len(node.sizes))]), results=(new,)))
+        function.nodes.append(
+            replace(node.with_order([*order, *range(node.parallel, len(node.sizes))]), results=(new,))
+        )
         reduced.update([new] if old in reduced else [])
         weight_only.update([new] if old in weight_only else [])
         for user, changed in moved.items():
@@ -74,7 +78,11 @@ def _column_loop(node: Generic, weight_only: set[Tensor], preferences: Preferenc
     operands = idioms.factors(node.body)
     windows = [load for load in expr.loads(node.body) if idioms.sliding_loops(load, node.parallel)]
     parallel = {poly.loop(number) for number in range(node.parallel)}
-    own = {load: (load.loops & parallel) - other.loops for load, other in zip(operands, operands[::-1]) if load not in windows}
+    own = {
+        load: (load.loops & parallel) - other.loops
+        for load, other in zip(operands, operands[::-1])
+        if load not in windows
+    }
     if not windows and not any(own.values()):
         return None
 
@@ -87,7 +95,9 @@ def _column_loop(node: Generic, weight_only: set[Tensor], preferences: Preferenc
             return filled * (8 + 2 * (owner.tensor in weight_only) + (len(own[owner]) == 1)), number
         if not windows:
             return 0, number
-        is_channel = loop not in idioms.sliding_loops(windows[0], node.parallel) and all(loop in e.loops for e in operands)
+        is_channel = loop not in idioms.sliding_loops(windows[0], node.parallel) and all(
+            loop in e.loops for e in operands
+        )
         return filled * (4 if is_channel else 2), -idioms.spacing(windows[0], loop)
 
     return max(range(node.parallel), key=merit)
@@ -96,7 +106,9 @@ def _column_loop(node: Generic, weight_only: set[Tensor], preferences: Preferenc
 def _read_permuted(user: Node, producer: Generic, new: Tensor, order: list[int]) -> Generic | None:
     def change(load: Load) -> Load:
         dims = [*order, *range(len(order), len(load.shape))]
-        moved = Load(new, tuple(load.shape[d] for d in dims), tuple(load.index[d] for d in dims), load.padding, load.args)
+        moved = Load(
+            new, tuple(load.shape[d] for d in dims), tuple(load.index[d] for d in dims), load.padding, load.args
+        )
         return moved.with_padding(dims.index(dim) for dim in load.padded_dims)
 
     return redirect(user, producer.results[0], producer.shape, change) if isinstance(user, Generic) else None

@@ -46,7 +46,9 @@ class Outliner:
         for node in group:
             for use in node.loads if isinstance(node, Generic) else node.operands:
                 shapes.setdefault(use.tensor, use.shape)
-            shapes.update((result, node.shape if isinstance(node, Generic) else result.shape) for result in node.results)
+            shapes.update(
+                (result, node.shape if isinstance(node, Generic) else result.shape) for result in node.results
+            )
         made = {result for node in group for result in node.results}
         inputs = [tensor for tensor in shapes if tensor not in made]
 
@@ -58,11 +60,18 @@ class Outliner:
         kernel.nodes = [_localize(node, local, binding) for node in group]
         kernel.outputs = [View(local[tensor], local[tensor].shape) for tensor in outputs]
 
-        heaviest = max(group, key=lambda node: poly.estimate(poly.product(node.sizes)) * (1 + len(getattr(node, "init", ()))))
-        attributes = {"kernel": ir.FlatSymbolRefAttr.get(self._define(kernel, _family(group), heaviest)), "device": self._device}
+        heaviest = max(
+            group, key=lambda node: poly.estimate(poly.product(node.sizes)) * (1 + len(getattr(node, "init", ())))
+        )
+        attributes = {
+            "kernel": ir.FlatSymbolRefAttr.get(self._define(kernel, _family(group), heaviest)),
+            "device": self._device,
+        }
         attributes["loops"] = "x".join(str(size) if isinstance(size, int) else "?" for size in heaviest.sizes)
         operands = tuple(View(tensor, tensor.shape) for tensor in inputs)
-        return Opaque(LAUNCH, operands, tuple(outputs), tuple(atom.poly for atom in atoms), attributes, heaviest.location)
+        return Opaque(
+            LAUNCH, operands, tuple(outputs), tuple(atom.poly for atom in atoms), attributes, heaviest.location
+        )
 
     def _define(self, kernel: Function, family: str, heaviest: Node) -> str:
         with ir.InsertionPoint(self._module.body), heaviest.location or ir.Location.unknown():
@@ -93,9 +102,13 @@ def _substitute(shape: Shape, binding: poly.Binding) -> Shape:
 
 def _localize(node: Node, local: dict[Tensor, Tensor], binding: poly.Binding) -> Node:
     node = with_tensors(node, local)
-    node = replace(node, sizes=_substitute(node.sizes, binding), results=tuple(local[result] for result in node.results))
+    node = replace(
+        node, sizes=_substitute(node.sizes, binding), results=tuple(local[result] for result in node.results)
+    )
     if isinstance(node, Opaque):
-        return replace(node, operands=tuple(View(view.tensor, _substitute(view.shape, binding)) for view in node.operands))
+        return replace(
+            node, operands=tuple(View(view.tensor, _substitute(view.shape, binding)) for view in node.operands)
+        )
     return node.with_expressions(lambda roots: expr.substitute(roots, binding)) if binding else node
 
 

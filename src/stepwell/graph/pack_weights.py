@@ -1,7 +1,7 @@
 """Store a contraction's weights in panels, in exactly the order in which its kernel reads them.
 
-    contraction(%x[m, k], %w[n, k])        %p = pack(%w)
-                                           contraction(%x[m, k], %p[n floordiv 16, k, n mod 16])
+contraction(%x[m, k], %w[n, k])        %p = pack(%w)
+                                       contraction(%x[m, k], %p[n floordiv 16, k, n mod 16])
 """
 
 from stepwell.graph.preferences import Preferences
@@ -25,7 +25,9 @@ def pack_weights(function: Function, preferences: Preferences) -> None:
                 pack, index = packing
                 pack = packs.setdefault((pack.sizes, pack.body), pack)
                 packed = View(pack.results[0], pack.shape).at(index)
-                if weights[0].shape == tuple(node.sizes[a.number] if (a := poly.as_atom(i)) else None for i in weights[0].index):
+                if weights[0].shape == tuple(
+                    node.sizes[a.number] if (a := poly.as_atom(i)) else None for i in weights[0].index
+                ):
                     moved.append((weights[0], packed))
                 node = node.with_expressions(lambda roots: expr.replace(roots, {weights[0]: packed}))
         nodes.append(node)
@@ -47,17 +49,26 @@ def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generi
         return None
     rows = [size for number, size in enumerate(node.shape) if poly.loop(number) not in weight.loops]
     is_window = all(column in load.loops for load in idioms.factors(node.body))
-    width = preferences.panel(poly.product(rows[-1:] if is_window else rows), sizes[-1], node.results[0].type, is_window)
+    width = preferences.panel(
+        poly.product(rows[-1:] if is_window else rows), sizes[-1], node.results[0].type, is_window
+    )
     if width is None:
         return None
     panels = sum(loop.number < node.parallel for loop in others)  # the position of the loop over panels
     shape = [*sizes[:panels], poly.ceil_div(sizes[-1], width), *sizes[panels:-1], width]
     new = poly.counters(len(shape))
     binding = dict(zip(others, new[:panels] + new[panels + 1 : -1])) | {column: new[panels] * width + new[-1]}
-    overruns = [dim for dim, index in enumerate(weight.index) if column in poly.variables(index) and sizes[-1] % width != 0]
+    overruns = [
+        dim for dim, index in enumerate(weight.index) if column in poly.variables(index) and sizes[-1] % width != 0
+    ]
     (value,) = expr.substitute([weight.with_padding(overruns)], binding)
     kept = [loop.poly for loop in others]
-    return elementwise(shape, value, node.location), (*kept[:panels], column.poly // width, *kept[panels:], column.poly % width)
+    return elementwise(shape, value, node.location), (
+        *kept[:panels],
+        column.poly // width,
+        *kept[panels:],
+        column.poly % width,
+    )
 
 
 def _gathering_from_packed(node: Node, moved: list[tuple[Load, Load]]) -> Node:

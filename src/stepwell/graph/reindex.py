@@ -31,7 +31,14 @@ def _dims(load: Load) -> list[_Dim]:
 
 
 def _with_dims(load: Load, dims: list[_Dim]) -> Load:
-    moved = Load(load.tensor, tuple(d.size for d in dims), tuple(d.index for d in dims), load.padding, load.args)
+    gathers = any(atom.kind == "operand" for dim in dims for atom in poly.variables(dim.index))
+    moved = Load(
+        load.tensor,
+        tuple(d.size for d in dims),
+        tuple(d.index for d in dims),
+        load.padding,
+        load.args if gathers else (),
+    )
     return moved.with_padding(number for number, dim in enumerate(dims) if dim.padded)
 
 
@@ -58,7 +65,11 @@ def tidy(load: Load, sizes: Shape) -> Load:
         steps = [poly.coefficient(dim.index, loop) or 1 for loop in sorted(poly.loops_in(dim.index))]
         for step in sorted(steps, key=poly.estimate, reverse=True):
             outer = poly.exact_quotient(dim.size, step)
-            if poly.estimate(step) > 1 and outer is not None and isinstance(parts := _divide(dim.index, step, sizes), tuple):
+            if (
+                poly.estimate(step) > 1
+                and outer is not None
+                and isinstance(parts := _divide(dim.index, step, sizes), tuple)
+            ):
                 pending[:0] = [_Dim(outer, parts[0]), _Dim(step, parts[1])] if outer != 1 else []
                 if outer != 1:
                     break

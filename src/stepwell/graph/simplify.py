@@ -1,7 +1,7 @@
 """Fold views and constants into the operations that read them, and drop repeated, empty and unused work.
 
-    %t = transpose(%w)                        %y = contraction(%x[m, k], %w[n, k])
-    %y = contraction(%x[m, k], %t[k, n])
+%t = transpose(%w)                        %y = contraction(%x[m, k], %w[n, k])
+%y = contraction(%x[m, k], %t[k, n])
 """
 
 from dataclasses import replace
@@ -44,7 +44,9 @@ def simplify(function: Function) -> None:
 def _normalize(node: Generic) -> Generic:
     """Remove loops that run once or never, and loads from empty tensors."""
     if 0 in node.shape:
-        return Generic((0,), 1, node.results, tuple(expr.const(0, result.type) for result in node.results), (), node.location)
+        return Generic(
+            (0,), 1, node.results, tuple(expr.const(0, result.type) for result in node.results), (), node.location
+        )
     if 0 in node.sizes:
         node = replace(node, sizes=node.shape, body=node.init, init=())
     if 1 in node.sizes:

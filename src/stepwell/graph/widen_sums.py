@@ -18,7 +18,11 @@ def _widened(node: Node) -> list[Node]:
         return [node]
 
     def widen(value: Expr) -> Expr:
-        return expr.const(value.value, "f64") if isinstance(value, expr.Const) else expr.apply("arith.extf", value, type="f64")
+        return (
+            expr.const(value.value, "f64")
+            if isinstance(value, expr.Const)
+            else expr.apply("arith.extf", value, type="f64")
+        )
 
     total = Tensor("f64", node.shape)
     wide = replace(node, results=(total,), body=(Accumulator(0, "f64") + widen(term),), init=(widen(node.init[0]),))

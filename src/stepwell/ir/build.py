@@ -44,7 +44,9 @@ def attribute(value: Any) -> Any:
     return value
 
 
-def operation(name: str, operands: Sequence[Value] = (), types: Sequence[Any] = (), regions: int = 0, /, **attributes: Any) -> Any:
+def operation(
+    name: str, operands: Sequence[Value] = (), types: Sequence[Any] = (), regions: int = 0, /, **attributes: Any
+) -> Any:
     return ir.Operation.create(name, types, operands, {k: attribute(v) for k, v in attributes.items()}, regions=regions)
 
 
@@ -60,7 +62,9 @@ def constant(number: Number, type: str) -> Value:
     element = parse_type(type)
     if type == "i1":
         return value("arith.constant", [], element, value=bool(number))
-    return value("arith.constant", [], element, value=(ir.FloatAttr if is_float(type) else ir.IntegerAttr).get(element, number))
+    return value(
+        "arith.constant", [], element, value=(ir.FloatAttr if is_float(type) else ir.IntegerAttr).get(element, number)
+    )
 
 
 def apply(expr: Apply, operands: Sequence[Value], type: str) -> Value:
@@ -116,7 +120,11 @@ class Indices:
             return constant(size, "index")
         if len(size.terms) > 1:
             # The constant goes last, where it folds into an address, and before it the newest variable.
-            last = () if () in size.terms else max(size.terms, key=lambda monomial: max(poly.variables(poly.Poly({monomial: 1}))))
+            last = (
+                ()
+                if () in size.terms
+                else max(size.terms, key=lambda monomial: max(poly.variables(poly.Poly({monomial: 1}))))
+            )
             term = poly.from_terms({last: size.terms[last]})
             return self._binary("arith.addi", size - term, term)
         ((monomial, factor),) = size.terms.items()

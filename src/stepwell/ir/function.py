@@ -48,7 +48,9 @@ class Generic:
         return replace(self, body=changed[: len(self.body)], init=changed[len(self.body) :])
 
     def with_loads(self, change: Callable[[Load], Expr]) -> Generic:
-        return self.with_expressions(lambda roots: expr.rewrite(roots, lambda e: change(e) if isinstance(e, Load) else e))
+        return self.with_expressions(
+            lambda roots: expr.rewrite(roots, lambda e: change(e) if isinstance(e, Load) else e)
+        )
 
     def with_loops(self, sizes: Sequence[Size], parallel: int, old_counters: Sequence[Size]) -> Generic:
         """The same computation over other loops, given each old counter in terms of the new ones."""

@@ -65,4 +65,5 @@ def spacing(load: Load, loop: Atom) -> int:
     if stride is not None:
         return abs(poly.estimate(stride))
     moved = {poly.operand(n) for n, arg in enumerate(load.args) if loop in arg.loops} | {loop}
-    return min(poly.estimate(s) for s, index in zip(poly.strides(load.shape), load.index) if moved & poly.variables(index))
+    steps = [step for step, index in zip(poly.strides(load.shape), load.index) if moved & poly.variables(index)]
+    return min(map(poly.estimate, steps), default=0)

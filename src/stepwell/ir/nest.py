@@ -72,7 +72,11 @@ class Nest:
             outer = poly.exact_quotient(rows, poly.product(self.sizes[:number]))
             if outer == 1:
                 return self, number
-            if outer is not None and number < self.parallel and (inner := poly.exact_quotient(self.sizes[number], outer)) not in (None, 1):
+            if (
+                outer is not None
+                and number < self.parallel
+                and (inner := poly.exact_quotient(self.sizes[number], outer)) not in (None, 1)
+            ):
                 return self.with_split(number, outer, inner or 0), number + 1
         return None
 
@@ -90,13 +94,17 @@ class Nest:
             if number + 1 != nest.parallel and nest._is_unchanged_by(merged):
                 new = poly.counters(len(nest.sizes) - 1)
                 sizes = (*nest.sizes[:number], nest.sizes[number] * nest.sizes[number + 1], *nest.sizes[number + 2 :])
-                nest = nest.with_loops(sizes, nest.parallel - (number < nest.parallel), (*new[:number], 0, *new[number:]))
+                nest = nest.with_loops(
+                    sizes, nest.parallel - (number < nest.parallel), (*new[:number], 0, *new[number:])
+                )
         return nest
 
     def _is_unchanged_by(self, binding: Binding) -> bool:
         indices = [store.offset for store in self.stores]
         for part in self.parts:
-            indices += [part.offset, *(part.index[d] for d in part.padded_dims)] if isinstance(part, Load) else part.indices
+            indices += (
+                [part.offset, *(part.index[d] for d in part.padded_dims)] if isinstance(part, Load) else part.indices
+            )
         return all(poly.substitute(index, binding) == index for index in indices)
 
     @cached_property
@@ -124,7 +132,9 @@ def with_epilogue(reduction: Generic, consumer: Generic) -> Nest | None:
     first, second = Nest.of(reduction), Nest.of(consumer)
     (result,) = reduction.results
     reads = [load for load in consumer.loads if load.tensor is result]
-    if result.count != consumer.results[0].count or any(e.padding or e.offset != second.stores[0].offset for e in reads):
+    if result.count != consumer.results[0].count or any(
+        e.padding or e.offset != second.stores[0].offset for e in reads
+    ):
         return None
     second = second.with_expressions(expr.replace(second.values, dict.fromkeys(reads, first.values[0])))
     for count in range(1, max(reduction.parallel, consumer.parallel) + 1):
@@ -138,7 +148,9 @@ def with_epilogue(reduction: Generic, consumer: Generic) -> Nest | None:
     nest = replace(first, stores=second.stores, sources=(reduction, consumer))
     # The reduction was laid out for its innermost parallel loop, which must stay whole.
     merged = nest.coalesced()
-    whole = not reduction.shape or poly.exact_quotient(merged.sizes[merged.parallel - 1], reduction.shape[-1]) is not None
+    whole = (
+        not reduction.shape or poly.exact_quotient(merged.sizes[merged.parallel - 1], reduction.shape[-1]) is not None
+    )
     return nest if whole else None
 
 
@@ -155,7 +167,9 @@ def nests_of(function: Function) -> list[Nest | Opaque]:
             if len(users[node.results[0]]) == 1 and node.results[0] not in returned:
                 reductions[node.results[0]] = position, node
             continue
-        for _, reduction in sorted((reductions[tensor] for tensor in node.inputs if tensor in reductions), reverse=True):
+        for _, reduction in sorted(
+            (reductions[tensor] for tensor in node.inputs if tensor in reductions), reverse=True
+        ):
             if nest := with_epilogue(reduction, node):
                 found[node] = nest
                 del found[reduction]
@@ -181,6 +195,8 @@ def shared_rows(nests: Sequence[Nest]) -> Size | None:
             if length is None or load.padding:
                 return None
             within = load.offset - row * length
-            if any(loop.number < outer for loop in poly.loops_in(within)) or not poly.stays_within(within, length, nest.sizes):
+            if any(loop.number < outer for loop in poly.loops_in(within)) or not poly.stays_within(
+                within, length, nest.sizes
+            ):
                 return None
     return rows

@@ -246,13 +246,17 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
         moving = {monomial: factor for monomial, factor in terms(rest).items() if monomial}
         if (common := math.gcd(divisor, *moving.values())) > 1:
             carry, left = divmod(terms(rest).get((), 0), common)
-            quotient, remainder = divide(from_terms({m: f // common for m, f in moving.items()}) + carry, divisor // common)
+            quotient, remainder = divide(
+                from_terms({m: f // common for m, f in moving.items()}) + carry, divisor // common
+            )
             return whole + quotient, remainder * common + left
     (low, high), (least, most) = interval(rest), interval(divisor)
     least = max(least, 1)
-    floor = low // most if 0 <= low and most < math.inf else min(low, 0)
+    floor = low // most if low >= 0 and most < math.inf else min(low, 0)
     ceiling = high // least if 0 <= high < math.inf else max(high, 0)
-    return whole + _compound("floordiv", rest, divisor, floor, ceiling), _compound("mod", rest, divisor, 0, max(most - 1, 0))
+    return whole + _compound("floordiv", rest, divisor, floor, ceiling), _compound(
+        "mod", rest, divisor, 0, max(most - 1, 0)
+    )
 
 
 def ceil_div(size: Size, divisor: Size) -> Size:

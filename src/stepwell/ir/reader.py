@@ -46,7 +46,9 @@ class _Reader:
     def __init__(self, func: Any) -> None:
         self.sizes = Sizes(func)
         kept = {name: func.attributes[name] for name in func.attributes if name.startswith("stepwell.")}
-        self.function = Function(func.attributes["sym_name"].value, self.sizes.symbols, is_kernel=is_kernel(func), attributes=kept)
+        self.function = Function(
+            func.attributes["sym_name"].value, self.sizes.symbols, is_kernel=is_kernel(func), attributes=kept
+        )
         self.tensors: dict[Value, _Lazy] = {}
         self.scalars: dict[Value, Expr] = {}
         body = func.regions[0].blocks[0]
@@ -185,7 +187,9 @@ class _Reader:
 def _without_idle_padding(element: Expr, sizes: Shape) -> Expr:
     if not isinstance(element, Load) or not element.padding:
         return element
-    return element.with_padding(d for d in element.padded_dims if not poly.stays_within(element.index[d], element.shape[d], sizes))
+    return element.with_padding(
+        d for d in element.padded_dims if not poly.stays_within(element.index[d], element.shape[d], sizes)
+    )
 
 
 def _unsupported(op: Any, what: str) -> UnsupportedError:

@@ -19,7 +19,9 @@ UNBOUNDED = 2**63 - 1
 
 
 def symbol_attributes(symbol: Atom) -> dict[str, Any]:
-    return {"stepwell.range": ir.DenseI64ArrayAttr.get([int(max(symbol.low, -UNBOUNDED)), int(min(symbol.high, UNBOUNDED))])}
+    return {
+        "stepwell.range": ir.DenseI64ArrayAttr.get([int(max(symbol.low, -UNBOUNDED)), int(min(symbol.high, UNBOUNDED))])
+    }
 
 
 def shape_attributes(shape: Shape, symbols: int) -> dict[str, Any]:
@@ -38,7 +40,9 @@ class Sizes:
         self._attributes = dict(zip(func.regions[0].blocks[0].arguments, argument_attributes(func)))
         for argument, attributes in self._attributes.items():
             if "stepwell.range" in attributes:
-                low, high = (b if abs(b) < UNBOUNDED else math.copysign(math.inf, b) for b in attributes["stepwell.range"])
+                low, high = (
+                    b if abs(b) < UNBOUNDED else math.copysign(math.inf, b) for b in attributes["stepwell.range"]
+                )
                 self.symbols.append(poly.symbol(len(self.symbols), low, high))
                 self._known[argument] = self.symbols[-1].poly
 

@@ -17,7 +17,10 @@ def has_indexing_map(load: Load) -> bool:
     """Whether a load can be an operand of a `linalg.generic`. Any other is a `tensor.extract` in its body."""
     return all(
         affine.is_indexing_expression(poly.split_constant(index)[1])
-        and (dim not in load.padded_dims or not any(atom.args for m in poly.terms(poly.split_constant(index)[1]) for atom in m))
+        and (
+            dim not in load.padded_dims
+            or not any(atom.args for m in poly.terms(poly.split_constant(index)[1]) for atom in m)
+        )
         for dim, index in enumerate(load.index)
     )
 
@@ -61,7 +64,11 @@ class _Writer:
         self._shared: dict[Any, Value] = {}
 
     def _variable(self, atom: Atom) -> Value:
-        return self._symbols[atom.number] if atom.kind == "symbol" else build.value("linalg.index", [], "index", dim=atom.number)
+        return (
+            self._symbols[atom.number]
+            if atom.kind == "symbol"
+            else build.value("linalg.index", [], "index", dim=atom.number)
+        )
 
     def define(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], values: Sequence[Value]) -> None:
         self._values.update((tensor, {shape: value}) for tensor, shape, value in zip(tensors, shapes, values))
@@ -78,7 +85,9 @@ class _Writer:
         if len(old) != 1:
             count = poly.product(old)
             if old:
-                value = build.value("tensor.collapse_shape", [value], _type([count], element), reassociation=[list(range(len(old)))])
+                value = build.value(
+                    "tensor.collapse_shape", [value], _type([count], element), reassociation=[list(range(len(old)))]
+                )
             else:
                 value = self._expand(value, (1,), element, [])
         count = poly.product(new)
@@ -87,16 +96,24 @@ class _Writer:
         if not new:
             return build.value("tensor.collapse_shape", [value], _type([], element), reassociation=[])
         # Even to one dimension if it is open, since this is what tells the shape analysis its size.
-        return value if new == (count,) and isinstance(count, int) else self._expand(value, new, element, [list(range(len(new)))])
+        return (
+            value
+            if new == (count,) and isinstance(count, int)
+            else self._expand(value, new, element, [list(range(len(new)))])
+        )
 
     def _expand(self, value: Value, shape: Shape, element: str, groups: list[list[int]]) -> Value:
         static, dynamic = self._indices.mixed(shape)
         type = _type(shape, element)
-        return build.value("tensor.expand_shape", [value, *dynamic], type, reassociation=groups, static_output_shape=static)
+        return build.value(
+            "tensor.expand_shape", [value, *dynamic], type, reassociation=groups, static_output_shape=static
+        )
 
     def _empty(self, shape: Shape, element: str) -> Value:
         if (shape, element) not in self._shared:
-            self._shared[shape, element] = build.value("tensor.empty", self._indices.dynamic(shape), _type(shape, element))
+            self._shared[shape, element] = build.value(
+                "tensor.empty", self._indices.dynamic(shape), _type(shape, element)
+            )
         return self._shared[shape, element]
 
     def _destination(self, tensor: Tensor, shape: Shape) -> Value:
@@ -130,7 +147,10 @@ class _Writer:
             for index, needed, size, start in zip(moving, reach, shape, starts)
         ]
         if tuple(lengths) != shape or any(start != 0 for start in starts):
-            (offsets, dynamic_offsets), (counts, dynamic_counts) = self._indices.mixed(starts), self._indices.mixed(lengths)
+            (offsets, dynamic_offsets), (counts, dynamic_counts) = (
+                self._indices.mixed(starts),
+                self._indices.mixed(lengths),
+            )
             value = build.value(
                 "tensor.extract_slice",
                 [value, *dynamic_offsets, *dynamic_counts],
@@ -168,7 +188,11 @@ class _Writer:
             self.generic(Generic(node.shape, node.parallel, (result,), (start,)))
             return self.view(View(result, node.shape))
         fill = build.operation(
-            "linalg.fill", [self._constant(start), destination], [destination.type], 1, operandSegmentSizes=build.segments(1, 1)
+            "linalg.fill",
+            [self._constant(start), destination],
+            [destination.type],
+            1,
+            operandSegmentSizes=build.segments(1, 1),
         )
         with build.block(fill.regions[0], [build.parse_type(result.type)] * 2) as (value, _):
             build.operation("linalg.yield", [value])
@@ -215,7 +239,9 @@ class _Writer:
 
     def _extract(self, load: Load, tensor: Value, computed: list[Value]) -> Value:
         assert not load.padding, "a padded load has an indexing map"
-        indices = build.Indices(lambda atom: computed[atom.number] if atom.kind == "operand" else self._indices(atom.poly))
+        indices = build.Indices(
+            lambda atom: computed[atom.number] if atom.kind == "operand" else self._indices(atom.poly)
+        )
         return build.value("tensor.extract", [tensor, *map(indices, load.index)], load.type)
 
     def opaque(self, node: Opaque) -> None:

@@ -46,7 +46,9 @@ class Accumulation:
             positions = itertools.product(*(range(poly.estimate(size)) for size in sizes))
             return self.step([(*outer, start + first, *rest) for first, *rest in positions], values)
         if len(sizes) > 1:
-            return code.fold(0, sizes[0], values, lambda i, carried: self._loops(sizes[1:], carried, (*outer, start + i), 0))
+            return code.fold(
+                0, sizes[0], values, lambda i, carried: self._loops(sizes[1:], carried, (*outer, start + i), 0)
+            )
         factor = max(1, self.unroll // 2)
 
         def run(first: Size, length: int, carried: list[Value]) -> list[Value]:
@@ -64,7 +66,11 @@ class Accumulation:
         zeros = [Vectorizer(self.code).spread(self.code.constant(0, narrow), width, narrow) for width in widths]
 
         def cast(name: str, parts: Sequence[Value], element: str) -> list[Value]:
-            return list(parts) if narrow == blocking.type else [build.value(name, [v], vector_type(w, element)) for v, w in zip(parts, widths)]
+            return (
+                list(parts)
+                if narrow == blocking.type
+                else [build.value(name, [v], vector_type(w, element)) for v, w in zip(parts, widths)]
+            )
 
         def level(outer: Shape, totals: list[Value]) -> list[Value]:
             if len(outer) < cut:
@@ -72,8 +78,12 @@ class Accumulation:
 
             def block(number: Size, carried: list[Value]) -> list[Value]:
                 even = chunk == 1 or sizes[cut] % chunk == 0
-                length = chunk if even else self.code.name(poly.maximum(poly.minimum(sizes[cut] - number * chunk, chunk), 0))
-                partial = cast("arith.extf", self._loops((length, *sizes[cut + 1 :]), zeros, outer, number * chunk), blocking.type)
+                length = (
+                    chunk if even else self.code.name(poly.maximum(poly.minimum(sizes[cut] - number * chunk, chunk), 0))
+                )
+                partial = cast(
+                    "arith.extf", self._loops((length, *sizes[cut + 1 :]), zeros, outer, number * chunk), blocking.type
+                )
                 return [build.value("arith.addf", pair, pair[0].type) for pair in zip(carried, partial)]
 
             return self.code.fold(0, poly.ceil_div(sizes[cut], chunk), totals, block)

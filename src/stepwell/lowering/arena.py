@@ -72,7 +72,12 @@ def plan_arena(function: Function) -> Plan:
         start[tensor] = offset
         for step in alive[spans[tensor][0] : spans[tensor][1] + 1]:
             step.append(tensor)
-    return Plan({tensor: [other for other in neighbours(tensor) if start[other] < start[tensor]] for tensor in sorted(start, key=start.__getitem__)})
+    return Plan(
+        {
+            tensor: [other for other in neighbours(tensor) if start[other] < start[tensor]]
+            for tensor in sorted(start, key=start.__getitem__)
+        }
+    )
 
 
 def largest_live_set(function: Function) -> int:

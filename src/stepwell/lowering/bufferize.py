@@ -21,46 +21,52 @@ def bufferize_kernels(module: ir.Module) -> None:
     run_passes(module, _ONE_SHOT, "canonicalize")
     for func in kernels(module):
         with func.location:
-            _spell_out_copies(func)
-            _bind_prefetches(func)
+            allocations = []
+            for op in all_operations(func):
+                if op.name == "memref.copy":
+                    _spell_out_copy(op)
+                elif op.name == PREFETCH:
+                    _bind_prefetch(op, func)
+                elif op.name == "memref.alloc":
+                    allocations.append(op)
             _drop_results(func)
-            _allocate_from_scratch(func)
+            _allocate_from_scratch(func, allocations)
     run_passes(module, "convert-linalg-to-loops")
 
 
-def _spell_out_copies(func: Any) -> None:
+def _spell_out_copy(op: Any) -> None:
     """A strided `memref.copy` would become a call to a library that is not there."""
-    for op in all_operations(func):
-        if op.name == "memref.copy":
-            type = op.operands[0].type
-            with ir.InsertionPoint(op):
-                copy = build.operation(
-                    "linalg.generic",
-                    list(op.operands),
-                    [],
-                    1,
-                    indexing_maps=[affine.to_map(poly.counters(type.rank), type.rank)] * 2,
-                    iterator_types=[build.parse_attribute("#linalg.iterator_type<parallel>")] * type.rank,
-                    operandSegmentSizes=build.segments(1, 1),
-                )
-                with build.block(copy.regions[0], [type.element_type] * 2) as (value, _):
-                    build.operation("linalg.yield", [value])
-            op.erase()
+    type = op.operands[0].type
+    with ir.InsertionPoint(op):
+        copy = build.operation(
+            "linalg.generic",
+            list(op.operands),
+            [],
+            1,
+            indexing_maps=[affine.to_map(poly.counters(type.rank), type.rank)] * 2,
+            iterator_types=[build.parse_attribute("#linalg.iterator_type<parallel>")] * type.rank,
+            operandSegmentSizes=build.segments(1, 1),
+        )
+        with build.block(copy.regions[0], [type.element_type] * 2) as (value, _):
+            build.operation("linalg.yield", [value])
+    op.erase()
 
 
-def _bind_prefetches(func: Any) -> None:
-    for op in all_operations(func):
-        if op.name == PREFETCH:
-            buffer = func.regions[0].blocks[0].arguments[op.attributes["argument"].value]
-            locality = build.parse_attribute(f"{4 - op.attributes['level'].value} : i32")
-            with ir.InsertionPoint(op):
-                build.operation("memref.prefetch", [buffer, *op.operands], isWrite=False, localityHint=locality, isDataCache=True)
-            op.erase()
+def _bind_prefetch(op: Any, func: Any) -> None:
+    buffer = func.regions[0].blocks[0].arguments[op.attributes["argument"].value]
+    locality = build.parse_attribute(f"{4 - op.attributes['level'].value} : i32")
+    with ir.InsertionPoint(op):
+        build.operation(
+            "memref.prefetch", [buffer, *op.operands], isWrite=False, localityHint=locality, isDataCache=True
+        )
+    op.erase()
 
 
 def _drop_results(func: Any) -> None:
     body = func.regions[0].blocks[0]
-    outputs = [argument for argument, marks in zip(body.arguments, argument_attributes(func)) if "stepwell.output" in marks]
+    outputs = [
+        argument for argument, marks in zip(body.arguments, argument_attributes(func)) if "stepwell.output" in marks
+    ]
     end = body.operations[len(body.operations) - 1]
     if list(end.operands) != outputs:
         raise CompileError(f"kernel {func.attributes['sym_name']} does not write its outputs in place")
@@ -69,20 +75,21 @@ def _drop_results(func: Any) -> None:
     end.erase()
 
 
-def _allocate_from_scratch(func: Any) -> None:
+def _allocate_from_scratch(func: Any, allocations: list[Any]) -> None:
     body, sizes = func.regions[0].blocks[0], Sizes(func)
     marks = [*argument_attributes(func), {"stepwell.scratch": ir.UnitAttr.get()}]
     scratch = body.add_argument(build.parse_type("memref<?xi8>"), func.location)
-    func.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([argument.type for argument in body.arguments], []))
+    func.attributes["function_type"] = ir.TypeAttr.get(
+        ir.FunctionType.get([argument.type for argument in body.arguments], [])
+    )
     func.attributes["arg_attrs"] = build.attribute(marks)
     used: Size = 0
-    for op in all_operations(func):
-        if op.name == "memref.alloc":
-            type = op.result.type
-            with ir.InsertionPoint(op):
-                offset = build.Indices(lambda atom: body.arguments[atom.number])(used)
-                op.result.replace_all_uses_with(build.value("memref.view", [scratch, offset, *op.operands], type))
-            used += aligned(poly.product(sizes.mixed(type.shape, op.operands)) * expr.byte_width(str(type.element_type)))
-            op.erase()
+    for op in allocations:
+        type = op.result.type
+        with ir.InsertionPoint(op):
+            offset = build.Indices(lambda atom: body.arguments[atom.number])(used)
+            op.result.replace_all_uses_with(build.value("memref.view", [scratch, offset, *op.operands], type))
+        used += aligned(poly.product(sizes.mixed(type.shape, op.operands)) * expr.byte_width(str(type.element_type)))
+        op.erase()
     with ir.InsertionPoint(func):
         write_query(f"{func.attributes['sym_name'].value}_scratch", sizes.symbols, [used])

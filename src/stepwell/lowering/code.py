@@ -59,7 +59,11 @@ class Code:
 
     def name(self, size: Size) -> Size:
         """Compute an index here, once, and hide how: a long expression would slow all that is derived from it."""
-        return size if isinstance(size, int) or poly.as_atom(size) else self.variable(self.index(size), *poly.interval(size))
+        return (
+            size
+            if isinstance(size, int) or poly.as_atom(size)
+            else self.variable(self.index(size), *poly.interval(size))
+        )
 
     def less(self, a: Size, b: Size) -> Value:
         return build.value("arith.cmpi", [self.index(a), self.index(b)], "i1", predicate=2)
@@ -72,7 +76,9 @@ class Code:
         with build.block(region, types) as arguments, self.index.scope():
             yield arguments
 
-    def fold(self, start: Size, stop: Size, values: Sequence[Value], body: Callable[[Size, list[Value]], Sequence[Value]]) -> list[Value]:
+    def fold(
+        self, start: Size, stop: Size, values: Sequence[Value], body: Callable[[Size, list[Value]], Sequence[Value]]
+    ) -> list[Value]:
         """A loop that carries values, and writes no tensor."""
         if poly.at_most(stop, start):
             return list(values)
@@ -113,7 +119,9 @@ class Code:
         branches = (lambda: self._threaded(tensors, then), lambda: self._threaded(tensors, otherwise))
         self.written = dict(zip(self.written, self.choose(condition, [t.type for t in tensors], *branches)))
 
-    def when_less(self, a: Size, b: Size, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
+    def when_less(
+        self, a: Size, b: Size, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
+    ) -> None:
         if poly.at_most(a + 1, b) or poly.at_most(b, a):
             (otherwise if poly.at_most(b, a) else then)()
         else:
@@ -131,7 +139,9 @@ class Code:
             value = build.value("tensor.extract", [source, self.index(offset)], element)
         else:
             operands = [source, self.index(offset), self.constant(0, element)]
-            value = self._transfer("vector.transfer_read", operands, mask, build.parse_type(vector_type(width, element)))
+            value = self._transfer(
+                "vector.transfer_read", operands, mask, build.parse_type(vector_type(width, element))
+            )
         return value if element == tensor.type else build.value("arith.trunci", [value], vector_type(width, "i1"))
 
     def write(self, tensor: Tensor, offset: Size, value: Value, width: int = 1, mask: Value | None = None) -> None:

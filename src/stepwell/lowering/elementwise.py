@@ -68,7 +68,11 @@ class Lines:
         rows = [poly.bind_loops(index)]
         if self.across:
             # The last block overlaps the one before, and computes some lines again.
-            top = code.name(poly.minimum(rows[0][self.across] * TRANSPOSED_ROWS, self.nest.sizes[self.across.number] - TRANSPOSED_ROWS))
+            top = code.name(
+                poly.minimum(
+                    rows[0][self.across] * TRANSPOSED_ROWS, self.nest.sizes[self.across.number] - TRANSPOSED_ROWS
+                )
+            )
             rows = [rows[0] | {self.across: top + row} for row in range(TRANSPOSED_ROWS)]
 
         def run(nest: Nest, sweep: Sweep) -> None:
@@ -86,19 +90,30 @@ class Lines:
         for nest, sweep in self.segments:
             padded = [load for load in nest.loads if load.padding]
             load = padded[0] if len(padded) == 1 and not self.across else None
-            if not load or not load.padding or any(self.loop in poly.variables(load.index[dim]) for dim in load.padded_dims):
+            if (
+                not load
+                or not load.padding
+                or any(self.loop in poly.variables(load.index[dim]) for dim in load.padded_dims)
+            ):
                 run(nest, sweep)
                 continue
             # The whole line is inside the padding or outside it, so test once.
-            inside = all_of([code.in_bounds(poly.substitute(load.index[d], rows[0]), load.shape[d]) for d in load.padded_dims])
-            plain, filled = (nest.with_expressions(expr.replace(nest.values, {load: e})) for e in (load.with_padding(()), load.padding.fill))
+            inside = all_of(
+                [code.in_bounds(poly.substitute(load.index[d], rows[0]), load.shape[d]) for d in load.padded_dims]
+            )
+            plain, filled = (
+                nest.with_expressions(expr.replace(nest.values, {load: e}))
+                for e in (load.with_padding(()), load.padding.fill)
+            )
             code.when(inside, lambda: run(plain, sweep), lambda: run(filled, sweep))
 
 
 def _margins(part: Expr) -> list[Size]:
     """Indices whose being positive is what an expression tests."""
     if isinstance(part, Load):
-        return [margin for dim in part.padded_dims for margin in (part.index[dim] + 1, part.shape[dim] - part.index[dim])]
+        return [
+            margin for dim in part.padded_dims for margin in (part.index[dim] + 1, part.shape[dim] - part.index[dim])
+        ]
     if isinstance(part, Apply) and part.name == "arith.cmpi" and part.attributes == expr.SIGNED_LESS:
         a, b = part.args
         return [b.value - a.value] if isinstance(a, Index) and isinstance(b, Index) else []
@@ -121,14 +136,24 @@ def _specialized(nest: Nest, loop: Atom, start: Size, stop: Size) -> Nest:
 
     def outcome(margin: Size) -> bool | None:
         bounds = poly.extent(poly.substitute(margin, {loop: loop.poly + start}), sizes)
-        return None if bounds is None else True if poly.at_most(1, bounds[0]) else False if poly.at_most(bounds[1], 0) else None
+        return (
+            None
+            if bounds is None
+            else True
+            if poly.at_most(1, bounds[0])
+            else False
+            if poly.at_most(bounds[1], 0)
+            else None
+        )
 
     def rule(part: Expr) -> Expr:
         outcomes = [outcome(margin) for margin in _margins(part)]
         if isinstance(part, Load) and part.padding:
             if False in outcomes:
                 return part.padding.fill
-            return part.with_padding(dim for n, dim in enumerate(part.padding.dims) if None in outcomes[2 * n : 2 * n + 2])
+            return part.with_padding(
+                dim for n, dim in enumerate(part.padding.dims) if None in outcomes[2 * n : 2 * n + 2]
+            )
         return expr.const(outcomes[0], "i1") if outcomes and outcomes[0] is not None else part
 
     return nest.with_expressions(expr.rewrite(nest.values, rule))

@@ -31,7 +31,9 @@ class _Scan:
             value = code.read(source.tensor, offset)
 
             def combine() -> None:
-                total = build.value(self.node.attributes["combiner"].value, [code.read(result, offset - inner), value], result.type)
+                total = build.value(
+                    self.node.attributes["combiner"].value, [code.read(result, offset - inner), value], result.type
+                )
                 code.write(result, offset, total)
 
             code.when_less(0, position, combine, lambda: code.write(result, offset, value))

@@ -1,8 +1,8 @@
 """The form that a kernel has from the `vector` stage on.
 
-    @name(symbols..., first tile, last tile, inputs..., outputs...)
-    @name_tiles(symbols...) -> index      how many tiles there are; any thread may run any range of them
-    @name_scratch(symbols...) -> index    the bytes that a thread needs, from the `buffers` stage on
+@name(symbols..., first tile, last tile, inputs..., outputs...)
+@name_tiles(symbols...) -> index      how many tiles there are; any thread may run any range of them
+@name_scratch(symbols...) -> index    the bytes that a thread needs, from the `buffers` stage on
 """
 
 from collections.abc import Sequence
@@ -44,14 +44,20 @@ def write_scheduled(kernel: Function, schedule: Schedule) -> None:
     unit, index, count = ir.UnitAttr.get(), build.parse_type("index"), len(kernel.symbols)
     outputs = [view.tensor for view in kernel.outputs]
     types = [index] * (count + 2) + [flat_type(tensor) for tensor in kernel.inputs + outputs]
-    marks: list[dict[str, Any]] = [*map(symbol_attributes, kernel.symbols), {"stepwell.first": unit}, {"stepwell.last": unit}]
+    marks: list[dict[str, Any]] = [
+        *map(symbol_attributes, kernel.symbols),
+        {"stepwell.first": unit},
+        {"stepwell.last": unit},
+    ]
     marks += [shape_attributes((tensor.count,), count) for tensor in kernel.inputs]
     marks += [shape_attributes((tensor.count,), count) | {"stepwell.output": unit} for tensor in outputs]
     attributes = kernel.attributes | {"stepwell.tiles": schedule.describe(), "arg_attrs": marks}
     func = build.function(kernel.name, types, types[len(types) - len(outputs) :], **attributes)
     with build.block(func.regions[0], types) as arguments:
         first, last, *tensors = arguments[count:]
-        code = Code(arguments[:count], dict(zip(kernel.inputs, tensors)), dict(zip(outputs, tensors[len(kernel.inputs) :])))
+        code = Code(
+            arguments[:count], dict(zip(kernel.inputs, tensors)), dict(zip(outputs, tensors[len(kernel.inputs) :]))
+        )
         for tensor in schedule.scratch:
             code.add_scratch(tensor)
         if schedule.tiles != 0:

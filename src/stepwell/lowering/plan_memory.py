@@ -1,7 +1,7 @@
 """Put the host functions on buffers: outputs become arguments, and intermediates views of one arena.
 
-    @main(symbols..., inputs..., outputs..., arena)
-    @main_sizes(symbols...) -> (arena bytes, every dimension of every input that is not a weight, and of every output)
+@main(symbols..., inputs..., outputs..., arena)
+@main_sizes(symbols...) -> (arena bytes, every dimension of every input that is not a weight, and of every output)
 """
 
 from typing import Any
@@ -38,7 +38,10 @@ def _write_host(function: Function, plan: Plan) -> None:
     views = [View(tensor, tensor.shape) for tensor in function.inputs] + function.outputs
     types = [build.parse_type("index")] * count + [*map(_memref, views), build.parse_type("memref<?xi8>")]
     marks = [*map(symbol_attributes, function.symbols)]
-    marks += [shape_attributes(t.shape, count) | ({"stepwell.weight": unit} if t in function.weights else {}) for t in function.inputs]
+    marks += [
+        shape_attributes(t.shape, count) | ({"stepwell.weight": unit} if t in function.weights else {})
+        for t in function.inputs
+    ]
     marks += [{"stepwell.output": unit}] * len(function.outputs) + [{"stepwell.arena": unit}]
     attributes = function.attributes | {"arg_attrs": marks}
     func = build.function(function.name, types, [], **attributes)
@@ -53,12 +56,16 @@ def _write_host(function: Function, plan: Plan) -> None:
                     operands = [arguments[-1], code.index(offsets[result]), *code.index.dynamic(result.shape)]
                     buffers[result] = build.value("memref.view", operands, _memref(View(result, result.shape)))
                 tensors = [*(view.tensor for view in node.operands), *node.results]
-                build.operation(node.name, [*map(code.index, node.sizes), *(buffers[t] for t in tensors)], **node.attributes)
+                build.operation(
+                    node.name, [*map(code.index, node.sizes), *(buffers[t] for t in tensors)], **node.attributes
+                )
         build.operation("func.return")
 
 
 def _write_sizes(function: Function, plan: Plan) -> None:
-    shapes = [tensor.shape for tensor in function.inputs if tensor not in function.weights] + [view.shape for view in function.outputs]
+    shapes = [tensor.shape for tensor in function.inputs if tensor not in function.weights] + [
+        view.shape for view in function.outputs
+    ]
     dims: list[Size] = [size for shape in shapes for size in shape]
     index, symbols = build.parse_type("index"), function.symbols
     func = build.function(f"{function.name}_sizes", [index] * len(symbols), [index] * (1 + len(dims)))

@@ -42,7 +42,11 @@ def prefetch_epilogue(code: Code, core: Core, nest: Nest, points: Sequence[Point
     if poly.estimate(poly.product(nest.sizes[nest.parallel :])) < LEAST_DEPTH:
         return
     accesses = [(store.tensor, store.offset) for store in nest.stores]
-    accesses += [(e.tensor, e.offset) for e in expr.loads(nest.values) if len(e.loops) > 1 and e.stride(column) == 1 and not e.args]
+    accesses += [
+        (e.tensor, e.offset)
+        for e in expr.loads(nest.values)
+        if len(e.loops) > 1 and e.stride(column) == 1 and not e.args
+    ]
     for tensor, offset in accesses:
         line = core.line_bytes // expr.byte_width(tensor.type)
         for point in points:
@@ -70,6 +74,8 @@ def prefetch_panel(code: Code, core: Core, source: Load, ahead: Point, steps: St
         offsets = [start + offset for offset in range(0, width, line)]
     else:  # each column is one run of memory
         corner = (0,) * len(first)
-        offsets = [at(corner, part * share + lane) + poly.linearize(first, steps.merged) for lane in range(min(share, 4))]
+        offsets = [
+            at(corner, part * share + lane) + poly.linearize(first, steps.merged) for lane in range(min(share, 4))
+        ]
     for offset in offsets:
         code.prefetch(source.tensor, offset, level=2)

@@ -1,13 +1,13 @@
 """Schedule a reduction in register tiles: contractions, windows, and any other reduction across its columns.
 
-    for block in first..last:                 # what a thread takes
-        copy the block's window               # if the tiling stages it
-        for pass:                             # one, unless the reduction is deep
-            copy the pass's panels            # if the tiling stages them
-            for row tile, for panel:
-                accumulators = init
-                for k: accumulators = update(...)
-                store(epilogue(accumulators))
+for block in first..last:                 # what a thread takes
+    copy the block's window               # if the tiling stages it
+    for pass:                             # one, unless the reduction is deep
+        copy the pass's panels            # if the tiling stages them
+        for row tile, for panel:
+            accumulators = init
+            for k: accumulators = update(...)
+            store(epilogue(accumulators))
 """
 
 from collections.abc import Callable, Sequence
@@ -54,13 +54,22 @@ class RegisterSchedule:
         )
         self.tiles = poly.product(self._blocks)
         self._window = tiling.window and StagedWindow(tiling.window, self._largest_block(), self._column)
-        self._pass_sizes = tuple(size // tiling.passes if n == tiling.deep else size for n, size in enumerate(nest.sizes))
-        self._panels = tiling.panel and StagedPanels.of(tiling.panel, self._pass_sizes, self._sweep, tiling.column_block)
-        self._finishes_apart = len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and tiling.height > 1
+        self._pass_sizes = tuple(
+            size // tiling.passes if n == tiling.deep else size for n, size in enumerate(nest.sizes)
+        )
+        self._panels = tiling.panel and StagedPanels.of(
+            tiling.panel, self._pass_sizes, self._sweep, tiling.column_block
+        )
+        self._finishes_apart = (
+            len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and tiling.height > 1
+        )
         held = (tiling.row_block if tiling.passes > 1 else 1, tiling.height, tiling.column_block * tiling.width)
         self._partial = Tensor(nest.update[0].type, held)
         uses_partial = self._finishes_apart or tiling.passes > 1
-        self.scratch = (*(part.scratch for part in (self._window, self._panels) if part), *[self._partial] * uses_partial)
+        self.scratch = (
+            *(part.scratch for part in (self._window, self._panels) if part),
+            *[self._partial] * uses_partial,
+        )
 
     def describe(self) -> dict[str, int]:
         t = self._tiling
@@ -74,7 +83,11 @@ class RegisterSchedule:
         counts[self._column.number] = poly.minimum(self._sweep.count, tiling.column_block * tiling.width)
         if tiling.rows:
             inner = poly.maximum(poly.product(tiling.row_sizes[1:]), 1)
-            if self._is_by_lines and poly.exact_quotient(tiling.row_block, tiling.per_period) is not None and len(tiling.rows) == 2:
+            if (
+                self._is_by_lines
+                and poly.exact_quotient(tiling.row_block, tiling.per_period) is not None
+                and len(tiling.rows) == 2
+            ):
                 reach = tiling.row_block // tiling.per_period
             else:
                 reach = poly.ceil_div(tiling.row_block * tiling.height - 1, inner) + 1
@@ -89,14 +102,24 @@ class RegisterSchedule:
         """A register tile's period, its number in that period, and its first row there."""
         tiling = self._tiling
         period, number = poly.divide(tile, tiling.per_period) if self._is_by_lines else (0, tile)
-        taller = number if tiling.tall == tiling.per_period else poly.minimum(number, tiling.tall)
-        return period, number, number * (tiling.height - 1) + taller
+        if tiling.tall != tiling.per_period:
+            return period, number, number * (tiling.height - 1) + poly.minimum(number, tiling.tall)
+        overlaps = isinstance(tiling.period, int) and tiling.period % tiling.height != 0
+        return (
+            period,
+            number,
+            poly.minimum(number * tiling.height, tiling.period - tiling.height) if overlaps else number * tiling.height,
+        )
 
     def _row(self, period: Size, row: Size) -> dict[Atom, Size]:
         tiling = self._tiling
         if not isinstance(tiling.period, int):
             row = poly.minimum(row, tiling.period - 1)  # past the end, the last row is computed again
-        index = (*poly.delinearize(period, tiling.row_sizes[:-1]), row) if self._is_by_lines else poly.delinearize(row, tiling.row_sizes)
+        index = (
+            (*poly.delinearize(period, tiling.row_sizes[:-1]), row)
+            if self._is_by_lines
+            else poly.delinearize(row, tiling.row_sizes)
+        )
         return {poly.loop(number): position for number, position in zip(tiling.rows, index)}
 
     def emit(self, code: Code, first: Size, last: Size) -> None:
@@ -105,12 +128,17 @@ class RegisterSchedule:
     def _block(self, code: Code, number: Size, first: Size) -> None:
         tiling, nest = self._tiling, self._nest
         *index, row_block, column_block = (
-            code.name(position) if size != 1 else 0 for position, size in zip(poly.delinearize(number, self._blocks), self._blocks)
+            code.name(position) if size != 1 else 0
+            for position, size in zip(poly.delinearize(number, self._blocks), self._blocks)
         )
         outer = {poly.loop(loop): position for loop, position in zip(tiling.outer, index)}
         first_tile, first_panel = row_block * tiling.row_block, column_block * tiling.column_block
         last_tile, last_panel = first_tile + tiling.row_block, first_panel + tiling.column_block
-        last_tile = last_tile if tiling.row_tiles % tiling.row_block == 0 else code.name(poly.minimum(last_tile, tiling.row_tiles))
+        last_tile = (
+            last_tile
+            if tiling.row_tiles % tiling.row_block == 0
+            else code.name(poly.minimum(last_tile, tiling.row_tiles))
+        )
 
         def unless_kept(copy: Callable[[], None], is_kept: bool, counter: Size) -> None:
             """The previous block left the same copy behind, unless this one starts the range or a new round."""
@@ -122,11 +150,19 @@ class RegisterSchedule:
         staged: dict[Load, Load] = {}
         if (window := self._window) and tiling.window:
             starts, counts = self._ranges(code, outer, first_tile, last_tile, first_panel)
-            unless_kept(lambda: window.copy(code, self._core, starts, counts), self._column not in tiling.window.loops, column_block)
+            unless_kept(
+                lambda: window.copy(code, self._core, starts, counts),
+                self._column not in tiling.window.loops,
+                column_block,
+            )
             staged[tiling.window] = window.load(starts)
 
         def run_pass(counter: Size) -> None:
-            operands = {load: self._in_pass(staged.get(load, load), counter) for load in expr.loads(nest.update) if tiling.passes > 1}
+            operands = {
+                load: self._in_pass(staged.get(load, load), counter)
+                for load in expr.loads(nest.update)
+                if tiling.passes > 1
+            }
             operands = staged | operands
             if (panels := self._panels) and tiling.panel:
                 source = self._in_pass(tiling.panel, counter)
@@ -148,14 +184,18 @@ class RegisterSchedule:
         assert isinstance(moved, Load)
         return moved
 
-    def _ranges(self, code: Code, outer: dict[Atom, Size], first_tile: Size, last_tile: Size, first_panel: Size) -> tuple[Shape, Shape]:
+    def _ranges(
+        self, code: Code, outer: dict[Atom, Size], first_tile: Size, last_tile: Size, first_panel: Size
+    ) -> tuple[Shape, Shape]:
         """Where each loop starts in a block, and how often it runs."""
         tiling, counts = self._tiling, list(self._largest_block())
         starts = [outer.get(poly.loop(number), 0) for number in range(len(counts))]
         column = self._column.number
         starts[column] = first_panel * tiling.width
         if self._sweep.count % (tiling.column_block * tiling.width) != 0 and self._blocks[-1] != 1:
-            counts[column] = code.name(poly.maximum(poly.minimum(counts[column], self._sweep.count - starts[column]), 0))
+            counts[column] = code.name(
+                poly.maximum(poly.minimum(counts[column], self._sweep.count - starts[column]), 0)
+            )
         if tiling.rows and self._blocks[-2] != 1:
             (top_period, _, top), (bottom_period, _, bottom) = self._locate(first_tile), self._locate(last_tile - 1)
             bottom = poly.minimum(bottom + tiling.height, tiling.period) - 1
@@ -171,8 +211,13 @@ class RegisterSchedule:
         def run(height: int) -> None:
             rows = [block.outer | self._row(period, top + row) for row in range(height)]
             if len(tiling.rows) > 1 or not isinstance(tiling.period, int):
-                rows = [{loop: index if self._is_by_lines else code.name(index) for loop, index in row.items()} for row in rows]
-            self._sweep.emit(code, lambda group: self._tile(code, block, tile, rows, group), block.first_panel, block.last_panel)
+                rows = [
+                    {loop: index if self._is_by_lines else code.name(index) for loop, index in row.items()}
+                    for row in rows
+                ]
+            self._sweep.emit(
+                code, lambda group: self._tile(code, block, tile, rows, group), block.first_panel, block.last_panel
+            )
 
         if tiling.tall == tiling.per_period:
             run(tiling.height)
@@ -189,14 +234,19 @@ class RegisterSchedule:
     def _held(self, block: _Pass, tile: Size, row: Size) -> Load:
         """Where a row's sums wait, between passes or for the epilogue."""
         column = self._column.poly - block.first_panel * self._tiling.width
-        return expr.load(self._partial, self._partial.shape, [tile - block.first_tile if self._tiling.passes > 1 else 0, row, column])
+        return expr.load(
+            self._partial, self._partial.shape, [tile - block.first_tile if self._tiling.passes > 1 else 0, row, column]
+        )
 
     def _finish_row(self, code: Code, block: _Pass, held: Load, counters: dict[Atom, Size]) -> None:
         values = expr.replace(self._nest.values, {Accumulator(0, held.type): held})
         stores = [Store(store.tensor, store.offset, value) for store, value in zip(self._nest.stores, values)]
         counters = {loop: code.name(index) for loop, index in counters.items()}
         self._sweep.emit(
-            code, lambda group: Vectorizer(code).store(stores, [Point(counters, lanes) for lanes in group]), block.first_panel, block.last_panel
+            code,
+            lambda group: Vectorizer(code).store(stores, [Point(counters, lanes) for lanes in group]),
+            block.first_panel,
+            block.last_panel,
         )
 
     def _tile(self, code: Code, block: _Pass, tile: Size, rows: list[dict[Atom, Size]], group: list[Lanes]) -> None:
@@ -207,7 +257,10 @@ class RegisterSchedule:
 
         def points(totals: Sequence[Value], position: Shape = ()) -> list[Point]:
             at, count = dict(zip(reducing, position)), len(nest.update)
-            return [Point(row | at, lanes, tuple(totals[n * count : (n + 1) * count])) for n, (row, lanes) in enumerate(cells)]
+            return [
+                Point(row | at, lanes, tuple(totals[n * count : (n + 1) * count]))
+                for n, (row, lanes) in enumerate(cells)
+            ]
 
         def evaluate(parts: Sequence[Sequence[Expr]], totals: Sequence[Value] = ()) -> list[Value]:
             vectorizer = Vectorizer(code)
@@ -217,7 +270,11 @@ class RegisterSchedule:
             vectorizer = Vectorizer(code)
             self._prefetch_panel(code, block, tile, group[0], positions)
             for position in positions:
-                totals = [vectorizer.vector(update, point) for point in points(totals, position) for update in reduction.update]
+                totals = [
+                    vectorizer.vector(update, point)
+                    for point in points(totals, position)
+                    for update in reduction.update
+                ]
             return totals
 
         def hold() -> None:
@@ -226,7 +283,9 @@ class RegisterSchedule:
                 vectorizer.store([Store(load.tensor, load.offset, Accumulator(0, load.type))], [point])
 
         code.when_less(passes - 2, block.number, lambda: prefetch_epilogue(code, self._core, nest, points(())))
-        blocking = blocking_for(nest.update, bool(idioms.factors(nest.update))) if idioms.reduced_term(nest.update) else None
+        blocking = (
+            blocking_for(nest.update, bool(idioms.factors(nest.update))) if idioms.reduced_term(nest.update) else None
+        )
         unroll = min(9, UNROLLED_UPDATES // (len(cells) * max(1, len(expr.walk(reduction.update)) // 4)))
         totals = evaluate([nest.init if passes == 1 else [nest.init[0].like(0)]] * len(cells))
         totals = Accumulation(code, step, unroll, blocking).run(reduction.sizes[nest.parallel :], totals)
@@ -234,7 +293,12 @@ class RegisterSchedule:
             so_far = Accumulator(0, nest.init[0].type)
             first, later = [[so_far + nest.init[0]]] * len(cells), [[so_far + load] for load in held]
             sums = totals
-            totals = code.choose(code.less(block.number, 1), [t.type for t in sums], lambda: evaluate(first, sums), lambda: evaluate(later, sums))
+            totals = code.choose(
+                code.less(block.number, 1),
+                [t.type for t in sums],
+                lambda: evaluate(first, sums),
+                lambda: evaluate(later, sums),
+            )
         if self._finishes_apart:
             hold()
         else:
@@ -248,4 +312,12 @@ class RegisterSchedule:
         column = (lanes.start // tiling.width + blocks_ahead * tiling.column_block) * tiling.width
         ahead = Point(block.outer, Lanes(self._column, column, tiling.width))
         steps = Steps(self._pass_sizes[nest.parallel :], block.reduction.sizes[nest.parallel :], positions)
-        prefetch_panel(code, self._core, self._in_pass(tiling.shared, next_pass), ahead, steps, tile - block.first_tile, tiling.row_block)
+        prefetch_panel(
+            code,
+            self._core,
+            self._in_pass(tiling.shared, next_pass),
+            ahead,
+            steps,
+            tile - block.first_tile,
+            tiling.row_block,
+        )

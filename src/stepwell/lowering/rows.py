@@ -42,7 +42,9 @@ class ElementwiseSchedule:
 
     @property
     def _units(self) -> Shape:
-        return self.lines.outer + ((poly.ceil_div(self.lines.segments[0][1].groups, self._groups),) if self._groups else ())
+        return self.lines.outer + (
+            (poly.ceil_div(self.lines.segments[0][1].groups, self._groups),) if self._groups else ()
+        )
 
     @property
     def _per_tile(self) -> Size:
@@ -115,7 +117,10 @@ def _within_scratch(nest: Nest, outer: int, local: dict[Tensor, Tensor]) -> Nest
         return part
 
     nest = nest.with_expressions(expr.rewrite(nest.values + nest.update + nest.init, rule))
-    stores = (Store(local[s.tensor], poly.substitute(s.offset, first_row), s.value) if s.tensor in local else s for s in nest.stores)
+    stores = (
+        Store(local[s.tensor], poly.substitute(s.offset, first_row), s.value) if s.tensor in local else s
+        for s in nest.stores
+    )
     return replace(nest, stores=tuple(stores))
 
 
@@ -135,7 +140,9 @@ def _reduce_row(code: Code, nest: Nest, core: Core) -> None:
     def main(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
         vectorizer = Vectorizer(code)
         for *outer, group in positions:
-            points = [Point(poly.bind_loops(outer), lanes, (total,)) for lanes, total in zip(sweep.group(group), totals)]
+            points = [
+                Point(poly.bind_loops(outer), lanes, (total,)) for lanes, total in zip(sweep.group(group), totals)
+            ]
             totals = [vectorizer.vector(update, point) for point in points]
         return totals
 
@@ -143,7 +150,10 @@ def _reduce_row(code: Code, nest: Nest, core: Core) -> None:
         vectorizer, (total,) = Vectorizer(code), totals
         for *outer, number in positions:
             lanes = sweep.masked(number)
-            new, mask = vectorizer.vector(update, Point(poly.bind_loops(outer), lanes, (total,))), vectorizer.mask(lanes)
+            new, mask = (
+                vectorizer.vector(update, Point(poly.bind_loops(outer), lanes, (total,))),
+                vectorizer.mask(lanes),
+            )
             total = new if mask is None else build.value("arith.select", [mask, new, total], total.type)
         return [total]
 

@@ -33,7 +33,11 @@ class StagedWindow:
     def copy(self, code: Code, core: Core, starts: Shape, counts: Shape) -> None:
         load, counters = self._load, poly.counters(len(self._order))
         index = tuple(start + counters[self._order.index(dim)] for dim, start in enumerate(self._corner(starts)))
-        store = Store(self.scratch, poly.linearize(counters, self.scratch.shape), Load(load.tensor, load.shape, index, load.padding, ()))
+        store = Store(
+            self.scratch,
+            poly.linearize(counters, self.scratch.shape),
+            Load(load.tensor, load.shape, index, load.padding, ()),
+        )
         nest = Nest(self._lengths(counts), len(counters), (store,))
         Lines.of(nest.coalesced(), core).emit(code)
 
@@ -53,11 +57,15 @@ class StagedPanels:
     @staticmethod
     def of(load: Load, sizes: Shape, sweep: Sweep, panels: int) -> "StagedPanels":
         loops = tuple(sorted(loop for loop in load.loops if loop.number > sweep.loop.number))
-        return StagedPanels(sweep, loops, Tensor(load.type, (panels, *(sizes[loop.number] for loop in loops), sweep.span)))
+        return StagedPanels(
+            sweep, loops, Tensor(load.type, (panels, *(sizes[loop.number] for loop in loops), sweep.span))
+        )
 
     def load(self, first_panel: Size) -> Load:
         panel, lane = poly.divide(self.sweep.loop.poly, self.sweep.span)
-        return expr.load(self.scratch, self.scratch.shape, [panel - first_panel, *(loop.poly for loop in self.loops), lane])
+        return expr.load(
+            self.scratch, self.scratch.shape, [panel - first_panel, *(loop.poly for loop in self.loops), lane]
+        )
 
     def copy(self, code: Code, source: Load, outer: dict[Atom, Size], first_panel: Size, last_panel: Size) -> None:
         sizes = dict(zip(self.loops, self.scratch.shape[1:]))
@@ -85,13 +93,25 @@ class StagedPanels:
                 points = [Point(fixed | dict.fromkeys(run, 0) | {run[-1]: position}, lanes) for position in positions]
                 vectorizer.transpose(source, points)
                 for position, point in zip(positions, points):
-                    target = Point(fixed | dict(zip(run, poly.delinearize(position, [sizes[loop] for loop in run]))), lanes)
-                    code.write(self.scratch, target.at(destination), vectorizer.vector(source, point), lanes.width, vectorizer.mask(lanes))
+                    target = Point(
+                        fixed | dict(zip(run, poly.delinearize(position, [sizes[loop] for loop in run]))), lanes
+                    )
+                    code.write(
+                        self.scratch,
+                        target.at(destination),
+                        vectorizer.vector(source, point),
+                        lanes.width,
+                        vectorizer.mask(lanes),
+                    )
 
         def by_columns(group: list[Lanes], index: Shape) -> None:
             blocks, rest = poly.divide(poly.product(sizes[loop] for loop in run), TRANSPOSED_ROWS)
-            code.repeat(0, blocks, lambda i: move(group, index, [i * TRANSPOSED_ROWS + row for row in range(TRANSPOSED_ROWS)]))
+            code.repeat(
+                0, blocks, lambda i: move(group, index, [i * TRANSPOSED_ROWS + row for row in range(TRANSPOSED_ROWS)])
+            )
             code.repeat(0, rest, lambda i: move(group, index, [blocks * TRANSPOSED_ROWS + i]))
 
         outer_sizes = tuple(sizes[loop] for loop in order)
-        self.sweep.emit(code, lambda group: code.each(outer_sizes, lambda index: by_columns(group, index)), first_panel, last_panel)
+        self.sweep.emit(
+            code, lambda group: code.each(outer_sizes, lambda index: by_columns(group, index)), first_panel, last_panel
+        )

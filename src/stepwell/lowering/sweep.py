@@ -27,7 +27,9 @@ class Sweep:
         return poly.ceil_div(self.count, self.span)
 
     def group(self, number: Size) -> list[Lanes]:
-        return [Lanes(self.loop, self.start + number * self.span + v * self.width, self.width) for v in range(self.vectors)]
+        return [
+            Lanes(self.loop, self.start + number * self.span + v * self.width, self.width) for v in range(self.vectors)
+        ]
 
     @property
     def tail_vectors(self) -> Size:

@@ -11,6 +11,7 @@ from stepwell.lowering.accumulate import is_float_sum
 from stepwell.lowering.description import Core
 
 MOST_ROWS = 8  # each row of a register tile takes an address register
+MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
 ENOUGH_TILES = 24  # so that the threads of a few cores end together
 
 
@@ -48,7 +49,7 @@ class Tiling:
     """The innermost parallel loop gives the columns, the loops in `rows` the rows, and the others are outermost.
 
     Register tiles are laid along each `period` of rows, the first `tall` of them `height` rows high, and the others
-    one less. A thread takes a block of `row_block` by `column_block` register tiles at a time.
+    one less. If all are tall, the last overlaps the one before. A thread takes a block of `row_block` by `column_block` register tiles at a time.
     """
 
     outer: tuple[int, ...]
@@ -72,11 +73,15 @@ class Tiling:
 
     @property
     def tall(self) -> Size:
-        return self.period - self.per_period * (self.height - 1) if isinstance(self.period, int) else self.per_period
+        if not isinstance(self.period, int) or -self.period % self.height <= self.period * MOST_REPEATED:
+            return self.per_period
+        return self.period - self.per_period * (self.height - 1)
 
     @property
     def row_tiles(self) -> Size:
-        return self.per_period * (1 if self.period == poly.product(self.row_sizes) else poly.product(self.row_sizes[:-1]))
+        return self.per_period * (
+            1 if self.period == poly.product(self.row_sizes) else poly.product(self.row_sizes[:-1])
+        )
 
     @property
     def width(self) -> int:
@@ -94,7 +99,9 @@ def choose_tiling(nest: Nest, core: Core) -> Tiling:
     is_window = not operands or all(column in load.loops for load in operands)
 
     if window:
-        rows = [n for n in range(last) if poly.loop(n) in sliding[window] and not (panel and poly.loop(n) in panel.loops)]
+        rows = [
+            n for n in range(last) if poly.loop(n) in sliding[window] and not (panel and poly.loop(n) in panel.loops)
+        ]
     elif panel:
         rows = [n for n in range(last) if poly.loop(n) not in panel.loops]
     else:
@@ -112,7 +119,9 @@ def choose_tiling(nest: Nest, core: Core) -> Tiling:
         height, vectors = 1, vectors if packed else 1  # its body needs the registers
     if isinstance(period, int) and period:
         height = math.ceil(period / math.ceil(period / height))
-    tiling = Tiling(tuple(n for n in range(last) if n not in rows), tuple(rows), row_sizes, period, height, lanes, vectors)
+    tiling = Tiling(
+        tuple(n for n in range(last) if n not in rows), tuple(rows), row_sizes, period, height, lanes, vectors
+    )
 
     if window and (window.padding or window.stride(column) not in (0, 1)) and _is_box(window, nest):
         tiling = replace(tiling, window=window)
@@ -127,7 +136,12 @@ def _with_passes(tiling: Tiling, nest: Nest, core: Core) -> Tiling:
     """Cut a deep contraction, so that a tile's rows stay in L1 while several panels pass them."""
     depth = poly.product(nest.sizes[nest.parallel :])
     most = core.l1_bytes * 3 // 4 // (tiling.height * expr.byte_width(nest.update[0].type))
-    if not is_float_sum(nest.update) or not isinstance(depth, int) or depth <= most or poly.estimate(tiling.row_tiles) <= 2:
+    if (
+        not is_float_sum(nest.update)
+        or not isinstance(depth, int)
+        or depth <= most
+        or poly.estimate(tiling.row_tiles) <= 2
+    ):
         return tiling
     deep = max(range(nest.parallel, len(nest.sizes)), key=lambda number: poly.estimate(nest.sizes[number]))
     fewest, size = math.ceil(depth / most), poly.estimate(nest.sizes[deep])
@@ -145,7 +159,9 @@ def _is_worth_packing(load: Load, nest: Nest, tiling: Tiling, core: Core) -> boo
     if load.padding or load.stride(poly.loop(nest.parallel - 1)) != 1:
         return poly.estimate(tiling.row_tiles) > 1 or load.stride(poly.loop(len(nest.sizes) - 1)) == 1
     # Rows that are far apart fall into few cache sets, and defeat the prefetchers.
-    reach = sum(idioms.spacing(load, poly.loop(n)) * poly.estimate(nest.sizes[n]) for n in range(nest.parallel, len(nest.sizes)))
+    reach = sum(
+        idioms.spacing(load, poly.loop(n)) * poly.estimate(nest.sizes[n]) for n in range(nest.parallel, len(nest.sizes))
+    )
     return poly.estimate(tiling.row_tiles) > 2 and reach * expr.byte_width(load.type) > core.l1_bytes
 
 
@@ -159,11 +175,19 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     column = poly.loop(nest.parallel - 1)
 
     # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
-    column_block = _even(panels, core.l2_bytes * 3 // 8 // (depth // tiling.passes * tiling.width * size) if panel else panels)
+    column_block = _even(
+        panels, core.l2_bytes * 3 // 8 // (depth // tiling.passes * tiling.width * size) if panel else panels
+    )
     row_bytes = depth * size
     if window:
-        taps = [n for n in range(nest.parallel, len(nest.sizes)) if any(poly.loop(n) in poly.variables(i) and len(poly.loops_in(i)) > 1 for i in window.index)]
-        steps = poly.product(max(poly.estimate(poly.coefficient(i, poly.loop(n)) or 1) for i in window.index) for n in tiling.rows)
+        taps = [
+            n
+            for n in range(nest.parallel, len(nest.sizes))
+            if any(poly.loop(n) in poly.variables(i) and len(poly.loops_in(i)) > 1 for i in window.index)
+        ]
+        steps = poly.product(
+            max(poly.estimate(poly.coefficient(i, poly.loop(n)) or 1) for i in window.index) for n in tiling.rows
+        )
         row_bytes = row_bytes * poly.estimate(steps) // max(1, poly.estimate(poly.product(nest.sizes[n] for n in taps)))
         row_bytes *= column_block * tiling.width if column in window.loops else 1
     # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
@@ -173,14 +197,20 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
         most = min(most, core.l2_bytes // 4 // (tiling.height * column_block * tiling.width * size))
     row_block = _even(row_tiles, most)
 
-    lines = poly.estimate(tiling.per_period) if tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period else 1
+    lines = (
+        poly.estimate(tiling.per_period)
+        if tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
+        else 1
+    )
     tile_work = tiling.height * tiling.width * (depth + len(nest.parts))
     while outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block) < ENOUGH_TILES:
         if row_block * column_block * tile_work < 4 * core.least_tile_work:
             break
         # Threads then share the smaller operand, and each reads its own part of the larger.
-        by_columns = tiling.panel or (panel and row_block * tiling.height * row_bytes < panels * tiling.width * depth * size)
-        if column_block > 1 and (by_columns and column not in (window.loops if window else ()) or row_block <= lines):
+        by_columns = tiling.panel or (
+            panel and row_block * tiling.height * row_bytes < panels * tiling.width * depth * size
+        )
+        if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
             column_block = _even(panels, math.ceil(column_block / 2))
         elif row_block > lines and not (tiling.panel and row_block <= 16):
             row_block = _even(row_tiles, math.ceil(row_block / 2))

@@ -12,8 +12,21 @@ from stepwell.ir.expr import Accumulator, Apply, Expr, Number, apply, compare, s
 from stepwell.lowering.description import Core
 
 _EXP = (1, 1, 0.49999994, 0.166665196, 0.0416683964, 0.00836879667, 0.00138144335)
-_LOG = (-0.499999881, 0.333333254, -0.250015825, 0.200019792, -0.166090727, 0.141817391, -0.132429689, 0.129049122, -0.0762238875)
-_TANH = (1, 0.133810252, 0.00349558704, 2.06090644e-05, 1.33546383e-08), (1, 0.467143416, 0.0258769784, 0.000328563299, 7.77654861e-07)
+_LOG = (
+    -0.499999881,
+    0.333333254,
+    -0.250015825,
+    0.200019792,
+    -0.166090727,
+    0.141817391,
+    -0.132429689,
+    0.129049122,
+    -0.0762238875,
+)
+_TANH = (
+    (1, 0.133810252, 0.00349558704, 2.06090644e-05, 1.33546383e-08),
+    (1, 0.467143416, 0.0258769784, 0.000328563299, 7.77654861e-07),
+)
 _ERF = (
     (1.12837911, 0.190404132, 0.052748438, 0.0037655253, 0.00028488203, 2.05012134e-06),
     (1, 0.502074003, 0.114108168, 0.0149690295, 0.00116251607, 3.80920392e-05),
@@ -84,15 +97,26 @@ def _saturating(limit: float, top: Sequence[float], bottom: Sequence[float]) -> 
     return function
 
 
-_FUNCTIONS = {"math.exp": exp, "math.log": log, "math.tanh": _saturating(9, *_TANH), "math.erf": _saturating(3.92, *_ERF)}
+_FUNCTIONS = {
+    "math.exp": exp,
+    "math.log": log,
+    "math.tanh": _saturating(9, *_TANH),
+    "math.erf": _saturating(3.92, *_ERF),
+}
 
 
 def expand(roots: Sequence[Expr], core: Core) -> tuple[Expr, ...]:
     def approximate(part: Expr) -> Expr:
-        return _FUNCTIONS[part.name](*part.args) if isinstance(part, Apply) and part.name in _FUNCTIONS and part.type == "f32" else part
+        return (
+            _FUNCTIONS[part.name](*part.args)
+            if isinstance(part, Apply) and part.name in _FUNCTIONS and part.type == "f32"
+            else part
+        )
 
     def unfuse(part: Expr) -> Expr:
-        return part.args[0] * part.args[1] + part.args[2] if isinstance(part, Apply) and part.name == "math.fma" else part
+        return (
+            part.args[0] * part.args[1] + part.args[2] if isinstance(part, Apply) and part.name == "math.fma" else part
+        )
 
     roots = expr.rewrite(roots, approximate)
     return roots if core.has_fma else expr.rewrite(roots, unfuse)

@@ -43,11 +43,15 @@ class Point:
     accumulators: tuple[Value, ...] = ()
 
     def at(self, index: Size, position: Size | None = None) -> Size:
-        return poly.substitute(index, self.counters | {self.lanes.loop: self.lanes.start if position is None else position})
+        return poly.substitute(
+            index, self.counters | {self.lanes.loop: self.lanes.start if position is None else position}
+        )
 
 
 def shuffle(a: Value, b: Value, lanes: Sequence[int], element: str) -> Value:
-    return build.value("vector.shuffle", [a, b], f"vector<{len(lanes)}x{element}>", mask=ir.DenseI64ArrayAttr.get(list(lanes)))
+    return build.value(
+        "vector.shuffle", [a, b], f"vector<{len(lanes)}x{element}>", mask=ir.DenseI64ArrayAttr.get(list(lanes))
+    )
 
 
 def extract(vector: Value, lane: int, element: str) -> Value:
@@ -78,7 +82,9 @@ class Vectorizer:
         if live is None:
             return None
         type = vector_type(lanes.width, "i1")
-        return self._once(("mask", live, lanes.width), lambda: build.value("vector.create_mask", [self._code.index(live)], type))
+        return self._once(
+            ("mask", live, lanes.width), lambda: build.value("vector.create_mask", [self._code.index(live)], type)
+        )
 
     def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
         for point in points:
@@ -125,7 +131,9 @@ class Vectorizer:
             positions = [self._code.index(point.at(index, lanes.position(lane))) for lane in range(lanes.width)]
             return build.value("vector.from_elements", positions, type)
         first, stride = (self.spread(self._code.index(point.at(size)), lanes.width, "index") for size in (index, step))
-        return build.value("arith.addi", [first, build.value("arith.muli", [build.value("vector.step", [], type), stride], type)], type)
+        return build.value(
+            "arith.addi", [first, build.value("arith.muli", [build.value("vector.step", [], type), stride], type)], type
+        )
 
     def _load(self, load: Load, point: Point) -> Value:
         lanes, code = point.lanes, self._code
@@ -143,10 +151,16 @@ class Vectorizer:
         if lanes.live is not None:
             # A dead lane's index came from a masked load, and need not be in range.
             mask, type = self.mask(lanes), vector_type(lanes.width, "index")
-            first = [self.spread(extract(v, 0, "index"), lanes.width, "index") if is_vector(v) else None for v in computed]
-            computed = [v if f is None else build.value("arith.select", [mask, v, f], type) for v, f in zip(computed, first)]
+            first = [
+                self.spread(extract(v, 0, "index"), lanes.width, "index") if is_vector(v) else None for v in computed
+            ]
+            computed = [
+                v if f is None else build.value("arith.select", [mask, v, f], type) for v, f in zip(computed, first)
+            ]
         positions = [lanes.position(lane) for lane in range(lanes.width)]
-        elements = [self._guarded(load, point, position, offset(lane, position), 1) for lane, position in enumerate(positions)]
+        elements = [
+            self._guarded(load, point, position, offset(lane, position), 1) for lane, position in enumerate(positions)
+        ]
         return build.value("vector.from_elements", elements, vector_type(lanes.width, load.type))
 
     def _is_contiguous(self, load: Load, point: Point) -> bool:
@@ -163,7 +177,9 @@ class Vectorizer:
     def _guarded(self, load: Load, point: Point, position: Size, offset: Size, width: int) -> Value:
         code, mask = self._code, self.mask(point.lanes) if width > 1 else None
         bounds = [(point.at(load.index[dim], position), load.shape[dim]) for dim in load.padded_dims]
-        bounds = [(index, size) for index, size in bounds if not (poly.at_most(0, index) and poly.at_most(index + 1, size))]
+        bounds = [
+            (index, size) for index, size in bounds if not (poly.at_most(0, index) and poly.at_most(index + 1, size))
+        ]
         if not load.padding or not bounds:
             # By address, so that overlapping windows share their loads.
             return self._once((load.tensor, offset, width, mask), lambda: code.read(load.tensor, offset, width, mask))
@@ -171,7 +187,9 @@ class Vectorizer:
         if any(poly.at_most(index, -1) or poly.at_most(size, index) for index, size in bounds):
             return fill
         inside = all_of([code.in_bounds(index, size) for index, size in bounds])
-        return code.choose(inside, [fill.type], lambda: [code.read(load.tensor, offset, width, mask)], lambda: [fill])[0]
+        return code.choose(inside, [fill.type], lambda: [code.read(load.tensor, offset, width, mask)], lambda: [fill])[
+            0
+        ]
 
     def transpose(self, load: Load, points: Sequence[Point]) -> None:
         """Load ahead, for points that are neighbours in memory, a block that is not contiguous along the lanes."""
@@ -182,11 +200,16 @@ class Vectorizer:
             return
         rows = []
         for lane in range(4):
-            pieces = [self._code.read(load.tensor, points[0].at(load.offset, lanes.start + first + lane), 4) for first in range(0, lanes.width, 4)]
+            pieces = [
+                self._code.read(load.tensor, points[0].at(load.offset, lanes.start + first + lane), 4)
+                for first in range(0, lanes.width, 4)
+            ]
             rows.append(_concatenate(pieces, element))
 
         def mix(a: Value, b: Value, pattern: Sequence[int]) -> Value:
-            picks = [first + pick % 4 + lanes.width * (pick // 4) for first in range(0, lanes.width, 4) for pick in pattern]
+            picks = [
+                first + pick % 4 + lanes.width * (pick // 4) for first in range(0, lanes.width, 4) for pick in pattern
+            ]
             return shuffle(a, b, picks, element)
 
         halves = [[mix(a, b, pattern) for a, b in (rows[:2], rows[2:])] for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]

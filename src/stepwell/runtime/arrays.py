@@ -78,7 +78,9 @@ class TorchKind(NumPyKind):
 
     def dense(self, array: Any, name: str) -> Any:
         if not array.is_cpu or array.layout is not sys.modules["torch"].strided or array.is_nested:
-            raise InputError(f"input {name!r} must be a dense tensor on the CPU, not a {array.layout} one on {array.device}")
+            raise InputError(
+                f"input {name!r} must be a dense tensor on the CPU, not a {array.layout} one on {array.device}"
+            )
         array = array.resolve_neg().contiguous()
         if array.numel() and not array.data_ptr():
             raise InputError(f"input {name!r} is a {type(array).__name__} with no memory of its own")

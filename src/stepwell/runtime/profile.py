@@ -43,7 +43,9 @@ class Profile:
         grouped: dict[str, list[tuple[Launch, float]]] = {}
         for launch, nanoseconds in zip(launches, np.median(samples, axis=0)):
             grouped.setdefault(launch.kernel, []).append((launch, max(float(nanoseconds), 1) * 1e-9))
-        kernels = [KernelTime(times[0][0], len(times), sum(seconds for _, seconds in times)) for times in grouped.values()]
+        kernels = [
+            KernelTime(times[0][0], len(times), sum(seconds for _, seconds in times)) for times in grouped.values()
+        ]
         return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)))
 
     @property

@@ -32,7 +32,14 @@ class Memory:
 class Program:
     """Call it by position, or by the names in `signature`. Calls from several threads run side by side."""
 
-    def __init__(self, artifact: Artifact, signature: Signature, weights: Sequence[Bytes], state: Sequence[Bytes], threads: int | None) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        signature: Signature,
+        weights: Sequence[Bytes],
+        state: Sequence[Bytes],
+        threads: int | None,
+    ) -> None:
         self.signature = signature
         self.threads = threads or available_cores()
         self._artifact = artifact
@@ -60,7 +67,9 @@ class Program:
     def memory(self, /, *args: Any, **kwargs: Any) -> Memory:
         """What the program holds for a call with these inputs."""
         sizes = self._check(self.signature.flatten(args, kwargs))[1]
-        return Memory(self._weights.nbytes + sum(map(len, self._state)), sizes.arena_bytes, sizes.scratch_bytes * self.threads)
+        return Memory(
+            self._weights.nbytes + sum(map(len, self._state)), sizes.arena_bytes, sizes.scratch_bytes * self.threads
+        )
 
     def _check(self, values: list[Any]) -> tuple[list[arrays.NumPyKind], Sizes]:
         if self._cannot_run:
@@ -69,7 +78,9 @@ class Program:
         for spec, value in zip(self.signature.inputs, values):
             kind = arrays.kind_of(value)
             if kind is None:
-                raise InputError(f"input {spec.name!r} must be a NumPy, PyTorch or JAX array of {spec}, not a {type(value).__name__}")
+                raise InputError(
+                    f"input {spec.name!r} must be a NumPy, PyTorch or JAX array of {spec}, not a {type(value).__name__}"
+                )
             if kind.dtype(value) != spec.dtype:
                 raise InputError(f"input {spec.name!r} must have dtype {spec.dtype}, not {kind.dtype(value)}")
             kinds.append(kind)
@@ -80,7 +91,9 @@ class Program:
         sizes = self._executable.sizes(self.signature.solve(shapes))
         for spec, shape, expected in zip(self.signature.inputs, shapes, sizes.inputs):
             if shape != expected:
-                raise InputError(f"input {spec.name!r} must have shape {spec.shape}, which is {expected} in this call, not {shape}")
+                raise InputError(
+                    f"input {spec.name!r} must have shape {spec.shape}, which is {expected} in this call, not {shape}"
+                )
         if any(size < 0 for shape in sizes.outputs for size in shape):
             raise InputError(f"inputs of shapes {', '.join(map(str, shapes))} are too small for this model")
         if len(self._known_sizes) >= REMEMBERED_SHAPES:
@@ -108,7 +121,9 @@ class Program:
             else (arrays.NUMPY, np.empty_like(everything[number][1]))
             for number in signature.updated
         ]
-        addresses = [its.address(array) for its, array in (*everything, *((kind, output) for output in outputs), *updates)]
+        addresses = [
+            its.address(array) for its, array in (*everything, *((kind, output) for output in outputs), *updates)
+        ]
         self._executable.run(sizes, addresses, self._weights, self.threads, times)
         for number, (its, value) in zip(signature.updated, updates):
             if number < len(kinds):

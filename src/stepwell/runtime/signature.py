@@ -90,7 +90,9 @@ class Signature:
             if name in given:
                 _collect(parameter, given[name], name, found)
             elif _holds_tensors(parameter):
-                raise InputError(f"input {name!r} is missing: expected {len(self)} inputs ({', '.join(self)}), but got {len(given)}")
+                raise InputError(
+                    f"input {name!r} is missing: expected {len(self)} inputs ({', '.join(self)}), but got {len(given)}"
+                )
         return found
 
     def solve(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
@@ -114,7 +116,11 @@ class Signature:
 
 
 def _holds_tensors(parameter: Parameter) -> bool:
-    return any(map(_holds_tensors, parameter.children.values())) if isinstance(parameter, Nested) else isinstance(parameter, int)
+    return (
+        any(map(_holds_tensors, parameter.children.values()))
+        if isinstance(parameter, Nested)
+        else isinstance(parameter, int)
+    )
 
 
 def _collect(parameter: Parameter, value: Any, name: str, found: list[Any]) -> None:
@@ -122,13 +128,17 @@ def _collect(parameter: Parameter, value: Any, name: str, found: list[Any]) -> N
         found[parameter] = value
     elif isinstance(parameter, Constant):
         if not parameter.matches(value):
-            raise InputError(f"input {name!r} was compiled in as {parameter.value!r}, and cannot be {value!r}: compile again for that value")
+            raise InputError(
+                f"input {name!r} was compiled in as {parameter.value!r}, and cannot be {value!r}: compile again for that value"
+            )
     else:
         keys = list(parameter.children)
         if parameter.by_attribute:
             fits = all(hasattr(value, key) for key in keys)
         else:
-            fits = isinstance(value, Mapping | list | tuple) and set(keys) == set(value if isinstance(value, Mapping) else range(len(value)))
+            fits = isinstance(value, Mapping | list | tuple) and set(keys) == set(
+                value if isinstance(value, Mapping) else range(len(value))
+            )
         if not fits:
             raise InputError(f"input {name!r} must hold exactly the items {keys}, as the example did")
         for key, child in parameter.children.items():

@@ -60,7 +60,9 @@ def run(job: Job, announce: Callable[[str], None]) -> Outcome:
         return _generate(job, module, target, outcome, announce)
 
 
-def _generate(job: Job, module: ir.Module, target: Target, outcome: Outcome, announce: Callable[[str], None]) -> Outcome:
+def _generate(
+    job: Job, module: ir.Module, target: Target, outcome: Outcome, announce: Callable[[str], None]
+) -> Outcome:
     for name in target.listings:
         if job.dump_dir or name == job.goal:
             announce(name)
@@ -77,7 +79,10 @@ def _split(module: ir.Module) -> list[bytes]:
     host = hosts(module)
     others = [func for func in functions(module) if func not in host]
     parts = []
-    for group in [host, *(others[start : start + KERNELS_IN_A_PART] for start in range(0, len(others), KERNELS_IN_A_PART))]:
+    for group in [
+        host,
+        *(others[start : start + KERNELS_IN_A_PART] for start in range(0, len(others), KERNELS_IN_A_PART)),
+    ]:
         part = ir.Module.create()
         for name in module.operation.attributes:
             part.operation.attributes[name] = module.operation.attributes[name]

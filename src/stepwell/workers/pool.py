@@ -30,7 +30,8 @@ class _Worker:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "stepwell.workers.serve", str(theirs.fileno()), str(IDLE_SECONDS)],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path for path in sys.path if path), "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ
+                | {"PYTHONPATH": os.pathsep.join(path for path in sys.path if path), "OPENBLAS_NUM_THREADS": "1"},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -40,6 +41,9 @@ class _Worker:
         self.connection = Connection(ours.detach())
         self.stage = "start"
         self.heard = time.monotonic()
+
+    def deadline(self, limit: float) -> float:
+        return self.heard + (max(limit, STAGE_SECONDS) if self.stage == "start" else limit)
 
     def is_usable(self) -> bool:
         return self._process.poll() is None and time.monotonic() - self.heard < IDLE_SECONDS / 2
@@ -81,9 +85,9 @@ def _take() -> _Worker:
         worker.stop()
 
 
-def warm_up() -> None:
-    """Start the workers now, so that they load while the caller traces."""
-    _idle.extend([_take() for _ in range(_width())])
+def warm_up(count: int = 1) -> None:
+    """Start workers before they are needed, so that they load while something else goes on."""
+    _idle.extend([_take() for _ in range(min(count, _width()))][::-1])
 
 
 def _stage_limit() -> float:
@@ -101,7 +105,9 @@ def run_jobs(jobs: Sequence[Job]) -> list[Outcome]:
 
     def failure(worker: _Worker, what: str, detail: str = "") -> CompileError:
         job, ending = jobs[busy.pop(worker)], worker.stop()
-        return CompileError(f"the compiler {what} at stage `{worker.stage}`: {detail or ending}\n{save_reproducer(job)}")
+        return CompileError(
+            f"the compiler {what} at stage `{worker.stage}`: {detail or ending}\n{save_reproducer(job)}"
+        )
 
     try:
         while waiting or busy:
@@ -110,10 +116,12 @@ def run_jobs(jobs: Sequence[Job]) -> list[Outcome]:
                 busy[worker], worker.stage, worker.heard = number, "start", time.monotonic()
                 message = (job, limit)
             else:
-                worker, message = min(busy, key=lambda other: other.heard), None
-                ready = wait([other.connection for other in busy], max(0, worker.heard + limit - time.monotonic()))
+                worker, message = min(busy, key=lambda other: other.deadline(limit)), None
+                ready = wait([other.connection for other in busy], max(0, worker.deadline(limit) - time.monotonic()))
                 if not ready:
-                    raise failure(worker, "hung", f"no progress in {limit:g} s. STEPWELL_STAGE_TIMEOUT sets that limit.")
+                    raise failure(
+                        worker, "hung", f"no progress in {limit:g} s. STEPWELL_STAGE_TIMEOUT sets that limit."
+                    )
                 worker = next(other for other in busy if other.connection is ready[0])
             try:
                 if message:

@@ -28,7 +28,9 @@ def serve(connection: Connection, idle_seconds: float) -> None:
         except (InputError, UnsupportedError) as error:
             connection.send(("refused", error))
         except Exception as error:
-            connection.send(("failed", str(error) if isinstance(error, StepwellError) else traceback.format_exc(limit=-3)))
+            connection.send(
+                ("failed", str(error) if isinstance(error, StepwellError) else traceback.format_exc(limit=-3))
+            )
         faulthandler.cancel_dump_traceback_later()
 
 

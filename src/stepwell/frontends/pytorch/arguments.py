@@ -30,7 +30,9 @@ def bind_examples(forward: Any, given: Any) -> Examples:
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise InputError(f"example_inputs do not fit the model's parameters ({', '.join(signature.parameters)}): {error}") from None
+        raise InputError(
+            f"example_inputs do not fit the model's parameters ({', '.join(signature.parameters)}): {error}"
+        ) from None
     kwargs = {name: kwargs[name] for name in (*signature.parameters, *kwargs) if name in kwargs}
 
     def as_tensor(value: Any) -> Any:
@@ -46,7 +48,9 @@ def bind_examples(forward: Any, given: Any) -> Examples:
 def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
     names = []
     for name, parameter in signature.parameters.items():
-        names += [f"{name}_{number}" for number in range(count)] if parameter.kind is parameter.VAR_POSITIONAL else [name]
+        names += (
+            [f"{name}_{number}" for number in range(count)] if parameter.kind is parameter.VAR_POSITIONAL else [name]
+        )
     return names[:count]
 
 

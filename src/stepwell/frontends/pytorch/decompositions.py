@@ -45,7 +45,11 @@ def decomposition_table(extra: Mapping[Any, Callable[..., Any]] | None) -> Table
     for key, function in (extra or {}).items():
         key = getattr(key, "_opoverload", key)  # what `torch.library.custom_op` returns
         if not isinstance(key, torch._ops.OpOverload | torch._ops.OpOverloadPacket) or not callable(function):
-            raise InputError(f"option 'decompositions' maps PyTorch operators to functions, not {key!r} to {function!r}")
-        overloads = [key] if isinstance(key, torch._ops.OpOverload) else [getattr(key, name) for name in key.overloads()]
+            raise InputError(
+                f"option 'decompositions' maps PyTorch operators to functions, not {key!r} to {function!r}"
+            )
+        overloads = (
+            [key] if isinstance(key, torch._ops.OpOverload) else [getattr(key, name) for name in key.overloads()]
+        )
         table.update(dict.fromkeys(overloads, function))
     return table

@@ -32,13 +32,21 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     outputs = [result for result in returned if isinstance(nodes.value_of(result), torch.Tensor)]
 
     by_name = {spec.target or spec.arg.name: node for node, spec in placeholders.items()}
-    updates = {by_name[spec.target]: result for result, spec in results if spec.target and spec.kind != OutputKind.USER_OUTPUT}
+    updates = {
+        by_name[spec.target]: result for result, spec in results if spec.target and spec.kind != OutputKind.USER_OUTPUT
+    }
     values = {**program.state_dict, **program.constants}
-    stored = {node: values[spec.target] for node, spec in placeholders.items() if spec.target and (node.users or node in updates)}
+    stored = {
+        node: values[spec.target]
+        for node, spec in placeholders.items()
+        if spec.target and (node.users or node in updates)
+    }
     state = [node for node in stored if node in updates]
     weights, tied = _untie({node: value for node, value in stored.items() if node not in updates})
 
-    args, kwargs = pytree.tree_unflatten([_example(node, placeholders[node]) for node in given], program.call_spec.in_spec)
+    args, kwargs = pytree.tree_unflatten(
+        [_example(node, placeholders[node]) for node in given], program.call_spec.in_spec
+    )
     names = names or _argument_names(program, len(args), list(kwargs))
     parameters, tensor_names = describe_parameters(names, [*args, *kwargs.values()])
     symbols = _symbols(program, inputs, options.dynamic_shapes)
@@ -56,32 +64,55 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         _Assembler(returned, list(symbols), program.call_spec.out_spec),
     )
     ranges = {key: (symbol.low, symbol.high) for key, symbol in symbols.items()}
-    bytecode = import_graph(ranges, *([Port(node) for node in part] for part in (inputs + state, weights)), body, [Port(node) for node in (*outputs, *updates.values())], tied)
-    return Model(bytecode, signature, [nodes.as_bytes(stored[node]) for node in weights], [nodes.as_bytes(stored[node]) for node in state])
+    bytecode = import_graph(
+        ranges,
+        *([Port(node) for node in part] for part in (inputs + state, weights)),
+        body,
+        [Port(node) for node in (*outputs, *updates.values())],
+        tied,
+    )
+    return Model(
+        bytecode,
+        signature,
+        [nodes.as_bytes(stored[node]) for node in weights],
+        [nodes.as_bytes(stored[node]) for node in state],
+    )
 
 
 def _example(node: Node, spec: Any) -> Any:
     value = nodes.value_of(node)
     if isinstance(value, nodes.SYMBOLIC):
-        raise UnsupportedError(f"input {node.name!r} is a dynamic number; pass it as a tensor, or take it from a tensor's shape")
+        raise UnsupportedError(
+            f"input {node.name!r} is a dynamic number; pass it as a tensor, or take it from a tensor's shape"
+        )
     return value if isinstance(value, torch.Tensor) else spec.arg.value
 
 
 def _argument_names(program: ExportedProgram, positional: int, keywords: list[str]) -> list[str]:
     recorded = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
-    return [*(recorded[:positional] if len(recorded) >= positional else (f"args_{n}" for n in range(positional))), *keywords]
+    return [
+        *(recorded[:positional] if len(recorded) >= positional else (f"args_{n}" for n in range(positional))),
+        *keywords,
+    ]
 
 
 def _untie(stored: dict[Node, torch.Tensor]) -> tuple[list[Node], dict[Node, Node]]:
     """Export lists a tied weight under each of its names. Return the distinct ones, and what each other one is."""
     first: dict[Any, Node] = {}
-    owners = {node: first.setdefault((t.data_ptr(), t.dtype, t.shape, t.stride()), node) for node, t in stored.items() if not support.tensor_obstacle(t)}
+    owners = {
+        node: first.setdefault((t.data_ptr(), t.dtype, t.shape, t.stride()), node)
+        for node, t in stored.items()
+        if not support.tensor_obstacle(t)
+    }
     return list(first.values()), {node: owner for node, owner in owners.items() if owner is not node}
 
 
 def _spec(name: str, node: Node) -> TensorSpec:
     tensor = nodes.value_of(node)
-    shape = tuple(size if isinstance(size, int) else int(e) if (e := size.node.expr).is_Integer else str(e) for size in tensor.shape)
+    shape = tuple(
+        size if isinstance(size, int) else int(e) if (e := size.node.expr).is_Integer else str(e)
+        for size in tensor.shape
+    )
     return TensorSpec(name, str(tensor.dtype).removeprefix("torch."), shape)
 
 
@@ -98,14 +129,20 @@ def _symbols(program: ExportedProgram, inputs: list[Node], dynamic_shapes: Any) 
                 low, high = symbolic.bounds(program.range_constraints.get(key) or size.node.shape_env.bound_sympy(key))
                 # Tracing records a size as at least 2 unless told otherwise. What relies on that is checked on entry.
                 low = 0 if low == 2 and 2 not in stated and offset >= 0 else max(low, 0)
-                found[key] = Symbol(str(key), low, high if high < 2**62 else math.inf, number, dim, int(scale), int(offset))
+                found[key] = Symbol(
+                    str(key), low, high if high < 2**62 else math.inf, number, dim, int(scale), int(offset)
+                )
     return found
 
 
 def _body(program: ExportedProgram, symbols: dict[Any, Symbol]) -> list[Node]:
     body, obstacles = [], {}
     for node in program.graph.nodes:
-        if node.op != "call_function" or nodes.is_size_arithmetic(node) or nodes.operator_name(node.target) in support.IGNORED:
+        if (
+            node.op != "call_function"
+            or nodes.is_size_arithmetic(node)
+            or nodes.operator_name(node.target) in support.IGNORED
+        ):
             continue
         body.append(node)
         if node.target is not operator.getitem and (obstacle := support.obstacle(node, symbols)):
@@ -120,13 +157,24 @@ class _Assembler:
 
     def __init__(self, returned: Sequence[Any], symbols: list[Any], structure: Any) -> None:
         values = [nodes.value_of(result) for result in returned]
-        self._leaves = [torch.Tensor if isinstance(v, torch.Tensor) else (v.node.pytype, v.node.expr) if isinstance(v, nodes.SYMBOLIC) else v for v in values]
+        self._leaves = [
+            torch.Tensor
+            if isinstance(v, torch.Tensor)
+            else (v.node.pytype, v.node.expr)
+            if isinstance(v, nodes.SYMBOLIC)
+            else v
+            for v in values
+        ]
         self._symbols, self._structure = symbols, structure
 
     def __call__(self, outputs: list[Any], sizes: Sequence[int]) -> Any:
         rest = iter(outputs)
         leaves = [
-            next(rest) if leaf is torch.Tensor else leaf[0](leaf[1].subs(zip(self._symbols, sizes))) if isinstance(leaf, tuple) else leaf
+            next(rest)
+            if leaf is torch.Tensor
+            else leaf[0](leaf[1].subs(zip(self._symbols, sizes)))
+            if isinstance(leaf, tuple)
+            else leaf
             for leaf in self._leaves
         ]
         return pytree.tree_unflatten(leaves, self._structure)

@@ -52,7 +52,9 @@ class FrozenWeights:
         stamp = [(weight.data_ptr(), -1 if weight.is_inference() else weight._version) for weight in weights]
         known = self._instances.get(weights[0])
         if known is None or known.is_stale or known.stamp != stamp:
-            known = self._instances[weights[0]] = _Prepared(self._prepare(weights), stamp, [weight.detach() for weight in weights])
+            known = self._instances[weights[0]] = _Prepared(
+                self._prepare(weights), stamp, [weight.detach() for weight in weights]
+            )
             _watch_optimizers()
             for weight in weights:
                 if weight not in _dependents and weight.requires_grad and weight.is_leaf:

@@ -98,7 +98,9 @@ def _port_type(port: Port) -> Any:
 class _Importer:
     def __init__(self, symbols: dict[Any, Value]) -> None:
         self.values: dict[Node, Any] = {}
-        self._scalars: dict[tuple[type, Any], Value] = {(sympy.Symbol, symbol): value for symbol, value in symbols.items()}
+        self._scalars: dict[tuple[type, Any], Value] = {
+            (sympy.Symbol, symbol): value for symbol, value in symbols.items()
+        }
 
     def add(self, node: Node) -> None:
         if node.target is operator.getitem:
@@ -127,7 +129,9 @@ class _Importer:
     def permute(self, value: Value, order: Sequence[int] | None, result: Port) -> Value:
         if not order or list(order) == sorted(order):
             return value
-        (permuted,) = self._call("aten.permute", [value, self._argument(list(order), "List[int]")], [_port_type(result)])
+        (permuted,) = self._call(
+            "aten.permute", [value, self._argument(list(order), "List[int]")], [_port_type(result)]
+        )
         self.bind_shape(permuted, result.shape)
         return permuted
 
@@ -149,8 +153,16 @@ class _Importer:
         if isinstance(value, int) and "List" in kind:
             value = [value]
         if isinstance(value, list | tuple):
-            element = "optional<vtensor>" if "Optional[Tensor]" in kind else "vtensor" if "Tensor" in kind else kind.rpartition("[")[2].rstrip("]")
-            return build.value("torch.prim.ListConstruct", [self._argument(item, element) for item in value], f"!torch.list<{element}>")
+            element = (
+                "optional<vtensor>"
+                if "Optional[Tensor]" in kind
+                else "vtensor"
+                if "Tensor" in kind
+                else kind.rpartition("[")[2].rstrip("]")
+            )
+            return build.value(
+                "torch.prim.ListConstruct", [self._argument(item, element) for item in value], f"!torch.list<{element}>"
+            )
         if isinstance(value, nodes.SYMBOLIC):
             value = symbolic.translate(value)
         elif value is not None and kind in ("float", "bool"):
@@ -172,7 +184,9 @@ class _Importer:
 
     def _new_scalar(self, value: Any) -> Value:
         if isinstance(value, symbolic.Call):
-            return self._call(value.name, [self._scalar(arg) for arg in value.args], [build.parse_type(f"!torch.{value.type}")])[0]
+            return self._call(
+                value.name, [self._scalar(arg) for arg in value.args], [build.parse_type(f"!torch.{value.type}")]
+            )[0]
         if value is None:
             return build.value("torch.constant.none", [], "!torch.none")
         if isinstance(value, torch.device):

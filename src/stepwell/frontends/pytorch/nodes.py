@@ -37,7 +37,9 @@ def arguments(node: Node) -> dict[str, Any]:
     """Every argument of an operator by name, in the order of its schema, with the defaults filled in."""
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     return {
-        argument.name: node.args[number] if number < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+        argument.name: node.args[number]
+        if number < len(node.args)
+        else node.kwargs.get(argument.name, argument.default_value)
         for number, argument in enumerate(schema)
     }
 
@@ -90,4 +92,12 @@ def is_size_arithmetic(node: Node) -> bool:
 
 def as_bytes(tensor: torch.Tensor) -> Bytes:
     """The elements in row-major order, not copied if they already are."""
-    return tensor.detach().resolve_neg().contiguous().reshape(-1).as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+    return (
+        tensor.detach()
+        .resolve_neg()
+        .contiguous()
+        .reshape(-1)
+        .as_strided([tensor.numel()], [1])
+        .view(torch.uint8)
+        .numpy()
+    )

@@ -36,13 +36,19 @@ class Partition:
             self._place(node)
 
     def _place(self, node: Node) -> None:
-        if node.op == "get_attr" and isinstance(value := operator.attrgetter(str(node.target))(self._module), torch.Tensor):
+        if node.op == "get_attr" and isinstance(
+            value := operator.attrgetter(str(node.target))(self._module), torch.Tensor
+        ):
             node.meta.setdefault("val", value)
         after = max((self._phase[source] for source in node.all_input_nodes), default=-1)
         self._phase[node] = after
         if node.op == "placeholder":
             self._offer_symbols(node)
-        if node.op != "call_function" or nodes.is_size_arithmetic(node) or nodes.operator_name(node.target) in support.IGNORED:
+        if (
+            node.op != "call_function"
+            or nodes.is_size_arithmetic(node)
+            or nodes.operator_name(node.target) in support.IGNORED
+        ):
             return
         if node.target is operator.getitem:
             if node.all_input_nodes[0] in self._compiled:
@@ -120,16 +126,26 @@ class Partition:
                 copies[node] = graph.node_copy(node, copy)
             return copies[node]
 
-        steps: list[tuple[int, Node | Segment]] = [*((self._phase[node], node) for node in self._in_pytorch), *segments.items()]
+        steps: list[tuple[int, Node | Segment]] = [
+            *((self._phase[node], node) for node in self._in_pytorch),
+            *segments.items(),
+        ]
         for phase, step in sorted(steps, key=lambda pair: pair[0]):
             if isinstance(step, Node):
                 copy(step)
                 continue
             sources = (self._sources[symbol] for symbol in step.symbols)
-            sizes = [copy(node) if dim is None else graph.call_method("size", (copy(node), dim)) for node, dim in sources]
+            sizes = [
+                copy(node) if dim is None else graph.call_method("size", (copy(node), dim)) for node, dim in sources
+            ]
             setattr(self._module, f"segment_{phase}", compile_segment(step))
-            call = graph.call_function(operator.call, (graph.get_attr(f"segment_{phase}"), *sizes, *map(copy, step.inputs)))
-            copies.update((node, graph.call_function(operator.getitem, (call, number))) for number, node in enumerate(step.outputs))
+            call = graph.call_function(
+                operator.call, (graph.get_attr(f"segment_{phase}"), *sizes, *map(copy, step.inputs))
+            )
+            copies.update(
+                (node, graph.call_function(operator.getitem, (call, number)))
+                for number, node in enumerate(step.outputs)
+            )
         copy(end)
         return GraphModule(self._module, graph)
 

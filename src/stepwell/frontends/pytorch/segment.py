@@ -28,12 +28,18 @@ def _dense(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
 class CompiledSegment:
     """Code is generated at the first call. An error raised while Dynamo traces would reach the user as Dynamo's."""
 
-    def __init__(self, segment: Segment, frozen: Collection[Node], build: Callable[[bytes], Artifact], threads: int | None) -> None:
+    def __init__(
+        self, segment: Segment, frozen: Collection[Node], build: Callable[[bytes], Artifact], threads: int | None
+    ) -> None:
         self._symbols = len(segment.symbols)
         ports = list(enumerate(map(_port, segment.inputs), self._symbols))
-        live, fixed = ([(number, port) for number, port in ports if (port.node in frozen) == wanted] for wanted in (False, True))
+        live, fixed = (
+            [(number, port) for number, port in ports if (port.node in frozen) == wanted] for wanted in (False, True)
+        )
         outputs = [_port(node) for node in segment.outputs]
-        self._bytecode = import_graph(segment.symbols, [p for _, p in live], [p for _, p in fixed], segment.body, outputs)
+        self._bytecode = import_graph(
+            segment.symbols, [p for _, p in live], [p for _, p in fixed], segment.body, outputs
+        )
         self._live, self._fixed = ([(number, port.order) for number, port in part] for part in (live, fixed))
         self._outputs = [(nodes.value_of(port.node).dtype, port.inverse) for port in outputs]
         self._build, self._threads = build, threads
@@ -61,10 +67,20 @@ class CompiledSegment:
         inputs = [_dense(args[number], order) for number, order in self._live]
         # A strided layout is made as such: a permuted view could not be changed in place by the caller's autograd.
         outputs = [
-            torch.empty_permuted([shape[dim] for dim in inverse], sorted(range(len(shape)), key=inverse.__getitem__), dtype=dtype, device="cpu")
+            torch.empty_permuted(
+                [shape[dim] for dim in inverse],
+                sorted(range(len(shape)), key=inverse.__getitem__),
+                dtype=dtype,
+                device="cpu",
+            )
             if inverse
             else torch.empty(shape, dtype=dtype, device="cpu")
             for shape, (dtype, inverse) in zip(sizes.outputs, self._outputs)
         ]
-        executable.run(sizes, [tensor.data_ptr() for tensor in (*inputs, *outputs)], weights, self._threads or torch.get_num_threads())
+        executable.run(
+            sizes,
+            [tensor.data_ptr() for tensor in (*inputs, *outputs)],
+            weights,
+            self._threads or torch.get_num_threads(),
+        )
         return outputs

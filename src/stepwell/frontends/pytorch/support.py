@@ -64,7 +64,9 @@ def _argument_obstacle(name: str, node: Node) -> str | None:
     if name == "aten.convolution" and nodes.arguments(node)["transposed"]:
         return "with transposed=True"
     if name.endswith("index.Tensor"):
-        masks = [index for index in nodes.arguments(node)["indices"] if index and nodes.value_of(index).element_size() == 1]
+        masks = [
+            index for index in nodes.arguments(node)["indices"] if index and nodes.value_of(index).element_size() == 1
+        ]
         return "with a boolean mask" if masks else None
     if name == "aten.as_strided":
         view, owner = nodes.value_of(node), nodes.value_of(nodes.storage_owner(node))

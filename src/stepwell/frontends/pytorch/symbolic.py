@@ -63,7 +63,7 @@ def integer(expr: Any) -> Any:
         return int(expr)
     if expr.is_Symbol and expr.is_integer:
         return expr
-    if kind in _INTEGER and ("Div" not in kind and "Mod" not in kind or expr.args[1].is_nonnegative is not False):
+    if kind in _INTEGER and (("Div" not in kind and "Mod" not in kind) or expr.args[1].is_nonnegative is not False):
         return _chain(_INTEGER[kind], "int", [integer(arg) for arg in expr.args])
     if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
         return _chain("aten.mul.int", "int", [integer(expr.args[0])] * int(expr.args[1]))
@@ -121,5 +121,7 @@ def _boolean(expr: Any) -> Any:
 
 
 def bounds(value_range: Any) -> tuple[float, float]:
-    low, high = (int(bound) if isinstance(bound, sympy.Integer) else None for bound in (value_range.lower, value_range.upper))
+    low, high = (
+        int(bound) if isinstance(bound, sympy.Integer) else None for bound in (value_range.lower, value_range.upper)
+    )
     return -math.inf if low is None else low, math.inf if high is None else high

@@ -12,7 +12,7 @@ from stepwell.errors import CompileError, InputError, StepwellError, Unsupported
 from stepwell.frontends.pytorch import nodes
 from stepwell.frontends.pytorch.arguments import Examples, bind_examples
 from stepwell.frontends.pytorch.decompositions import decomposition_table
-from stepwell.frontends.pytorch.support import describe, has_lowering
+from stepwell.frontends.pytorch.support import describe
 from stepwell.options import Options
 
 
@@ -31,7 +31,9 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
         if options.dynamic_shapes is not None:
             raise InputError("option 'dynamic_shapes' cannot change a program that is already exported")
     elif not callable(source):
-        raise UnsupportedError(f"cannot compile a {type(source).__name__}: give a module, a function or an exported program")
+        raise UnsupportedError(
+            f"cannot compile a {type(source).__name__}: give a module, a function or an exported program"
+        )
     elif example_inputs is None:
         raise InputError("example_inputs are needed to trace a module or a function")
     try:
@@ -43,8 +45,7 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
                 examples = bind_examples(module.forward, example_inputs)
                 source, names = _export(module, examples, options.dynamic_shapes), examples.names
             _refuse_training(source)
-            composite = {key: value for key, value in torch.export.default_decompositions().items() if not has_lowering(key)}
-            return source.run_decompositions(composite | table), names
+            return source.run_decompositions(table), names
     except StepwellError:
         raise
     except Exception as error:
@@ -66,7 +67,9 @@ def _export(module: torch.nn.Module, examples: Examples, dynamic_shapes: Any) ->
     for name, value in zip(examples.names, (*examples.args, *examples.kwargs.values())):
         for leaf in pytree.tree_leaves(value):
             if not isinstance(leaf, torch.Tensor | int | float | str | None):
-                raise UnsupportedError(f"input {name!r} holds a {type(leaf).__name__}; inputs are tensors, numbers, strings or None")
+                raise UnsupportedError(
+                    f"input {name!r} holds a {type(leaf).__name__}; inputs are tensors, numbers, strings or None"
+                )
     with torch.no_grad():
         return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=dynamic_shapes, strict=False)
 
@@ -74,10 +77,14 @@ def _export(module: torch.nn.Module, examples: Examples, dynamic_shapes: Any) ->
 def _refuse_training(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
         name = nodes.operator_name(node.target)
-        if not isinstance(node.target, torch._ops.OpOverload) or not any(word in name for word in ("dropout", "batch_norm", "attention")):
+        if not isinstance(node.target, torch._ops.OpOverload) or not any(
+            word in name for word in ("dropout", "batch_norm", "attention")
+        ):
             continue
         given = nodes.arguments(node)
         drops = given.get("train", True) and (given.get("p") or given.get("dropout_p"))
         if drops or (given.get("training") and given.get("running_mean") is not None):
             what = describe(node, "dropout" if drops else "batch norm")
-            raise CompileError(f"{what} is in training mode: call eval() on the model first, or train it under torch.compile")
+            raise CompileError(
+                f"{what} is in training mode: call eval() on the model first, or train it under torch.compile"
+            )

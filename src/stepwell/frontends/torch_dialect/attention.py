@@ -34,16 +34,25 @@ class _Attention:
 
     def product(self, rows: Size, columns: Size, depth: Size, term: Callable[[Shape, Size, Size, Size], Expr]) -> Array:
         """For each head, the sum over `k` of `term(head, row, column, k)`."""
-        return self.op.reduce("sum", (*self.heads, rows, columns), [depth], self.op.compute, lambda i, k: term(i[:3], i[3], i[4], k[0]))
+        return self.op.reduce(
+            "sum", (*self.heads, rows, columns), [depth], self.op.compute, lambda i, k: term(i[:3], i[3], i[4], k[0])
+        )
 
     def at(self, x: Array, head: Shape, row: Size, column: Size) -> Expr:
         return element(self.split(x) if x.rank < 5 else x, (*head, row, column), self.op.compute)
 
     def dots(self, a: Array, b: Array) -> Array:
-        return self.product(a.shape[-2], b.shape[-2], a.shape[-1], lambda h, i, j, k: self.at(a, h, i, k) * self.at(b, h, j, k))
+        return self.product(
+            a.shape[-2], b.shape[-2], a.shape[-1], lambda h, i, j, k: self.at(a, h, i, k) * self.at(b, h, j, k)
+        )
 
     def mix(self, weights: Array, x: Array) -> Array:
-        return self.product(weights.shape[-2], x.shape[-1], x.shape[-2], lambda h, i, j, k: self.at(weights, h, i, k) * self.at(x, h, k, j))
+        return self.product(
+            weights.shape[-2],
+            x.shape[-1],
+            x.shape[-2],
+            lambda h, i, j, k: self.at(weights, h, i, k) * self.at(x, h, k, j),
+        )
 
     def scores(self, query: Array, key: Array, is_causal: bool, mask: Array | None) -> Array:
         dots = self.dots(query, key)
@@ -58,7 +67,14 @@ class _Attention:
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
-    op: Op, query: Array, key: Array, value: Array, dropout: float, is_causal: bool, mask: Array | None, scale: float | None
+    op: Op,
+    query: Array,
+    key: Array,
+    value: Array,
+    dropout: float,
+    is_causal: bool,
+    mask: Array | None,
+    scale: float | None,
 ) -> tuple[Array, Array]:
     heads = _Attention.of(op, query, key, scale)
     weights, peak, factor = softmax_parts(op, heads.scores(query, key, is_causal, mask), -1, zero_if_masked=True)
@@ -84,7 +100,9 @@ def attention_backward(
     scores = heads.scores(query, key, is_causal, mask)
     rows = (*scores.shape[:-1], 1)
     weights = op.map(scores.shape, lambda i: apply("math.exp", scores.at(i) - element(log_sum.reshape(rows), i, dtype)))
-    mean = heads.product(rows[-2], 1, value.shape[-1], lambda h, i, _, k: heads.at(gradient, h, i, k) * heads.at(output, h, i, k))
+    mean = heads.product(
+        rows[-2], 1, value.shape[-1], lambda h, i, _, k: heads.at(gradient, h, i, k) * heads.at(output, h, i, k)
+    )
     dots = heads.dots(gradient, value)
     slopes = op.map(scores.shape, lambda i: weights.at(i) * (dots.at(i) - element(mean, i, dtype)) * heads.scale)
 

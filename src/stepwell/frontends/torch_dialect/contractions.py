@@ -58,7 +58,9 @@ def convolution(
     def term(index: Shape, window: Shape) -> Expr:
         (n, group, out, *at), (channel, *taps) = index, window
         moved = [i * s + tap * d - p for i, tap, s, d, p in zip(at, taps, stride, dilation, padding)]
-        pixel = x.padded([n, group, channel, *moved], [3 + dim for dim in range(rank) if padding[dim] != 0], dtype=op.compute)
+        pixel = x.padded(
+            [n, group, channel, *moved], [3 + dim for dim in range(rank) if padding[dim] != 0], dtype=op.compute
+        )
         return pixel * weight.at([group, out, *window], op.compute)
 
     total = op.reduce("sum", [batch, *weight.shape[:2], *space], weight.shape[2:], op.compute, term).reshape(op.shape)

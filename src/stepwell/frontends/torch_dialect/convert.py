@@ -51,7 +51,9 @@ class _Conversion:
         body = func.regions[0].blocks[0]
         operations = [op.operation for op in body.operations]
         self._open_dims = {op.operands[0]: op.operands[1:] for op in operations if op.name == BIND_SHAPE}
-        self._values: dict[Value, Any] = {argument: symbol.poly for argument, symbol in zip(body.arguments, self.function.symbols)}
+        self._values: dict[Value, Any] = {
+            argument: symbol.poly for argument, symbol in zip(body.arguments, self.function.symbols)
+        }
         for argument, attributes in zip(body.arguments, argument_attributes(func)):
             if argument not in self._values:
                 shape, dtype = self._type(argument)
@@ -102,5 +104,7 @@ class _Conversion:
         if holds is not expr.const(1, "i1"):
             work, self.function.nodes = self.function.nodes, []
             entry = Op(self.function, [], None, "the check on entry", [])
-            entry.check((), lambda _: holds, "InputError", "an input is too small for the shapes that the model was traced with")
+            entry.check(
+                (), lambda _: holds, "InputError", "an input is too small for the shapes that the model was traced with"
+            )
             self.function.nodes += work

@@ -30,4 +30,6 @@ def ones(op: Op, *options: Any) -> Array:
 @lowers("arange.start_step")
 def arange(op: Op, start: Scalar, end: Scalar, step: Scalar, *options: Any) -> Array:
     wide = "f64" if is_float(op.dtype) else "i64"
-    return op.result(lambda i: dtypes.convert(scalar(start, wide) + scalar(i[0], wide) * scalar(step, wide), wide, op.dtype))
+    return op.result(
+        lambda i: dtypes.convert(scalar(start, wide) + scalar(i[0], wide) * scalar(step, wide), wide, op.dtype)
+    )

@@ -7,7 +7,9 @@ from stepwell.ir.expr import Expr, Number, apply, bit_width, compare, is_float, 
 
 # By their number in PyTorch's `ScalarType`.
 DTYPES = {0: "u8", 1: "i8", 2: "i16", 3: "i32", 4: "i64", 5: "f16", 6: "f32", 7: "f64", 11: "i1", 15: "bf16"}
-SPELLINGS = {dtype: f"s{dtype}" if dtype[0] == "i" and dtype != "i1" else dtype for dtype in DTYPES.values()} | {"u8": "ui8"}
+SPELLINGS = {dtype: f"s{dtype}" if dtype[0] == "i" and dtype != "i1" else dtype for dtype in DTYPES.values()} | {
+    "u8": "ui8"
+}
 
 
 def storage(dtype: str) -> str:

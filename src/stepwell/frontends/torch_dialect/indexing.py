@@ -21,7 +21,12 @@ def positions(op: Op, indices: Array, size: Size, error: str | None, wraps: bool
         return compare("lt", read(index), limit, unsigned=True)
 
     if error:
-        op.check(indices.shape, valid, error, f"an index is out of range{f' for size {size}' if isinstance(size, int) else ''}")
+        op.check(
+            indices.shape,
+            valid,
+            error,
+            f"an index is out of range{f' for size {size}' if isinstance(size, int) else ''}",
+        )
     return lambda index: apply("arith.index_cast", select(valid(index), read(index), 0), type="index")
 
 
@@ -49,7 +54,9 @@ def gather(op: Op, x: Array, dim: int, indices: Array, sparse_grad: bool) -> Arr
     return op.finish(op.map(indices.shape, lambda index: x.at(with_item(index, dim, position(index))), x.dtype))
 
 
-def advanced_index(op: Op, x: Array, indices: Sequence[Array | None], error: str | None) -> Callable[[Shape], list[Size | Expr]]:
+def advanced_index(
+    op: Op, x: Array, indices: Sequence[Array | None], error: str | None
+) -> Callable[[Shape], list[Size | Expr]]:
     """Map an index of `x[indices]` to one of `x`."""
     chosen = {dim: array for dim, array in enumerate(indices) if array}
     readers = {dim: positions(op, array, x.shape[dim], error, wraps=True) for dim, array in chosen.items()}

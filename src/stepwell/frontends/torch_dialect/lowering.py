@@ -39,7 +39,9 @@ class Array:
     def at(self, index: Position, dtype: str | None = None) -> Expr:
         return dtypes.convert(self.view.at(index), self.dtype, dtype or self.dtype)
 
-    def padded(self, index: Sequence[Size], dims: Sequence[int], fill: expr.Number = 0, dtype: str | None = None) -> Expr:
+    def padded(
+        self, index: Sequence[Size], dims: Sequence[int], fill: expr.Number = 0, dtype: str | None = None
+    ) -> Expr:
         """An element, or `fill` where the index leaves one of `dims`."""
         load = self.view.at(index).with_padding(dims, expr.const(fill, self.tensor.type))
         return dtypes.convert(load, self.dtype, dtype or self.dtype)
@@ -131,7 +133,9 @@ class Op:
         self._append(Generic(shape + window, len(shape), results, tuple(body), tuple(init), self.location))
         return [Array(result, shape, result.type) for result in results]
 
-    def reduce(self, kind: str, shape: Sequence[Size], window: Sequence[Size], dtype: str, term: Callable[[Shape, Shape], Expr]) -> Array:
+    def reduce(
+        self, kind: str, shape: Sequence[Size], window: Sequence[Size], dtype: str, term: Callable[[Shape, Shape], Expr]
+    ) -> Array:
         """The "sum", "prod", "max" or "min" of `term(index, position in the window)`."""
         least, most = dtypes.limits(dtype)
         start = scalar({"sum": 0, "prod": 1, "max": least, "min": most}[kind], dtype)
@@ -145,9 +149,13 @@ class Op:
         (result,) = self.fold(shape, window, [start], step)
         return Array(result.tensor, result.shape, dtype)
 
-    def opaque(self, name: str, operands: Sequence[Array], results: Sequence[tuple[Shape, str]], /, **attributes: Any) -> list[Array]:
+    def opaque(
+        self, name: str, operands: Sequence[Array], results: Sequence[tuple[Shape, str]], /, **attributes: Any
+    ) -> list[Array]:
         tensors = tuple(Tensor(dtypes.storage(dtype), shape) for shape, dtype in results)
-        self.function.nodes.append(Opaque(name, tuple(a.view for a in operands), tensors, (), attributes, self.location))
+        self.function.nodes.append(
+            Opaque(name, tuple(a.view for a in operands), tensors, (), attributes, self.location)
+        )
         return [Array(tensor, shape, dtype) for tensor, (shape, dtype) in zip(tensors, results)]
 
     def check(self, shape: Sequence[Size], holds: Callable[[Shape], Expr], error: str, message: str) -> None:

@@ -51,7 +51,9 @@ def log_softmax(op: Op, x: Array, dim: int, half_to_float: bool) -> Array:
     return op.result(lambda index: shifted(index) - element(logarithm, index, dtype))
 
 
-def _normalize(op: Op, x: Array, dims: Sequence[int], weight: Array | None, bias: Array | None, eps: float) -> tuple[Array, ...]:
+def _normalize(
+    op: Op, x: Array, dims: Sequence[int], weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, ...]:
     """Subtract the mean over `dims` and divide by the deviation. Also returns the mean and the reciprocal deviation."""
     reduction, dtype = Reduction(op, x.shape, tuple(dims)), op.compute
     mean, squares = reduction.moments(x, dtype)
@@ -66,7 +68,9 @@ def _normalize(op: Op, x: Array, dims: Sequence[int], weight: Array | None, bias
 
 
 @lowers("native_layer_norm")
-def layer_norm(op: Op, x: Array, shape: Shape, weight: Array | None, bias: Array | None, eps: float) -> tuple[Array, ...]:
+def layer_norm(
+    op: Op, x: Array, shape: Shape, weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, ...]:
     return _normalize(op, x, range(x.rank - len(shape), x.rank), weight, bias, eps)
 
 
@@ -81,11 +85,20 @@ def group_norm(op: Op, x: Array, weight: Array | None, bias: Array | None, *size
 
 @lowers("_native_batch_norm_legit_no_training")
 def batch_norm(
-    op: Op, x: Array, weight: Array | None, bias: Array | None, mean: Array, variance: Array, momentum: float, eps: float
+    op: Op,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    mean: Array,
+    variance: Array,
+    momentum: float,
+    eps: float,
 ) -> tuple[Array, ...]:
     """One scale and one shift for each channel, which depend on weights alone."""
     dtype = op.compute
-    scale = op.map(mean.shape, lambda c: apply("math.rsqrt", variance.at(c, dtype) + eps) * element(weight or 1, c, dtype))
+    scale = op.map(
+        mean.shape, lambda c: apply("math.rsqrt", variance.at(c, dtype) + eps) * element(weight or 1, c, dtype)
+    )
     shift = op.map(mean.shape, lambda c: element(bias or 0, c, dtype) - mean.at(c, dtype) * scale.at(c))
     result = op.result(lambda index: x.at(index, dtype) * scale.at(index[1:2]) + shift.at(index[1:2]))
     assert all(poly.product(shape) == 0 for shape, _ in op.results[1:]), "no statistics are saved outside training"

@@ -36,14 +36,17 @@ def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + apply("math.exp", -x))
 
 
-for _name in "acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2".split():
+for _name in ["acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "log", "log10", "log1p", "log2"]:
     _register(_name, _math(_name))
 for _name in ("rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"):
     _register(_name, _math(_name))
 for _name, _mlir in {"ceil": "ceil", "floor": "floor", "round": "roundeven", "trunc": "trunc"}.items():
     _register(_name, _rounding(_mlir))
 for _name in ("and", "or", "xor"):
-    _register(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor", getattr(operator, f"__{_name}__"))
+    _register(
+        f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor",
+        getattr(operator, f"__{_name}__"),
+    )
     _register(f"logical_{_name}", getattr(operator, f"__{_name}__"))
 _register("bitwise_not logical_not", operator.invert)
 _register("neg", operator.neg)
@@ -170,7 +173,9 @@ def gelu(op: Op, x: Array, approximate: str) -> Array:
 
 @lowers("elu")
 def elu(op: Op, x: Array, alpha: float, scale: float, input_scale: float) -> Array:
-    return pointwise(op, lambda v: select(compare("gt", v, 0), v * scale, apply("math.expm1", v * input_scale) * (alpha * scale)), x)
+    return pointwise(
+        op, lambda v: select(compare("gt", v, 0), v * scale, apply("math.expm1", v * input_scale) * (alpha * scale)), x
+    )
 
 
 @lowers("where.self")
@@ -221,13 +226,17 @@ def _divide(op: Op, a: Operand, b: Operand, floor: bool, remainder: bool) -> Arr
         return select(compare("eq", y, 0), x / y, whole)
 
     if not is_float(op.dtype) and not (isinstance(b, int) and scalar(b, op.dtype) is not scalar(0, op.dtype)):
-        op.check(op.shape, lambda index: compare("ne", element(b, index, op.dtype), 0), "RuntimeError", "ZeroDivisionError")
+        op.check(
+            op.shape, lambda index: compare("ne", element(b, index, op.dtype), 0), "RuntimeError", "ZeroDivisionError"
+        )
     return pointwise(op, function, a, b)
 
 
 @lowers("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
 def divide(op: Op, a: Operand, b: Operand, mode: str | None = "floor") -> Array:
-    return pointwise(op, operator.truediv, a, b) if mode is None else _divide(op, a, b, mode == "floor", remainder=False)
+    return (
+        pointwise(op, operator.truediv, a, b) if mode is None else _divide(op, a, b, mode == "floor", remainder=False)
+    )
 
 
 @lowers(*_overloads("remainder"), "remainder.Scalar_Tensor")
@@ -257,7 +266,11 @@ _POWERS: dict[Scalar, Callable[[Expr], Expr]] = {
 def power(op: Op, base: Operand, exponent: Operand) -> Array:
     def whole_power(x: Expr, n: Expr) -> Expr:
         result, square = x.like(1), x
-        bits = n.value.bit_length() if isinstance(n, Const) and isinstance(n.value, int) and n.value > 0 else bit_width(n.type)
+        bits = (
+            n.value.bit_length()
+            if isinstance(n, Const) and isinstance(n.value, int) and n.value > 0
+            else bit_width(n.type)
+        )
         for bit in range(bits):
             result, square = select(compare("ne", n & (1 << bit), 0), result * square, result), square * square
         negative = compare("lt", n, 0, dtypes.is_unsigned(op.dtype))

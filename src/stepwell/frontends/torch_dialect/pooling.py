@@ -37,20 +37,29 @@ class _Window:
 
 
 def _max_pool(rank: int) -> Callable[..., tuple[Array, Array]]:
-    def lower(op: Op, x: Array, size: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil_mode: bool) -> tuple[Array, Array]:
+    def lower(
+        op: Op, x: Array, size: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil_mode: bool
+    ) -> tuple[Array, Array]:
         window, dtype = _Window.of(x, rank, size, stride, padding, dilation), op.compute
         least = dtypes.limits(dtype)[0]
 
         def step(index: Shape, taps: Shape, best: Expr, where: Expr) -> list[Expr]:
             """The first of equal values wins, but the last NaN."""
             value, position = window.read(index, taps, least, dtype), window.position(index, taps)
-            better = compare("gt", value, best, dtypes.is_unsigned(dtype)) | dtypes.is_nan(value) | compare("lt", where, 0)
+            better = (
+                compare("gt", value, best, dtypes.is_unsigned(dtype)) | dtypes.is_nan(value) | compare("lt", where, 0)
+            )
             for at, limit in zip(position, window.space):
                 better &= expr.in_bounds(at, limit)
-            return [select(better, value, best), select(better, scalar(poly.linearize(position, window.space), "i64"), where)]
+            return [
+                select(better, value, best),
+                select(better, scalar(poly.linearize(position, window.space), "i64"), where),
+            ]
 
         # Apart, so that the positions cost nothing where they are not used.
-        values = op.reduce("max", op.shape, window.size, dtype, lambda index, taps: window.read(index, taps, least, dtype))
+        values = op.reduce(
+            "max", op.shape, window.size, dtype, lambda index, taps: window.read(index, taps, least, dtype)
+        )
         _, positions = op.fold(op.shape, window.size, [scalar(least, dtype), expr.const(-1, "i64")], step)
         return op.finish(values), positions
 
@@ -58,9 +67,20 @@ def _max_pool(rank: int) -> Callable[..., tuple[Array, Array]]:
 
 
 def _average_pool(rank: int) -> Callable[..., Array]:
-    def lower(op: Op, x: Array, size: Shape, stride: Shape, padding: Shape, ceil_mode: bool, count_padding: bool, divisor: int | None) -> Array:
+    def lower(
+        op: Op,
+        x: Array,
+        size: Shape,
+        stride: Shape,
+        padding: Shape,
+        ceil_mode: bool,
+        count_padding: bool,
+        divisor: int | None,
+    ) -> Array:
         window = _Window.of(x, rank, size, stride, padding)
-        total = op.reduce("sum", op.shape, window.size, op.compute, lambda index, taps: window.read(index, taps, 0, op.compute))
+        total = op.reduce(
+            "sum", op.shape, window.size, op.compute, lambda index, taps: window.read(index, taps, 0, op.compute)
+        )
 
         def covered(start: Size, length: Size, limit: Size, margin: Size) -> Size:
             if not ceil_mode and (count_padding or margin == 0):
@@ -70,8 +90,14 @@ def _average_pool(rank: int) -> Callable[..., Array]:
 
         def value(index: Shape) -> Expr:
             starts = window.position(index, (0,) * rank)
-            count = scalar(divisor or poly.product(map(covered, starts, window.size, window.space, window.padding)), op.compute)
-            return total.at(index) / count if expr.is_float(op.dtype) else expr.apply("arith.divsi", total.at(index), count)
+            count = scalar(
+                divisor or poly.product(map(covered, starts, window.size, window.space, window.padding)), op.compute
+            )
+            return (
+                total.at(index) / count
+                if expr.is_float(op.dtype)
+                else expr.apply("arith.divsi", total.at(index), count)
+            )
 
         return op.result(value)
 

@@ -42,7 +42,9 @@ class Reduction:
         return tuple(position[self.dims.index(dim)] if dim in self.dims else i for dim, i in enumerate(index))
 
     def apply(self, kind: str, dtype: str, term: Callable[[Shape], Expr]) -> Array:
-        return self.op.reduce(kind, self.kept, self.window, dtype, lambda index, position: term(self.merge(index, position)))
+        return self.op.reduce(
+            kind, self.kept, self.window, dtype, lambda index, position: term(self.merge(index, position))
+        )
 
     def then(self, array: Array, function: Callable[[Expr], Expr]) -> Array:
         return self.op.map(array.shape, lambda index: function(array.at(index)))

@@ -32,7 +32,11 @@ for _name, _function in {
 }.items():
     lowers(_name)(_on(lambda value: scalar(value, "f64"), _function))
 
-for _name, _function in {"__and__.bool": operator.and_, "__or__.bool": operator.or_, "__not__": operator.invert}.items():
+for _name, _function in {
+    "__and__.bool": operator.and_,
+    "__or__.bool": operator.or_,
+    "__not__": operator.invert,
+}.items():
     lowers(_name)(_on(lambda value: scalar(value, "i1"), _function))
 
 

@@ -48,7 +48,9 @@ class _HostFunction:
     def __init__(self, library: Any, name: str, entry: Entry) -> None:
         self._library, self._entry, self._address = library, entry, library[name]
         self._query = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library[f"{name}_query"])
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(linker.runtime_library()["stepwell_run"])  # releases the GIL
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
+            linker.runtime_library()["stepwell_run"]
+        )  # releases the GIL
         self._workspaces: list[_Workspace] = []
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
@@ -57,7 +59,10 @@ class _HostFunction:
         self._query((ctypes.c_int64 * len(symbols))(*symbols), answers)
         tiles, scratch, arena, *rest = answers
         dims = iter(rest)
-        inputs, outputs = (tuple(tuple(itertools.islice(dims, rank)) for rank in ranks) for ranks in (entry.input_ranks, entry.output_ranks))
+        inputs, outputs = (
+            tuple(tuple(itertools.islice(dims, rank)) for rank in ranks)
+            for ranks in (entry.input_ranks, entry.output_ranks)
+        )
         return Sizes(symbols, inputs, outputs, arena, scratch + -scratch % _PAGE, tiles)
 
     def run(self, sizes: Sizes, addresses: Sequence[int], weights: CpuWeights, threads: int, times: Any) -> None:
@@ -111,7 +116,9 @@ class CpuExecutable:
             copy[:] = original
         if entry:
             function = _HostFunction(self._library, "prepare", entry)
-            function.run(function.sizes(()), [block.ctypes.data for block in prepared], CpuWeights.of(weights), threads, None)
+            function.run(
+                function.sizes(()), [block.ctypes.data for block in prepared], CpuWeights.of(weights), threads, None
+            )
         return CpuWeights.of([*(copies if snapshot else kept), *prepared])
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:

@@ -29,7 +29,9 @@ def require(requirements: Sequence[str]) -> None:
     present = llvm.get_host_cpu_features()
     missing = [wanted] if wanted != architecture() else [name for name in features if not present.get(name)]
     if missing:
-        raise RunError(f"this program needs a processor with {', '.join(missing)}; compile it for target 'cpu' to run it here")
+        raise RunError(
+            f"this program needs a processor with {', '.join(missing)}; compile it for target 'cpu' to run it here"
+        )
 
 
 @functools.cache
@@ -64,6 +66,8 @@ def link(objects: Sequence[bytes], exports: Sequence[str], imports: dict[str, in
 def runtime_library() -> Any:
     _jit()
     text = resources.files(__package__).joinpath("threads.ll").read_text()
-    module = llvm.parse_assembly(f"{text}\ndefine internal void @relax() {{\n{_RELAX.get(architecture(), '')}\nret void\n}}")
+    module = llvm.parse_assembly(
+        f"{text}\ndefine internal void @relax() {{\n{_RELAX.get(architecture(), '')}\nret void\n}}"
+    )
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(reloc="pic", codemodel="small")
     return _immortal(link([machine.emit_object(module)], [abi.LAUNCH, abi.CHECK, "stepwell_run", "stepwell_help"], {}))

@@ -59,7 +59,10 @@ def _pytorch_openmp() -> tuple[int, int] | None:
     library = ctypes.CDLL(sys.modules["torch._C"].__file__)
     if flags & _FORKED_WITHOUT_EXEC or not hasattr(library, "GOMP_parallel"):
         return None
-    fork, number = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (library.GOMP_parallel, library.omp_get_thread_num))
+    fork, number = (
+        ctypes.cast(function, ctypes.c_void_p).value or 0
+        for function in (library.GOMP_parallel, library.omp_get_thread_num)
+    )
     return fork, number
 
 

@@ -25,7 +25,15 @@ def call_libm(module: ir.Module) -> None:
             with ir.InsertionPoint(module.body):
                 build.function(name, [element], [element], sym_visibility="private")
         with ir.InsertionPoint(op), op.location:
-            lanes = [extract(operand, lane, element) for lane in range(operand.type.shape[0])] if is_vector(operand) else [operand]
-            results = [build.value("func.call", [lane], element, callee=ir.FlatSymbolRefAttr.get(name)) for lane in lanes]
-            op.result.replace_all_uses_with(build.value("vector.from_elements", results, operand.type) if is_vector(operand) else results[0])
+            lanes = (
+                [extract(operand, lane, element) for lane in range(operand.type.shape[0])]
+                if is_vector(operand)
+                else [operand]
+            )
+            results = [
+                build.value("func.call", [lane], element, callee=ir.FlatSymbolRefAttr.get(name)) for lane in lanes
+            ]
+            op.result.replace_all_uses_with(
+                build.value("vector.from_elements", results, operand.type) if is_vector(operand) else results[0]
+            )
         op.erase()

@@ -64,7 +64,9 @@ def _memref(pointer: Value, type: Any, shape: Shape, indices: build.Indices) -> 
     for number, sizes in ((3, shape), (4, poly.strides(shape))):
         fields.update(((number, dim), _word(indices(size))) for dim, size in enumerate(sizes))
     for position, value in fields.items():
-        descriptor = build.value("llvm.insertvalue", [descriptor, value], descriptor.type, position=ir.DenseI64ArrayAttr.get(position))
+        descriptor = build.value(
+            "llvm.insertvalue", [descriptor, value], descriptor.type, position=ir.DenseI64ArrayAttr.get(position)
+        )
     return build.value("builtin.unrealized_conversion_cast", [descriptor], type)
 
 
@@ -80,7 +82,9 @@ def _set_arguments(func: Any, old: int, results: Sequence[Any]) -> None:
 def _unpack_kernel_arguments(func: Any) -> None:
     body, sizes = func.regions[0].blocks[0], Sizes(func)
     old = list(zip(body.arguments, argument_attributes(func)))
-    words, first, last, scratch = (body.add_argument(build.parse_type(t), func.location) for t in (POINTER, "index", "index", POINTER))
+    words, first, last, scratch = (
+        body.add_argument(build.parse_type(t), func.location) for t in (POINTER, "index", "index", POINTER)
+    )
     loaded: list[Value] = []
     indices = build.Indices(lambda atom: loaded[atom.number])
     with ir.InsertionPoint.at_block_begin(body):
@@ -92,7 +96,11 @@ def _unpack_kernel_arguments(func: Any) -> None:
             else:
                 is_symbol = "stepwell.range" in marks
                 loaded.append(_load(words, len(loaded), "index" if is_symbol else POINTER))
-                value = loaded[-1] if is_symbol else _memref(loaded[-1], argument.type, sizes.of_argument(argument), indices)
+                value = (
+                    loaded[-1]
+                    if is_symbol
+                    else _memref(loaded[-1], argument.type, sizes.of_argument(argument), indices)
+                )
             argument.replace_all_uses_with(value)
     _set_arguments(func, len(old), [])
 
@@ -140,12 +148,16 @@ class _Host:
         with ir.InsertionPoint.at_block_begin(self._body):
             for argument, marks in self._old:
                 is_weight = "stepwell.weight" in marks
-                self._slots[argument] = (False, abi.ARENA) if "stepwell.arena" in marks else (is_weight, counts[is_weight])
+                self._slots[argument] = (
+                    (False, abi.ARENA) if "stepwell.arena" in marks else (is_weight, counts[is_weight])
+                )
                 counts[is_weight] += 1
                 if "stepwell.range" in marks:
                     argument.replace_all_uses_with(_load(self._frame, self._slots[argument][1], "index"))
             most = build.constant(max((len(op.operands) for op in self._launches), default=0), "i64")
-            self._words = build.value("llvm.alloca", [most], POINTER, elem_type=ir.TypeAttr.get(build.parse_type("i64")))
+            self._words = build.value(
+                "llvm.alloca", [most], POINTER, elem_type=ir.TypeAttr.get(build.parse_type("i64"))
+            )
         operations = list(self._body.operations)
         launches = checks = 0
         for op in operations:
@@ -175,13 +187,20 @@ class _Host:
         symbols = [operand for operand in op.operands if str(operand.type) == "index"]
         _store(self._words, symbols + [self._address(operand) for operand in list(op.operands)[len(symbols) :]])
         (tiles,) = self._linker.call(f"{name}_tiles", symbols, ["index"])
-        self._linker.call(abi.LAUNCH, [self._frame, self._linker.kernel(name), self._words, tiles, build.constant(number, "i64")], [])
+        self._linker.call(
+            abi.LAUNCH, [self._frame, self._linker.kernel(name), self._words, tiles, build.constant(number, "i64")], []
+        )
 
     def _write_query(self) -> None:
         """Write `<name>_query`, which gathers what the caller must know before the call."""
         sizes, pointer = Sizes(self._func), build.parse_type(POINTER)
-        launched = {(op.attributes["kernel"].value, *(sizes(v) for v in op.operands if str(v.type) == "index")): None for op in self._launches}
-        (planned,) = (f for f in functions(self._func.operation.parent) if f.attributes["sym_name"].value == f"{self._name}_sizes")
+        launched = {
+            (op.attributes["kernel"].value, *(sizes(v) for v in op.operands if str(v.type) == "index")): None
+            for op in self._launches
+        }
+        (planned,) = (
+            f for f in functions(self._func.operation.parent) if f.attributes["sym_name"].value == f"{self._name}_sizes"
+        )
         with self._linker.module():
             query = build.function(f"{self._name}_query", [pointer, pointer], [])
         with build.block(query.regions[0], [pointer, pointer]) as (given, answers):
@@ -190,8 +209,16 @@ class _Host:
             most = {"tiles": indices(0), "scratch": indices(0)}
             for name, *arguments in launched:
                 for what in most:
-                    (size,) = self._linker.call(f"{name}_{what}", [indices(argument) for argument in arguments], ["index"])
+                    (size,) = self._linker.call(
+                        f"{name}_{what}", [indices(argument) for argument in arguments], ["index"]
+                    )
                     most[what] = build.value("arith.maxsi", [most[what], size], "index")
-            _store(answers, [*most.values(), *_call(f"{self._name}_sizes", symbols, planned.attributes["function_type"].value.results)])
+            _store(
+                answers,
+                [
+                    *most.values(),
+                    *_call(f"{self._name}_sizes", symbols, planned.attributes["function_type"].value.results),
+                ],
+            )
             build.operation("func.return")
         planned.attributes["llvm.linkage"] = build.parse_attribute("#llvm.linkage<internal>")

@@ -43,7 +43,9 @@ def find_machine(name: str) -> Machine:
     if name in _NAMED:
         return describe(Processor(*_NAMED[name]))
     if name:
-        raise InputError(f"unknown target 'cpu:{name}'; the CPU targets are cpu, {', '.join(f'cpu:{n}' for n in _NAMED)}")
+        raise InputError(
+            f"unknown target 'cpu:{name}'; the CPU targets are cpu, {', '.join(f'cpu:{n}' for n in _NAMED)}"
+        )
     features = llvm.get_host_cpu_features()
     present, absent = (tuple(sorted(name for name in features if features[name] == wanted)) for wanted in (True, False))
     return describe(Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, absent), **_cache_sizes())

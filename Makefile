@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-models check bench bench-kernels profile clean
+
+demo: .venv/.torch
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto
+
+# The six benchmark models, which this downloads.
+test-models: .venv/.dev
+	$(BIN)/pytest -m models
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-kernels: .venv/.bench
+	$(BIN)/python -m benchmarks.kernels $(ARGS)
+
+MODEL ?= resnet18
+profile: .venv/.bench
+	$(BIN)/python -m benchmarks.profile $(MODEL)
+
+clean:
+	rm -rf .venv build
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# A stamp for each extra.
+.venv/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@

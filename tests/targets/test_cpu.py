@@ -1,0 +1,69 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import assert_same
+from torch import nn
+
+import stepwell
+from stepwell import driver
+from stepwell.lowering.description import Core
+from stepwell.lowering.tiling import register_tile
+from stepwell.runtime.cpu import linker
+from stepwell.targets.cpu import machine, target
+from stepwell.workers import job
+
+CORES = {
+    "AVX-512": Core(64, 32, True, 48 << 10, 1 << 20),
+    "NEON": Core(16, 32, True, 64 << 10, 1 << 20),
+    "SSE": Core(16, 16, False, 4 << 10, 16 << 10),
+}
+
+
+def network():
+    layers = [
+        nn.Conv2d(3, 70, 3, padding=1),
+        nn.SiLU(),
+        nn.Conv2d(70, 70, 3, 2, 1, groups=70),
+        nn.Conv2d(70, 37, 3),
+        nn.Flatten(2),
+    ]
+    return nn.Sequential(*layers, nn.Linear(63, 131), nn.Softmax(-1)).requires_grad_(False), torch.randn(2, 3, 17, 21)
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_tiles_of_other_machines_give_the_same_numbers(core, monkeypatch):
+    """LLVM splits or widens their vectors for this machine."""
+    monkeypatch.setattr(target, "find_machine", lambda name: replace(machine.find_machine(""), core=CORES[core]))
+    monkeypatch.setattr(driver, "run_jobs", lambda jobs: [job.run(each, lambda stage: None) for each in jobs])
+    model, x = network()
+    assert_same(stepwell.compile(model, (x,))(x), model(x))
+
+    def live(x, weights):
+        return torch.func.functional_call(model, weights, (x,))
+
+    inputs = x, dict(model.named_parameters())
+    assert_same(stepwell.compile(live, inputs)(*inputs), model(x))
+
+
+@pytest.mark.parametrize("core", CORES.values())
+def test_register_tile_fits_and_hides_latency(core):
+    rows, vectors = register_tile(core, 960, 1536, "f32", is_window=False)
+    assert core.latency * core.issue <= rows * vectors < core.registers - vectors
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("x86-64-v3", r"vfmadd\w+\s+%ymm"), ("x86-64-v4", r"vfmadd\w+\s+%zmm"), ("aarch64", r"fmla\s+v\d+\.4s")],
+)
+def test_instruction_sets(name, instruction):
+    model, x = network()
+    assert re.search(instruction, str(stepwell.lower(model, (x,), target=f"cpu:{name}", to="asm")))
+
+
+def test_program_for_another_machine_compiles_and_refuses_to_run():
+    other = "cpu:aarch64" if linker.architecture() == "x86_64" else "cpu:x86-64-v3"
+    program = stepwell.compile(nn.Linear(3, 3), (torch.randn(3),), target=other)
+    with pytest.raises(stepwell.StepwellError, match="needs a processor with"):
+        program(torch.randn(3))
