@@ -1,4 +1,4 @@
-"""Each way of running a model, as a function from `(model, inputs, threads, onnx file)` to a call that returns the result."""
+"""The ways of running a model. Each returns a call that gives the result."""
 
 import os
 

@@ -61,8 +61,7 @@ def _unary(p, x):
 
 
 def _binary(p, x):
-    function = p.random.choice((torch.add, torch.mul, torch.maximum, lambda x, y: torch.where(x > 0, x, x * y)))
-    return function
+    return p.random.choice((torch.add, torch.mul, torch.maximum, lambda x, y: torch.where(x > 0, x, x * y)))
 
 
 def _broadcast(p, x):

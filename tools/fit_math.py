@@ -19,8 +19,8 @@ def fit(x, y, weight, top, bottom=0):
         error = np.abs(powers[:, : top + 1] @ p_terms / q - y) * weight
         emphasis = emphasis * np.sqrt(error / error.max()) + 1e-12
         emphasis /= emphasis.max()
-    p_terms, q_terms = (terms / scale ** np.arange(len(terms)) for terms in (p_terms, q_terms))
-    return f"{[float(f'{np.float32(t):.9g}') for t in p_terms]} / {[float(f'{np.float32(t):.9g}') for t in q_terms]}, error {error.max():.1e}"
+    unscaled = [(terms / scale ** np.arange(len(terms))).astype(np.float32) for terms in (p_terms, q_terms)]
+    return " / ".join(", ".join(f"{term:.9g}" for term in terms) for terms in unscaled) + f"; error {error.max():.1e}"
 
 
 def points(low, high):

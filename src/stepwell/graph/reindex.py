@@ -55,7 +55,7 @@ def _divide(index: Size, divisor: Size, sizes: Shape) -> tuple[Size, Size] | _Sp
 
 
 def tidy(load: Load, sizes: Shape) -> Load:
-    """The canonical form of a load: no idle padding, no dimension of one element, one loop to a dimension if possible."""
+    """A load's canonical form: no idle padding, no dimension of one element, one loop to a dimension if possible."""
     pending, dims = _dims(load), []
     while pending:
         dim = pending.pop(0)

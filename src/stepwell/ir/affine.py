@@ -34,7 +34,9 @@ def _atom_to_affine(atom: Atom) -> Any:
         return {"loop": ir.AffineDimExpr, "symbol": ir.AffineSymbolExpr}[atom.kind].get(atom.number)
     if atom.kind in ("min", "max"):
         a, b = map(_to_affine, atom.args)
-        is_less = ir.AffineFloorDivExpr.get(a - b, 2**62) * -1  # a map has no extrema, but this is 1 if a < b, else 0
+        is_less = (
+            ir.AffineFloorDivExpr.get(a - b, _to_affine(2**62)) * -1
+        )  # a map has no extrema, but this is 1 if a < b, else 0
         return b + (a - b) * is_less if atom.kind == "min" else a + (b - a) * is_less
     return {"floordiv": ir.AffineFloorDivExpr, "mod": ir.AffineModExpr}[atom.kind].get(*map(_to_affine, atom.args))
 

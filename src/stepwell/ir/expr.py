@@ -42,14 +42,15 @@ class Tensor:
         return poly.product(self.shape)
 
 
-class _Interned(type):
-    _alive: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_alive: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
+
+class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
-        expr = cls._alive.get(key)
+        expr = _alive.get(key)
         if expr is None:
-            expr = cls._alive[key] = super().__call__(*fields)
+            expr = _alive[key] = super().__call__(*fields)
         return expr
 
 

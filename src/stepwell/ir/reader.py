@@ -138,7 +138,7 @@ class _Reader:
         return expr.apply(op.name, *map(self._scalar, op.operands), type=type, attributes=attributes)
 
     def _generic(self, op: Any) -> None:
-        operands = [self.tensors[operand] for operand in op.operands]
+        operands = [self.tensors.get(operand) or _Lazy((), self._scalar(operand)) for operand in op.operands]
         maps = [affine.from_map(attribute) for attribute in op.attributes["indexing_maps"]]
         first_output = len(operands) - len(op.results)
         written = [poly.as_atom(index) for index in maps[-1]]

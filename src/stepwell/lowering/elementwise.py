@@ -1,6 +1,7 @@
 """Vectorize a nest with no reduction, one line of its innermost loop at a time."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 from stepwell.ir import expr, poly
@@ -51,10 +52,10 @@ class Lines:
         size, cuts = self.nest.sizes[-1], _cuts(self.nest, self.loop)
         cuts = {poly.minimum(poly.maximum(cut, 0), size) for cut in cuts} - {0, size}
         ends = [0, *sorted(cuts, key=poly.estimate), size]
-        if not all(poly.at_most(a, b) for a, b in zip(ends, ends[1:])):
+        if not all(poly.at_most(a, b) for a, b in itertools.pairwise(ends)):
             ends = [0, size]
         result = []
-        for start, stop in zip(ends, ends[1:]):
+        for start, stop in itertools.pairwise(ends):
             nest = _specialized(self.nest, self.loop, start, stop)
             vectors = 1 if self.across else max(1, min(4, UNROLLED_OPERATIONS // len(nest.parts)))
             result.append((nest, Sweep(self.loop, stop - start, self.width, vectors, start)))
