@@ -4,12 +4,13 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, check, file_check, run_script
+from helpers import Function, assert_same, check, file_check, run_script
 from torch import nn
 
 import stepwell
 from stepwell import CompileError, InputError, UnsupportedError
 
+AUTO = torch.export.Dim.AUTO
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -129,7 +130,7 @@ def test_open_sizes_are_checked():
         (torch.randn(4), torch.randn(8)),
         dynamic_shapes=({0: torch.export.Dim.AUTO}, None),
     )
-    with pytest.raises(InputError, match="too small"):
+    with pytest.raises(InputError, match=r"'x' has shape \(1,\).*aten.slice.Tensor at .*test_api.py"):
         program(torch.randn(1), torch.randn(8))
     program = stepwell.compile(
         lambda x, y: x.repeat(2) + y, (torch.randn(4), torch.randn(8)), dynamic_shapes=({0: n}, {0: 2 * n})
@@ -140,7 +141,45 @@ def test_open_sizes_are_checked():
         program(torch.randn(10), torch.randn(20))
 
 
-@pytest.mark.parametrize("layer", [nn.BatchNorm1d(3), nn.Dropout()])
+def padded_to_four(x):
+    return (torch.nn.functional.pad(x, (0, 4 - x.shape[0] % 4)) if x.shape[0] % 4 else x).reshape(-1, 4).sum(1)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_what_tracing_assumed_is_checked(saved, tmp_path):
+    source = torch.export.export(Function(padded_to_four), (torch.randn(12),), dynamic_shapes=({0: AUTO},))
+    if saved:
+        torch.export.save(source, source := tmp_path / "model.pt2")
+    program, x = stepwell.compile(source), torch.randn(22)
+    assert_same(program(x[:20]), padded_to_four(x[:20]))
+    with pytest.raises(InputError, match=r"'x' has shape \(22,\): the model was traced for"):
+        program(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [
+        (lambda x: x.squeeze() * 2, 1),
+        (lambda x: x.amax(-1), 0),
+        (lambda x: x.argmax(-1), 0),
+        (lambda x: torch.nn.functional.interpolate(x, size=5, mode="linear", align_corners=True), 0),
+        (lambda x: torch.nn.functional.pad(x, (1, 1), mode="reflect"), 0),
+    ],
+)
+def test_sizes_that_tracing_never_considered_are_refused(function, size):
+    program = check(function, torch.randn(2, 3, 6), levels=[2], dynamic_shapes=({2: AUTO},))
+    with pytest.raises(InputError, match="'x' has shape"):
+        program(torch.randn(2, 3, size))
+
+
+def test_updated_input_must_not_overlap_another():
+    program, x = stepwell.compile(lambda a, b: a.add_(1) + b, (torch.zeros(3), torch.zeros(3))), torch.zeros(6)
+    assert program(x[:3], x[3:]).tolist() == [1, 1, 1]
+    with pytest.raises(InputError, match="'a' is updated in place, so it must not share memory with input 'b'"):
+        program(x[:3], x[2:5].numpy())
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(3), nn.Dropout(), nn.LSTM(3, 3, 2, dropout=0.5)])
 def test_training_mode_is_refused(layer):
     before = {name: value.clone() for name, value in layer.state_dict().items()}
     with pytest.raises(CompileError, match=r"call eval\(\)"):
@@ -173,6 +212,8 @@ def test_unsupported_operator_names_itself_and_its_line():
         ({"example_inputs": ()}, InputError, "do not fit the model's parameters"),
         ({"example_inputs": (torch.randn(2, 4),)}, CompileError, "cannot export"),
         ({"example_inputs": (object(),)}, UnsupportedError, "holds a object"),
+        ({"example_inputs": (np.array(["text"]),)}, UnsupportedError, "only numbers and booleans"),
+        ({"dynamic_shapes": {"y": None}}, InputError, "'dynamic_shapes' does not fit"),
         ({"source": 7}, UnsupportedError, "cannot compile a int"),
         ({"source": "missing.pt2"}, InputError, "cannot read missing.pt2"),
     ],
@@ -188,7 +229,9 @@ def test_saved_export(tmp_path):
         torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("n")},)), tmp_path / "m.pt2"
     )
     path = (tmp_path / "m.pt2").rename(tmp_path / "Mon modèle.PT2")
-    assert_same(stepwell.compile(str(path))(input=x[:2]), model(x[:2]))
+    program = stepwell.compile(str(path))
+    for rows in (0, 1, 3):
+        assert_same(program(input=x[:rows]), model(x[:rows]))
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(InputError, match="cannot read"):
         stepwell.compile(path)
@@ -206,7 +249,7 @@ def test_user_decomposition():
 STAGES = {
     "input": "CHECK: torch.aten.addmm",
     "linalg": "CHECK-NOT: torch.\nCHECK: linalg.generic\nCHECK-NOT: torch.aten",
-    "kernels": "CHECK: func.func @main\nCHECK: stepwell.launch\nCHECK: func.func @prepare\nCHECK: func.func @contraction",
+    "kernels": "CHECK: func.func @main\nCHECK: stepwell.launch\nCHECK: @prepare\nCHECK: func.func @contraction",
     "vector": "CHECK-NOT: linalg.\nCHECK: scf.for\nCHECK: vector.transfer_read {{.*}} tensor<",
     "buffers": "CHECK-NOT: tensor<\nCHECK: vector.transfer_read {{.*}} memref<\nCHECK-NOT: memref.alloc",
     "llvm-dialect": "CHECK: llvm.func @main",

@@ -61,7 +61,24 @@ def test_frozen_weights_are_kept_for_each_instance():
 def test_freezing_under_inference_mode():
     with torch.inference_mode():
         model, x = network(), torch.randn(2, 3, 5, 5)
-        assert_same(strict(model, freeze=True)(x), model(x))
+        compiled = strict(model, freeze=True)
+        for _ in range(2):
+            assert_same(compiled(x), model(x))
+            model.load_state_dict(network().state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:Stepwell cannot compile")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x + (-(len(x) // -n)) + len(x) % -n,
+        lambda x, n: x + (n * 6364136223846793005 + 1) % 1000003,
+        lambda x, n: torch.fft.rfft(x).conj().imag * 2,
+    ],
+)
+def test_what_compiled_code_would_get_wrong_runs_in_pytorch(function):
+    x = torch.randn(6)
+    assert_same(torch.compile(function, backend="stepwell", dynamic=True)(x, 4), function(x, 4))
 
 
 def test_gradients_match_and_freeze_warns_once():

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from stepwell import driver
 from stepwell.errors import StepwellError
-from stepwell.frontends.pytorch import support
+from stepwell.frontends.pytorch import nodes, support
 from stepwell.frontends.pytorch.decompositions import decomposition_table
+from stepwell.frontends.pytorch.freezing import can_freeze
 from stepwell.frontends.pytorch.partition import Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
 from stepwell.options import BackendOptions
@@ -41,10 +41,7 @@ def backend(
     except StepwellError as error:
         return _raising(error)
     warm_up()
-    # Buffers stay live: batch norm's statistics change in training without a trace that could be checked for.
-    frozen = {
-        number for number, value in enumerate(example_inputs) if parsed.freeze and isinstance(value, torch.nn.Parameter)
-    }
+    frozen = {number for number, value in enumerate(example_inputs) if parsed.freeze and can_freeze(value)}
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
         if parsed.freeze:
@@ -89,7 +86,7 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
     weights = {
         node
         for node in graph.graph.find_nodes(op="placeholder")
-        if getattr(node.meta.get("desc"), "idx", None) in frozen
+        if getattr(node.meta.get("desc"), "idx", None) in frozen and not nodes.symbolic_values(node)
     }
 
     def compile_segment(segment: Segment) -> CompiledSegment:

@@ -27,7 +27,8 @@ PATTERNS = {
 @pytest.mark.parametrize("type", PATTERNS)
 def test_every_bit_survives(type):
     bits, shape = PATTERNS[type], f"{len(PATTERNS[type])}x{type}"
-    text = f'llvm.mlir.global constant @table(dense<"0x{bits.tobytes().hex()}"> : tensor<{shape}>) : !llvm.array<{len(bits)} x {type}>'
+    values = f'dense<"0x{bits.tobytes().hex()}"> : tensor<{shape}>'
+    text = f"llvm.mlir.global constant @table({values}) : !llvm.array<{len(bits)} x {type}>"
     with building():
         module = llvm.parse_assembly(translate(ir.Module.parse(text)))
     library = link([object_code(module, Processor(llvm.get_process_triple(), "", ()))], ["table"], {})

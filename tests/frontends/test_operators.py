@@ -14,7 +14,8 @@ SPECIAL = torch.tensor([NAN, -INF, -7.5, -2.0, -0.5, -0.0, 0.0, 0.5, 1.0, 2.5, 3
 
 
 def test_unary_operators_on_special_values():
-    names = "abs neg sign ceil floor round trunc sqrt rsqrt reciprocal exp expm1 log log1p sin tan asinh sigmoid relu isnan isinf"
+    names = "abs neg sign ceil floor round trunc sqrt rsqrt reciprocal exp expm1 log log1p sin tan asinh"
+    names += " sigmoid relu isnan isinf"
     check(
         lambda x: (
             [getattr(torch, name)(x) for name in names.split()] + [x.clamp(-1, 1), x**3.0, x**1.5, F.silu(x), F.elu(x)]
@@ -141,6 +142,7 @@ def test_rank_zero_and_empty():
             e.sum(0),
             e.mean(),
             e.prod(),
+            e[:, 1:] * 2,
             torch.cat([e, x.expand(1, 3)]),
             F.pad(e, (0, 0, 1, 1)),
         ],

@@ -35,7 +35,7 @@ def _bits(literal: str, type: str) -> int:
     if "n" in literal:
         payload = int(literal[literal.index("(") + 1 : -1], 16) if "(" in literal else 0
         quiet = literal[1:].startswith(("qnan", "nan"))
-        return (
+        return int(
             (literal[0] == "-") << (exponent + fraction)
             | (2**exponent - 1) << fraction
             | quiet << (fraction - 1)

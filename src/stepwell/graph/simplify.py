@@ -43,12 +43,7 @@ def simplify(function: Function) -> None:
 
 def _normalize(node: Generic) -> Generic:
     """Remove loops that run once or never, and loads from empty tensors."""
-    if 0 in node.shape:
-        return Generic(
-            (0,), 1, node.results, tuple(expr.const(0, result.type) for result in node.results), (), node.location
-        )
-    if 0 in node.sizes:
-        node = replace(node, sizes=node.shape, body=node.init, init=())
+    node = node.without_empty_loops()
     if 1 in node.sizes:
         node = node.with_order([number for number, size in enumerate(node.sizes) if size != 1])
     if node.init and node.parallel == len(node.sizes):

@@ -6,7 +6,7 @@ Expressions are immutable and interned: equal ones are the same object. A type i
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -324,7 +324,7 @@ def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> tuple[Expr, 
     return tuple(done[root] for root in roots)
 
 
-def replace(roots: Sequence[Expr], replacements: dict[Any, Expr]) -> tuple[Expr, ...]:
+def replace(roots: Sequence[Expr], replacements: Mapping[Any, Expr]) -> tuple[Expr, ...]:
     return rewrite(roots, lambda expr: replacements.get(expr, expr))
 
 

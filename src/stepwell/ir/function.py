@@ -62,6 +62,13 @@ class Generic:
         old = [poly.loop(order.index(number)).poly if number in order else 0 for number in range(len(self.sizes))]
         return self.with_loops([self.sizes[n] for n in order], sum(n < self.parallel for n in order), old)
 
+    def without_empty_loops(self) -> Generic:
+        """If a loop never runs, the same results from an operation that reads nothing."""
+        if 0 in self.shape:
+            zeros = tuple(expr.const(0, result.type) for result in self.results)
+            return replace(self, sizes=self.shape, body=zeros, init=())
+        return replace(self, sizes=self.shape, body=self.init, init=()) if 0 in self.sizes else self
+
     def with_split(self, number: int, outer: Size, inner: Size) -> Generic:
         """Split one loop in two."""
         new = poly.counters(len(self.sizes) + 1)

@@ -352,7 +352,8 @@ def _never_negative(size: Size, depth: int) -> bool:
             if needs(_never_negative(rest + arg * factor, depth - 1) for arg in (a, b)):
                 return True
         elif atom.kind == "floordiv" and isinstance(b, int):
-            if _never_negative(rest * b + (a - b + 1 if factor > 0 else a) * factor, depth - 1):
+            scaled = rest * b + (a - b + 1 if factor > 0 else a) * factor
+            if _never_negative(scaled, depth - 1):
                 return True
     return False
 

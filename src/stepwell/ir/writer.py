@@ -211,7 +211,7 @@ class _Writer:
         inputs = len(operands)
         operands += [(self._initial(node, n), poly.counters(node.parallel)) for n in range(len(node.results))]
         gathered = {p: self.view(View(p.tensor, p.shape)) for p in parts if isinstance(p, Load) and p not in mapped}
-        constants = {part: self._constant(part) for part in parts if isinstance(part, Const)}
+        constants: dict[Expr, Value] = {part: self._constant(part) for part in parts if isinstance(part, Const)}
         kinds = ["parallel"] * node.parallel + ["reduction"] * len(reducing)
         op = build.operation(
             "linalg.generic",

@@ -49,7 +49,8 @@ class Tiling:
     """The innermost parallel loop gives the columns, the loops in `rows` the rows, and the others are outermost.
 
     Register tiles are laid along each `period` of rows, the first `tall` of them `height` rows high, and the others
-    one less. If all are tall, the last overlaps the one before. A thread takes a block of `row_block` by `column_block` register tiles at a time.
+    one less. If all are tall, the last overlaps the one before. A thread takes a block of `row_block` by
+    `column_block` register tiles at a time.
     """
 
     outer: tuple[int, ...]

@@ -53,6 +53,10 @@ class NumPyKind:
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
 
+    def span(self, array: Any) -> tuple[int, int]:
+        """The addresses that an array's elements lie between."""
+        return np.lib.array_utils.byte_bounds(np.asarray(array))
+
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         if dtype == "bfloat16" and "ml_dtypes" not in sys.modules:
             raise InputError("a result is bfloat16, which NumPy lacks: pass PyTorch tensors, or import ml_dtypes")
@@ -88,6 +92,12 @@ class TorchKind(NumPyKind):
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
+
+    def span(self, array: Any) -> tuple[int, int]:
+        reach = (
+            1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.stride())) if array.numel() else 0
+        )
+        return array.data_ptr(), array.data_ptr() + reach * array.element_size()
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         torch = sys.modules["torch"]

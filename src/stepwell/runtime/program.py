@@ -1,6 +1,7 @@
 """A compiled model, with its weights."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -101,6 +102,16 @@ class Program:
         self._known_sizes[shapes] = sizes
         return sizes
 
+    def _refuse_overlaps(self, spans: list[tuple[int, int]]) -> None:
+        for number, other in itertools.permutations(range(len(spans)), 2):
+            if number in self.signature.updated and max(spans[number][0], spans[other][0]) < min(
+                spans[number][1], spans[other][1]
+            ):
+                updated, read = (self.signature.inputs[n].name for n in (number, other))
+                raise InputError(
+                    f"input {updated!r} is updated in place, so it must not share memory with input {read!r}"
+                )
+
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any], times: Any) -> Any:
         if not self._state:
             return self._run(args, kwargs, times)
@@ -124,7 +135,15 @@ class Program:
         addresses = [
             its.address(array) for its, array in (*everything, *((kind, output) for output in outputs), *updates)
         ]
-        self._executable.run(sizes, addresses, self._weights, self.threads, times)
+        if signature.updated:
+            self._refuse_overlaps([its.span(value) for its, value in zip(kinds, values)])
+        try:
+            self._executable.run(sizes, addresses, self._weights, self.threads, times)
+        except InputError as error:
+            shapes = ", ".join(
+                f"{spec.name!r} has shape {shape}" for spec, shape in zip(signature.inputs, sizes.inputs)
+            )
+            raise InputError(f"input {shapes}: {error}") from None
         for number, (its, value) in zip(signature.updated, updates):
             if number < len(kinds):
                 its.update(values[number], value, signature.inputs[number].name)

@@ -129,7 +129,7 @@ def _collect(parameter: Parameter, value: Any, name: str, found: list[Any]) -> N
     elif isinstance(parameter, Constant):
         if not parameter.matches(value):
             raise InputError(
-                f"input {name!r} was compiled in as {parameter.value!r}, and cannot be {value!r}: compile again for that value"
+                f"input {name!r} was compiled in as {parameter.value!r}, not {value!r}: compile again for that"
             )
     else:
         keys = list(parameter.children)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from stepwell.errors import InputError
+from stepwell.errors import InputError, UnsupportedError
 from stepwell.runtime.signature import Constant, Nested, Parameter
 
 
@@ -37,6 +37,10 @@ def bind_examples(forward: Any, given: Any) -> Examples:
 
     def as_tensor(value: Any) -> Any:
         if isinstance(value, np.ndarray):
+            if value.dtype.kind not in "biufc":
+                raise UnsupportedError(
+                    f"an example input is an array of {value.dtype}; only numbers and booleans are supported"
+                )
             return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
         # Tracing would take a tensor that is given twice, or two that overlap, for one input.
         return value.detach().clone() if isinstance(value, torch.Tensor) else value

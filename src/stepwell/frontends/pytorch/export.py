@@ -11,6 +11,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.model import Model
@@ -64,13 +66,10 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         _Assembler(returned, list(symbols), program.call_spec.out_spec),
     )
     ranges = {key: (symbol.low, symbol.high) for key, symbol in symbols.items()}
-    bytecode = import_graph(
-        ranges,
-        *([Port(node) for node in part] for part in (inputs + state, weights)),
-        body,
-        [Port(node) for node in (*outputs, *updates.values())],
-        tied,
+    entering, fixed, leaving = (
+        list(map(Port, part)) for part in (inputs + state, weights, [*outputs, *updates.values()])
     )
+    bytecode = import_graph(ranges, entering, fixed, body, leaving, tied, _conditions(inputs, symbols, tensor_names))
     return Model(
         bytecode,
         signature,
@@ -132,6 +131,35 @@ def _symbols(program: ExportedProgram, inputs: list[Node], dynamic_shapes: Any) 
                 found[key] = Symbol(
                     str(key), low, high if high < 2**62 else math.inf, number, dim, int(scale), int(offset)
                 )
+    return found
+
+
+def _conditions(inputs: list[Node], symbols: dict[Any, Symbol], names: list[str]) -> list[tuple[Any, str]]:
+    """What tracing assumed of the open sizes, such as which way a branch on one goes."""
+    if not symbols:
+        return []
+    first = next(iter(symbols.values()))
+    shape_env = nodes.value_of(inputs[first.input]).shape[first.dim].node.shape_env
+    # Retracing a saved program asks whether sizes are 0 or 1, for the sake of strides, which mean nothing here.
+    usual = {key: ValueRanges(2, int_oo) for key in symbols}
+    found = []
+    for guard in dict.fromkeys(shape_env.replace(guard.expr) for guard in shape_env.guards):
+        if guard.free_symbols <= symbols.keys() and bound_sympy(guard, usual).lower is not sympy.true:
+            legend = ", ".join(
+                f"{key} from dimension {symbols[key].dim} of {names[symbols[key].input]!r}"
+                for key in sorted(guard.free_symbols, key=str)
+            )
+            try:
+                found.append(
+                    (
+                        symbolic.translate_expression(guard, bool, shape_env),
+                        f"the model was traced for {guard}, with {legend}",
+                    )
+                )
+            except NotImplementedError:
+                raise UnsupportedError(
+                    f"the model was traced for {guard}, which cannot be checked; fix the size of {legend}"
+                ) from None
     return found
 
 

@@ -40,6 +40,11 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(after_step)
 
 
+def can_freeze(value: Any) -> bool:
+    """Only what cannot change unnoticed: no buffer, and no tensor of `inference_mode`, which counts no versions."""
+    return isinstance(value, torch.nn.Parameter) and not value.is_inference()
+
+
 class FrozenWeights:
     """One graph serves every instance of a model's class, so this holds a prepared form for each that is alive."""
 
@@ -48,8 +53,7 @@ class FrozenWeights:
         self._instances = WeakIdKeyDictionary()
 
     def prepared(self, weights: Sequence[torch.Tensor]) -> Any:
-        # A tensor made under `inference_mode` has no version counter.
-        stamp = [(weight.data_ptr(), -1 if weight.is_inference() else weight._version) for weight in weights]
+        stamp = [(weight.data_ptr(), weight._version) for weight in weights]
         known = self._instances.get(weights[0])
         if known is None or known.is_stale or known.stamp != stamp:
             known = self._instances[weights[0]] = _Prepared(

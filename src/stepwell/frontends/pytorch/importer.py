@@ -24,7 +24,7 @@ from stepwell.ir.context import building, context, to_bytecode
 from stepwell.ir.sizes import symbol_attributes
 
 _DTYPE_NUMBERS = {dtype: number for number, dtype in dtypes.DTYPES.items()}
-_ENUMERATIONS = {
+_ENUMERATIONS: dict[Any, int] = {
     **{dtype: _DTYPE_NUMBERS[name] for dtype, name in DTYPES.items()},
     torch.strided: 0,
     torch.contiguous_format: 0,
@@ -59,8 +59,13 @@ def import_graph(
     body: Sequence[Node],
     outputs: Sequence[Port],
     aliases: Mapping[Node, Node] | None = None,
+    conditions: Sequence[tuple[Any, str]] = (),
 ) -> bytes:
-    """Return bytecode. `symbols` gives the range of each sympy symbol; `aliases` names weights that are tied."""
+    """Return bytecode.
+
+    `symbols` gives the range of each sympy symbol, `aliases` names weights that are tied, and `conditions` are
+    translated guards, each with its message.
+    """
     with _LOCK, building():
         module = ir.Module.create()
         module.operation.attributes["stepwell.stage"] = build.attribute("input")
@@ -76,6 +81,8 @@ def import_graph(
                 importer.bind_shape(argument, port.shape)
                 importer.values[port.node] = importer.permute(argument, port.inverse, Port(port.node))
             importer.values.update((alias, importer.values[node]) for alias, node in (aliases or {}).items())
+            for condition, message in conditions:
+                importer.require(condition, message)
             for node in body:
                 importer.add(node)
             build.operation("func.return", [importer.permute(importer.values[p.node], p.order, p) for p in outputs])
@@ -118,6 +125,9 @@ class _Importer:
             for result, tensor in zip(results, tensors):
                 self.bind_shape(result, tensor.shape)
             self.values[node] = results[0] if isinstance(found, torch.Tensor) else results
+
+    def require(self, condition: Any, message: str) -> None:
+        self._call("aten._assert_scalar", [self._argument(condition, "number"), self._scalar(message)], [])
 
     def _storage(self, view: Node) -> tuple[Value, Value]:
         """The tensor that owns a view's memory, in the order of that memory, and the view's offset in it."""

@@ -59,7 +59,7 @@ def storage_owner(node: Node) -> Node:
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """The permutation that makes a tensor contiguous, or None if it has gaps or overlaps."""
     moving = [dim for dim in range(tensor.ndim) if not statically_known_true(tensor.shape[dim] == 1)]
-    by_stride = sorted(moving, key=lambda dim: -optimization_hint(tensor.stride(dim)))
+    by_stride = sorted(moving, key=lambda dim: -optimization_hint(tensor.stride()[dim]))
     expected: Any = 1
     for dim in reversed(by_stride):
         if optimization_hint(tensor.stride(dim)) != optimization_hint(expected):
@@ -80,8 +80,8 @@ def symbolic_values(node: Node) -> list[Any]:
 def source_line(node: Node) -> tuple[str, int] | None:
     """The innermost line outside PyTorch that the node came from."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
-    return (outside or frames or [None])[-1]
+    outside = [frame for frame in frames if not frame[0].startswith((_TORCH_FOLDER, "<eval_with_key>"))]
+    return (outside or frames)[-1] if frames else None
 
 
 def is_size_arithmetic(node: Node) -> bool:

@@ -35,6 +35,8 @@ def has_lowering(target: Any) -> bool:
 def tensor_obstacle(tensor: torch.Tensor) -> str | None:
     if tensor.dtype not in DTYPES:
         return f"on {str(tensor.dtype).removeprefix('torch.')} tensors"
+    if tensor.is_neg():
+        return "on lazily negated tensors"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "on sparse or nested tensors"
     return None if tensor.device.type == "cpu" else f"on device {tensor.device}"
@@ -85,5 +87,6 @@ def describe(node: Node, what: str) -> str:
 def refuse(obstacles: dict[Node, str], advice: str) -> UnsupportedError:
     listed = dict.fromkeys(describe(node, what) for node, what in obstacles.items())
     return UnsupportedError(
-        f"Stepwell cannot compile {'; '.join(listed)}. Express it in other operators with the `decompositions` option, or {advice}."
+        f"Stepwell cannot compile {'; '.join(listed)}. "
+        f"Express it in other operators with the `decompositions` option, or {advice}."
     )

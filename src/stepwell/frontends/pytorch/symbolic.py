@@ -50,7 +50,18 @@ def is_translatable(value: Any) -> bool:
 
 def translate(value: Any) -> Any:
     """The tree for a `SymInt`, `SymFloat` or `SymBool`."""
-    return {int: integer, float: _floating, bool: _boolean}[value.node.pytype](value.node.expr)
+    return translate_expression(value.node.expr, value.node.pytype, value.node.shape_env)
+
+
+def translate_expression(expr: Any, kind: type, shape_env: Any) -> Any:
+    for part in sympy.preorder_traversal(expr):
+        # Compiled sizes have 64 bits, and are divided only by what is not negative.
+        divides = type(part).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
+        if (divides and shape_env.bound_sympy(part.args[1]).lower < 0) or (
+            part.is_Mul and abs(part.as_coeff_Mul()[0]) > 2**40
+        ):
+            raise NotImplementedError
+    return {int: integer, float: _floating, bool: _boolean}[kind](expr)
 
 
 def _chain(name: str, type: str, args: list[Any]) -> Any:
@@ -63,7 +74,7 @@ def integer(expr: Any) -> Any:
         return int(expr)
     if expr.is_Symbol and expr.is_integer:
         return expr
-    if kind in _INTEGER and (("Div" not in kind and "Mod" not in kind) or expr.args[1].is_nonnegative is not False):
+    if kind in _INTEGER:
         return _chain(_INTEGER[kind], "int", [integer(arg) for arg in expr.args])
     if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
         return _chain("aten.mul.int", "int", [integer(expr.args[0])] * int(expr.args[1]))

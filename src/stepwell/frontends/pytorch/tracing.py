@@ -1,11 +1,13 @@
 """Trace a source with `torch.export`, down to the operators that have lowerings."""
 
+import types
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from stepwell.errors import CompileError, InputError, StepwellError, UnsupportedError
@@ -19,7 +21,12 @@ from stepwell.options import Options
 class _Function(torch.nn.Module):
     def __init__(self, function: Any) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        if isinstance(function, types.FunctionType):  # export records the source lines of frames named `forward` only
+            original, code = function, function.__code__.replace(co_name="forward")
+            function = types.FunctionType(code, original.__globals__, None, original.__defaults__, original.__closure__)
+            function.__kwdefaults__ = original.__kwdefaults__
+            function.__dict__.update(original.__dict__)
+        self.forward = function
 
 
 def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedProgram, list[str] | None]:
@@ -27,7 +34,7 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
     table, names = decomposition_table(options.decompositions), None
     if isinstance(source, Path):
         source = _load(source)
-    if isinstance(source, ExportedProgram):
+    if is_loaded := isinstance(source, ExportedProgram):
         if options.dynamic_shapes is not None:
             raise InputError("option 'dynamic_shapes' cannot change a program that is already exported")
     elif not callable(source):
@@ -45,10 +52,14 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
                 examples = bind_examples(module.forward, example_inputs)
                 source, names = _export(module, examples, options.dynamic_shapes), examples.names
             _refuse_training(source)
+            if is_loaded:
+                _restore_guards(source)
             return source.run_decompositions(table), names
     except StepwellError:
         raise
     except Exception as error:
+        if isinstance(error, torch._dynamo.exc.UserError) and "dynamic_shapes" in str(error):
+            raise InputError(f"option 'dynamic_shapes' does not fit the model: {error}") from error
         raise CompileError(
             f"PyTorch cannot export this model: {type(error).__name__}: {error}\n"
             'torch.compile(model, backend="stepwell") takes models that cannot be traced whole.'
@@ -61,6 +72,21 @@ def _load(path: Path) -> ExportedProgram:
             return torch.export.load(file)
     except Exception as error:
         raise InputError(f"cannot read {path} as a program saved by torch.export.save: {error}") from error
+
+
+def _restore_guards(program: ExportedProgram) -> None:
+    """A saved program has its conditions on shapes only as code. Running that on symbolic inputs records them again."""
+    inputs = [nodes.value_of(node) for node in program.graph.find_nodes(op="placeholder")]
+    inputs = [
+        value for value, spec in zip(inputs, program.graph_signature.input_specs) if spec.kind == InputKind.USER_INPUT
+    ]
+    if program._guards_code:
+        check = getattr(program.module(), "_guards_fn", None)
+        if check is None:
+            raise UnsupportedError(
+                "this program's conditions on shapes cannot be read, since it was saved without example inputs"
+            )
+        check(*inputs)
 
 
 def _export(module: torch.nn.Module, examples: Examples, dynamic_shapes: Any) -> ExportedProgram:
@@ -78,13 +104,13 @@ def _refuse_training(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
         name = nodes.operator_name(node.target)
         if not isinstance(node.target, torch._ops.OpOverload) or not any(
-            word in name for word in ("dropout", "batch_norm", "attention")
+            word in name for word in ("dropout", "batch_norm", "attention", "lstm", "gru", "rnn_")
         ):
             continue
         given = nodes.arguments(node)
-        drops = given.get("train", True) and (given.get("p") or given.get("dropout_p"))
+        drops = given.get("train", True) and (given.get("p") or given.get("dropout_p") or given.get("dropout"))
         if drops or (given.get("training") and given.get("running_mean") is not None):
             what = describe(node, "dropout" if drops else "batch norm")
-            raise CompileError(
+            raise UnsupportedError(
                 f"{what} is in training mode: call eval() on the model first, or train it under torch.compile"
             )

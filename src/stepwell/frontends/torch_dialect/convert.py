@@ -5,7 +5,6 @@ and differs from PyTorch on unsigned values, NaN and window edges.
 """
 
 import functools
-import operator
 from typing import Any
 
 from torch_mlir import ir
@@ -47,7 +46,7 @@ def _tensor_type(type: Any) -> tuple[list[str], str] | None:
 class _Conversion:
     def __init__(self, func: Any) -> None:
         self.function = Function(func.attributes["sym_name"].value, Sizes(func).symbols)
-        self._requirements: list[Expr] = []
+        self._requirements: dict[Expr, str] = {}
         body = func.regions[0].blocks[0]
         operations = [op.operation for op in body.operations]
         self._open_dims = {op.operands[0]: op.operands[1:] for op in operations if op.name == BIND_SHAPE}
@@ -91,7 +90,7 @@ class _Conversion:
         elif name == "prim.ListConstruct":
             results = [arguments]
         else:
-            where = f"{name} at {source_line(op.location) or 'an unknown line'}"
+            where = f"{name} at {line}" if (line := source_line(op.location)) else name
             if name not in LOWERINGS:
                 raise UnsupportedError(f"{where} is not supported")
             types = [self._type(result) for result in op.results]
@@ -100,11 +99,9 @@ class _Conversion:
         self._values.update(zip(op.results, results))
 
     def _check_requirements(self) -> None:
-        holds = functools.reduce(operator.and_, dict.fromkeys(self._requirements), expr.const(1, "i1"))
-        if holds is not expr.const(1, "i1"):
-            work, self.function.nodes = self.function.nodes, []
-            entry = Op(self.function, [], None, "the check on entry", [])
-            entry.check(
-                (), lambda _: holds, "InputError", "an input is too small for the shapes that the model was traced with"
-            )
-            self.function.nodes += work
+        work, self.function.nodes = self.function.nodes, []
+        for condition, where in self._requirements.items():
+            if condition is not expr.const(1, "i1"):
+                entry = Op(self.function, [], None, where, {})
+                entry.check((), lambda _: condition, "InputError", "a size does not fit the shapes that were traced")
+        self.function.nodes += work

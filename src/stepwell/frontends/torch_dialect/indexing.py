@@ -20,11 +20,12 @@ def positions(op: Op, indices: Array, size: Size, error: str | None, wraps: bool
     def valid(index: Shape) -> Expr:
         return compare("lt", read(index), limit, unsigned=True)
 
-    if error:
+    # Tracing proved the others in range, but only for the sizes that it assumed.
+    if error or op.function.symbols:
         op.check(
             indices.shape,
             valid,
-            error,
+            error or "InputError",
             f"an index is out of range{f' for size {size}' if isinstance(size, int) else ''}",
         )
     return lambda index: apply("arith.index_cast", select(valid(index), read(index), 0), type="index")

@@ -86,7 +86,7 @@ class Op:
     results: Sequence[tuple[Shape, str]]
     location: Any
     where: str
-    requirements: list[Expr]  # conditions on the symbols, which are checked on entry
+    requirements: dict[Expr, str]  # conditions on the symbols, which are checked on entry, and who needs each
 
     @property
     def shape(self) -> Shape:
@@ -161,19 +161,24 @@ class Op:
     def check(self, shape: Sequence[Size], holds: Callable[[Shape], Expr], error: str, message: str) -> None:
         """Fail the call, as the built-in exception named `error`, unless a condition holds at every index."""
         ok = self.reduce("min", (), shape, "i1", lambda _, index: holds(index[: len(shape)]))
-        self.opaque(CHECK, [ok], [], error=error, message=f"{message}, in {self.where}")
+        self.opaque(CHECK, [ok], [], error=error, message=f"{message} ({self.where})")
+
+    def require(self, condition: Expr) -> None:
+        self.requirements.setdefault(condition, self.where)
 
     def _append(self, node: Generic) -> None:
+        node = node.without_empty_loops()
         self.function.nodes.append(node)
         if not self.function.symbols:
             return
         # Tracing assumes that open sizes are at least 2. Whatever relies on that must not run with a smaller one.
-        self.requirements.extend(expr.before(-1, size) for size in node.sizes)
+        for size in node.sizes:
+            self.require(expr.before(-1, size))
         idle = expr.before(poly.product(node.sizes), 1)
         for load in node.loads:
             for dim, (index, size) in enumerate(zip(load.index, load.shape)):
                 if dim not in load.padded_dims and (bounds := poly.extent(index, node.sizes)):
-                    self.requirements.append(idle | (expr.before(-1, bounds[0]) & expr.before(bounds[1], size)))
+                    self.require(idle | (expr.before(-1, bounds[0]) & expr.before(bounds[1], size)))
 
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])

@@ -36,26 +36,7 @@ def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + apply("math.exp", -x))
 
 
-for _name in [
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "cos",
-    "cosh",
-    "erf",
-    "erfc",
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log10",
-    "log1p",
-    "log2",
-]:
+for _name in "acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2".split():
     _register(_name, _math(_name))
 for _name in ("rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"):
     _register(_name, _math(_name))

@@ -35,6 +35,9 @@ class Reduction:
     def window(self) -> Shape:
         return tuple(self.shape[dim] for dim in self.dims)
 
+    def require_elements(self) -> None:
+        self.op.require(expr.before(0, poly.product(self.window)))
+
     def count(self, dtype: str) -> Expr:
         return scalar(poly.product(self.window), dtype)
 
@@ -67,7 +70,10 @@ def _reduce(op: Op, kind: str, x: Array, dims: Dims) -> Array:
     def term(index: Shape) -> Expr:
         return dtypes.convert(x.at(index, op.dtype), op.dtype, op.compute)
 
-    return op.finish(Reduction.of(op, x, dims).apply(kind, op.compute, term))
+    reduction = Reduction.of(op, x, dims)
+    if kind in ("max", "min"):
+        reduction.require_elements()
+    return op.finish(reduction.apply(kind, op.compute, term))
 
 
 def _register(kind: str, whole: str, along: str) -> None:
@@ -129,6 +135,7 @@ def best_with_position(
 def _extremum(kind: str, with_values: bool) -> Callable[..., tuple[Array, ...]]:
     def lower(op: Op, x: Array, dim: int | None, keepdim: bool) -> tuple[Array, ...]:
         reduction, dtype = Reduction.of(op, x, dim), dtypes.widened(x.dtype)
+        reduction.require_elements()
 
         def candidate(index: Shape, position: Shape) -> tuple[Expr, Size]:
             return x.at(reduction.merge(index, position), dtype), poly.linearize(position, reduction.window)
@@ -156,7 +163,7 @@ def _scan(for_floats: str, for_integers: str) -> Callable[..., Array]:
         x = around(x, dim)
         terms = op.map(x.shape, lambda index: dtypes.convert(x.at(index, op.dtype), op.dtype, wide), wide)
         combiner = f"arith.{for_floats if is_float(wide) else for_integers}"
-        return op.finish(*op.opaque(SCAN, [terms], [(x.shape, wide)], combiner=combiner))
+        return op.finish(op.opaque(SCAN, [terms], [(x.shape, wide)], combiner=combiner)[0])
 
     return lower
 

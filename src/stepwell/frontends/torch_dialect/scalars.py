@@ -13,6 +13,7 @@ def _on(convert: Callable[[Any], Any], function: Callable[..., Any]) -> Callable
     return lambda op, *arguments: function(*map(convert, arguments))
 
 
+_function: Any
 for _name, _function in {
     "add.int": operator.add,
     "mul.int": operator.mul,

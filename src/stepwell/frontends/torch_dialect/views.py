@@ -9,9 +9,17 @@ from stepwell.ir.expr import Const, Expr, Index, compare, select
 from stepwell.ir.poly import Shape, Size
 
 
-@lowers("view", "_unsafe_view", "squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze")
-@lowers("alias", "detach", "clone", "lift_fresh_copy")
+@lowers("view", "_unsafe_view", "unsqueeze", "alias", "detach", "clone", "lift_fresh_copy")
 def reshape(op: Op, x: Array, *options: Any) -> Array:
+    return x.reshape(op.shape)
+
+
+@lowers("squeeze", "squeeze.dim", "squeeze.dims")
+def squeeze(op: Op, x: Array, dims: int | Sequence[int] | None = None) -> Array:
+    """An open dimension was kept when it was traced, which is right only if it is not 1."""
+    for dim in range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims:
+        if x.rank and not isinstance(size := x.shape[dim], int):
+            op.require(expr.before(1, size) | expr.before(size, 1))
     return x.reshape(op.shape)
 
 

@@ -33,7 +33,7 @@ class _Workspace:
     """What one call needs to itself."""
 
     def __init__(self, words: int) -> None:
-        self.frame = (ctypes.c_int64 * words)()
+        self.frame: Any = (ctypes.c_int64 * words)()
         self._memory = arrays.allocate(0)
         self._address = 0
 

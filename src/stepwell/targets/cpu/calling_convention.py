@@ -60,7 +60,7 @@ def _call(name: str, arguments: Sequence[Value], results: Sequence[Any]) -> list
 def _memref(pointer: Value, type: Any, shape: Shape, indices: build.Indices) -> Value:
     arrays = f", array<{type.rank} x i64>" * 2 * (type.rank > 0)
     descriptor = build.value("llvm.mlir.poison", [], f"!llvm.struct<(ptr, ptr, i64{arrays})>")
-    fields = {(0,): pointer, (1,): pointer, (2,): _word(indices(0))}
+    fields: dict[tuple[int, ...], Value] = {(0,): pointer, (1,): pointer, (2,): _word(indices(0))}
     for number, sizes in ((3, shape), (4, poly.strides(shape))):
         fields.update(((number, dim), _word(indices(size))) for dim, size in enumerate(sizes))
     for position, value in fields.items():
