@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models check bench bench-kernels profile clean
+.PHONY: demo test test-models conformance check bench bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,10 @@ test: .venv/.dev
 # The six benchmark models, which this downloads.
 test-models: .venv/.dev
 	$(BIN)/pytest -m models
+
+# Every operator of PyTorch's OpInfo database. `make test` runs a sample.
+conformance: .venv/.dev
+	$(BIN)/python -m conformance --page docs/operators.md $(ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff check .

@@ -116,7 +116,7 @@ def test_one_compilation_serves_any_number_of_rows():
     model = nn.Sequential(nn.Linear(37, 53), nn.Softmax(-1)).requires_grad_(False)
     for level in (0, 2):
         program = stepwell.compile(
-            model, (torch.randn(8, 37),), dynamic_shapes=({0: torch.export.Dim("rows")},), opt_level=level
+            model, (torch.randn(1, 37),), dynamic_shapes=({0: torch.export.Dim("rows")},), opt_level=level
         )
         for rows in (0, 1, 2, 5, 6, 7, 97, 1031):
             x = torch.randn(rows, 37)

@@ -219,12 +219,66 @@ def test_gathers_and_resampling():
     check(function, torch.randn(4, 5, 7), torch.randint(4, (2, 3)))
 
 
+def test_scatters():
+    def function(x, i, rows):
+        y = x.clone()
+        y[:, i[0]] = rows[:, :3]
+        y[x > 1] = 9
+        reductions = [
+            x.scatter_reduce(0, i, rows, how, include_self=how == "prod") for how in ("sum", "prod", "mean", "amax")
+        ]
+        return [
+            y,
+            x.index_add(0, i[:, 0], rows[:2]),
+            x.scatter(1, i, 2.5),
+            x.T.index_put((i, i), rows[:2, :3], True),
+            *reductions,
+        ]
+
+    check(function, torch.randn(4, 19), torch.tensor([[3, 0, 1], [3, 2, 1]]), torch.randn(4, 19))
+
+
+def test_large_scatter_is_shared_among_threads():
+    check(
+        lambda x, i, rows: x.index_add(0, i, rows),
+        torch.randn(3001, 130),
+        torch.randint(3001, (999,)),
+        torch.randn(999, 130),
+    )
+
+
+@pytest.mark.parametrize("length", [1, 2, 37, 1024])
+def test_sorting(length):
+    def function(x, ties):
+        ordered = x.sort().values
+        selections = [
+            x.topk((length + 1) // 2),
+            x.T.kthvalue(1, 0),
+            x.median(1),
+            x.cummax(1),
+            torch.searchsorted(ordered, -x),
+        ]
+        return [*selections, ties.sort(stable=True, descending=True), ties.nanmedian(), ties.median()]
+
+    check(function, torch.randn(3, length), SPECIAL[torch.randint(len(SPECIAL), (2, length))])
+
+
+def test_transposed_convolution():
+    def function(x, w):
+        return F.conv_transpose2d(x, w, stride=2, padding=1, groups=2), F.conv_transpose2d(
+            x, w, None, (1, 3), (3, 0), (0, 2), 1, 2
+        )
+
+    check(function, torch.randn(2, 4, 5, 7), torch.randn(4, 9, 3, 3))
+
+
 @pytest.mark.parametrize("level", [0, 2])
 @pytest.mark.parametrize(
     ("function", "bad", "error"),
     [
         (lambda i: F.embedding(i, torch.ones(5, 2)), -2, IndexError),
         (lambda i: torch.arange(5)[i], 2**40, IndexError),
+        (lambda i: torch.zeros(5).index_put((i,), torch.ones(2)), 5, IndexError),
         (lambda i: 7 % i, 0, RuntimeError),
     ],
 )

@@ -108,6 +108,8 @@ Node: TypeAlias = Generic | Opaque
 
 CHECK = "stepwell.check"  # fails the call unless its operand, one boolean, is true
 SCAN = "stepwell.scan"  # running totals, by its `combiner`, along the middle of three dimensions
+SCATTER = "stepwell.scatter"  # a copy with rows replaced or combined at given positions, along the same
+SORT = "stepwell.sort"  # the positions that put i64 keys in stable ascending order, along the same
 LAUNCH = "stepwell.launch"  # runs a kernel on a device
 
 

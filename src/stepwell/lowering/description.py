@@ -19,9 +19,12 @@ class Core:
 
     def lanes(self, type: str) -> int:
         """Narrow types get no more lanes than f32: they are mostly computed as something wider."""
-        return self.vector_bytes // max(4, byte_width(type))
+        return max(1, self.vector_bytes // max(4, byte_width(type)))
 
     @property
     def least_tile_work(self) -> int:
         """Scalar operations that take about 2 µs: several times the cost of handing a tile to a thread."""
         return 6000 * self.issue * self.lanes("f32")
+
+
+SCALAR = Core(vector_bytes=4, registers=16, has_fma=False, l1_bytes=32 << 10, l2_bytes=256 << 10)  # for plain loops

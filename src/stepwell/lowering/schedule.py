@@ -9,7 +9,7 @@ from stepwell.ir.nest import Nest, nests_of, shared_rows
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import kernels
 from stepwell.lowering import vector_math
-from stepwell.lowering.description import Core
+from stepwell.lowering.description import SCALAR, Core
 from stepwell.lowering.elementwise import Lines
 from stepwell.lowering.expansions import expansion_of
 from stepwell.lowering.kernel import Schedule, write_query, write_scheduled
@@ -24,7 +24,7 @@ def schedule_kernels(module: ir.Module, core: Core | None) -> None:
         kernel = read(func)
         with ir.InsertionPoint(func), func.location:
             if isinstance(kernel.nodes[0], Opaque):
-                write_scheduled(kernel, expansion_of(kernel.nodes[0]))
+                write_scheduled(kernel, expansion_of(kernel.nodes[0], core or SCALAR))
             elif core:
                 write_scheduled(kernel, _choose(kernel, core))
             else:

@@ -12,6 +12,7 @@ from stepwell.lowering.description import Core
 
 MOST_ROWS = 8  # each row of a register tile takes an address register
 MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
+LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy of a panel, which then costs a few per cent
 ENOUGH_TILES = 24  # so that the threads of a few cores end together
 
 
@@ -99,7 +100,14 @@ def choose_tiling(nest: Nest, core: Core) -> Tiling:
     panel = next((load for load in operands if column in load.loops and load not in sliding), None)
     is_window = not operands or all(column in load.loops for load in operands)
 
-    if window:
+    # In a weight's gradient the sliding loops are the short ones, and the channels must make up the rows.
+    sums_image = (
+        window
+        and panel
+        and not is_window
+        and _taps(window, nest) > poly.estimate(poly.product(nest.sizes[loop.number] for loop in sliding[window]))
+    )
+    if window and not sums_image:
         rows = [
             n for n in range(last) if poly.loop(n) in sliding[window] and not (panel and poly.loop(n) in panel.loops)
         ]
@@ -150,6 +158,14 @@ def _with_passes(tiling: Tiling, nest: Nest, core: Core) -> Tiling:
     return replace(tiling, deep=deep, passes=passes) if passes > 1 else tiling
 
 
+def _taps(window: Load, nest: Nest) -> int:
+    """The size of a window: the iterations of the reduction loops that share a dimension with other loops."""
+    loops = {loop for index in window.index if len(poly.loops_in(index)) > 1 for loop in poly.loops_in(index)}
+    return max(
+        1, poly.estimate(poly.product(nest.sizes[loop.number] for loop in loops if loop.number >= nest.parallel))
+    )
+
+
 def _is_box(load: Load, nest: Nest) -> bool:
     """Whether a block of iterations reads a box of the tensor, which starts where its first iteration reads."""
     bounds = [poly.extent(index, nest.sizes) for index in load.index]
@@ -181,22 +197,17 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     )
     row_bytes = depth * size
     if window:
-        taps = [
-            n
-            for n in range(nest.parallel, len(nest.sizes))
-            if any(poly.loop(n) in poly.variables(i) and len(poly.loops_in(i)) > 1 for i in window.index)
-        ]
         steps = poly.product(
             max(poly.estimate(poly.coefficient(i, poly.loop(n)) or 1) for i in window.index) for n in tiling.rows
         )
-        row_bytes = row_bytes * poly.estimate(steps) // max(1, poly.estimate(poly.product(nest.sizes[n] for n in taps)))
+        row_bytes = row_bytes * poly.estimate(steps) // _taps(window, nest)
         row_bytes *= column_block * tiling.width if column in window.loops else 1
     # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
     budget = core.l2_bytes // 3 if tiling.window else core.l2_bytes * 8
     most = budget // max(1, row_bytes * tiling.height)
     if tiling.passes > 1:  # partial sums wait in L2
         most = min(most, core.l2_bytes // 4 // (tiling.height * column_block * tiling.width * size))
-    row_block = _even(row_tiles, most)
+    row_block = _even(row_tiles, max(most, LEAST_TILES_PER_PACKING) if tiling.panel else most)
 
     lines = (
         poly.estimate(tiling.per_period)
@@ -213,7 +224,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
         )
         if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
             column_block = _even(panels, math.ceil(column_block / 2))
-        elif row_block > lines and not (tiling.panel and row_block <= 16):
+        elif row_block > lines and not (tiling.panel and row_block <= LEAST_TILES_PER_PACKING):
             row_block = _even(row_tiles, math.ceil(row_block / 2))
         else:
             break

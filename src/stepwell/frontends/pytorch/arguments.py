@@ -49,6 +49,32 @@ def bind_examples(forward: Any, given: Any) -> Examples:
     return Examples(args, kwargs, [*_positional_names(signature, len(args)), *kwargs])
 
 
+def widen_examples(examples: Examples, dynamic_shapes: Any) -> Examples:
+    """Export fixes a dimension whose example is 0 or 1, so trace with 2 there. Only the shapes of examples are used."""
+
+    def widen(value: Any, spec: Any) -> Any:
+        if isinstance(value, torch.Tensor) and isinstance(spec, dict | tuple | list):
+            dims = spec if isinstance(spec, dict) else dict(enumerate(spec))
+            is_open = {
+                dim for dim, it in dims.items() if type(it) is torch.export.Dim or it == torch.export.Dim.DYNAMIC
+            }
+            shape = [max(size, 2) if dim in is_open else size for dim, size in enumerate(value.shape)]
+            return value if shape == list(value.shape) else value.new_zeros(shape)
+        if type(value) is dict and isinstance(spec, dict):
+            return {key: widen(item, spec.get(key)) for key, item in value.items()}
+        if type(value) in (tuple, list) and isinstance(spec, tuple | list) and len(spec) == len(value):
+            return type(value)(map(widen, value, spec))
+        return value
+
+    values = [*examples.args, *examples.kwargs.values()]
+    values = widen(
+        values,
+        [dynamic_shapes.get(name) for name in examples.names] if isinstance(dynamic_shapes, dict) else dynamic_shapes,
+    )
+    count = len(examples.args)
+    return Examples(tuple(values[:count]), dict(zip(examples.kwargs, values[count:])), examples.names)
+
+
 def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
     names = []
     for name, parameter in signature.parameters.items():

@@ -8,34 +8,27 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from stepwell.errors import InputError
+from stepwell.frontends.pytorch.dropout import dropout
+from stepwell.frontends.pytorch.rewrites import REWRITES
 from stepwell.frontends.pytorch.support import has_lowering
 
-aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
 
 # PyTorch has decompositions for these, but leaves them out of its core set.
-_BEYOND_CORE = [
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_functional,
-    aten.arange,
-    aten.split_with_sizes,
-    aten.upsample_bicubic2d,
-    aten.upsample_bilinear2d,
-    aten.upsample_nearest1d,
-    aten.upsample_nearest2d,
-    aten.upsample_nearest3d,
-    aten.reflection_pad1d,
-    aten.reflection_pad2d,
-    aten.reflection_pad3d,
-    aten.replication_pad1d,
-    aten.replication_pad2d,
-    aten.replication_pad3d,
-]
+_BEYOND_CORE = """
+    addmv arange diagonal_scatter dist grid_sampler_2d narrow_copy permute_copy split_with_sizes view_copy
+    _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
+    _native_batch_norm_legit_functional batch_norm_backward native_batch_norm_backward
+    embedding_dense_backward native_group_norm_backward native_layer_norm_backward
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+"""
 
 
 @functools.cache
 def _built_in() -> Table:
-    table = {**core_aten_decompositions(), **get_decompositions(_BEYOND_CORE)}
+    beyond = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
+    table = {**core_aten_decompositions(), **beyond, **REWRITES, torch.ops.aten.native_dropout.default: dropout}
     return {operator: function for operator, function in table.items() if not has_lowering(operator)}
 
 

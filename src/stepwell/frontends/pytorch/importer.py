@@ -98,6 +98,10 @@ def _tensor_type(shape: Sequence[Any], dtype: torch.dtype) -> Any:
     return build.parse_type(f"!torch.vtensor<[{dims}],{dtypes.SPELLINGS[DTYPES[dtype]]}>")
 
 
+def _result_type(tensor: torch.Tensor | None) -> Any:
+    return build.parse_type("!torch.none") if tensor is None else _tensor_type(tensor.shape, tensor.dtype)
+
+
 def _port_type(port: Port) -> Any:
     return _tensor_type(port.shape, nodes.value_of(port.node).dtype)
 
@@ -121,9 +125,9 @@ class _Importer:
             if name == "aten.as_strided":
                 operands[0], operands[3] = self._storage(node)
             tensors = [] if found is None else [found] if isinstance(found, torch.Tensor) else found
-            results = self._call(name, operands, [_tensor_type(tensor.shape, tensor.dtype) for tensor in tensors])
+            results = self._call(name, operands, [_result_type(tensor) for tensor in tensors])
             for result, tensor in zip(results, tensors):
-                self.bind_shape(result, tensor.shape)
+                self.bind_shape(result, () if tensor is None else tensor.shape)
             self.values[node] = results[0] if isinstance(found, torch.Tensor) else results
 
     def require(self, condition: Any, message: str) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from stepwell.frontends.pytorch import nodes, support, symbolic
+from stepwell.frontends.pytorch.dropout import DRAW_KEY
 
 
 @dataclass(eq=False)
@@ -56,7 +57,7 @@ class Partition:
             else:
                 self._offer_symbols(node)
         elif obstacle := support.obstacle(node, self._sources):
-            if nodes.value_of(node) is not None or node.target is not torch.ops.aten._assert_scalar.default:
+            if node.target not in (DRAW_KEY, torch.ops.aten._assert_scalar.default):
                 self.obstacles[node] = obstacle
             # In their original order, since some draw random numbers or have other effects.
             self._phase[node] = max(after | 1, self._phase[self._in_pytorch[-1]] if self._in_pytorch else -1)

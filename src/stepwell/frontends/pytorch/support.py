@@ -63,13 +63,14 @@ def obstacle(node: Node, symbols: Collection[Any]) -> str | None:
 
 
 def _argument_obstacle(name: str, node: Node) -> str | None:
-    if name == "aten.convolution" and nodes.arguments(node)["transposed"]:
-        return "with transposed=True"
-    if name.endswith("index.Tensor"):
-        masks = [
-            index for index in nodes.arguments(node)["indices"] if index and nodes.value_of(index).element_size() == 1
-        ]
-        return "with a boolean mask" if masks else None
+    given = nodes.arguments(node)
+    if name.endswith(("index.Tensor", "index_put")):
+        indices = [nodes.value_of(index) for index in given["indices"] if index]
+        values = nodes.value_of(given.get("values"))
+        fills = len(indices) == 1 and values is not None and statically_known_true(torch.as_tensor(values).numel() == 1)
+        return "with a boolean mask" if any(index.element_size() == 1 for index in indices) and not fills else None
+    if given.get("sorter") is not None:
+        return "with a sorter"
     if name == "aten.as_strided":
         view, owner = nodes.value_of(node), nodes.value_of(nodes.storage_owner(node))
         first = view.storage_offset() - owner.storage_offset()

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from stepwell.errors import CompileError, InputError, StepwellError, UnsupportedError
 from stepwell.frontends.pytorch import nodes
-from stepwell.frontends.pytorch.arguments import Examples, bind_examples
+from stepwell.frontends.pytorch.arguments import Examples, bind_examples, widen_examples
 from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.support import describe
 from stepwell.options import Options
@@ -49,7 +49,7 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
             if not isinstance(source, ExportedProgram):
                 source = getattr(source, "_orig_mod", source)
                 module = source if isinstance(source, torch.nn.Module) else _Function(source)
-                examples = bind_examples(module.forward, example_inputs)
+                examples = widen_examples(bind_examples(module.forward, example_inputs), options.dynamic_shapes)
                 source, names = _export(module, examples, options.dynamic_shapes), examples.names
             _refuse_training(source)
             if is_loaded:

@@ -6,6 +6,7 @@ Each module holds one family of operators, and registers them when it is importe
 from stepwell.frontends.torch_dialect import (  # noqa: F401
     attention,
     contractions,
+    convolution,
     creation,
     indexing,
     normalization,
@@ -13,5 +14,7 @@ from stepwell.frontends.torch_dialect import (  # noqa: F401
     pooling,
     reductions,
     scalars,
+    scatter,
+    sorting,
     views,
 )

@@ -1,10 +1,8 @@
-"""Matrix products and convolutions."""
-
-from collections.abc import Sequence
+"""Matrix products."""
 
 from stepwell.frontends.torch_dialect.lowering import Array, Op, Scalar, element, lowers, scalar
 from stepwell.ir.expr import Expr
-from stepwell.ir.poly import Shape, Size
+from stepwell.ir.poly import Shape
 
 
 def _product(op: Op, a: Array, b: Array) -> Array:
@@ -29,39 +27,3 @@ def addmm(op: Op, bias: Array, a: Array, b: Array, beta: Scalar, alpha: Scalar) 
         return scaled if beta == 0 else scaled + element(bias, index, op.compute) * scalar(beta, op.compute)
 
     return op.result(value)
-
-
-def per_dimension(values: Sequence[Size], rank: int) -> Shape:
-    """An argument that may be given once for all spatial dimensions."""
-    return tuple(values) * rank if len(values) == 1 else tuple(values)
-
-
-@lowers("convolution")
-def convolution(
-    op: Op,
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
-    transposed: bool,
-    output_padding: Shape,
-    groups: int,
-) -> Array:
-    rank = x.rank - 2
-    stride, padding, dilation = (per_dimension(values, rank) for values in (stride, padding, dilation))
-    batch, channels, *space = op.shape
-    x = x.reshape([batch, groups, weight.shape[1], *x.shape[2:]])
-    weight = weight.reshape([groups, channels // groups, *weight.shape[1:]])
-
-    def term(index: Shape, window: Shape) -> Expr:
-        (n, group, out, *at), (channel, *taps) = index, window
-        moved = [i * s + tap * d - p for i, tap, s, d, p in zip(at, taps, stride, dilation, padding)]
-        pixel = x.padded(
-            [n, group, channel, *moved], [3 + dim for dim in range(rank) if padding[dim] != 0], dtype=op.compute
-        )
-        return pixel * weight.at([group, out, *window], op.compute)
-
-    total = op.reduce("sum", [batch, *weight.shape[:2], *space], weight.shape[2:], op.compute, term).reshape(op.shape)
-    return op.result(lambda i: total.at(i) + bias.at(i[1:2], op.compute)) if bias else op.finish(total)

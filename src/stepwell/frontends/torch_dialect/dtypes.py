@@ -79,5 +79,15 @@ def add(a: Expr, b: Expr) -> Expr:
     return a | b if a.type == "i1" else a + b
 
 
+def combine(kind: str, a: Expr, b: Expr, dtype: str) -> Expr:
+    """One step of a "sum", "prod", "max" or "min"."""
+    return add(a, b) if kind == "sum" else a * b if kind == "prod" else extremum(kind, a, b, dtype)
+
+
+def neutral(kind: str, dtype: str) -> Number:
+    least, most = limits(dtype)
+    return {"sum": 0, "prod": 1, "max": least, "min": most}[kind]
+
+
 def is_nan(value: Expr) -> Expr:
     return compare("ne", value, value) if is_float(value.type) else expr.const(0, "i1")

@@ -137,16 +137,10 @@ class Op:
         self, kind: str, shape: Sequence[Size], window: Sequence[Size], dtype: str, term: Callable[[Shape, Shape], Expr]
     ) -> Array:
         """The "sum", "prod", "max" or "min" of `term(index, position in the window)`."""
-        least, most = dtypes.limits(dtype)
-        start = scalar({"sum": 0, "prod": 1, "max": least, "min": most}[kind], dtype)
-
-        def step(index: Shape, position: Shape, total: Expr) -> list[Expr]:
-            value = term(index, position)
-            if kind in ("max", "min"):
-                return [dtypes.extremum(kind, total, value, dtype)]
-            return [dtypes.add(total, value) if kind == "sum" else total * value]
-
-        (result,) = self.fold(shape, window, [start], step)
+        start = scalar(dtypes.neutral(kind, dtype), dtype)
+        (result,) = self.fold(
+            shape, window, [start], lambda i, at, total: [dtypes.combine(kind, total, term(i, at), dtype)]
+        )
         return Array(result.tensor, result.shape, dtype)
 
     def opaque(

@@ -1,10 +1,12 @@
 """Maximum and average pooling, in any number of dimensions."""
 
+import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.contractions import per_dimension
+from stepwell.frontends.torch_dialect.convolution import per_dimension
 from stepwell.frontends.torch_dialect.lowering import Array, Op, lowers, scalar
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, Number, compare, select
@@ -36,6 +38,19 @@ class _Window:
         return self.x.padded([*index[:leading], *self.position(index, taps)], range(leading, self.x.rank), fill, dtype)
 
 
+def _largest(op: Op, window: Shape, candidate: Callable[[Shape, Shape], tuple[Expr, Size, Expr]]) -> list[Array]:
+    """The largest value and its position, of candidates that count. The first of equals wins, but the last NaN."""
+
+    def step(index: Shape, taps: Shape, best: Expr, where: Expr) -> list[Expr]:
+        value, position, counts = candidate(index, taps)
+        better = (
+            compare("gt", value, best, dtypes.is_unsigned(op.dtype)) | dtypes.is_nan(value) | compare("lt", where, 0)
+        )
+        return [select(better & counts, value, best), select(better & counts, scalar(position, "i64"), where)]
+
+    return op.fold(op.shape, window, [scalar(dtypes.limits(op.compute)[0], op.compute), expr.const(-1, "i64")], step)
+
+
 def _max_pool(rank: int) -> Callable[..., tuple[Array, Array]]:
     def lower(
         op: Op, x: Array, size: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil_mode: bool
@@ -43,25 +58,16 @@ def _max_pool(rank: int) -> Callable[..., tuple[Array, Array]]:
         window, dtype = _Window.of(x, rank, size, stride, padding, dilation), op.compute
         least = dtypes.limits(dtype)[0]
 
-        def step(index: Shape, taps: Shape, best: Expr, where: Expr) -> list[Expr]:
-            """The first of equal values wins, but the last NaN."""
-            value, position = window.read(index, taps, least, dtype), window.position(index, taps)
-            better = (
-                compare("gt", value, best, dtypes.is_unsigned(dtype)) | dtypes.is_nan(value) | compare("lt", where, 0)
-            )
-            for at, limit in zip(position, window.space):
-                better &= expr.in_bounds(at, limit)
-            return [
-                select(better, value, best),
-                select(better, scalar(poly.linearize(position, window.space), "i64"), where),
-            ]
+        def candidate(index: Shape, taps: Shape) -> tuple[Expr, Size, Expr]:
+            position = window.position(index, taps)
+            inside = functools.reduce(operator.and_, map(expr.in_bounds, position, window.space))
+            return window.read(index, taps, least, dtype), poly.linearize(position, window.space), inside
 
         # Apart, so that the positions cost nothing where they are not used.
         values = op.reduce(
             "max", op.shape, window.size, dtype, lambda index, taps: window.read(index, taps, least, dtype)
         )
-        _, positions = op.fold(op.shape, window.size, [scalar(least, dtype), expr.const(-1, "i64")], step)
-        return op.finish(values), positions
+        return op.finish(values), _largest(op, window.size, candidate)[1]
 
     return lower
 
@@ -109,25 +115,59 @@ for _rank in (2, 3):
     lowers(f"avg_pool{_rank}d")(_average_pool(_rank))
 
 
-@lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def adaptive_average_pool(op: Op, x: Array, space: Shape) -> Array:
-    rank, dtype = len(space), op.compute
-    old, new = x.shape[-rank:], op.shape[-rank:]
-    even = [poly.exact_quotient(a, b) for a, b in zip(old, new)]
+@dataclass(frozen=True)
+class _Adaptive:
+    """Windows that cover the input's last dimensions as evenly as they can."""
 
-    def spans(index: Shape) -> list[tuple[Size, Size]]:
+    old: Shape
+    new: Shape
+
+    @property
+    def _even(self) -> list[Size | None]:
+        return [poly.exact_quotient(a, b) for a, b in zip(self.old, self.new)]
+
+    @property
+    def longest(self) -> Shape:
+        return tuple(
+            poly.ceil_div(a, b) + 1 if length is None else length
+            for a, b, length in zip(self.old, self.new, self._even)
+        )
+
+    def spans(self, index: Shape) -> list[tuple[Size, Size]]:
+        """Where the window starts in each dimension, and its length."""
         return [
             (i * length, length) if length is not None else (i * a // b, poly.ceil_div((i + 1) * a, b) - i * a // b)
-            for i, a, b, length in zip(index[-rank:], old, new, even)
+            for i, a, b, length in zip(index[-len(self.new) :], self.old, self.new, self._even)
         ]
 
-    def term(index: Shape, taps: Shape) -> Expr:
-        position, inside = list(index[:-rank]), expr.const(1, "i1")
-        for (start, length), tap, limit, exact in zip(spans(index), taps, old, even):
+    def tap(self, index: Shape, taps: Shape) -> tuple[list[Size], Expr]:
+        """An index into the input, and whether this window is long enough to have it."""
+        position, inside = list(index[: -len(self.new)]), expr.const(1, "i1")
+        for (start, length), tap, limit, exact in zip(self.spans(index), taps, self.old, self._even):
             position.append(start + tap if exact is not None else poly.minimum(start + tap, limit - 1))
             inside &= expr.before(tap, length) if exact is None else inside
+        return position, inside
+
+
+@lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def adaptive_average_pool(op: Op, x: Array, space: Shape) -> Array:
+    windows, dtype = _Adaptive(x.shape[-len(space) :], op.shape[-len(space) :]), op.compute
+
+    def term(index: Shape, taps: Shape) -> Expr:
+        position, inside = windows.tap(index, taps)
         return select(inside, x.at(position, dtype), 0)
 
-    longest = [poly.ceil_div(a, b) + 1 if length is None else length for a, b, length in zip(old, new, even)]
-    total = op.reduce("sum", op.shape, longest, dtype, term)
-    return op.result(lambda index: total.at(index) / scalar(poly.product(length for _, length in spans(index)), dtype))
+    total = op.reduce("sum", op.shape, windows.longest, dtype, term)
+    return op.result(lambda i: total.at(i) / scalar(poly.product(length for _, length in windows.spans(i)), dtype))
+
+
+@lowers("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(op: Op, x: Array, space: Shape) -> tuple[Array, Array]:
+    windows = _Adaptive(x.shape[-len(space) :], op.shape[-len(space) :])
+
+    def candidate(index: Shape, taps: Shape) -> tuple[Expr, Size, Expr]:
+        position, inside = windows.tap(index, taps)
+        return x.at(position, op.compute), poly.linearize(position[-len(space) :], windows.old), inside
+
+    values, positions = _largest(op, windows.longest, candidate)
+    return op.finish(values), positions

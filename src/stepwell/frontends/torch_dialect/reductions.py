@@ -7,7 +7,7 @@ from typing import Any
 from stepwell.frontends.torch_dialect import dtypes
 from stepwell.frontends.torch_dialect.lowering import Array, Op, Scalar, element, lowers, scalar
 from stepwell.ir import expr, poly
-from stepwell.ir.expr import Expr, compare, is_float, select
+from stepwell.ir.expr import Apply, Expr, compare, is_float, select
 from stepwell.ir.function import SCAN
 from stepwell.ir.poly import Shape, Size
 
@@ -168,5 +168,25 @@ def _scan(for_floats: str, for_integers: str) -> Callable[..., Array]:
     return lower
 
 
+def _running_extremum(kind: str) -> Callable[..., tuple[Array, Array]]:
+    def lower(op: Op, x: Array, dim: int) -> tuple[Array, Array]:
+        def running(terms: Array, kind: str) -> Array:
+            combiner = dtypes.extremum(kind, terms.at((0, 0, 0)), terms.at((0, 0, 0)), terms.dtype)
+            assert isinstance(combiner, Apply)
+            return op.opaque(SCAN, [terms], [(terms.shape, terms.dtype)], combiner=combiner.name)[0]
+
+        def latest(index: Shape) -> Expr:
+            value = x.at(index, op.compute)
+            return select(compare("eq", value, best.at(index)) | dtypes.is_nan(value), scalar(index[1], "i64"), 0)
+
+        x = around(x, dim)
+        best = running(op.map(x.shape, lambda index: x.at(index, op.compute), op.compute), kind)
+        return op.finish(best), op.finish(running(op.map(x.shape, latest), "max"), 1)
+
+    return lower
+
+
+lowers("cummax")(_running_extremum("max"))
+lowers("cummin")(_running_extremum("min"))
 lowers("cumsum")(_scan("addf", "addi"))
 lowers("cumprod")(_scan("mulf", "muli"))

@@ -1,0 +1,91 @@
+"""One operator of PyTorch's OpInfo database, on one dtype, against eager PyTorch."""
+
+import functools
+import warnings
+
+import torch
+from torch.utils import _pytree as pytree
+
+import stepwell
+
+PASS, UNSUPPORTED, NOT_CAPTURED, NOT_APPLICABLE = "pass", "unsupported", "not captured", "not applicable"
+WRONG, ERROR, CRASH = "wrong", "error", "crash"
+# Relative to each value, and to the largest in its tensor, since sums may be reordered.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+
+
+@functools.cache
+def database():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db}
+
+
+def _is_random(op):
+    draws = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
+    return draws or op.has_nondeterministic_output or "empty" in op.name
+
+
+def _spread(samples, count):
+    return [samples[number * len(samples) // count] for number in range(count)] if len(samples) > count else samples
+
+
+class _Samples(torch.nn.Module):
+    """Several samples as one program, since tracing and compiling cost about as much for one as for all."""
+
+    def __init__(self, op, samples):
+        super().__init__()
+        self.op = op
+        self.leaves, self.structure = pytree.tree_flatten([((s.input, *s.args), s.kwargs) for s in samples])
+        self.inputs = [leaf.detach() for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        return pytree.tree_leaves([self.op(*a, **k) for a, k in pytree.tree_unflatten(leaves, self.structure)])
+
+    def fresh_inputs(self):
+        return tuple(tensor.clone() for tensor in self.inputs)
+
+
+def _compare(actual, expected):
+    assert len(actual) == len(expected)
+    for got, want in zip(actual, expected):
+        if not isinstance(want, torch.Tensor):
+            assert got == want, f"{got} != {want}"
+            continue
+        finite, tolerance = want[want.isfinite()], TOLERANCES.get(want.dtype, 0)
+        scale = max(finite.abs().max().item(), 1) if tolerance and finite.numel() else 0
+        torch.testing.assert_close(
+            torch.as_tensor(got), want, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True
+        )
+
+
+def run(name, dtype_name, count, opt_level):
+    """Return the outcome, and a line of detail."""
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    op, dtype = database()[name], getattr(torch, dtype_name)
+    if dtype not in op.supported_dtypes("cpu") or _is_random(op):
+        return NOT_APPLICABLE, ""
+    try:
+        model = _Samples(op, _spread(list(op.sample_inputs("cpu", dtype)), count))
+        expected = model(*model.fresh_inputs())
+        exported = torch.export.export(model, model.fresh_inputs())
+    except Exception as error:
+        return NOT_CAPTURED, _first_line(error)
+    try:
+        actual = stepwell.compile(exported, opt_level=opt_level, threads=1)(*model.fresh_inputs())
+    except stepwell.UnsupportedError as error:
+        return UNSUPPORTED, _first_line(error)
+    except Exception as error:
+        return NOT_CAPTURED if "PyTorch cannot export" in str(error) else ERROR, f"{type(error).__name__}: {error}"
+    try:
+        _compare(actual, expected)
+    except AssertionError as error:
+        return WRONG, " ".join(str(error).split())
+    return PASS, ""
+
+
+def _first_line(error):
+    return str(error).partition("\n")[0]

@@ -1,0 +1,39 @@
+"""Dropout from a counter-based generator: each element's draw is a hash of its position and of a key.
+
+The key comes from PyTorch's generator at each call, so `torch.manual_seed` makes a run repeatable. The masks are not
+those that eager PyTorch draws from the same seed.
+"""
+
+import torch
+from torch import Tensor
+
+
+@torch.library.custom_op("stepwell::draw_key", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def draw_key(device: torch.device) -> Tensor:
+    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
+
+
+draw_key.register_fake(lambda device: torch.empty(2, dtype=torch.int32, device=device))
+DRAW_KEY = torch.ops.stepwell.draw_key.default  # runs in PyTorch by design, so it is no obstacle
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & (2 ** (32 - bits) - 1)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection on 32 bits in which each bit affects all, with the constants of MurmurHash3's finalizer."""
+    x = (x ^ _shifted(x, 16)) * (0x85EBCA6B - 2**32)
+    x = (x ^ _shifted(x, 13)) * (0xC2B2AE35 - 2**32)
+    return x ^ _shifted(x, 16)
+
+
+def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False or p in (0, 1):
+        keeps = train is False or p == 0
+        return x * int(keeps), torch.full_like(x, keeps, dtype=torch.bool)
+    key, counter = DRAW_KEY(x.device), torch.arange(x.numel(), device=x.device).view(x.shape)
+    bits = _mix(_mix(counter.int() ^ key[0]) + (key[1] ^ (counter >> 32).int()))
+    # In the layout of `x`, as the real operator's results are.
+    kept = torch.ops.aten.copy(torch.empty_like(x, dtype=torch.bool), bits >= min(round(p * 2**32), 2**32 - 1) - 2**31)
+    return x * kept * (1 / (1 - p)), kept
