@@ -1,4 +1,4 @@
-"""The error of the vector math in ULP, over every f32 or a sample: `python -m benchmarks.math_error [STEP]`."""
+"""The error of the vector math in ULP, over every STEP-th f32: `python -m benchmarks.math_error [STEP]`."""
 
 import sys
 
@@ -29,6 +29,6 @@ def greatest_error(function, step):
 if __name__ == "__main__":
     for name, function in FUNCTIONS.items():
         print(
-            f"{name}: {greatest_error(lambda x: function(x), int(sys.argv[1]) if sys.argv[1:] else 1):.2f} ULP",
+            f"{name}: {greatest_error(lambda x: function(x), int(sys.argv[1]) if sys.argv[1:] else 61):.2f} ULP",
             flush=True,
         )

@@ -20,7 +20,9 @@ def page(results, samples):
             f"`stepwell.compile`, with up to {samples} of each operator's samples, and compares the results with "
             "eager's. Operators that are random, or that `torch.export` cannot capture, are left out. An operator "
             "passes only if all those samples do. A refused one is an `UnsupportedError`, or under `torch.compile` "
-            "runs in PyTorch. The lists name the operators for which that happened with any of the types.",
+            "runs in PyTorch. Tied values may be sorted in any order, and a bfloat16 result may match eager's in "
+            "float32 instead, since some of its kernels round at every step. The list names the operators that are "
+            "refused with any of the types.",
             120,
         ),
         "",

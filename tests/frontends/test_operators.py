@@ -106,6 +106,8 @@ def test_other_floats(dtype):
             x.float(),
             torch.where(x > 0.1, x, 2),
             F.pad(x.T, (1, 2)),
+            F.avg_pool1d(x, 3, padding=1),
+            x.div(x.flip(0), rounding_mode="trunc"),
         ]
 
     check(function, x)

@@ -11,6 +11,19 @@ from torch_mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 from stepwell.codegen.float_literals import as_hexadecimal
 from stepwell.ir.context import run_passes
 
+# Conversions are expanded before this point, but x86-64 widens a bf16 just to select it, and then calls this helper
+# of compiler-rt, which the process lacks. Such a value is exact, so there is nothing to round.
+_NARROW_TO_BF16 = """
+@llvm.used = appending global [1 x ptr] [ptr @__truncsfbf2], section "llvm.metadata"
+define internal bfloat @__truncsfbf2(float %value) {
+  %bits = bitcast float %value to i32
+  %high = lshr i32 %bits, 16
+  %half = trunc i32 %high to i16
+  %result = bitcast i16 %half to bfloat
+  ret bfloat %result
+}
+"""
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -46,7 +59,8 @@ def data_layout(processor: Processor) -> str:
 def translate(module: ir.Module) -> str:
     """The module must hold the llvm dialect alone: anything else crashes the translation."""
     run_passes(module, "strip-debuginfo")
-    return as_hexadecimal(translate_module_to_llvmir(module.operation))
+    text = as_hexadecimal(translate_module_to_llvmir(module.operation))
+    return text + _NARROW_TO_BF16 if "bfloat" in text else text
 
 
 def optimize(text: str, processor: Processor) -> Any:

@@ -110,6 +110,11 @@ class TorchKind(NumPyKind):
 NUMPY, JAX, TORCH = NumPyKind(), JaxKind(), TorchKind()
 
 
+def default_kind() -> NumPyKind:
+    """For the results of a program that has no inputs."""
+    return TORCH if "torch" in sys.modules else NUMPY
+
+
 def kind_of(value: Any) -> NumPyKind | None:
     if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return TORCH

@@ -123,7 +123,7 @@ class Program:
         values = signature.flatten(args, kwargs)
         kinds, sizes = self._check(values)
         dense = [kind.dense(value, spec.name) for kind, value, spec in zip(kinds, values, signature.inputs)]
-        kind = kinds[0] if kinds else arrays.NUMPY
+        kind = kinds[0] if kinds else arrays.default_kind()
         outputs = [kind.empty(shape, spec.dtype) for spec, shape in zip(signature.outputs, sizes.outputs)]
         everything = [*zip(kinds, dense), *((arrays.NUMPY, block) for block in self._state)]
         updates = [

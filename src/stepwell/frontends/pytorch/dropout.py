@@ -18,7 +18,7 @@ DRAW_KEY = torch.ops.stepwell.draw_key.default  # runs in PyTorch by design, so 
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits) & (2 ** (32 - bits) - 1)
+    return x.bitwise_right_shift(bits) & ((1 << (32 - bits)) - 1)
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -155,7 +155,12 @@ class _Importer:
 
     def _call(self, name: str, operands: Sequence[Value], types: Sequence[Any]) -> list[Value]:
         if context().is_registered_operation(f"torch.{name}"):
-            return list(build.operation(f"torch.{name}", operands, types).results)
+            op = build.operation(f"torch.{name}", operands, types)
+            try:
+                op.verify()
+                return list(op.results)
+            except ir.MLIRError:  # the dialect is stricter than PyTorch here and there, as on rank-0 operands
+                op.erase()
         return list(build.operation("torch.operator", operands, types, name=f"torch.{name}").results)
 
     def _argument(self, value: Any, kind: str) -> Value:

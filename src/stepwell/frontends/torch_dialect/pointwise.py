@@ -226,10 +226,13 @@ def _divide(op: Op, a: Operand, b: Operand, floor: bool, remainder: bool) -> Arr
     """The quotient, rounded toward zero or down, or the remainder that goes with it."""
     unsigned = dtypes.is_unsigned(op.dtype)
 
+    def rounded(value: Expr) -> Expr:
+        return dtypes.convert(dtypes.convert(value, op.compute, op.dtype), op.dtype, op.compute)
+
     def function(x: Expr, y: Expr) -> Expr:
         if is_float(x.type):
             rest = apply("arith.remf", x, y)
-            quotient = (x - rest) / y if floor else apply("math.trunc", x / y)
+            quotient = (x - rest) / y if floor else apply("math.trunc", rounded(x / y))
         else:
             # The hardware traps on a zero, which is checked apart, and on the least integer divided by -1.
             negates = const(0, "i1") if unsigned else compare("eq", y, -1)
