@@ -95,26 +95,12 @@ def choose_tiling(nest: Nest, core: Core) -> Tiling:
     column, columns = poly.loop(last), nest.sizes[last]
     loads, type = expr.loads(nest.update), nest.update[0].type
     operands = idioms.factors(nest.update)
-    sliding = {load: loops for load in loads if (loops := idioms.sliding_loops(load, nest.parallel))}
+    sliding = [load for load in loads if idioms.sliding_loops(load, nest.parallel)]
     window = next(iter(sliding), None)
     panel = next((load for load in operands if column in load.loops and load not in sliding), None)
     is_window = not operands or all(column in load.loops for load in operands)
 
-    # In a weight's gradient the sliding loops are the short ones, and the channels must make up the rows.
-    sums_image = (
-        window
-        and panel
-        and not is_window
-        and _taps(window, nest) > poly.estimate(poly.product(nest.sizes[loop.number] for loop in sliding[window]))
-    )
-    if window and not sums_image:
-        rows = [
-            n for n in range(last) if poly.loop(n) in sliding[window] and not (panel and poly.loop(n) in panel.loops)
-        ]
-    elif panel:
-        rows = [n for n in range(last) if poly.loop(n) not in panel.loops]
-    else:
-        rows = list(range(last))[-1:]
+    rows = _row_loops(nest, window, panel, is_window)
     row_sizes = tuple(nest.sizes[number] for number in rows)
     # A window's tile stays on one line, where its rows share loads. A contraction's runs on, and wastes nothing.
     period = poly.product(row_sizes[-1:] if is_window else row_sizes)
@@ -139,6 +125,18 @@ def choose_tiling(nest: Nest, core: Core) -> Tiling:
     if panel and not is_window:
         tiling = _with_passes(replace(tiling, shared=panel), nest, core)
     return _with_blocks(tiling, nest, core, panel, window)
+
+
+def _row_loops(nest: Nest, window: Load | None, panel: Load | None, is_window: bool) -> list[int]:
+    """The parallel loops along which a register tile's rows share their loads."""
+    rows = [number for number in range(nest.parallel - 1) if not (panel and poly.loop(number) in panel.loops)]
+    if not window:
+        return rows if panel else rows[-1:]
+    sliding = idioms.sliding_loops(window, nest.parallel)
+    positions = poly.estimate(poly.product(nest.sizes[loop.number] for loop in sliding))
+    if panel and not is_window and positions < _taps(window, nest):
+        return rows  # as in a weight's gradient, the window hardly moves, so the channels must make up the rows
+    return [number for number in rows if poly.loop(number) in sliding]
 
 
 def _with_passes(tiling: Tiling, nest: Nest, core: Core) -> Tiling:
@@ -182,6 +180,18 @@ def _is_worth_packing(load: Load, nest: Nest, tiling: Tiling, core: Core) -> boo
     return poly.estimate(tiling.row_tiles) > 2 and reach * expr.byte_width(load.type) > core.l1_bytes
 
 
+def _row_bytes(tiling: Tiling, nest: Nest, window: Load | None, column_block: int) -> int:
+    """Roughly how much more of the input a block reads for one more row."""
+    depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
+    row_bytes = depth * expr.byte_width(nest.update[0].type)
+    if not window:
+        return row_bytes
+    for number in tiling.rows:  # neighbouring windows overlap in all but their strides
+        row_bytes *= max(poly.estimate(poly.coefficient(index, poly.loop(number)) or 1) for index in window.index)
+    columns = column_block * tiling.width if poly.loop(nest.parallel - 1) in window.loops else 1
+    return row_bytes // _taps(window, nest) * columns
+
+
 def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, window: Load | None) -> Tiling:
     """Start from the largest block that the caches hold, and shrink it until there are enough to share."""
     size = expr.byte_width(nest.update[0].type)
@@ -195,13 +205,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     column_block = _even(
         panels, core.l2_bytes * 3 // 8 // (depth // tiling.passes * tiling.width * size) if panel else panels
     )
-    row_bytes = depth * size
-    if window:
-        steps = poly.product(
-            max(poly.estimate(poly.coefficient(i, poly.loop(n)) or 1) for i in window.index) for n in tiling.rows
-        )
-        row_bytes = row_bytes * poly.estimate(steps) // _taps(window, nest)
-        row_bytes *= column_block * tiling.width if column in window.loops else 1
+    row_bytes = _row_bytes(tiling, nest, window, column_block)
     # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
     budget = core.l2_bytes // 3 if tiling.window else core.l2_bytes * 8
     most = budget // max(1, row_bytes * tiling.height)
@@ -209,11 +213,9 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
         most = min(most, core.l2_bytes // 4 // (tiling.height * column_block * tiling.width * size))
     row_block = _even(row_tiles, max(most, LEAST_TILES_PER_PACKING) if tiling.panel else most)
 
-    lines = (
-        poly.estimate(tiling.per_period)
-        if tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
-        else 1
-    )
+    # A block of a window that is copied is made of whole lines.
+    by_lines = tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
+    lines = max(1, poly.estimate(tiling.per_period)) if by_lines else 1
     tile_work = tiling.height * tiling.width * (depth + len(nest.parts))
     while outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block) < ENOUGH_TILES:
         if row_block * column_block * tile_work < 4 * core.least_tile_work:
