@@ -16,14 +16,13 @@ from stepwell.runtime.cores import available_cores
 LARGE = 100e6  # floating-point operations in one launch
 
 
-def shares_of_limit(program, inputs, rounds):
-    """Map each large contraction's loops to its work and its share of the limit. Also returns the limit."""
+def measure(program, inputs, rounds):
+    """Each large contraction's work and its seconds in each round, by its loops, and the limit in each round."""
     rivals = {
         "limit": functools.partial(fma_limit.gflops, program.threads),
         "profile": lambda: program.profile(*inputs),
     }
     measured, _ = interleave(rivals, rounds)
-    limit = statistics.median(measured["limit"])
     work, seconds = {}, {}
     for number, profile in enumerate(measured["profile"]):
         for kernel in profile.kernels:
@@ -31,9 +30,13 @@ def shares_of_limit(program, inputs, rounds):
             if flops >= LARGE * kernel.launches:
                 work[kernel.launch.loops] = work.get(kernel.launch.loops, 0) + flops / rounds
                 seconds.setdefault(kernel.launch.loops, [0] * rounds)[number] += kernel.seconds
+    return work, seconds, measured["limit"]
+
+
+def shares_of_limit(work, seconds, limits, pick_time, pick_limit):
     return {
-        loops: (flops, flops / statistics.median(seconds[loops]) / 1e9 / limit) for loops, flops in work.items()
-    }, limit
+        loops: (flops, flops / pick_time(seconds[loops]) / 1e9 / pick_limit(limits)) for loops, flops in work.items()
+    }
 
 
 def main():
@@ -42,6 +45,9 @@ def main():
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, available_cores()}))
     parser.add_argument("--rounds", type=int, default=7)
     given = parser.parse_args()
+    titles = [
+        f"{count} thread{'s' * (count > 1)}, {which}" for count in given.threads for which in ("median", "best round")
+    ]
     summary = []
     for name in given.models:
         model, inputs = models.load(name)
@@ -51,11 +57,14 @@ def main():
             raise SystemExit(f"the result for {name} is wrong")
         columns = []
         for program.threads in given.threads:
-            shares, limit = shares_of_limit(program, inputs, given.rounds)
-            columns.append(shares)
-            print(f"{name}, {program.threads} thread(s): the limit is {limit:.0f} GFLOP/s")
+            measured = measure(program, inputs, given.rounds)
+            columns += [
+                shares_of_limit(*measured, statistics.median, statistics.median),
+                shares_of_limit(*measured, min, max),
+            ]
+            print(f"{name}, {program.threads} thread(s): the limit is {statistics.median(measured[2]):.0f} GFLOP/s")
         rows = [[loops, *(f"{shares[loops][1]:.0%}" for shares in columns)] for loops in columns[0]]
-        print(table(["Loops", *(f"{count} thread(s)" for count in given.threads)], rows), "\n", flush=True)
+        print(table(["Loops", *titles], rows), "\n", flush=True)
         if rows:
             overall = [
                 sum(f for f, _ in shares.values()) / sum(f / share for f, share in shares.values())
@@ -63,7 +72,7 @@ def main():
             ]
             least = [min(share for _, share in shares.values()) for shares in columns]
             summary.append([name, str(len(rows)), *(f"{a:.0%} (least {b:.0%})" for a, b in zip(overall, least))])
-    print(table(["Model", "Shapes", *(f"{count} thread(s)" for count in given.threads)], summary))
+    print(table(["Model", "Shapes", *titles], summary))
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ def run(name, dtype_name, count, opt_level):
     except stepwell.UnsupportedError as error:
         return UNSUPPORTED, _first_line(error)
     except Exception as error:
-        return NOT_CAPTURED if "PyTorch cannot export" in str(error) else ERROR, f"{type(error).__name__}: {error}"
+        return ERROR, f"{type(error).__name__}: {error}"
     try:
         _compare(model, actual, expected)
     except AssertionError as error:

@@ -11,8 +11,8 @@ aten = torch.ops.aten
 REWRITES: dict[Any, Callable[..., Any]] = {}
 
 
-def _rewrites(operator: Any) -> Callable[[Callable[..., Any]], None]:
-    return lambda function: REWRITES.__setitem__(operator, function)
+def _rewrites(operator: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: REWRITES.setdefault(operator, function)
 
 
 @_rewrites(aten.addbmm.default)
@@ -36,6 +36,12 @@ def _as_strided_copy(x: Tensor, *view: Any) -> Tensor:
 @_rewrites(aten.unbind_copy.int)
 def _unbind_copy(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, number).clone(memory_format=torch.contiguous_format) for number in range(x.shape[dim])]
+
+
+@_rewrites(aten.diagonal_scatter.default)
+def _diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    positions = torch.arange(x.numel(), device=x.device).view(x.shape).diagonal(offset, dim1, dim2)
+    return _put(x, positions, source.to(x.dtype))
 
 
 @_rewrites(aten.fmax.default)
