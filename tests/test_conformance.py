@@ -3,12 +3,21 @@ import pytest
 from conformance import opinfo
 
 SAMPLE = """
-    addbmm as_strided bucketize clamp cummin diagonal_scatter div.floor_rounding index_put index_reduce.mean kthvalue
+    addbmm as_strided bucketize clamp cummin diagonal_scatter div.floor_rounding index_add index_reduce.mean kthvalue
     nn.functional.adaptive_max_pool2d nn.functional.conv_transpose3d nn.functional.cross_entropy nn.functional.glu
-    nn.functional.grid_sample nn.functional.interpolate.bicubic nn.functional.pad.circular remainder scatter unbind
+    grid_sampler_2d nn.functional.interpolate.bicubic nn.functional.pad.circular remainder scatter unbind
 """
 
 
 @pytest.mark.parametrize("name", SAMPLE.split())
 def test_operator(name):
     assert opinfo.run(name, "float32", count=4, opt_level=2) == (opinfo.PASS, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("index_put", "boolean mask"), ("nn.functional.grid_sample", "sampler_3d")]
+)
+def test_refusal_names_its_reason(name, reason):
+    outcome, detail = opinfo.run(name, "float32", count=4, opt_level=2)
+    assert outcome == opinfo.UNSUPPORTED
+    assert reason in detail

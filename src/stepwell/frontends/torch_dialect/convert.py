@@ -1,7 +1,7 @@
 """The conversion of a function in the torch backend contract to linalg.
 
-Upstream's conversion is not used: it loses which open dimensions are equal, aborts the process on a failed check,
-and differs from PyTorch on unsigned values, NaN and window edges.
+Upstream's conversion is not used: it loses which open dimensions are equal, and aborts the process when a check
+fails.
 """
 
 import functools
