@@ -9,6 +9,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 
 from stepwell.errors import InputError
 from stepwell.frontends.pytorch.dropout import dropout
+from stepwell.frontends.pytorch.foreach import foreach_decompositions
 from stepwell.frontends.pytorch.rewrites import REWRITES
 from stepwell.frontends.pytorch.support import has_lowering
 
@@ -29,6 +30,7 @@ _BEYOND_CORE = """
 def _built_in() -> Table:
     beyond = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
     table = {**core_aten_decompositions(), **beyond, **REWRITES, torch.ops.aten.native_dropout.default: dropout}
+    table |= foreach_decompositions()
     return {operator: function for operator, function in table.items() if not has_lowering(operator)}
 
 
