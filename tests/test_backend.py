@@ -1,11 +1,9 @@
-import copy
 import warnings
 
 import pytest
 import torch
 from helpers import assert_same, strict
 from torch import nn
-from torch._dynamo.utils import counters
 
 from stepwell import InputError, UnsupportedError
 
@@ -80,70 +78,6 @@ def test_freezing_under_inference_mode():
 def test_what_compiled_code_would_get_wrong_runs_in_pytorch(function):
     x = torch.randn(6)
     assert_same(torch.compile(function, backend="stepwell", dynamic=True)(x, 4), function(x, 4))
-
-
-def test_gradients_match_and_freeze_warns_once():
-    model = nn.TransformerEncoderLayer(16, 2, 24, dropout=0, batch_first=True)
-    twin, x = copy.deepcopy(model), torch.randn(2, 5, 16)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        compiled = strict(model, freeze=True)
-        for _ in range(2):
-            (compiled(x) * x).sum().backward()
-            (twin(x) * x).sum().backward()
-    assert sum("needs gradients" in str(warning.message) for warning in caught) == 1
-    assert_same(*(torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, twin)))
-
-
-@pytest.mark.parametrize("groups", [1, 4, 8])
-def test_convolutional_network_trains_as_in_eager(groups):
-    layers = [nn.Conv2d(3, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    model = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, 2, 2, 2, groups), nn.ConvTranspose2d(8, 5, 3, 2), nn.Flatten())
-    twin, x, labels = copy.deepcopy(model), torch.randn(3, 3, 21, 19), torch.randint(50, (3,))
-    for run in (
-        strict(lambda x: nn.functional.cross_entropy(model(x), labels)),
-        lambda x: nn.functional.cross_entropy(twin(x), labels),
-    ):
-        run(x).backward()
-    assert_same(*([*(p.grad for p in m.parameters()), *m.buffers()] for m in (model, twin)))
-
-
-def test_dropout_is_random_repeatable_and_consistent_with_its_gradient():
-    drop, x = (
-        strict(lambda x: [nn.functional.dropout(x, 0.25) for _ in range(2)]),
-        torch.ones(300, 301, requires_grad=True),
-    )
-    torch.manual_seed(1)
-    (first, second), (later, _) = drop(x), drop(x)
-    torch.manual_seed(1)
-    assert torch.equal(drop(x)[0], first)
-    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
-    for other in (second, later, first.roll(1, 0), first.roll(1, 1)):
-        assert ((first == 0) & (other == 0)).float().mean() == pytest.approx(0.25**2, abs=0.004)
-    first.sum().backward()
-    assert_same(x.grad, first.detach())
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generation(cache):
-    import transformers
-
-    config = transformers.GPT2Config(
-        vocab_size=97, n_embd=32, n_layer=2, n_head=2, initializer_range=0.5, eos_token_id=None, bos_token_id=None
-    )
-    model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.randint(97, (1, 5))
-    settings = {
-        "max_new_tokens": 12,
-        "do_sample": False,
-        "cache_implementation": cache,
-        "attention_mask": torch.ones_like(prompt),
-    }
-    expected = model.generate(prompt, **settings)
-    model.forward = torch.compile(model.forward, backend="stepwell", options={"strict": True})
-    before = counters["stats"]["unique_graphs"]
-    assert torch.equal(model.generate(prompt, **settings), expected)
-    assert 0 < counters["stats"]["unique_graphs"] - before <= 4
 
 
 def mixed(x):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from functorch.compile import make_boxed_func
+from functorch.compile import default_partition, make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
@@ -16,6 +16,7 @@ from stepwell import driver
 from stepwell.errors import StepwellError
 from stepwell.frontends.pytorch import nodes, support
 from stepwell.frontends.pytorch.decompositions import decomposition_table
+from stepwell.frontends.pytorch.dropout import save_keys
 from stepwell.frontends.pytorch.freezing import can_freeze
 from stepwell.frontends.pytorch.partition import Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
@@ -52,8 +53,14 @@ def backend(
         inference_compiler=lambda graph, inputs: _compile(graph, parsed, frozen),
         fw_compiler=forward,
         bw_compiler=lambda graph, inputs: _compile(graph, parsed, ()),
+        partition_fn=_split_training_graph,
         decompositions=decompositions,
     )(module, example_inputs)
+
+
+def _split_training_graph(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    save_keys(joint)
+    return default_partition(joint, *args, **kwargs)
 
 
 @functools.cache

@@ -6,6 +6,8 @@ those that eager PyTorch draws from the same seed.
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
 
 
 @torch.library.custom_op("stepwell::draw_key", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
@@ -15,6 +17,12 @@ def draw_key(device: torch.device) -> Tensor:
 
 draw_key.register_fake(lambda device: torch.empty(2, dtype=torch.int32, device=device))
 DRAW_KEY = torch.ops.stepwell.draw_key.default  # runs in PyTorch by design, so it is no obstacle
+
+
+def save_keys(joint: GraphModule) -> None:
+    """Have activation checkpointing keep each key, from which the backward pass gets the same mask again."""
+    for node in joint.graph.find_nodes(op="call_function", target=DRAW_KEY):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:
