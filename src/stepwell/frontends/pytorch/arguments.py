@@ -49,16 +49,20 @@ def bind_examples(forward: Any, given: Any) -> Examples:
     return Examples(args, kwargs, [*_positional_names(signature, len(args)), *kwargs])
 
 
+def _widened(size: int, dim: Any) -> int:
+    """`Dim.AUTO` is left alone: it may be a dimension that is broadcast, which only an example of 1 can tell."""
+    if hasattr(dim, "root"):  # such as `2 * n + 1`
+        return max(size, int(dim.fn(2)))
+    return max(size, 2) if isinstance(dim, torch.export.Dim) or dim == torch.export.Dim.DYNAMIC else size
+
+
 def widen_examples(examples: Examples, dynamic_shapes: Any) -> Examples:
     """Export fixes a dimension whose example is 0 or 1, so trace with 2 there. Only the shapes of examples are used."""
 
     def widen(value: Any, spec: Any) -> Any:
         if isinstance(value, torch.Tensor) and isinstance(spec, dict | tuple | list):
             dims = spec if isinstance(spec, dict) else dict(enumerate(spec))
-            is_open = {
-                dim for dim, it in dims.items() if type(it) is torch.export.Dim or it == torch.export.Dim.DYNAMIC
-            }
-            shape = [max(size, 2) if dim in is_open else size for dim, size in enumerate(value.shape)]
+            shape = [_widened(size, dims.get(dim)) for dim, size in enumerate(value.shape)]
             return value if shape == list(value.shape) else value.new_zeros(shape)
         if type(value) is dict and isinstance(spec, dict):
             return {key: widen(item, spec.get(key)) for key, item in value.items()}
