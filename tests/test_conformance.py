@@ -15,7 +15,7 @@ def test_operator(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("index_put", "boolean mask"), ("nn.functional.grid_sample", "sampler_3d")]
+    ("name", "reason"), [("linalg.inv", "linalg_inv"), ("nn.functional.grid_sample", "sampler_3d")]
 )
 def test_refusal_names_its_reason(name, reason):
     outcome, detail = opinfo.run(name, "float32", count=4, opt_level=2)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from torch_mlir import ir
 
-from stepwell.frontends.torch_dialect.convert import BIND_SHAPE, convert_to_linalg
+from stepwell.frontends.torch_dialect.convert import convert_to_linalg
 from stepwell.graph.form_kernels import form_plain_kernels, form_tuned_kernels
 from stepwell.ir.stage import Stage
 from stepwell.targets import Target
 
-_ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "stepwell")
+_ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
 
 
 def stages(target: Target, opt_level: int) -> list[Stage]:
@@ -20,7 +20,7 @@ def stages(target: Target, opt_level: int) -> list[Stage]:
             form_plain_kernels(module, target.device)
 
     return [
-        Stage("input", lambda module: None, ("func", "torch", BIND_SHAPE)),
+        Stage("input", lambda module: None, ("func", "torch", "stepwell")),
         Stage("linalg", convert_to_linalg, _ON_TENSORS),
         Stage("kernels", form_kernels, _ON_TENSORS),
         *target.stages(opt_level),

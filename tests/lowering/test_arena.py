@@ -6,7 +6,8 @@ import pytest
 from stepwell.ir import poly
 from stepwell.ir.expr import Tensor
 from stepwell.ir.function import LAUNCH, Function, Opaque, View
-from stepwell.lowering.arena import bytes_of, largest_live_set, lifetimes, plan_arena
+from stepwell.lowering.arena import bytes_of, largest_live_set, plan_arena
+from stepwell.lowering.lifetimes import Lifetimes
 
 N = poly.symbol(0)
 
@@ -18,10 +19,11 @@ def test_live_tensors_never_overlap_at_any_size(seed):
         operands = tuple(View(t, t.shape) for t in choose.sample(tensors[-4:], min(2, len(tensors))))
         tensors.append(Tensor("f32", (choose.choice([96, N.poly]), choose.choice([64, 96, 256, N.poly]))))
         function.nodes.append(Opaque(LAUNCH, operands, (tensors[-1],)))
-    (offsets, total), spans = plan_arena(function).offsets(), lifetimes(function)
-    assert poly.estimate(total) <= 1.3 * largest_live_set(function)
+    lifetimes = Lifetimes(function)
+    (offsets, total), spans = plan_arena(lifetimes).offsets(), lifetimes.spans
+    assert poly.estimate(total) <= 1.3 * largest_live_set(lifetimes)
     for size in (0, 1, 96, 1000):
         place = {t: [poly.substitute(s, {N: size}) for s in (offsets[t], offsets[t] + bytes_of(t))] for t in tensors}
         assert max(end for _, end in place.values()) <= poly.substitute(total, {N: size})
         for a, b in itertools.combinations(tensors, 2):
-            assert spans[a][1] < spans[b][0] or place[a][1] <= place[b][0] or place[b][1] <= place[a][0]
+            assert spans[a].last < spans[b].first or place[a][1] <= place[b][0] or place[b][1] <= place[a][0]

@@ -3,7 +3,26 @@
 The host function then takes the weights listed in its `stepwell.kept`, followed by the results of `prepare`.
 """
 
-from stepwell.ir.function import Function, Generic, View
+from collections.abc import Callable
+
+from stepwell.ir.function import Function, Generic, Node, View, regions_of
+
+
+def lift_from_regions(function: Function, optimize: Callable[[Function], None]) -> None:
+    """Optimize each branch and loop, and move its weight-only work out in front of it."""
+    weight_only = function.weight_only()
+    nodes: list[Node] = []
+    for node in function.nodes:
+        for region in regions_of(node):
+            region.weights = weight_only.intersection(region.captured())
+            optimize(region)
+            lifted = Function("lifted", nodes=[inner for inner in region.nodes if isinstance(inner, Generic)])
+            lifted.outputs = [View(tensor, tensor.shape) for tensor in region.weight_only()]
+            lifted.drop_dead_nodes()
+            region.nodes = [inner for inner in region.nodes if inner not in lifted.nodes]
+            nodes += lifted.nodes
+        nodes.append(node)
+    function.nodes = nodes
 
 
 def hoist_weights(function: Function) -> Function:

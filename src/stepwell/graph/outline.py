@@ -8,19 +8,34 @@ from torch_mlir import ir
 
 from stepwell.ir import expr, idioms, poly
 from stepwell.ir.expr import Tensor
-from stepwell.ir.function import CHECK, LAUNCH, Function, Generic, Node, Opaque, View, copy_of, sizes_of, with_tensors
+from stepwell.ir.function import (
+    CHECK,
+    IF,
+    IN_PLACE,
+    LAUNCH,
+    MEASURE,
+    WHILE,
+    Function,
+    Generic,
+    Node,
+    Opaque,
+    View,
+    copy_of,
+    sizes_of,
+    with_tensors,
+)
 from stepwell.ir.poly import Atom, Shape, Size
 from stepwell.ir.writer import write
 
 
 def separate_outputs(function: Function) -> None:
-    """Copy each output that is an input or another output, so that every output has memory of its own."""
-    taken = set(function.inputs)
+    """Copy each output that comes from outside or is another output, so that every output has memory of its own."""
+    free = function.made()
     for number, view in enumerate(function.outputs):
-        if view.tensor in taken:
+        if view.tensor not in free or (0 in view.shape and view.shape != view.tensor.shape):
             function.nodes.append(copy_of(view))
             function.outputs[number] = View(function.nodes[-1].results[0], view.shape)
-        taken.add(view.tensor)
+        free.discard(view.tensor)
 
 
 class Outliner:
@@ -36,7 +51,7 @@ class Outliner:
         for group in groups:
             made = [result for node in group for result in node.results]
             outputs = [t for t in made if t in returned or not set(users[t]) <= set(group) or not users[t]]
-            if isinstance(group[0], Opaque) and group[0].name == CHECK:
+            if isinstance(group[0], Opaque) and group[0].name in (CHECK, MEASURE, IF, WHILE):
                 function.nodes += group
             else:
                 function.nodes.append(self._launch(group, outputs))
@@ -68,6 +83,8 @@ class Outliner:
             "device": self._device,
         }
         attributes["loops"] = "x".join(str(size) if isinstance(size, int) else "?" for size in heaviest.sizes)
+        if isinstance(heaviest, Opaque) and IN_PLACE in heaviest.attributes:
+            attributes[IN_PLACE] = True
         operands = tuple(View(tensor, tensor.shape) for tensor in inputs)
         return Opaque(
             LAUNCH, operands, tuple(outputs), tuple(atom.poly for atom in atoms), attributes, heaviest.location

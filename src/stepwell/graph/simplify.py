@@ -10,7 +10,7 @@ from stepwell.graph.inline import inline
 from stepwell.graph.reindex import tidy
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Accumulator, Expr, Load, Tensor
-from stepwell.ir.function import Function, Generic, Node, View, with_tensors
+from stepwell.ir.function import Function, Generic, Node, renamed_views, with_tensors
 from stepwell.ir.writer import has_indexing_map
 
 FREE_OPERATIONS = 6  # an expression of indices this small is cheaper to compute again than to load
@@ -37,7 +37,7 @@ def simplify(function: Function) -> None:
                 free[node.results[0]] = node
         nodes.append(node)
     function.nodes = nodes
-    function.outputs = [View(renamed.get(view.tensor, view.tensor), view.shape) for view in function.outputs]
+    function.outputs = renamed_views(function.outputs, renamed)
     function.drop_dead_nodes()
 
 

@@ -6,7 +6,7 @@ This is a view, not a second IR: `reader` makes it from a `func.func`, and `writ
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -90,7 +90,7 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """An operation of the `stepwell` dialect, whose operands passes must leave in row-major order."""
+    """Control flow, or an operation of the `stepwell` dialect. Passes must leave what it reads in row-major order."""
 
     name: str
     operands: tuple[View, ...]
@@ -98,19 +98,25 @@ class Opaque:
     sizes: Shape = ()
     attributes: dict[str, Any] = field(default_factory=dict)
     location: Any = None
+    regions: tuple[Function, ...] = ()  # they may read any tensor that is made before this operation
 
     @property
     def inputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(operand.tensor for operand in self.operands))
+        captured = (tensor for region in self.regions for tensor in region.captured())
+        return list(dict.fromkeys([*(operand.tensor for operand in self.operands), *captured]))
 
 
 Node: TypeAlias = Generic | Opaque
 
 CHECK = "stepwell.check"  # fails the call unless its operand, one boolean, is true
+MEASURE = "stepwell.measure"  # its sizes are symbols that depend on data, and its i64 operand holds their values
 SCAN = "stepwell.scan"  # running totals, by its `combiner`, along the middle of three dimensions
 SCATTER = "stepwell.scatter"  # a copy with rows replaced or combined at given positions, along the same
 SORT = "stepwell.sort"  # the positions that put i64 keys in stable ascending order, along the same
 LAUNCH = "stepwell.launch"  # runs a kernel on a device
+IF = "scf.if"  # the outputs of its first region if its operand, one boolean, is true, and else of its second
+WHILE = "scf.while"  # its operands, passed through its second region for as long as its first gives true for them
+IN_PLACE = "in_place"  # on a scatter or a launch: its result is written over its first operand
 
 
 @dataclass
@@ -122,6 +128,7 @@ class Function:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     is_kernel: bool = False  # a kernel also takes the tensors that it writes its outputs to
+    is_loop_body: bool = False  # then each output is the next value of an input
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def users(self) -> defaultdict[Tensor, list[Node]]:
@@ -133,6 +140,22 @@ class Function:
 
     def returned(self) -> set[Tensor]:
         return {output.tensor for output in self.outputs}
+
+    def made(self) -> set[Tensor]:
+        return {result for node in self.nodes for result in node.results}
+
+    def captured(self) -> list[Tensor]:
+        """What a region reads from outside."""
+        own = self.made().union(self.inputs)
+        read = [*(tensor for node in self.nodes for tensor in node.inputs), *(view.tensor for view in self.outputs)]
+        return [tensor for tensor in dict.fromkeys(read) if tensor not in own]
+
+    def walk(self) -> Iterator[Node]:
+        """Every operation in order, each before those in its regions."""
+        for node in self.nodes:
+            yield node
+            for region in regions_of(node):
+                yield from region.walk()
 
     def weight_only(self) -> set[Tensor]:
         """The weights, and the tensors of fixed size that are computed from weights and constants alone."""
@@ -151,6 +174,10 @@ class Function:
                 needed.update(node.inputs)
                 kept.append(node)
         self.nodes = kept[::-1]
+
+
+def regions_of(node: Node) -> tuple[Function, ...]:
+    return node.regions if isinstance(node, Opaque) else ()
 
 
 def sizes_of(node: Node) -> list[Size]:
@@ -175,10 +202,22 @@ def copy_of(view: View, location: Any = None) -> Generic:
     return elementwise(view.shape, view.at(poly.counters(len(view.shape))), location)
 
 
+def renamed_views(views: Sequence[View], renamed: dict[Tensor, Tensor]) -> list[View]:
+    return [View(renamed.get(view.tensor, view.tensor), view.shape) for view in views]
+
+
 def with_tensors(node: Node, renamed: dict[Tensor, Tensor]) -> Node:
     """Make an operation read other tensors."""
     if renamed.keys().isdisjoint(node.inputs):
         return node
     if isinstance(node, Opaque):
-        return replace(node, operands=tuple(View(renamed.get(v.tensor, v.tensor), v.shape) for v in node.operands))
+        regions = (
+            replace(
+                region,
+                nodes=[with_tensors(inner, renamed) for inner in region.nodes],
+                outputs=renamed_views(region.outputs, renamed),
+            )
+            for region in node.regions
+        )
+        return replace(node, operands=tuple(renamed_views(node.operands, renamed)), regions=tuple(regions))
     return node.with_loads(lambda e: Load(renamed.get(e.tensor, e.tensor), e.shape, e.index, e.padding, e.args))

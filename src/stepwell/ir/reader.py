@@ -11,7 +11,7 @@ from stepwell.ir import affine, expr, poly
 from stepwell.ir.build import Value
 from stepwell.ir.context import source_line
 from stepwell.ir.expr import Accumulator, Expr, Index, Load, Tensor
-from stepwell.ir.function import Function, Generic, Opaque, View, elementwise
+from stepwell.ir.function import IF, WHILE, Function, Generic, Opaque, View, elementwise
 from stepwell.ir.poly import Shape, Size
 from stepwell.ir.sizes import Sizes, argument_attributes
 
@@ -67,12 +67,39 @@ class _Reader:
         name = op.name
         if name == "linalg.generic":
             self._generic(op)
-        elif name == "func.return":
+        elif name in (IF, WHILE):
+            self._control(op)
+        elif name == "scf.condition":
+            self.function.outputs = [self._flag(op.operands[0])]
+        elif name in ("func.return", "scf.yield"):
             self.function.outputs = [self._view(operand) for operand in op.operands]
         elif name.startswith("stepwell."):
             self._opaque(op)
         elif isinstance(op.results[0].type, ir.RankedTensorType):
             self.tensors[op.result] = self._lazy(op)
+
+    def _control(self, op: Any) -> None:
+        operands = (self._flag(op.operands[0]),) if op.name == IF else tuple(map(self._view, op.operands))
+        regions = tuple(self._region(region.blocks[0], operands) for region in op.regions)
+        regions[1].is_loop_body = op.name == WHILE
+        results = tuple(Tensor(view.tensor.type, view.shape) for view in regions[1].outputs)
+        self.function.nodes.append(Opaque(op.name, operands, results, location=op.location, regions=regions))
+        self.tensors.update((value, _whole(tensor, tensor.shape)) for value, tensor in zip(op.results, results))
+
+    def _region(self, block: Any, arguments: tuple[View, ...]) -> Function:
+        outer = self.function, self.tensors, self.scalars
+        self.function, self.tensors, self.scalars = Function("region"), dict(self.tensors), dict(self.scalars)
+        for value, view in zip(block.arguments, arguments):
+            self.function.inputs.append(Tensor(view.tensor.type, view.shape))
+            self.tensors[value] = _whole(self.function.inputs[-1], view.shape)
+        for op in block.operations:
+            self._operation(op.operation)
+        region = self.function
+        self.function, self.tensors, self.scalars = outer
+        return region
+
+    def _flag(self, value: Value) -> View:
+        return self._computed(_Lazy((), self._scalar(value)), value.location)
 
     def _lazy(self, op: Any) -> _Lazy:
         type = op.result.type
@@ -107,14 +134,17 @@ class _Reader:
         return tuple(poly.product(source[dim.value] for dim in group) for group in op.attributes["reassociation"])
 
     def _view(self, value: Value) -> View:
+        view = self._computed(self.tensors[value], value.location)
+        self.tensors[value] = _whole(view.tensor, view.shape)
+        return view
+
+    def _computed(self, lazy: _Lazy, location: Any) -> View:
         """The tensor behind a value, which is computed now unless the value is a reshape of one."""
-        lazy = self.tensors[value]
         element = lazy.element
         if isinstance(element, Load) and lazy == _whole(element.tensor, lazy.shape):
             return View(element.tensor, lazy.shape)
-        node = elementwise(lazy.shape, element, value.location)
+        node = elementwise(lazy.shape, element, location)
         self.function.nodes.append(node)
-        self.tensors[value] = _whole(node.results[0], lazy.shape)
         return View(node.results[0], lazy.shape)
 
     def _scalar(self, value: Value) -> Expr:

@@ -8,7 +8,7 @@ from torch_mlir import ir
 from stepwell.ir import affine, build, expr, poly
 from stepwell.ir.build import Value, shaped_type
 from stepwell.ir.expr import Accumulator, Apply, Const, Expr, Index, Load, Tensor
-from stepwell.ir.function import Function, Generic, Opaque, View
+from stepwell.ir.function import IF, Function, Generic, Opaque, View
 from stepwell.ir.poly import Atom, Shape, Size
 from stepwell.ir.sizes import shape_attributes, symbol_attributes
 
@@ -44,15 +44,16 @@ def write(function: Function) -> Any:
         writer = _Writer(arguments[:symbols])
         writer.define(function.inputs, [view.shape for view in views], arguments[symbols:])
         writer.destinations = dict(zip(views[len(function.inputs) :], arguments[symbols + len(function.inputs) :]))
-        for node in function.nodes:
-            with node.location or ir.Location.current:
-                writer.generic(node) if isinstance(node, Generic) else writer.opaque(node)
-        build.operation("func.return", [writer.view(output) for output in function.outputs])
+        build.operation("func.return", writer.body(function))
     return func
 
 
 def _type(shape: Sequence[Size], element: str) -> Any:
     return shaped_type("tensor", shape, element)
+
+
+def _flag(tensor: Value) -> Value:
+    return build.value("tensor.extract", [tensor], "i1")
 
 
 class _Writer:
@@ -72,6 +73,16 @@ class _Writer:
 
     def define(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], values: Sequence[Value]) -> None:
         self._values.update((tensor, {shape: value}) for tensor, shape, value in zip(tensors, shapes, values))
+
+    def body(self, function: Function) -> list[Value]:
+        """Write a function's operations, and return its outputs."""
+        for node in function.nodes:
+            with node.location or ir.Location.current:
+                if isinstance(node, Generic):
+                    self._generic(node)
+                else:
+                    self._control(node) if node.regions else self._opaque(node)
+        return [self.view(output) for output in function.outputs]
 
     def view(self, view: View) -> Value:
         known = self._values[view.tensor]
@@ -185,7 +196,7 @@ class _Writer:
             return destination
         start = node.init[number]
         if not isinstance(start, Const):
-            self.generic(Generic(node.shape, node.parallel, (result,), (start,)))
+            self._generic(Generic(node.shape, node.parallel, (result,), (start,)))
             return self.view(View(result, node.shape))
         fill = build.operation(
             "linalg.fill",
@@ -198,7 +209,7 @@ class _Writer:
             build.operation("linalg.yield", [value])
         return fill.result
 
-    def generic(self, node: Generic) -> None:
+    def _generic(self, node: Generic) -> None:
         parts, count = expr.walk(node.body), len(node.sizes)
         mapped = [part for part in parts if isinstance(part, Load) and has_indexing_map(part)]
         operands = [self._operand(load, node.sizes) for load in mapped]
@@ -244,7 +255,25 @@ class _Writer:
         )
         return build.value("tensor.extract", [tensor, *map(indices, load.index)], load.type)
 
-    def opaque(self, node: Opaque) -> None:
+    def _control(self, node: Opaque) -> None:
+        shapes = [result.shape for result in node.results]
+        types = [_type(result.shape, result.type) for result in node.results]
+        operands = list(map(self.view, node.operands))
+        op = build.operation(node.name, [_flag(*operands)] if node.name == IF else operands, types, 2)
+        for number, (region, function) in enumerate(zip(op.regions, node.regions)):
+            outer = self._values, self._shared
+            self._values, self._shared = {t: dict(known) for t, known in self._values.items()}, dict(self._shared)
+            with build.block(region, [] if node.name == IF else types) as arguments, self._indices.scope():
+                self.define(function.inputs, shapes, arguments)
+                outputs = self.body(function)
+                if node.name == IF or number == 1:
+                    build.operation("scf.yield", outputs)
+                else:
+                    build.operation("scf.condition", [_flag(*outputs), *arguments])
+            self._values, self._shared = outer
+        self.define(node.results, shapes, list(op.results))
+
+    def _opaque(self, node: Opaque) -> None:
         destinations = [self._destination(result, result.shape) for result in node.results]
         operands = [*map(self._indices, node.sizes), *map(self.view, node.operands), *destinations]
         op = build.operation(node.name, operands, [value.type for value in destinations], **node.attributes)

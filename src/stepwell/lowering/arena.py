@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Tensor
-from stepwell.ir.function import Function
 from stepwell.ir.poly import Size
+from stepwell.lowering.lifetimes import Lifetimes
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -42,35 +42,31 @@ class Plan:
         return starts, highest(list(ends))
 
 
-def lifetimes(function: Function) -> dict[Tensor, tuple[int, int]]:
-    """The first and last operation at which each intermediate tensor is alive."""
-    spans: dict[Tensor, tuple[int, int]] = {}
-    returned = function.returned()
-    for position, node in enumerate(function.nodes):
-        spans.update((tensor, (spans[tensor][0], position)) for tensor in node.inputs if tensor in spans)
-        spans.update((tensor, (position, position)) for tensor in node.results if tensor not in returned)
-    return spans
+def plan_arena(lifetimes: Lifetimes) -> Plan:
+    """Place the largest tensors first, each in the lowest gap that it fits for typical sizes.
 
-
-def plan_arena(function: Function) -> Plan:
-    """Place the largest tensors first, each in the lowest gap that it fits for typical sizes."""
-    spans = lifetimes(function)
+    A tensor lies above those from before the last measurement of sizes, whose places must not depend on that.
+    """
+    spans = lifetimes.spans
     size = {tensor: max(1, poly.estimate(aligned(bytes_of(tensor)))) for tensor in spans}
-    alive: list[list[Tensor]] = [[] for _ in function.nodes]
+    alive: list[list[Tensor]] = [[] for _ in range(lifetimes.steps)]
     start: dict[Tensor, int] = {}
 
-    def neighbours(tensor: Tensor) -> list[Tensor]:
-        together = dict.fromkeys(other for step in alive[spans[tensor][0] : spans[tensor][1] + 1] for other in step)
-        return sorted(together, key=start.__getitem__)
+    def steps(tensor: Tensor) -> list[list[Tensor]]:
+        return alive[spans[tensor].first : spans[tensor].last + 1]
 
-    for tensor in sorted(spans, key=lambda tensor: -size[tensor]):
-        offset = 0
-        for other in neighbours(tensor):
+    def neighbours(tensor: Tensor) -> list[Tensor]:
+        return sorted(dict.fromkeys(other for step in steps(tensor) for other in step), key=start.__getitem__)
+
+    for tensor in sorted(spans, key=lambda tensor: (spans[tensor].phase, -size[tensor])):
+        others = neighbours(tensor)
+        offset = max((start[t] + size[t] for t in others if spans[t].phase < spans[tensor].phase), default=0)
+        for other in others:
             if start[other] >= offset + size[tensor]:
                 break
             offset = max(offset, start[other] + size[other])
         start[tensor] = offset
-        for step in alive[spans[tensor][0] : spans[tensor][1] + 1]:
+        for step in steps(tensor):
             step.append(tensor)
     return Plan(
         {
@@ -80,10 +76,10 @@ def plan_arena(function: Function) -> Plan:
     )
 
 
-def largest_live_set(function: Function) -> int:
+def largest_live_set(lifetimes: Lifetimes) -> int:
     """The least that any plan could need, in bytes, for typical sizes."""
-    totals = [0] * len(function.nodes)
-    for tensor, (first, last) in lifetimes(function).items():
-        for position in range(first, last + 1):
+    totals = [0] * lifetimes.steps
+    for tensor, span in lifetimes.spans.items():
+        for position in range(span.first, span.last + 1):
             totals[position] += poly.estimate(bytes_of(tensor))
     return max(totals, default=0)

@@ -9,7 +9,7 @@ from stepwell.errors import UnsupportedError
 from stepwell.ir import build, expr, poly
 from stepwell.ir.build import Value
 from stepwell.ir.expr import Expr, Tensor
-from stepwell.ir.function import SCAN, SCATTER, SORT, Opaque
+from stepwell.ir.function import IN_PLACE, SCAN, SCATTER, SORT, Opaque
 from stepwell.ir.nest import Nest, Store
 from stepwell.ir.poly import Size
 from stepwell.lowering.code import Code
@@ -71,7 +71,7 @@ class _Scan(_Expansion):
 
 
 class _Scatter(_Expansion):
-    """A tile owns a range of the result's rows: it copies them, and applies the updates that fall there, in order."""
+    """A tile owns a range of the result's rows: it copies them if need be, and applies their updates in order."""
 
     def __init__(self, node: Opaque, core: Core) -> None:
         super().__init__(node, core)
@@ -89,7 +89,8 @@ class _Scatter(_Expansion):
             top = code.name(poly.minimum(part * share, self.length))
             rows = code.name(poly.maximum(poly.minimum(share, self.length - top), 0))
             start = (outer * self.length + top) * self.inner
-            self.write_line(code, start, rows * self.inner, self.run(self.source, start))
+            if IN_PLACE not in self.node.attributes:
+                self.write_line(code, start, rows * self.inner, self.run(self.source, start))
 
             def update(index: poly.Shape) -> None:
                 step, lane = index

@@ -4,27 +4,35 @@
 @main_sizes(symbols...) -> (arena bytes, every dimension of every input that is not a weight, and of every output)
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch_mlir import ir
 
 from stepwell.ir import build
 from stepwell.ir.build import Value
-from stepwell.ir.function import Function, Opaque, View
+from stepwell.ir.expr import Tensor
+from stepwell.ir.function import IF, WHILE, Function, Opaque, View
 from stepwell.ir.poly import Size
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import hosts
 from stepwell.ir.sizes import shape_attributes, symbol_attributes
-from stepwell.lowering.arena import Plan, plan_arena
+from stepwell.lowering.arena import Plan, bytes_of, plan_arena
 from stepwell.lowering.code import Code
+from stepwell.lowering.lifetimes import Lifetimes
+
+COPY = "stepwell.copy"  # (bytes, source, destination)
+TEST = "stepwell.test"  # reads a boolean for a branch or a loop; false once a check has failed
 
 
 def plan_memory(module: ir.Module) -> None:
     for func in hosts(module):
         function = read(func)
-        plan = plan_arena(function)
+        lifetimes = Lifetimes(function)
+        plan = plan_arena(lifetimes)
         with ir.InsertionPoint(func), func.location:
-            _write_host(function, plan)
+            _write_host(function, lifetimes, plan)
             _write_sizes(function, plan)
         func.erase()
 
@@ -33,7 +41,7 @@ def _memref(view: View) -> Any:
     return build.shaped_type("memref", view.shape, view.tensor.type)
 
 
-def _write_host(function: Function, plan: Plan) -> None:
+def _write_host(function: Function, lifetimes: Lifetimes, plan: Plan) -> None:
     unit, count = ir.UnitAttr.get(), len(function.symbols)
     views = [View(tensor, tensor.shape) for tensor in function.inputs] + function.outputs
     types = [build.parse_type("index")] * count + [*map(_memref, views), build.parse_type("memref<?xi8>")]
@@ -49,17 +57,54 @@ def _write_host(function: Function, plan: Plan) -> None:
         code = Code(arguments[:count], {}, {})
         offsets, _ = plan.offsets(code.name)
         buffers: dict[Any, Value] = {view.tensor: argument for view, argument in zip(views, arguments[count:])}
-        for node in function.nodes:
-            assert isinstance(node, Opaque), "a host function only launches and checks"
-            with node.location:
-                for result in (result for result in node.results if result not in buffers):
-                    operands = [arguments[-1], code.index(offsets[result]), *code.index.dynamic(result.shape)]
-                    buffers[result] = build.value("memref.view", operands, _memref(View(result, result.shape)))
-                tensors = [*(view.tensor for view in node.operands), *node.results]
-                build.operation(
-                    node.name, [*map(code.index, node.sizes), *(buffers[t] for t in tensors)], **node.attributes
-                )
+        for tensor, offset in offsets.items():
+            operands = [arguments[-1], code.index(offset), *code.index.dynamic(tensor.shape)]
+            buffers[tensor] = build.value("memref.view", operands, _memref(View(tensor, tensor.shape)))
+        _Body(code, lifetimes, buffers).write(function)
         build.operation("func.return")
+
+
+@dataclass(frozen=True)
+class _Body:
+    code: Code
+    lifetimes: Lifetimes
+    buffers: dict[Tensor, Value]
+
+    def write(self, function: Function) -> None:
+        for node in function.nodes:
+            assert isinstance(node, Opaque)
+            with node.location:
+                if node.regions:
+                    self._control(node)
+                else:
+                    buffers = map(self._buffer, [*(view.tensor for view in node.operands), *node.results])
+                    build.operation(node.name, [*map(self.code.index, node.sizes), *buffers], **node.attributes)
+
+    def _buffer(self, tensor: Tensor) -> Value:
+        return self.buffers[self.lifetimes.home(tensor)]
+
+    def _test(self, flag: View) -> Value:
+        return build.value(TEST, [self._buffer(flag.tensor)], "i1")
+
+    def _copy(self, sources: Sequence[View], destinations: Sequence[Tensor]) -> None:
+        for view, tensor in zip(sources, destinations):
+            if self.lifetimes.home(view.tensor) is not self.lifetimes.home(tensor):
+                size = self.code.index(bytes_of(tensor))
+                build.operation(COPY, [size, self._buffer(view.tensor), self._buffer(tensor)])
+
+    def _control(self, node: Opaque) -> None:
+        """A loop's values live in its results."""
+        if node.name == WHILE:
+            self._copy(node.operands, node.results)
+        op = build.operation(node.name, [self._test(*node.operands)] if node.name == IF else [], [], 2)
+        for region, function in zip(op.regions, node.regions):
+            with build.block(region), self.code.index.scope():
+                self.write(function)
+                if node.name == WHILE and not function.is_loop_body:
+                    build.operation("scf.condition", [self._test(*function.outputs)])
+                else:
+                    self._copy(function.outputs, node.results)
+                    build.operation("scf.yield")
 
 
 def _write_sizes(function: Function, plan: Plan) -> None:

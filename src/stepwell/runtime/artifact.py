@@ -25,14 +25,14 @@ class Check:
 class Entry:
     """A host function."""
 
-    symbols: int
+    symbols: tuple[int, ...]  # for each, a value in its range: one that depends on data has it until it is measured
     input_ranks: tuple[int, ...]
     output_ranks: tuple[int, ...]
     output_bytes: tuple[int, ...]  # this and `live_bytes` are for typical sizes, if any dimension is open
     kept: tuple[int, ...]  # the weights that it reads as they are; the results of `prepare` follow them
     live_bytes: int
     launches: tuple[Launch, ...]
-    checks: tuple[Check, ...]
+    stops: tuple[Check | None, ...]  # the checks in order, with None for each measurement of sizes
 
 
 @dataclass(frozen=True)

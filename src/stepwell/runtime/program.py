@@ -95,8 +95,6 @@ class Program:
                 raise InputError(
                     f"input {spec.name!r} must have shape {spec.shape}, which is {expected} in this call, not {shape}"
                 )
-        if any(size < 0 for shape in sizes.outputs for size in shape):
-            raise InputError(f"inputs of shapes {', '.join(map(str, shapes))} are too small for this model")
         if len(self._known_sizes) >= REMEMBERED_SHAPES:
             self._known_sizes.clear()
         self._known_sizes[shapes] = sizes
@@ -124,7 +122,6 @@ class Program:
         kinds, sizes = self._check(values)
         dense = [kind.dense(value, spec.name) for kind, value, spec in zip(kinds, values, signature.inputs)]
         kind = kinds[0] if kinds else arrays.default_kind()
-        outputs = [kind.empty(shape, spec.dtype) for spec, shape in zip(signature.outputs, sizes.outputs)]
         everything = [*zip(kinds, dense), *((arrays.NUMPY, block) for block in self._state)]
         updates = [
             (kinds[number], kinds[number].empty(dense[number].shape, signature.inputs[number].dtype))
@@ -132,13 +129,20 @@ class Program:
             else (arrays.NUMPY, np.empty_like(everything[number][1]))
             for number in signature.updated
         ]
-        addresses = [
-            its.address(array) for its, array in (*everything, *((kind, output) for output in outputs), *updates)
-        ]
+        outputs: list[Any] = [None] * len(signature.outputs)
+
+        def allocate(number: int, shape: tuple[int, ...]) -> int:
+            if number >= len(outputs):
+                its, array = updates[number - len(outputs)]
+                return its.address(array)
+            outputs[number] = kind.empty(shape, signature.outputs[number].dtype)
+            return kind.address(outputs[number])
+
+        addresses = [its.address(array) for its, array in everything]
         if signature.updated:
             self._refuse_overlaps([its.span(value) for its, value in zip(kinds, values)])
         try:
-            self._executable.run(sizes, addresses, self._weights, self.threads, times)
+            sizes = self._executable.run(sizes, addresses, allocate, self._weights, self.threads, times)
         except InputError as error:
             shapes = ", ".join(
                 f"{spec.name!r} has shape {shape}" for spec, shape in zip(signature.inputs, sizes.inputs)

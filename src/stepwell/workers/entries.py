@@ -4,10 +4,11 @@ from torch_mlir import ir
 
 from stepwell.ir import poly
 from stepwell.ir.context import source_line
-from stepwell.ir.function import CHECK, LAUNCH, Function, Opaque
+from stepwell.ir.function import CHECK, LAUNCH, MEASURE, Function, Opaque
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import hosts
 from stepwell.lowering.arena import bytes_of, largest_live_set
+from stepwell.lowering.lifetimes import Lifetimes
 from stepwell.runtime.artifact import Check, Entry, Launch
 
 
@@ -16,18 +17,24 @@ def describe_entries(module: ir.Module) -> dict[str, Entry]:
 
 
 def _describe(function: Function) -> Entry:
-    def attributes(name: str, *fields: str) -> list[list[str]]:
-        nodes = (node for node in function.nodes if isinstance(node, Opaque) and node.name == name)
-        return [[*(node.attributes[field].value for field in fields), source_line(node.location)] for node in nodes]
+    def named(*names: str) -> list[Opaque]:
+        return [node for node in function.walk() if isinstance(node, Opaque) and node.name in names]
+
+    def fields(node: Opaque, *names: str) -> list[str]:
+        return [node.attributes[name].value for name in names]
 
     kept = function.attributes.get("stepwell.kept")
     return Entry(
-        symbols=len(function.symbols),
+        symbols=tuple(int(min(max(0, symbol.low), symbol.high)) for symbol in function.symbols),
         input_ranks=tuple(len(tensor.shape) for tensor in function.inputs if tensor not in function.weights),
         output_ranks=tuple(len(view.shape) for view in function.outputs),
         output_bytes=tuple(poly.estimate(bytes_of(view.tensor)) for view in function.outputs),
         kept=tuple(range(len(function.weights))) if kept is None else tuple(number.value for number in kept),
-        live_bytes=largest_live_set(function),
-        launches=tuple(Launch(*fields) for fields in attributes(LAUNCH, "kernel", "loops")),
-        checks=tuple(Check(*fields[:2]) for fields in attributes(CHECK, "error", "message")),
+        live_bytes=largest_live_set(Lifetimes(function)),
+        launches=tuple(
+            Launch(*fields(node, "kernel", "loops"), source=source_line(node.location)) for node in named(LAUNCH)
+        ),
+        stops=tuple(
+            Check(*fields(node, "error", "message")) if node.name == CHECK else None for node in named(CHECK, MEASURE)
+        ),
     )

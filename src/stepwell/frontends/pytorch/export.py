@@ -18,7 +18,7 @@ from stepwell.errors import UnsupportedError
 from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import nodes, support, symbolic
 from stepwell.frontends.pytorch.arguments import describe_parameters
-from stepwell.frontends.pytorch.importer import Port, import_graph
+from stepwell.frontends.pytorch.importer import Port, Ranges, import_graph, ranges_in
 from stepwell.frontends.pytorch.tracing import trace
 from stepwell.options import Options
 from stepwell.runtime.signature import Signature, Symbol, TensorSpec
@@ -52,7 +52,9 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     names = names or _argument_names(program, len(args), list(kwargs))
     parameters, tensor_names = describe_parameters(names, [*args, *kwargs.values()])
     symbols = _symbols(program, inputs, options.dynamic_shapes)
-    body = _body(program, symbols)
+    body, measured = _body(program, symbols)
+    if not {*symbols, *measured}.issuperset(nodes.symbols_in([nodes.value_of(result) for result in returned])):
+        raise UnsupportedError("the model returns a Python float that it reads from a tensor; return the tensor")
     for node, name in (*zip(inputs, tensor_names), *((node, placeholders[node].target) for node in stored)):
         if reason := support.tensor_obstacle(nodes.value_of(node)):
             raise UnsupportedError(f"Stepwell cannot compile a model that works {reason}, as {name!r} is")
@@ -63,13 +65,14 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         tuple(_spec(f"output_{number}", node) for number, node in enumerate(outputs)),
         tuple(symbols.values()),
         tuple((inputs + state).index(node) for node in updates),
-        _Assembler(returned, list(symbols), program.call_spec.out_spec),
+        _Assembler(returned, [*symbols, *measured], program.call_spec.out_spec),
     )
     ranges = {key: (symbol.low, symbol.high) for key, symbol in symbols.items()}
     entering, fixed, leaving = (
         list(map(Port, part)) for part in (inputs + state, weights, [*outputs, *updates.values()])
     )
-    bytecode = import_graph(ranges, entering, fixed, body, leaving, tied, _conditions(inputs, symbols, tensor_names))
+    conditions = _conditions(inputs, symbols, tensor_names)
+    bytecode = import_graph(ranges, measured, entering, fixed, body, leaving, tied, conditions)
     return Model(
         bytecode,
         signature,
@@ -163,21 +166,16 @@ def _conditions(inputs: list[Node], symbols: dict[Any, Symbol], names: list[str]
     return found
 
 
-def _body(program: ExportedProgram, symbols: dict[Any, Symbol]) -> list[Node]:
-    body, obstacles = [], {}
-    for node in program.graph.nodes:
-        if (
-            node.op != "call_function"
-            or nodes.is_size_arithmetic(node)
-            or nodes.operator_name(node.target) in support.IGNORED
-        ):
-            continue
-        body.append(node)
-        if node.target is not operator.getitem and (obstacle := support.obstacle(node, symbols)):
+def _body(program: ExportedProgram, symbols: dict[Any, Symbol]) -> tuple[list[Node], Ranges]:
+    """The operators to compile, and the integers that they compute from data."""
+    body, known, obstacles = list(filter(support.does_work, program.graph.nodes)), set(symbols), {}
+    for node in body:
+        if node.target is not operator.getitem and (obstacle := support.obstacle(node, known)):
             obstacles[node] = obstacle
+        known.update(nodes.symbols_in(nodes.value_of(node)))
     if obstacles:
         raise support.refuse(obstacles, 'use torch.compile(model, backend="stepwell"), which runs it in PyTorch')
-    return body
+    return body, {symbol: bounds for symbol, bounds in ranges_in(body).items() if symbol not in symbols}
 
 
 class _Assembler:

@@ -5,19 +5,21 @@ The toolchain's own importer copies weights into the IR and fails on most expres
 
 import operator
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
 from stepwell.frontends.pytorch import nodes, symbolic
-from stepwell.frontends.pytorch.support import DTYPES
+from stepwell.frontends.pytorch.support import DTYPES, does_work
 from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.convert import BIND_SHAPE
+from stepwell.frontends.torch_dialect.convert import BIND_SHAPE, MEASURED
+from stepwell.frontends.torch_dialect.higher_order import BIND_SIZE
 from stepwell.ir import build, poly
 from stepwell.ir.build import Value
 from stepwell.ir.context import building, context, to_bytecode
@@ -34,6 +36,8 @@ _ENUMERATIONS: dict[Any, int] = {
 }
 _LOCK = threading.Lock()  # the context is not safe for concurrent use
 
+Ranges: TypeAlias = dict[Any, tuple[float, float]]  # of sympy symbols
+
 
 @dataclass(frozen=True)
 class Port:
@@ -43,8 +47,12 @@ class Port:
     order: tuple[int, ...] | None = None
 
     @property
+    def tensor(self) -> Any:
+        return nodes.as_tensor(nodes.value_of(self.node))
+
+    @property
     def shape(self) -> list[Any]:
-        shape = nodes.value_of(self.node).shape
+        shape = self.tensor.shape
         return [shape[dim] for dim in self.order or range(len(shape))]
 
     @property
@@ -52,8 +60,20 @@ class Port:
         return sorted(range(len(self.order or ())), key=(self.order or ()).__getitem__)
 
 
+def ranges_in(body: Iterable[Node]) -> Ranges:
+    """The integer symbols that some operators mention."""
+    return {
+        symbol: symbolic.bounds(value.node.shape_env.bound_sympy(symbol))
+        for node in body
+        for value in nodes.symbolic_values(node)
+        for symbol in nodes.symbols_in(value)
+        if symbol.is_integer
+    }
+
+
 def import_graph(
-    symbols: Mapping[Any, tuple[float, float]],
+    given: Ranges,
+    measured: Ranges,
     inputs: Sequence[Port],
     weights: Sequence[Port],
     body: Sequence[Node],
@@ -63,20 +83,22 @@ def import_graph(
 ) -> bytes:
     """Return bytecode.
 
-    `symbols` gives the range of each sympy symbol, `aliases` names weights that are tied, and `conditions` are
-    translated guards, each with its message.
+    The caller passes the `given` symbols, and the body computes the `measured` ones. `aliases` names weights that are
+    tied, and `conditions` are translated guards, each with its message.
     """
+    symbols = given | measured
     with _LOCK, building():
         module = ir.Module.create()
         module.operation.attributes["stepwell.stage"] = build.attribute("input")
         ports = [*inputs, *weights]
         types = [build.parse_type("!torch.int")] * len(symbols) + [_port_type(port) for port in ports]
         marks = [symbol_attributes(poly.symbol(0, *bounds)) for bounds in symbols.values()]
+        marks[len(given) :] = [mark | {MEASURED: ir.UnitAttr.get()} for mark in marks[len(given) :]]
         marks += [{}] * len(inputs) + [{"stepwell.weight": ir.UnitAttr.get()}] * len(weights)
         with ir.InsertionPoint(module.body):
             func = build.function("main", types, [_port_type(port) for port in outputs], arg_attrs=marks)
         with build.block(func.regions[0], types) as arguments:
-            importer = _Importer(dict(zip(symbols, arguments)))
+            importer = _Importer({(sympy.Symbol, s): value for s, value in zip(symbols, arguments)}, set(measured))
             for port, argument in zip(ports, arguments[len(symbols) :]):
                 importer.bind_shape(argument, port.shape)
                 importer.values[port.node] = importer.permute(argument, port.inverse, Port(port.node))
@@ -103,15 +125,14 @@ def _result_type(tensor: torch.Tensor | None) -> Any:
 
 
 def _port_type(port: Port) -> Any:
-    return _tensor_type(port.shape, nodes.value_of(port.node).dtype)
+    return _tensor_type(port.shape, port.tensor.dtype)
 
 
 class _Importer:
-    def __init__(self, symbols: dict[Any, Value]) -> None:
+    def __init__(self, scalars: dict[tuple[type, Any], Value], pending: set[Any]) -> None:
         self.values: dict[Node, Any] = {}
-        self._scalars: dict[tuple[type, Any], Value] = {
-            (sympy.Symbol, symbol): value for symbol, value in symbols.items()
-        }
+        self._scalars = scalars
+        self._pending = pending  # the measured symbols that have no value yet
 
     def add(self, node: Node) -> None:
         if node.target is operator.getitem:
@@ -119,16 +140,71 @@ class _Importer:
             return
         line = nodes.source_line(node)
         with ir.Location.file(*line, 0) if line else ir.Location.unknown():
-            name, found = nodes.operator_name(node.target), nodes.value_of(node)
-            schema = node.target._schema.arguments  # type: ignore[union-attr]
-            operands = [self._argument(value, str(a.type)) for value, a in zip(nodes.arguments(node).values(), schema)]
-            if name == "aten.as_strided":
-                operands[0], operands[3] = self._storage(node)
-            tensors = [] if found is None else [found] if isinstance(found, torch.Tensor) else found
-            results = self._call(name, operands, [_result_type(tensor) for tensor in tensors])
-            for result, tensor in zip(results, tensors):
-                self.bind_shape(result, () if tensor is None else tensor.shape)
+            found = nodes.value_of(node)
+            if nodes.is_number(node):
+                self._read_number(found, self.values[node.all_input_nodes[0]])
+                return
+            values = [] if found is None else [found] if isinstance(found, torch.Tensor) else found
+            results = self._control(node, values) if nodes.regions(node) else self._operator(node, values)
+            for result, value in zip(results, values):
+                if isinstance(value, torch.Tensor):
+                    self.bind_shape(result, value.shape)
+                    self._pending.difference_update(nodes.symbols_in(value))
+                elif value is not None:
+                    self._read_number(value, result)
             self.values[node] = results[0] if isinstance(found, torch.Tensor) else results
+
+    def _operator(self, node: Node, results: Sequence[Any]) -> list[Value]:
+        name, schema = nodes.operator_name(node.target), node.target._schema.arguments  # type: ignore[union-attr]
+        operands = [self._argument(value, str(a.type)) for value, a in zip(nodes.arguments(node).values(), schema)]
+        if name == "aten.as_strided":
+            operands[0], operands[3] = self._storage(node)
+        return self._call(name, operands, [_result_type(tensor) for tensor in results])
+
+    def _control(self, node: Node, results: Sequence[Any]) -> list[Value | None]:
+        """A `cond` takes its flag, and a `while_loop` its starting values. Their regions see all else from outside."""
+        *first, captured = (arg for arg in node.args if not nodes.is_graph(arg))
+        operands = list(map(self._tensor, pytree.tree_leaves(first)))
+        types = [_result_type(nodes.as_tensor(result)) for result in results if result is not None]
+        name = f"torch.{nodes.operator_name(node.target)}"
+        op = build.operation("torch.operator", operands, types, 2, name=name)
+        for region, graph in zip(op.regions, nodes.regions(node)):
+            with build.block(region, [] if name.endswith("cond") else types) as arguments:
+                outside = [self.values.get(arg) for arg in cast(Sequence[Node], captured)]
+                _Importer(dict(self._scalars), set())._region(graph, arguments, outside)
+        made = iter(op.results)
+        return [None if result is None else next(made) for result in results]
+
+    def _region(self, graph: Graph, arguments: list[Value], outside: list[Value | None]) -> None:
+        placeholders = graph.find_nodes(op="placeholder")
+        self.values.update(zip(placeholders, arguments + outside))
+        for node, argument in zip(placeholders, arguments):
+            if nodes.is_number(node):
+                self._read_number(nodes.value_of(node), argument)
+        for node in filter(does_work, graph.nodes):
+            self.add(node)
+        results = [result for result in pytree.tree_leaves(graph.output_node().args) if result is not None]
+        build.operation("torch.operator_terminator", list(map(self._tensor, results)))
+
+    def _tensor(self, value: Any) -> Value:
+        if isinstance(found := nodes.value_of(value), torch.Tensor):
+            return self.values[value]
+        operands = [self._argument(value, "number"), *[self._scalar(None)] * 4]
+        return self._call("aten.scalar_tensor", operands, [_result_type(nodes.as_tensor(found))])[0]
+
+    def _read_number(self, number: Any, tensor: Value) -> None:
+        """Tracing has a symbol for a tensor's one element, unless it has learnt what that must equal."""
+        is_float = isinstance(number, float | torch.SymFloat)
+        type = build.parse_type("!torch.float" if is_float else "!torch.int")
+        (value,) = self._call("aten._local_scalar_dense", [tensor], [type])
+        symbols = nodes.symbols_in(number)
+        if len(symbols) == 1 and (sympy.Symbol, symbols[0]) not in self._scalars:
+            self._scalars[sympy.Symbol, symbols[0]] = value
+        elif len(symbols) == 1 and symbols[0] in self._pending:
+            self._pending.remove(symbols[0])
+            build.operation(BIND_SIZE, [value, self._scalar(symbols[0])])
+        elif not is_float:
+            build.operation(BIND_SIZE, [value, self._argument(number, "number")])
 
     def require(self, condition: Any, message: str) -> None:
         self._call("aten._assert_scalar", [self._argument(condition, "number"), self._scalar(message)], [])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 from torch.utils import _pytree as pytree
 
@@ -22,6 +22,33 @@ def value_of(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, Node) else node
 
 
+def regions(node: Node) -> list[Graph]:
+    """The graphs of a `cond` or a `while_loop`."""
+    return [attribute(source).graph for source in node.all_input_nodes if is_graph(source)]
+
+
+def attribute(node: Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def is_graph(value: Any) -> bool:
+    return isinstance(value, Node) and value.op == "get_attr" and isinstance(attribute(value), GraphModule)
+
+
+def as_tensor(value: Any) -> Any:
+    """A number passes into and out of compiled code as a tensor of no dimensions."""
+    if isinstance(value, torch.Tensor):
+        return value
+    kind: Any = value.node.pytype if isinstance(value, SYMBOLIC) else type(value)
+    return torch.empty((), dtype=kind, device="meta")
+
+
+def symbols_in(values: Any) -> list[Any]:
+    """The symbols in some numbers and in the shapes of some tensors."""
+    numbers = [n for v in pytree.tree_leaves(values) for n in (v.shape if isinstance(v, torch.Tensor) else [v])]
+    return sorted({s for n in numbers if isinstance(n, SYMBOLIC) for s in n.node.expr.free_symbols}, key=str)
+
+
 def is_number(node: Node) -> bool:
     return isinstance(value_of(node), (*SYMBOLIC, int, float))
 
@@ -30,6 +57,8 @@ def operator_name(target: Any) -> str:
     """An operator as the torch dialect spells it, such as "aten.add.Tensor"."""
     if isinstance(target, torch._ops.OpOverload):
         return str(target).removesuffix(".default")
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
     return str(getattr(target, "__name__", target))
 
 
@@ -86,6 +115,8 @@ def source_line(node: Node) -> tuple[str, int] | None:
 
 def is_size_arithmetic(node: Node) -> bool:
     """Whether a node only computes a number from sizes, which its recorded expression already says."""
+    if node.target is operator.getitem:
+        return False
     is_operator = isinstance(node.target, torch._ops.OpOverload)
     return is_number(node) and (not is_operator or operator_name(node.target).startswith("aten.sym_"))
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from stepwell.frontends.pytorch import nodes, support, symbolic
+from stepwell.frontends.pytorch import nodes, support
 from stepwell.frontends.pytorch.dropout import DRAW_KEY
+from stepwell.frontends.pytorch.importer import Ranges, ranges_in
 
 
 @dataclass(eq=False)
@@ -20,7 +21,12 @@ class Segment:
     body: list[Node] = field(default_factory=list)
     inputs: list[Node] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
-    symbols: dict[Any, tuple[float, float]] = field(default_factory=dict)
+    symbols: Ranges = field(default_factory=dict)
+    measured: Ranges = field(default_factory=dict)  # the symbols that it computes from data
+
+
+# These compute nothing that is worth compiling, so they run in PyTorch without being obstacles.
+_IN_PYTORCH = (DRAW_KEY, torch.ops.aten._local_scalar_dense.default)
 
 
 class Partition:
@@ -37,27 +43,20 @@ class Partition:
             self._place(node)
 
     def _place(self, node: Node) -> None:
-        if node.op == "get_attr" and isinstance(
-            value := operator.attrgetter(str(node.target))(self._module), torch.Tensor
-        ):
+        if node.op == "get_attr" and isinstance(value := nodes.attribute(node), torch.Tensor):
             node.meta.setdefault("val", value)
         after = max((self._phase[source] for source in node.all_input_nodes), default=-1)
         self._phase[node] = after
         if node.op == "placeholder":
             self._offer_symbols(node)
-        if (
-            node.op != "call_function"
-            or nodes.is_size_arithmetic(node)
-            or nodes.operator_name(node.target) in support.IGNORED
-        ):
+        if not support.does_work(node):
             return
         if node.target is operator.getitem:
             if node.all_input_nodes[0] in self._compiled:
                 self._compiled[node] = None
-            else:
-                self._offer_symbols(node)
-        elif obstacle := support.obstacle(node, self._sources):
-            if node.target not in (DRAW_KEY, torch.ops.aten._assert_scalar.default):
+            self._offer_symbols(node)
+        elif (obstacle := support.obstacle(node, self._sources)) or node.target in _IN_PYTORCH:
+            if obstacle and node.target not in (*_IN_PYTORCH, torch.ops.aten._assert_scalar.default):
                 self.obstacles[node] = obstacle
             # In their original order, since some draw random numbers or have other effects.
             self._phase[node] = max(after | 1, self._phase[self._in_pytorch[-1]] if self._in_pytorch else -1)
@@ -65,13 +64,14 @@ class Partition:
             self._offer_symbols(node)
         else:
             tensors = [source for source in node.all_input_nodes if not nodes.is_number(source)]
-            sources = [self._sources[symbol][0] for symbol in _symbols_of(node)]
+            sources = [self._sources[symbol][0] for symbol in ranges_in([node]) if symbol in self._sources]
             after = max((self._phase[source] for source in (*tensors, *sources)), default=-1)
             if nodes.is_view(node):
                 self._phase[node] = max(after, self._phase[node])
             else:
                 self._phase[node] = after + after % 2
                 self._compiled[node] = None
+            self._offer_symbols(node)
 
     def _offer_symbols(self, node: Node) -> None:
         value = nodes.value_of(node)
@@ -90,7 +90,7 @@ class Partition:
             inside, pending, inputs = set(segment.body), list(segment.body), set()
             while pending:
                 for source in pending.pop().all_input_nodes:
-                    if source in inside or nodes.is_number(source):
+                    if source in inside or nodes.is_number(source) or nodes.is_graph(source):
                         continue
                     if self._is_free_view(source) and source.target is not operator.getitem:
                         inside.add(source)
@@ -98,10 +98,9 @@ class Partition:
                     else:
                         inputs.add(source)
             segment.body, segment.inputs = (sorted(part, key=self._order.__getitem__) for part in (inside, inputs))
-            for node in segment.body:
-                for value in nodes.symbolic_values(node):
-                    for symbol in sorted(value.node.expr.free_symbols, key=str):
-                        segment.symbols[symbol] = symbolic.bounds(value.node.shape_env.bound_sympy(symbol))
+            for symbol, bounds in ranges_in(segment.body).items():
+                is_own = symbol not in self._sources or self._sources[symbol][0] in inside
+                (segment.measured if is_own else segment.symbols)[symbol] = bounds
         return segments
 
     def stitch(self, compile_segment: Callable[[Segment], Callable[..., Any]]) -> GraphModule:
@@ -109,6 +108,7 @@ class Partition:
         segments = self._segments()
         end = self._module.graph.output_node()
         needed = [end, *self._in_pytorch, *(node for segment in segments.values() for node in segment.inputs)]
+        needed += [self._sources[symbol][0] for segment in segments.values() for symbol in segment.symbols]
         seen: set[Node] = set()
         while needed:
             node = needed.pop()
@@ -143,13 +143,8 @@ class Partition:
             call = graph.call_function(
                 operator.call, (graph.get_attr(f"segment_{phase}"), *sizes, *map(copy, step.inputs))
             )
-            copies.update(
-                (node, graph.call_function(operator.getitem, (call, number)))
-                for number, node in enumerate(step.outputs)
-            )
+            for number, node in enumerate(step.outputs):
+                result = graph.call_function(operator.getitem, (call, number))
+                copies[node] = graph.call_method("item", (result,)) if nodes.is_number(node) else result
         copy(end)
         return GraphModule(self._module, graph)
-
-
-def _symbols_of(node: Node) -> set[Any]:
-    return {symbol for value in nodes.symbolic_values(node) for symbol in value.node.expr.free_symbols}

@@ -17,7 +17,7 @@ from stepwell.runtime.executable import Executable, load_executable
 
 def _port(node: Node) -> Port:
     """In the traced layout: PyTorch's later views rely on an output's, and an input's then needs no copy."""
-    order = nodes.memory_order(nodes.value_of(node))
+    order = nodes.memory_order(Port(node).tensor)
     return Port(node, None if order is None or list(order) == sorted(order) else order)
 
 
@@ -38,10 +38,10 @@ class CompiledSegment:
         )
         outputs = [_port(node) for node in segment.outputs]
         self._bytecode = import_graph(
-            segment.symbols, [p for _, p in live], [p for _, p in fixed], segment.body, outputs
+            segment.symbols, segment.measured, [p for _, p in live], [p for _, p in fixed], segment.body, outputs
         )
         self._live, self._fixed = ([(number, port.order) for number, port in part] for part in (live, fixed))
-        self._outputs = [(nodes.value_of(port.node).dtype, port.inverse) for port in outputs]
+        self._outputs = [(port.tensor.dtype, port.order, port.inverse) for port in outputs]
         self._build, self._threads = build, threads
         self._lock = threading.Lock()
         self._executable: Executable | None = None
@@ -65,22 +65,18 @@ class CompiledSegment:
         weights = self._no_weights or self._frozen.prepared([args[number] for number, _ in self._fixed])
         sizes = self._static_sizes or executable.sizes(args[: self._symbols])
         inputs = [_dense(args[number], order) for number, order in self._live]
-        # A strided layout is made as such: a permuted view could not be changed in place by the caller's autograd.
-        outputs = [
-            torch.empty_permuted(
-                [shape[dim] for dim in inverse],
-                sorted(range(len(shape)), key=inverse.__getitem__),
-                dtype=dtype,
-                device="cpu",
+        outputs: list[Any] = [None] * len(self._outputs)
+
+        def allocate(number: int, shape: tuple[int, ...]) -> int:
+            dtype, order, inverse = self._outputs[number]
+            # A strided layout is made as such: a permuted view could not be changed in place by the caller's autograd.
+            tensor = outputs[number] = (
+                torch.empty_permuted([shape[dim] for dim in inverse], order, dtype=dtype, device="cpu")
+                if order
+                else torch.empty(shape, dtype=dtype, device="cpu")
             )
-            if inverse
-            else torch.empty(shape, dtype=dtype, device="cpu")
-            for shape, (dtype, inverse) in zip(sizes.outputs, self._outputs)
-        ]
-        executable.run(
-            sizes,
-            [tensor.data_ptr() for tensor in (*inputs, *outputs)],
-            weights,
-            self._threads or torch.get_num_threads(),
-        )
+            return tensor.data_ptr()
+
+        threads = self._threads or torch.get_num_threads()
+        executable.run(sizes, [tensor.data_ptr() for tensor in inputs], allocate, weights, threads)
         return outputs

@@ -1,10 +1,11 @@
 """Which nodes of an FX graph can be compiled."""
 
+import operator
 from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
@@ -25,11 +26,29 @@ DTYPES = {
     torch.bool: "i1",
 }
 # These state what tracing has already established.
-IGNORED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
+_IGNORED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
+# The sizes of their results may be new symbols.
+_MEASURING = """
+    aten._local_scalar_dense aten._unique2 aten.bincount aten.index.Tensor aten.masked_select aten.nonzero
+    aten.repeat_interleave.Tensor aten.slice.Tensor aten.unique_consecutive higher_order.cond higher_order.while_loop
+""".split()
 
 
 def has_lowering(target: Any) -> bool:
-    return isinstance(target, torch._ops.OpOverload) and nodes.operator_name(target) in LOWERINGS
+    return isinstance(target, torch._ops.OperatorBase) and nodes.operator_name(target) in LOWERINGS
+
+
+def does_work(node: Node) -> bool:
+    name = nodes.operator_name(node.target)
+    if node.op != "call_function" or nodes.is_size_arithmetic(node) or name in _IGNORED:
+        return False
+    return name != "aten._assert_scalar" or not _is_about_layout(node)
+
+
+def _is_about_layout(node: Node) -> bool:
+    """Strides and storage offsets mean nothing in compiled code."""
+    sources = filter(nodes.is_size_arithmetic, node.all_input_nodes)
+    return "sym_storage_offset" in str(node.target) or any(map(_is_about_layout, sources))
 
 
 def tensor_obstacle(tensor: torch.Tensor) -> str | None:
@@ -42,33 +61,67 @@ def tensor_obstacle(tensor: torch.Tensor) -> str | None:
     return None if tensor.device.type == "cpu" else f"on device {tensor.device}"
 
 
-def obstacle(node: Node, symbols: Collection[Any]) -> str | None:
-    """What keeps an operator from being compiled, given the symbols whose values will be known, or None."""
-    name = nodes.operator_name(node.target)
+def obstacle(node: Node, symbols: Collection[Any], data: Collection[Any] | None = None) -> str | None:
+    """What keeps an operator from being compiled, given the symbols whose values will be known, or None.
+
+    Inside a branch or a loop, `data` has the symbols that stand for numbers read from tensors. No shape may have them.
+    """
+    name, result = nodes.operator_name(node.target), nodes.value_of(node)
     if not has_lowering(node.target):
         return name
-    for value in pytree.tree_leaves([node.args, node.kwargs, nodes.value_of(node)]):
-        value = nodes.value_of(value)
+    given = [nodes.value_of(value) for value in pytree.tree_leaves([node.args, node.kwargs])]
+    for value in [*given, *pytree.tree_leaves(result)]:
         if isinstance(value, complex):
             return f"{name} with a complex number"
         if isinstance(value, torch.Tensor) and (reason := tensor_obstacle(value)):
             return f"{name} {reason}"
+    numbers = {*symbols, *(data or ())}
+    if not numbers.issuperset(nodes.symbols_in(given if name in _MEASURING else [given, result])):
+        return f"{name} with a number that depends on data"
+    if data is not None and not set(symbols).issuperset(s for s in nodes.symbols_in(_sizes(node)) if s.is_integer):
+        return f"{name} with a size that depends on data inside a branch or a loop"
     for value in nodes.symbolic_values(node):
-        if not all(symbol in symbols for symbol in value.node.expr.free_symbols):
-            return f"{name} with a number that depends on data"
-        if not symbolic.is_translatable(value):
+        if not symbolic.is_translatable(value) and not (value is result and name in _MEASURING):
             return f"{name} with the size {value}"
+    if graphs := nodes.regions(node):
+        return next(filter(None, (_region_obstacle(graph, symbols, data or ()) for graph in graphs)), None)
     reason = _argument_obstacle(name, node)
     return reason and f"{name} {reason}"
+
+
+def _sizes(node: Node) -> list[Any]:
+    """An operator's results' shapes, and the arguments that its lowering needs as sizes."""
+    tensors = [value for value in pytree.tree_leaves(nodes.value_of(node)) if isinstance(value, torch.Tensor)]
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return tensors
+    free = ("start", "end", "index") if f"{nodes.operator_name(node.target)}.with_data" in LOWERINGS else ()
+    sizes = [
+        value
+        for (name, value), argument in zip(nodes.arguments(node).items(), node.target._schema.arguments)
+        if "int" in str(argument.type) and name not in free
+    ]
+    return [*tensors, *map(nodes.value_of, pytree.tree_leaves(sizes))]
+
+
+def _region_obstacle(graph: Graph, symbols: Collection[Any], data: Collection[Any]) -> str | None:
+    data = set(data)
+    for node in graph.nodes:
+        if node.op == "get_attr" and not nodes.is_graph(node):
+            return "a tensor that is made from Python data inside a branch or a loop"
+        if does_work(node) and node.target is not operator.getitem and (reason := obstacle(node, symbols, data)):
+            return reason
+        if node.op == "placeholder" or does_work(node):
+            data.update(nodes.symbols_in(nodes.value_of(node)))
+    return None
 
 
 def _argument_obstacle(name: str, node: Node) -> str | None:
     given = nodes.arguments(node)
     if name.endswith(("index.Tensor", "index_put")):
         indices = [nodes.value_of(index) for index in given["indices"] if index]
-        values = nodes.value_of(given.get("values"))
-        fills = len(indices) == 1 and values is not None and statically_known_true(torch.as_tensor(values).numel() == 1)
-        return "with a boolean mask" if any(index.element_size() == 1 for index in indices) and not fills else None
+        return "with a mask of no dimensions" if any(i.element_size() == 1 and not i.ndim for i in indices) else None
+    if name == "aten.unique_consecutive" and given["dim"] is not None:
+        return "along a dimension"
     if given.get("sorter") is not None:
         return "with a sorter"
     if name == "aten.as_strided":

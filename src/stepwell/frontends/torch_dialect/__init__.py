@@ -8,6 +8,8 @@ from stepwell.frontends.torch_dialect import (  # noqa: F401
     contractions,
     convolution,
     creation,
+    data_dependent,
+    higher_order,
     indexing,
     normalization,
     pointwise,

@@ -11,10 +11,9 @@ from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.lowering import LOWERINGS, Array, Op
-from stepwell.ir import expr
+from stepwell.frontends.torch_dialect.lowering import LOWERINGS, Array, Op, Scope
 from stepwell.ir.build import Value
-from stepwell.ir.context import functions, source_line
+from stepwell.ir.context import all_operations, functions, source_line
 from stepwell.ir.expr import Expr, Tensor
 from stepwell.ir.function import Function
 from stepwell.ir.poly import Shape
@@ -22,6 +21,7 @@ from stepwell.ir.sizes import Sizes, argument_attributes
 from stepwell.ir.writer import write
 
 BIND_SHAPE = "stepwell.bind_shape"  # gives the open dimensions of a tensor, as integers computed from the symbols
+MEASURED = "stepwell.measured"  # on a symbol that depends on data: the first operation that has it gives its value
 _DTYPES = {spelling: dtype for dtype, spelling in dtypes.SPELLINGS.items()}
 
 
@@ -46,14 +46,15 @@ def _tensor_type(type: Any) -> tuple[list[str], str] | None:
 class _Conversion:
     def __init__(self, func: Any) -> None:
         self.function = Function(func.attributes["sym_name"].value, Sizes(func).symbols)
-        self._requirements: dict[Expr, str] = {}
+        self._scope = Scope(self.function)
         body = func.regions[0].blocks[0]
-        operations = [op.operation for op in body.operations]
-        self._open_dims = {op.operands[0]: op.operands[1:] for op in operations if op.name == BIND_SHAPE}
+        self._open_dims = {op.operands[0]: op.operands[1:] for op in all_operations(func) if op.name == BIND_SHAPE}
         self._values: dict[Value, Any] = {
             argument: symbol.poly for argument, symbol in zip(body.arguments, self.function.symbols)
         }
         for argument, attributes in zip(body.arguments, argument_attributes(func)):
+            if MEASURED in attributes:
+                self._scope.measured[self.function.symbols[argument.arg_number]] = False
             if argument not in self._values:
                 shape, dtype = self._type(argument)
                 tensor = Tensor(dtypes.storage(dtype), shape)
@@ -61,12 +62,23 @@ class _Conversion:
                 self.function.inputs.append(tensor)
                 if "stepwell.weight" in attributes:
                     self.function.weights.add(tensor)
-        for op in operations[:-1]:
+        self.function.outputs = [result.view for result in self._block(body)]
+        self._scope.check_requirements()
+        self.function.drop_dead_nodes()
+
+    def _block(self, block: Any) -> list[Array]:
+        *operations, end = (op.operation for op in block.operations)
+        for op in operations:
             if op.name != BIND_SHAPE and (not op.results or op.results[0] not in self._values):
                 self._lower(op)
-        self.function.outputs = [self._values[operand].view for operand in operations[-1].operands]
-        self._check_requirements()
-        self.function.drop_dead_nodes()
+        return [self._values[operand] for operand in end.operands]
+
+    def _body(self, block: Any, inner: Op, *arguments: Array) -> list[Array]:
+        outer, self._scope = self._scope, inner.scope
+        self._values.update(zip(block.arguments, arguments))
+        results = self._block(block)
+        self._scope = outer
+        return results
 
     def _value(self, value: Value) -> Any:
         if value not in self._values:
@@ -93,15 +105,10 @@ class _Conversion:
             where = f"{name} at {line}" if (line := source_line(op.location)) else name
             if name not in LOWERINGS:
                 raise UnsupportedError(f"{where} is not supported")
+            with_data = any(isinstance(argument, Expr) for argument in arguments)
+            lower = (with_data and LOWERINGS.get(f"{name}.with_data")) or LOWERINGS[name]
             types = [self._type(result) for result in op.results]
-            results = LOWERINGS[name](Op(self.function, types, op.location, where, self._requirements), *arguments)
+            bodies = [functools.partial(self._body, region.blocks[0]) for region in op.regions]
+            results = lower(Op(self._scope, types, op.location, where), *arguments, *bodies)
             results = results if isinstance(results, tuple) else [results]
         self._values.update(zip(op.results, results))
-
-    def _check_requirements(self) -> None:
-        work, self.function.nodes = self.function.nodes, []
-        for condition, where in self._requirements.items():
-            if condition is not expr.const(1, "i1"):
-                entry = Op(self.function, [], None, where, {})
-                entry.check((), lambda _: condition, "InputError", "a size does not fit the shapes that were traced")
-        self.function.nodes += work

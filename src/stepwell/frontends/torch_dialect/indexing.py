@@ -1,6 +1,7 @@
 """Operators that read at positions given by data."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from stepwell.frontends.torch_dialect.lowering import Array, Op, element, lowers, scalar, with_item
@@ -72,13 +73,12 @@ def advanced_index(
     return source
 
 
-def _index(error: str | None) -> Callable[..., Array]:
-    def lower(op: Op, x: Array, indices: Sequence[Array | None]) -> Array:
-        source = advanced_index(op, x, indices, error if 0 not in op.shape else None)
-        return op.result(lambda index: x.at(source(index)))
-
-    return lower
+@lowers("_unsafe_index.Tensor")
+def index(op: Op, x: Array, indices: Sequence[Array | None], error: str | None = None) -> Array:
+    source = advanced_index(op, x, indices, error if 0 not in op.shape else None)
+    return op.result(lambda index: x.at(source(index)))
 
 
-lowers("index.Tensor")(_index("IndexError"))
-lowers("_unsafe_index.Tensor")(_index(None))
+def broadcast_shape(arrays: Iterable[Array]) -> Shape:
+    columns = itertools.zip_longest(*(array.shape[::-1] for array in arrays), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from stepwell.frontends.torch_dialect import dtypes
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Accumulator, Expr, Index, Tensor, apply, is_float
 from stepwell.ir.function import CHECK, Function, Generic, Opaque, View, elementwise
-from stepwell.ir.poly import Poly, Shape, Size
+from stepwell.ir.poly import Atom, Poly, Shape, Size
 
 Position: TypeAlias = Sequence[Size | Expr]
-Scalar: TypeAlias = bool | int | float | Poly | Expr  # an `Expr` is a float or a boolean computed from sizes
+Scalar: TypeAlias = bool | int | float | Poly | Expr  # an `Expr` is a number computed from sizes or data
 
 
 @dataclass(frozen=True)
@@ -78,15 +81,46 @@ def with_item(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]
     return (*items[:position], item, *items[position + 1 :])
 
 
+MOST_ELEMENTS = 2.0**50  # more than any memory holds, and few enough that no offset overflows
+
+
+@dataclass
+class Scope:
+    """A function that is being built, or one of its branches or loop bodies."""
+
+    function: Function
+    measured: dict[Atom, bool] = field(default_factory=dict)  # the symbols that depend on data: is each known yet?
+    is_nested: bool = False
+    requirements: dict[Expr, str] = field(default_factory=dict)  # conditions on the symbols, and who needs each
+    start: int = 0  # the first operation after the last measurement of symbols, which is where they are checked
+
+    def check_requirements(self) -> None:
+        nodes = self.function.nodes
+        work, nodes[self.start :] = nodes[self.start :], []
+        error, message = (
+            ("IndexError", "a size or position that was computed from data is out of range")
+            if any(self.measured.values())
+            else ("InputError", "a size does not fit the model")
+        )
+        for condition, where in self.requirements.items():
+            if condition is not expr.const(1, "i1"):
+                Op(Scope(self.function), [], None, where).check((), lambda _: condition, error, message)
+        nodes += work
+        self.requirements.clear()
+
+
 @dataclass(frozen=True)
 class Op:
     """One operator being lowered: the shapes and dtypes of its results, and where its linalg operations go."""
 
-    function: Function
+    scope: Scope
     results: Sequence[tuple[Shape, str]]
     location: Any
     where: str
-    requirements: dict[Expr, str]  # conditions on the symbols, which are checked on entry, and who needs each
+
+    @property
+    def function(self) -> Function:
+        return self.scope.function
 
     @property
     def shape(self) -> Shape:
@@ -158,7 +192,7 @@ class Op:
         self.opaque(CHECK, [ok], [], error=error, message=f"{message} ({self.where})")
 
     def require(self, condition: Expr) -> None:
-        self.requirements.setdefault(condition, self.where)
+        self.scope.requirements.setdefault(condition, self.where)
 
     def _append(self, node: Generic) -> None:
         node = node.without_empty_loops()
@@ -168,6 +202,11 @@ class Op:
         # Tracing assumes that open sizes are at least 2. Whatever relies on that must not run with a smaller one.
         for size in node.sizes:
             self.require(expr.before(-1, size))
+        if poly.interval(count := poly.product(node.shape))[1] == math.inf and poly.variables(count) & set(
+            self.scope.measured
+        ):
+            elements = functools.reduce(operator.mul, (scalar(size, "f64") for size in node.shape))
+            self.require(expr.compare("lt", elements, MOST_ELEMENTS))
         idle = expr.before(poly.product(node.sizes), 1)
         for load in node.loads:
             for dim, (index, size) in enumerate(zip(load.index, load.shape)):
@@ -183,7 +222,9 @@ def lowers(*names: str) -> Callable[[Lowering], Lowering]:
     """Register a function as the lowering of operators. It takes an `Op`, then the arguments of their schema."""
 
     def register(function: Lowering) -> Lowering:
-        LOWERINGS.update((name if name.startswith("prim") else f"aten.{name}", function) for name in names)
+        LOWERINGS.update(
+            (name if name.startswith(("prim", "higher_order")) else f"aten.{name}", function) for name in names
+        )
         return function
 
     return register

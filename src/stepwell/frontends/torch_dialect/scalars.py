@@ -1,5 +1,6 @@
 """Arithmetic on sizes, and on the floats and booleans computed from them."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +14,22 @@ def _on(convert: Callable[[Any], Any], function: Callable[..., Any]) -> Callable
     return lambda op, *arguments: function(*map(convert, arguments))
 
 
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    """No divisor is negative, and 0 must not trap."""
+    return apply("arith.floordivsi", a, apply("arith.maxsi", b, b.like(1)))
+
+
 _function: Any
-for _name, _function in {
-    "add.int": operator.add,
-    "mul.int": operator.mul,
-    "floordiv.int": operator.floordiv,
-    "remainder.int": operator.mod,
-    "prim.min.int": poly.minimum,
-    "prim.max.int": poly.maximum,
+for _name, (_function, _with_data) in {
+    "add.int": (operator.add, operator.add),
+    "mul.int": (operator.mul, operator.mul),
+    "floordiv.int": (operator.floordiv, _floor_divide),
+    "remainder.int": (operator.mod, lambda a, b: a - _floor_divide(a, b) * b),
+    "prim.min.int": (poly.minimum, functools.partial(apply, "arith.minsi")),
+    "prim.max.int": (poly.maximum, functools.partial(apply, "arith.maxsi")),
 }.items():
     lowers(_name)(_on(lambda size: size, _function))
+    lowers(f"{_name}.with_data")(_on(lambda value: scalar(value, "i64"), _with_data))
 
 for _name, _function in {
     "Float.Scalar": lambda value: value,
@@ -47,6 +54,7 @@ def _relation(relation: str) -> Callable[[Expr, Expr], Expr]:
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     lowers(f"{_name}.int")(_on(Index, _relation(_name)))
+    lowers(f"{_name}.int.with_data")(_on(lambda value: scalar(value, "i64"), _relation(_name)))
 
 
 @lowers("prim.NumToTensor.Scalar")
@@ -57,7 +65,8 @@ def wrap_number(op: Op, value: Scalar) -> Scalar:
 
 @lowers("_assert_scalar")
 def assert_scalar(op: Op, condition: Scalar, message: str) -> None:
-    op.check((), lambda _: scalar(condition, "i1"), "InputError", message)
+    error = "RuntimeError" if op.scope.is_nested or any(op.scope.measured.values()) else "InputError"
+    op.check((), lambda _: scalar(condition, "i1"), error, message)
 
 
 @lowers("Int.bool")

@@ -1,10 +1,9 @@
 """Operators that write at positions given by data. Repeated positions are written in order."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.indexing import positions
+from stepwell.frontends.torch_dialect.indexing import broadcast_shape, positions
 from stepwell.frontends.torch_dialect.lowering import Array, Op, Operand, element, lowers, scalar, with_item
 from stepwell.frontends.torch_dialect.reductions import around
 from stepwell.ir import poly
@@ -93,14 +92,10 @@ def scatter_add(op: Op, x: Array, dim: int, indices: Array, source: Array) -> Ar
     return scatter_reduce(op, x, dim, indices, source, "sum")
 
 
-@lowers("index_put", "_unsafe_index_put")
 def index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Operand, accumulate: bool) -> Array:
     chosen = {dim: array for dim, array in enumerate(indices) if array}
     first, dtype = min(chosen), op.compute if accumulate else op.dtype
-    if chosen[first].dtype in ("i1", "u8"):
-        return _masked_put(op, x, chosen[first], first, values, accumulate)
-    columns = itertools.zip_longest(*(array.shape[::-1] for array in chosen.values()), fillvalue=1)
-    common = tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]
+    common = broadcast_shape(chosen.values())
     if x.tensor.count == 0 or 0 in common:
         return x
     # The indices' common shape stands where they do if they are adjacent, and first otherwise.
@@ -119,17 +114,6 @@ def index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Operand
         op, base.reshape([a, n, b]), where.reshape([1, m, 1]), updates.reshape([a, m, b]), "sum" if accumulate else None
     )
     return op.result(lambda index: result.reshape(base.shape).at([index[dim] for dim in order]))
-
-
-def _masked_put(op: Op, x: Array, mask: Array, first: int, value: Operand, accumulate: bool) -> Array:
-    """With one mask and one value, no size depends on the mask."""
-    value = value.reshape(()) if isinstance(value, Array) else value
-
-    def chosen(index: Shape) -> Expr:
-        old, new = x.at(index, op.compute), scalar(value, op.compute)
-        return select(mask.at(index[first : first + mask.rank], "i1"), dtypes.add(old, new) if accumulate else new, old)
-
-    return op.result(chosen)
 
 
 def _max_pool_backward(rank: int) -> Callable[..., Array]:

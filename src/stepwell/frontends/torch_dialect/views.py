@@ -58,14 +58,13 @@ def _wrapped(position: Size, size: Size) -> Size:
     return position + size * poly.minimum(poly.maximum(-position, 0), 1)
 
 
-def _slice_start(start: Size | None, size: Size) -> Size:
+def slice_start(start: Size | None, size: Size) -> Size:
     return poly.maximum(_wrapped(start or 0, size), 0)
 
 
-@lowers("slice.Tensor")
-def slice_(op: Op, x: Array, dim: int, start: Size | None, end: Size | None, step: Size) -> Array:
+def slice_(op: Op, x: Array, dim: int, start: Size | None, step: Size) -> Array:
     dim = x.axis(dim)
-    first = _slice_start(start, x.shape[dim])
+    first = slice_start(start, x.shape[dim])
     return op.result(lambda index: x.at(with_item(index, dim, first + step * index[dim])))
 
 
@@ -142,7 +141,7 @@ def concatenate(op: Op, pieces: Sequence[Array], dim: int) -> Array:
 @lowers("slice_scatter")
 def slice_scatter(op: Op, x: Array, source: Array, dim: int, start: Size | None, end: Size | None, step: Size) -> Array:
     dim = x.axis(dim)
-    first, count = _slice_start(start, x.shape[dim]), source.shape[dim]
+    first, count = slice_start(start, x.shape[dim]), source.shape[dim]
 
     def value(index: Shape) -> Expr:
         moved = index[dim] - first

@@ -5,6 +5,9 @@
     void kernel(words, first, last, scratch)  words: its symbols, then the addresses of its inputs and outputs
 
 A frame is an array of words. `threads.ll` knows the same layout.
+
+A measurement writes some symbols into the frame and stops the call. The caller makes room for the new sizes, keeping
+what the arena holds, and calls again with the same status: everything up to that measurement is then skipped.
 """
 
 ENTRY = 0  # the host function
@@ -14,9 +17,13 @@ ARENA = 3
 SCRATCH = 4
 SCRATCH_STRIDE = 5  # from one thread's scratch to the next
 TIMES = 6  # where each launch adds its nanoseconds, or 0
-STATUS = 7  # the number of the first check that failed, from 1. No kernel is launched after it.
+STATUS = 7  # 0, or the number of the check or measurement that stopped the call, from 1. Nothing runs unless it is 0.
 ARGUMENTS = 8  # the symbols, and the addresses of the inputs and of the outputs
 
 # A change in what one of these does gets a new version, so that code compiled earlier keeps running.
 LAUNCH = "stepwell_launch_v1"  # (frame, kernel, words, tiles, number of the launch)
 CHECK = "stepwell_check_v1"  # (frame, i8 whether it holds, number of the check)
+MEASURE = "stepwell_measure_v1"  # (frame, values, first word of the frame to write, count, number of the measurement)
+COPY = "stepwell_copy_v1"  # (frame, bytes, source, destination)
+TEST = "stepwell_test_v1"  # (frame, i8 flag) -> i1: whether the flag is set and the call has not stopped
+FUNCTIONS = (LAUNCH, CHECK, MEASURE, COPY, TEST)

@@ -10,7 +10,7 @@ from stepwell.runtime import arrays
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact, Entry
 from stepwell.runtime.cpu import abi, linker, team
-from stepwell.runtime.executable import Sizes
+from stepwell.runtime.executable import Allocate, Sizes
 
 _PAGE = 4096  # between threads' scratch, so that no prefetcher strays from one into the next
 
@@ -37,9 +37,11 @@ class _Workspace:
         self._memory = arrays.allocate(0)
         self._address = 0
 
-    def reserve(self, size: int) -> int:
+    def reserve(self, size: int, kept: int) -> int:
+        """The address of at least `size` bytes, of which the first `kept` are as they were."""
         if size > len(self._memory):
-            self._memory = arrays.allocate(size)
+            old, self._memory = self._memory, arrays.allocate(size)
+            self._memory[:kept] = old[:kept]
             self._address = self._memory.ctypes.data
         return self._address
 
@@ -55,45 +57,58 @@ class _HostFunction:
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
         entry = self._entry
+        symbols += entry.symbols[len(symbols) :]
         answers = (ctypes.c_int64 * (3 + sum(entry.input_ranks + entry.output_ranks)))()
         self._query((ctypes.c_int64 * len(symbols))(*symbols), answers)
         tiles, scratch, arena, *rest = answers
-        dims = iter(rest)
+        dims = (max(size, 0) for size in rest)  # a check in the call refuses a negative size
         inputs, outputs = (
             tuple(tuple(itertools.islice(dims, rank)) for rank in ranks)
             for ranks in (entry.input_ranks, entry.output_ranks)
         )
         return Sizes(symbols, inputs, outputs, arena, scratch + -scratch % _PAGE, tiles)
 
-    def run(self, sizes: Sizes, addresses: Sequence[int], weights: CpuWeights, threads: int, times: Any) -> None:
+    def run(
+        self, sizes: Sizes, inputs: Sequence[int], allocate: Allocate, weights: CpuWeights, threads: int, times: Any
+    ) -> Sizes:
+        outputs = [allocate(number, shape) for number, shape in enumerate(sizes.outputs)]
         try:
             workspace = self._workspaces.pop()
         except IndexError:
-            workspace = _Workspace(abi.ARGUMENTS + len(sizes.symbols) + len(addresses))
-        threads = threads if sizes.most_tiles > 1 else 1
-        memory = workspace.reserve(sizes.arena_bytes + threads * sizes.scratch_bytes)
-        helpers, frame = team.borrow(threads), workspace.frame
-        frame[:] = (
-            self._address,
-            helpers.address if helpers else 0,
-            ctypes.addressof(weights.table),
-            memory,
-            memory + sizes.arena_bytes,
-            sizes.scratch_bytes,
-            0 if times is None else times.ctypes.data,
-            0,
-            *sizes.symbols,
-            *addresses,
-        )
+            workspace = _Workspace(abi.ARGUMENTS + len(sizes.symbols) + len(inputs) + len(outputs))
+        frame, status, kept = workspace.frame, 0, 0
         try:
-            self._run(frame)
-            status = frame[abi.STATUS]
+            while True:
+                width = threads if sizes.most_tiles > 1 else 1
+                memory = workspace.reserve(sizes.arena_bytes + width * sizes.scratch_bytes, kept)
+                helpers = team.borrow(width)
+                frame[:] = (
+                    self._address,
+                    helpers.address if helpers else 0,
+                    ctypes.addressof(weights.table),
+                    memory,
+                    memory + sizes.arena_bytes,
+                    sizes.scratch_bytes,
+                    0 if times is None else times.ctypes.data,
+                    status,
+                    *sizes.symbols,
+                    *inputs,
+                    *outputs,
+                )
+                self._run(frame)
+                if helpers:
+                    team.give_back(helpers)
+                if not (status := frame[abi.STATUS]):
+                    return sizes
+                if failed := self._entry.stops[status - 1]:
+                    raise failed.exception()
+                guess, sizes = sizes, self.sizes(tuple(frame[abi.ARGUMENTS : abi.ARGUMENTS + len(sizes.symbols)]))
+                kept = min(guess.arena_bytes, sizes.arena_bytes)
+                for number, (old, new) in enumerate(zip(guess.outputs, sizes.outputs)):
+                    if old != new:
+                        outputs[number] = allocate(number, new)
         finally:
             self._workspaces.append(workspace)
-            if helpers:
-                team.give_back(helpers)
-        if status:
-            raise self._entry.checks[status - 1].exception()
 
 
 class CpuExecutable:
@@ -101,7 +116,7 @@ class CpuExecutable:
         linker.require(artifact.requirements)
         self._artifact = artifact
         names = ["main", *(["prepare"] if artifact.prepare else [])]
-        imports = {name: linker.runtime_library()[name] for name in (abi.LAUNCH, abi.CHECK)}
+        imports = {name: linker.runtime_library()[name] for name in abi.FUNCTIONS}
         self._library = linker.link(artifact.code, [*names, *(f"{name}_query" for name in names)], imports)
         self._main = _HostFunction(self._library, "main", artifact.main)
 
@@ -117,12 +132,25 @@ class CpuExecutable:
         if entry:
             function = _HostFunction(self._library, "prepare", entry)
             function.run(
-                function.sizes(()), [block.ctypes.data for block in prepared], CpuWeights.of(weights), threads, None
+                function.sizes(()),
+                [],
+                lambda number, _: prepared[number].ctypes.data,
+                CpuWeights.of(weights),
+                threads,
+                None,
             )
         return CpuWeights.of([*(copies if snapshot else kept), *prepared])
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
         return self._main.sizes(symbols)
 
-    def run(self, sizes: Sizes, addresses: Sequence[int], weights: CpuWeights, threads: int, times: Any = None) -> None:
-        self._main.run(sizes, addresses, weights, threads, times)
+    def run(
+        self,
+        sizes: Sizes,
+        inputs: Sequence[int],
+        allocate: Allocate,
+        weights: CpuWeights,
+        threads: int,
+        times: Any = None,
+    ) -> Sizes:
+        return self._main.run(sizes, inputs, allocate, weights, threads, times)

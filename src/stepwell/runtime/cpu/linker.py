@@ -70,4 +70,4 @@ def runtime_library() -> Any:
         f"{text}\ndefine internal void @relax() {{\n{_RELAX.get(architecture(), '')}\nret void\n}}"
     )
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(reloc="pic", codemodel="small")
-    return _immortal(link([machine.emit_object(module)], [abi.LAUNCH, abi.CHECK, "stepwell_run", "stepwell_help"], {}))
+    return _immortal(link([machine.emit_object(module)], [*abi.FUNCTIONS, "stepwell_run", "stepwell_help"], {}))

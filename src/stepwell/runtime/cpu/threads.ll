@@ -252,6 +252,43 @@ define void @stepwell_check_v1(ptr %frame, i8 %flag, i64 %number) {
   ret void
 }
 
+define void @stepwell_measure_v1(ptr %frame, ptr %values, i64 %first, i64 %count, i64 %number) {
+  %status.field = getelementptr %frame, ptr %frame, i32 0, i32 7
+  %status = load i64, ptr %status.field
+  %healthy = icmp eq i64 %status, 0
+  br i1 %healthy, label %stop, label %skip
+stop:
+  %symbols = getelementptr i64, ptr %frame, i64 %first
+  %bytes = mul i64 %count, 8
+  call void @llvm.memcpy.p0.p0.i64(ptr %symbols, ptr %values, i64 %bytes, i1 false)
+  store i64 %number, ptr %status.field
+  ret void
+skip:
+  %resumes = icmp eq i64 %status, %number
+  %next = select i1 %resumes, i64 0, i64 %status
+  store i64 %next, ptr %status.field
+  ret void
+}
+
+define i1 @stepwell_test_v1(ptr %frame, i8 %flag) {
+  %status.field = getelementptr %frame, ptr %frame, i32 0, i32 7
+  %status = load i64, ptr %status.field
+  %healthy = icmp eq i64 %status, 0
+  %holds = trunc i8 %flag to i1
+  %both = and i1 %healthy, %holds
+  ret i1 %both
+}
+
+define void @stepwell_copy_v1(ptr %frame, i64 %bytes, ptr %source, ptr %destination) {
+  %healthy = call i1 @stepwell_test_v1(ptr %frame, i8 1)
+  br i1 %healthy, label %copy, label %done
+copy:
+  call void @llvm.memcpy.p0.p0.i64(ptr %destination, ptr %source, i64 %bytes, i1 false)
+  br label %done
+done:
+  ret void
+}
+
 ; What every thread but the caller's does, until it is dismissed.
 define ptr @stepwell_help(ptr %seat) {
 entry:

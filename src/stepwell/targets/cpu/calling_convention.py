@@ -1,5 +1,6 @@
 """Give functions the interfaces that the CPU runtime calls, which `stepwell.runtime.cpu.abi` describes."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,12 @@ from torch_mlir import ir
 
 from stepwell.ir import build, poly
 from stepwell.ir.build import Value
-from stepwell.ir.context import functions
-from stepwell.ir.function import CHECK, LAUNCH
+from stepwell.ir.context import all_operations, functions
+from stepwell.ir.function import CHECK, LAUNCH, MEASURE
 from stepwell.ir.poly import Shape
 from stepwell.ir.rewriting import hosts, kernels
 from stepwell.ir.sizes import Sizes, argument_attributes
+from stepwell.lowering.plan_memory import COPY, TEST
 from stepwell.runtime.cpu import abi
 
 POINTER = "!llvm.ptr"
@@ -138,7 +140,7 @@ class _Host:
         self._name = func.attributes["sym_name"].value
         self._body = func.regions[0].blocks[0]
         self._old = list(zip(self._body.arguments, argument_attributes(func)))
-        self._launches = [op for op in self._body.operations if op.operation.name == LAUNCH]
+        self._launches = [op for op in all_operations(func) if op.name == LAUNCH]
         self._slots: dict[Value, tuple[bool, int]] = {}  # whether in the table of weights, and where
 
     def lower(self) -> None:
@@ -153,26 +155,40 @@ class _Host:
                 )
                 counts[is_weight] += 1
                 if "stepwell.range" in marks:
-                    argument.replace_all_uses_with(_load(self._frame, self._slots[argument][1], "index"))
+                    symbol = _load(self._frame, self._slots[argument][1], "index")
+                    argument.replace_all_uses_with(symbol)
+                    self._slots[symbol] = self._slots[argument]
             most = build.constant(max((len(op.operands) for op in self._launches), default=0), "i64")
             self._words = build.value(
                 "llvm.alloca", [most], POINTER, elem_type=ir.TypeAttr.get(build.parse_type("i64"))
             )
-        operations = list(self._body.operations)
-        launches = checks = 0
+        operations = [op for op in all_operations(self._func) if op.name.startswith(("stepwell.", "memref.view"))]
+        launches, stops = itertools.count(), itertools.count(1)
         for op in operations:
             with ir.InsertionPoint(op), op.location:
-                if op.operation.name == LAUNCH:
-                    self._launch(op, launches)
-                    launches += 1
-                elif op.operation.name == CHECK:
-                    checks += 1
-                    flag = build.value("llvm.load", [self._address(op.operands[0])], "i8")
-                    self._linker.call(abi.CHECK, [self._frame, flag, build.constant(checks, "i64")], [])
+                if op.name == LAUNCH:
+                    self._launch(op, next(launches))
+                elif op.name == CHECK:
+                    self._runtime(abi.CHECK, self._flag(op), build.constant(next(stops), "i64"))
+                elif op.name == MEASURE:
+                    *symbols, values = op.operands
+                    numbers = (
+                        build.constant(n, "i64") for n in (self._slots[symbols[0]][1], len(symbols), next(stops))
+                    )
+                    self._runtime(abi.MEASURE, self._address(values), *numbers)
+                elif op.name == COPY:
+                    self._runtime(abi.COPY, op.operands[0], *map(self._address, op.operands[1:]))
+                elif op.name == TEST:
+                    op.result.replace_all_uses_with(*self._linker.call(abi.TEST, [self._frame, self._flag(op)], ["i1"]))
         for op in reversed(operations):
-            if op.operation.name in (LAUNCH, CHECK, "memref.view"):
-                op.erase()
+            op.erase()
         _set_arguments(self._func, len(self._old), [])
+
+    def _runtime(self, name: str, *arguments: Value) -> None:
+        self._linker.call(name, [self._frame, *arguments], [])
+
+    def _flag(self, op: Any) -> Value:
+        return build.value("llvm.load", [self._address(op.operands[0])], "i8")
 
     def _address(self, buffer: Value) -> Value:
         """Loaded where it is used: hundreds of pointers that are live at once would be slow to compile."""
@@ -187,9 +203,7 @@ class _Host:
         symbols = [operand for operand in op.operands if str(operand.type) == "index"]
         _store(self._words, symbols + [self._address(operand) for operand in list(op.operands)[len(symbols) :]])
         (tiles,) = self._linker.call(f"{name}_tiles", symbols, ["index"])
-        self._linker.call(
-            abi.LAUNCH, [self._frame, self._linker.kernel(name), self._words, tiles, build.constant(number, "i64")], []
-        )
+        self._runtime(abi.LAUNCH, self._linker.kernel(name), self._words, tiles, build.constant(number, "i64"))
 
     def _write_query(self) -> None:
         """Write `<name>_query`, which gathers what the caller must know before the call."""

@@ -7,18 +7,19 @@ from torch_mlir import ir
 
 from stepwell.codegen import llvm
 from stepwell.ir.context import run_passes
+from stepwell.ir.function import CHECK, LAUNCH, MEASURE
 from stepwell.ir.poly import Size
 from stepwell.ir.stage import Stage
 from stepwell.lowering.bufferize import bufferize_kernels
 from stepwell.lowering.description import Core
-from stepwell.lowering.plan_memory import plan_memory
+from stepwell.lowering.plan_memory import COPY, TEST, plan_memory
 from stepwell.lowering.schedule import schedule_kernels
 from stepwell.lowering.tiling import register_tile
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
 from stepwell.targets.cpu.machine import find_machine
 
-_SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", "stepwell.launch", "stepwell.check")
+_SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
 _TO_LLVM = (
     "expand-strided-metadata",
     "lower-affine",
@@ -69,7 +70,7 @@ class CpuTarget:
         on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", *(() if opt_level else ("linalg",)))
         return [
             Stage("vector", lambda module: schedule_kernels(module, core), on_tensors),
-            Stage("buffers", _to_buffers, (*_SCALAR, "memref")),
+            Stage("buffers", _to_buffers, (*_SCALAR, "memref", COPY, TEST)),
             Stage("llvm-dialect", self._to_llvm, ("llvm",)),
         ]
 

@@ -1,0 +1,82 @@
+import pytest
+import torch
+from helpers import assert_same, strict
+
+import stepwell
+
+
+def masks(x):
+    rows, columns = x[:, 0] > 0, x[0] > 0
+    kept = x[rows]
+    return x[x > 0].sum(), kept @ kept.T, kept[:2], x[:, columns], x.relu().nonzero(), x.masked_select(columns)
+
+
+def updates(x):
+    rows, positive = x[:, 0] > 0, x > 0
+    a, b, c = x.clone(), x.clone(), x.clone()
+    a[positive] = x[positive].exp()
+    b[rows] = x[0]
+    c[rows, 1] = 7.0
+    return a, b, c, x.masked_scatter(positive, x * 2), torch.nonzero_static(positive, size=9)
+
+
+def counts(x):
+    whole = (x * 2).long().abs()
+    return (
+        torch.unique(whole, return_inverse=True, return_counts=True),
+        torch.unique_consecutive(whole, return_counts=True),
+        x.repeat_interleave(whole[:, 0], 0),
+        torch.bincount(whole[0], minlength=2),
+        x.unique(),
+    )
+
+
+def numbers(x):
+    last = (x > 0).sum().item()
+    torch._check(last >= 0)
+    return x.flatten()[:last], torch.arange(last) * 2, x.flatten()[3 - last :], last
+
+
+@pytest.mark.parametrize("function", [masks, updates, counts, numbers])
+def test_sizes_that_depend_on_data(function):
+    x, open_rows = torch.randn(5, 3), ({0: torch.export.Dim("rows")},)
+    programs = [stepwell.compile(function, (x,), opt_level=level, dynamic_shapes=open_rows) for level in (0, 2)]
+    for case in (x, -x.abs(), x.abs(), torch.randn(3000 if function is not masks else 300, 3), x[:1]):
+        for program in programs:
+            assert_same(program(case), function(case))
+    backend = strict(function)
+    for case in (x, -x.abs()):
+        assert_same(backend(case), function(case))
+
+
+def test_float_read_from_a_tensor():
+    x = torch.randn(4)
+    assert_same(stepwell.compile(lambda x: x * x.max().item(), (x,))(x), x * x.max())
+    with pytest.raises(stepwell.UnsupportedError, match="returns a Python float"):
+        stepwell.compile(lambda x: x.max().item(), (x,))
+
+
+def test_size_passes_through_an_operator_in_pytorch():
+    def function(x):
+        kept = x[x > 0]
+        return torch.special.bessel_j0(x).sum() * torch.ones(kept.shape[0])
+
+    x = torch.randn(20)
+    with pytest.warns(UserWarning, match="bessel_j0"):
+        assert_same(torch.compile(function, backend="stepwell", fullgraph=True)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda n: torch.ones(n.item()), -1),
+        (lambda n: torch.ones(n.item(), n.item(), n.item(), n.item()) * 2, 2**16),
+        (lambda n: torch.arange(5.0)[n.item()], 5),
+        (lambda n: torch.zeros(3).index_put((torch.arange(3) < n,), torch.ones(2)), 3),
+    ],
+)
+def test_bad_size_from_data_is_an_error(function, bad):
+    program = stepwell.compile(function, (torch.tensor(2),))
+    with pytest.raises(RuntimeError):
+        program(torch.tensor(bad))
+    assert_same(program(torch.tensor(2)), function(torch.tensor(2)))
