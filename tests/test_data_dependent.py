@@ -34,7 +34,7 @@ def counts(x):
 def numbers(x):
     last = (x > 0).sum().item()
     torch._check(last >= 0)
-    return x.flatten()[:last], torch.arange(last) * 2, x.flatten()[3 - last :], last
+    return x.flatten()[:last], torch.arange(last) * 2, x.flatten()[3 - last :], x.narrow(1, last % 3 - 2, 1), last
 
 
 @pytest.mark.parametrize("function", [masks, updates, counts, numbers])

@@ -20,9 +20,6 @@ def _describe(function: Function) -> Entry:
     def named(*names: str) -> list[Opaque]:
         return [node for node in function.walk() if isinstance(node, Opaque) and node.name in names]
 
-    def fields(node: Opaque, *names: str) -> list[str]:
-        return [node.attributes[name].value for name in names]
-
     kept = function.attributes.get("stepwell.kept")
     return Entry(
         symbols=tuple(int(min(max(0, symbol.low), symbol.high)) for symbol in function.symbols),
@@ -32,9 +29,11 @@ def _describe(function: Function) -> Entry:
         kept=tuple(range(len(function.weights))) if kept is None else tuple(number.value for number in kept),
         live_bytes=largest_live_set(Lifetimes(function)),
         launches=tuple(
-            Launch(*fields(node, "kernel", "loops"), source=source_line(node.location)) for node in named(LAUNCH)
+            Launch(node.attributes["kernel"].value, node.attributes["loops"].value, source_line(node.location))
+            for node in named(LAUNCH)
         ),
         stops=tuple(
-            Check(*fields(node, "error", "message")) if node.name == CHECK else None for node in named(CHECK, MEASURE)
+            Check(node.attributes["error"].value, node.attributes["message"].value) if node.name == CHECK else None
+            for node in named(CHECK, MEASURE)
         ),
     )

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 import sympy
+from torch.utils._sympy.functions import Max, Min
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ def integer(expr: Any) -> Any:
         return _chain(_INTEGER[kind], "int", [integer(arg) for arg in expr.args])
     if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
         return _chain("aten.mul.int", "int", [integer(expr.args[0])] * int(expr.args[1]))
+    if kind == "Piecewise" and expr.args[-1].cond is sympy.true:
+        total = expr.args[-1].expr
+        for piece in reversed(expr.args[:-1]):
+            total += _indicator(piece.cond) * (piece.expr - total)
+        return integer(total)
     if kind in ("FloorToInt", "CeilToInt", "TruncToInt", "floor", "ceiling"):
         top, bottom = _ratio(expr.args[0])
         if kind in ("CeilToInt", "ceiling"):
@@ -85,6 +91,18 @@ def integer(expr: Any) -> Any:
         if bottom.is_positive and (kind != "TruncToInt" or top.is_nonnegative):
             return Call("aten.floordiv.int", "int", (integer(top), integer(bottom)))
     raise NotImplementedError
+
+
+def _indicator(condition: Any) -> Any:
+    """1 if a condition on integers holds, and else 0."""
+    if isinstance(condition, sympy.And | sympy.Or):
+        return (Min if isinstance(condition, sympy.And) else Max)(*map(_indicator, condition.args))
+    if not condition.is_Relational:
+        raise NotImplementedError
+    less, greater = (Min(Max(sign * (condition.rhs - condition.lhs), 0), 1) for sign in (1, -1))
+    return {"<": less, ">": greater, ">=": 1 - less, "<=": 1 - greater, "!=": less + greater, "==": 1 - less - greater}[
+        condition.rel_op
+    ]
 
 
 def _ratio(expr: Any) -> tuple[Any, Any]:
@@ -109,6 +127,8 @@ def _floating(expr: Any) -> Any:
     kind = type(expr).__name__
     if expr.is_Number:
         return float(expr)
+    if expr.is_Symbol and not expr.is_integer:
+        return expr
     if kind == "ToFloat" or expr.is_integer:
         return Call("aten.Float.Scalar", "float", (integer(expr.args[0] if kind == "ToFloat" else expr),))
     if kind == "OpaqueUnaryFn_sqrt":

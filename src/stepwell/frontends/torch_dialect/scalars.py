@@ -20,6 +20,7 @@ def _floor_divide(a: Expr, b: Expr) -> Expr:
 
 
 _function: Any
+_with_data: Any
 for _name, (_function, _with_data) in {
     "add.int": (operator.add, operator.add),
     "mul.int": (operator.mul, operator.mul),
