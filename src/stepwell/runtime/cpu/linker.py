@@ -38,7 +38,9 @@ def require(requirements: Sequence[str]) -> None:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return _immortal(llvm.create_lljit_compiler())  # ORC, since MCJIT accepts a missing symbol and crashes at the call
+    # ORC, since MCJIT accepts a missing symbol and crashes at the call. JITLink, since RuntimeDyld maps each section
+    # apart, and aborts the process when code lands more than 2 GiB from its constants.
+    return _immortal(llvm.create_lljit_compiler(use_jit_link=True))
 
 
 def _immortal(resource: Any) -> Any:
