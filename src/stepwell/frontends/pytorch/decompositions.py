@@ -10,14 +10,14 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from stepwell.errors import InputError
 from stepwell.frontends.pytorch.dropout import dropout
 from stepwell.frontends.pytorch.foreach import foreach_decompositions
-from stepwell.frontends.pytorch.rewrites import REWRITES
+from stepwell.frontends.pytorch.rewrites.registry import REWRITES
 from stepwell.frontends.pytorch.support import has_lowering
 
 Table = dict[Any, Callable[..., Any]]
 
 # PyTorch has decompositions for these, but leaves them out of its core set.
 _BEYOND_CORE = """
-    addmv arange dist grid_sampler_2d narrow_copy permute_copy split_with_sizes view_copy
+    addmv arange dist lcm ldexp narrow_copy permute_copy split_with_sizes tril_indices triu_indices view_copy
     _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional batch_norm_backward native_batch_norm_backward
     embedding_dense_backward native_group_norm_backward native_layer_norm_backward

@@ -5,6 +5,7 @@ Each module holds one family of operators, and registers them when it is importe
 
 from stepwell.frontends.torch_dialect import (  # noqa: F401
     attention,
+    bits,
     contractions,
     convolution,
     creation,

@@ -17,7 +17,8 @@ def full(op: Op, shape: Any, value: Operand, *options: Any) -> Array:
     return filled(op, value)
 
 
-@lowers("empty.memory_format", "empty_like", "empty_strided", "empty_permuted", "zeros", "zeros_like", "new_zeros")
+@lowers("empty.memory_format", "empty_like", "empty_strided", "empty_permuted", "new_empty_strided")
+@lowers("zeros", "zeros_like", "new_zeros", "_efficientzerotensor")
 def zeros(op: Op, *options: Any) -> Array:
     return filled(op, 0)
 

@@ -37,6 +37,18 @@ class _Window:
         leading = self.x.rank - len(self.size)
         return self.x.padded([*index[:leading], *self.position(index, taps)], range(leading, self.x.rank), fill, dtype)
 
+    def count(self, index: Shape, ceil_mode: bool, count_padding: bool) -> Size:
+        """How many elements an average is taken over."""
+
+        def covered(start: Size, length: Size, limit: Size, margin: Size) -> Size:
+            if not ceil_mode and (count_padding or margin == 0):
+                return length
+            margin = margin if count_padding else 0
+            return poly.minimum(start + length, limit + margin) - poly.maximum(start, -margin)
+
+        starts = self.position(index, (0,) * len(self.size))
+        return poly.product(map(covered, starts, self.size, self.space, self.padding))
+
 
 def _largest(op: Op, window: Shape, candidate: Callable[[Shape, Shape], tuple[Expr, Size, Expr]]) -> list[Array]:
     """The largest value and its position, of candidates that count. The first of equals wins, but the last NaN."""
@@ -88,17 +100,8 @@ def _average_pool(rank: int) -> Callable[..., Array]:
             "sum", op.shape, window.size, op.compute, lambda index, taps: window.read(index, taps, 0, op.compute)
         )
 
-        def covered(start: Size, length: Size, limit: Size, margin: Size) -> Size:
-            if not ceil_mode and (count_padding or margin == 0):
-                return length
-            margin = margin if count_padding else 0
-            return poly.minimum(start + length, limit + margin) - poly.maximum(start, -margin)
-
         def value(index: Shape) -> Expr:
-            starts = window.position(index, (0,) * rank)
-            count = scalar(
-                divisor or poly.product(map(covered, starts, window.size, window.space, window.padding)), op.compute
-            )
+            count = scalar(divisor or window.count(index, ceil_mode, count_padding), op.compute)
             return (
                 total.at(index) / count
                 if expr.is_float(op.dtype)
@@ -110,7 +113,42 @@ def _average_pool(rank: int) -> Callable[..., Array]:
     return lower
 
 
+def _average_pool_backward(rank: int) -> Callable[..., Array]:
+    def lower(
+        op: Op,
+        gradient: Array,
+        x: Array,
+        size: Shape,
+        stride: Shape,
+        padding: Shape,
+        ceil_mode: bool,
+        count_padding: bool,
+        divisor: int | None,
+    ) -> Array:
+        """Each element sums its shares of the windows that hold it, from the last of them backward."""
+        window, dtype = _Window.of(x, rank, size, stride, padding), op.compute
+        shares = op.map(
+            gradient.shape,
+            lambda i: gradient.at(i, dtype) / scalar(divisor or window.count(i, ceil_mode, count_padding), dtype),
+        )
+
+        def term(index: Shape, taps: Shape) -> Expr:
+            position, inside = list(index[:-rank]), expr.const(1, "i1")
+            for dim in range(-rank, 0):
+                last, offset = poly.divide(index[dim] + window.padding[dim], window.stride[dim])
+                number, count = last - taps[dim], shares.shape[dim]
+                position.append(poly.minimum(poly.maximum(number, 0), count - 1))
+                inside &= expr.in_bounds(number, count)
+                inside &= expr.before(offset + taps[dim] * window.stride[dim], window.size[dim])
+            return select(inside, shares.at(position), 0)
+
+        return op.finish(op.reduce("sum", x.shape, list(map(poly.ceil_div, window.size, window.stride)), dtype, term))
+
+    return lower
+
+
 for _rank in (2, 3):
+    lowers(f"avg_pool{_rank}d_backward")(_average_pool_backward(_rank))
     lowers(f"max_pool{_rank}d_with_indices")(_max_pool(_rank))
     lowers(f"avg_pool{_rank}d")(_average_pool(_rank))
 
@@ -148,17 +186,33 @@ class _Adaptive:
             inside &= expr.before(tap, length) if exact is None else inside
         return position, inside
 
+    def count(self, index: Shape, dtype: str) -> Expr:
+        return scalar(poly.product(length for _, length in self.spans(index)), dtype)
+
+    def sums(self, op: Op, x: Array) -> Array:
+        def term(index: Shape, taps: Shape) -> Expr:
+            position, inside = self.tap(index, taps)
+            return select(inside, x.at(position, op.compute), 0)
+
+        return op.reduce("sum", op.shape, self.longest, op.compute, term)
+
 
 @lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_average_pool(op: Op, x: Array, space: Shape) -> Array:
-    windows, dtype = _Adaptive(x.shape[-len(space) :], op.shape[-len(space) :]), op.compute
+    windows = _Adaptive(x.shape[-len(space) :], op.shape[-len(space) :])
+    total = windows.sums(op, x)
+    return op.result(lambda index: total.at(index) / windows.count(index, op.compute))
 
-    def term(index: Shape, taps: Shape) -> Expr:
-        position, inside = windows.tap(index, taps)
-        return select(inside, x.at(position, dtype), 0)
 
-    total = op.reduce("sum", op.shape, windows.longest, dtype, term)
-    return op.result(lambda i: total.at(i) / scalar(poly.product(length for _, length in windows.spans(i)), dtype))
+@lowers("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
+def adaptive_average_pool_backward(op: Op, gradient: Array, x: Array) -> Array:
+    """The windows that hold an element are those that it would cover if the two sizes were swapped.
+
+    A dimension that is not pooled has windows of one, so all but the first can be treated alike.
+    """
+    old, new = x.shape[1:], gradient.shape[1:]
+    shares = op.map(gradient.shape, lambda i: gradient.at(i, op.compute) / _Adaptive(old, new).count(i, op.compute))
+    return op.finish(_Adaptive(new, old).sums(op, shares))
 
 
 @lowers("adaptive_max_pool2d", "adaptive_max_pool3d")

@@ -99,6 +99,11 @@ lowers("any", "any.dim", "any.dims")(_quantifier("max"))
 lowers("all", "all.dim", "all.dims")(_quantifier("min"))
 
 
+@lowers("_assert_async", "_assert_async.msg")
+def assert_true(op: Op, x: Array, message: str = "an assertion failed") -> None:
+    op.check(x.shape, lambda index: x.at(index, "i1"), "RuntimeError", message)
+
+
 @lowers("mean.dim")
 def mean(op: Op, x: Array, dims: Dims, *options: Any) -> Array:
     return op.finish(Reduction.of(op, x, dims).mean(op.compute, lambda index: x.at(index, op.compute)))

@@ -1,0 +1,17 @@
+"""Our own decompositions, for operators that PyTorch has none for. They run after functionalization: no mutation.
+
+Each module holds one family of operators, and registers them when it is imported. A rewrite that returns
+`NotImplemented` leaves its operator in the graph, where it is refused.
+"""
+
+from stepwell.frontends.pytorch.rewrites import (  # noqa: F401
+    arithmetic,
+    embedding,
+    grid_sample,
+    layers,
+    lstm,
+    resampling,
+    special,
+    statistics,
+    updates,
+)

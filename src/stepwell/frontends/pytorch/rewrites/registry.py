@@ -1,0 +1,52 @@
+"""What rewrites share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+aten = torch.ops.aten
+Rewrite = TypeVar("Rewrite", bound=Callable[..., Any])
+REWRITES: dict[Any, Callable[..., Any]] = {}
+
+
+def rewrites(*operators: Any) -> Callable[[Rewrite], Rewrite]:
+    def register(function: Rewrite) -> Rewrite:
+        REWRITES.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def widened(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compute on 16-bit floats in f32, and round the results once, to the type of the first argument."""
+
+    @functools.wraps(function)
+    def call(first: Tensor, *rest: Any, **named: Any) -> Any:
+        if first.dtype not in (torch.float16, torch.bfloat16):
+            return function(first, *rest, **named)
+        args, kwargs = _converted(((first, *rest), named), first.dtype, torch.float32)
+        return _converted(function(*args, **kwargs), torch.float32, first.dtype)
+
+    return call
+
+
+def _converted(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return pytree.tree_map_only(Tensor, lambda x: x.to(new) if x.dtype == old else x, tree)
+
+
+def like(model: Tensor, values: Tensor) -> Tensor:
+    """Values in the layout and type of another tensor. Views that were traced after an operator rely on its layout."""
+    return aten.copy(torch.empty_like(model), values)  # type: ignore[no-any-return]
+
+
+def counting(count: int | torch.SymInt, beside: Tensor) -> Tensor:
+    return torch.arange(count, device=beside.device)
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Fail the call with a `RuntimeError` unless a condition holds everywhere."""
+    aten._assert_async.msg(condition.all(), message)

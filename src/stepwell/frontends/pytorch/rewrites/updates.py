@@ -1,0 +1,54 @@
+"""Copies of views, and writes through them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from stepwell.frontends.pytorch.nodes import memory_order
+from stepwell.frontends.pytorch.rewrites.registry import aten, counting, like, rewrites
+
+
+@rewrites(aten.as_strided_copy.default)
+def _as_strided_copy(x: Tensor, *view: Any) -> Tensor:
+    return x.as_strided(*view).clone(memory_format=torch.contiguous_format)
+
+
+@rewrites(aten.unbind_copy.int)
+def _unbind_copy(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, number).clone(memory_format=torch.contiguous_format) for number in range(x.shape[dim])]
+
+
+@rewrites(aten.as_strided_scatter.default)
+def _as_strided_scatter(
+    x: Tensor, source: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+) -> Any:
+    order, first = memory_order(x), 0 if offset is None else offset - x.storage_offset()
+    last = first + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    if order is None or not statically_known_true((first >= 0) & (last < x.numel())):
+        return NotImplemented
+    positions = counting(x.numel(), x).as_strided(shape, strides, first)
+    updated = _put(x.permute(order), positions, source.to(x.dtype))
+    return like(x, updated.permute([order.index(dim) for dim in range(x.ndim)]))
+
+
+@rewrites(aten.diagonal_scatter.default)
+def _diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    positions = counting(x.numel(), x).view(x.shape).diagonal(offset, dim1, dim2)
+    return _put(x, positions, source.to(x.dtype))
+
+
+@rewrites(aten.index_reduce.default)
+def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool = True) -> Tensor:
+    shape = [-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
+    return x.scatter_reduce(
+        dim, index.long().reshape(shape).expand(source.shape), source, how, include_self=include_self
+    )
+
+
+@rewrites(aten.put.default)
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    updated = x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
+    return aten.copy(x, updated)  # type: ignore[no-any-return]
