@@ -14,9 +14,7 @@ def test_operator(name):
     assert opinfo.run(name, "float32", count=4, opt_level=2) == (opinfo.PASS, "")
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("linalg.inv", "linalg_inv"), ("nn.functional.grid_sample", "sampler_3d")]
-)
+@pytest.mark.parametrize(("name", "reason"), [("linalg.inv", "linalg_inv"), ("fft.fft", "fft_r2c")])
 def test_refusal_names_its_reason(name, reason):
     outcome, detail = opinfo.run(name, "float32", count=4, opt_level=2)
     assert outcome == opinfo.UNSUPPORTED

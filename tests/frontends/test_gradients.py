@@ -165,3 +165,12 @@ def test_recurrent_layers(kind):
 
     with torch._dynamo.config.patch(allow_rnn=True):
         assert_same(run(strict(layer)), run(layer))
+
+
+def test_updates_through_views():
+    def update(x, transposed):
+        y = x.mT * 2 if transposed else x * 2
+        y[1:, ::2].mul_(x[0, 0]).tanh_()
+        return y
+
+    check_gradients([lambda x: update(x, False), lambda x: update(x, True)], torch.randn(5, 7))

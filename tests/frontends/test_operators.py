@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check
+from helpers import assert_same, check
 
 import stepwell
 
@@ -290,3 +290,14 @@ def test_failed_check_raises_as_pytorch_does(function, bad, error, level):
         program(torch.tensor([1, bad]))
     assert isinstance(raised.value, stepwell.StepwellError)
     assert torch.equal(program(torch.tensor([3, 4])), function(torch.tensor([3, 4])))
+
+
+def test_update_of_an_input_from_an_overlapping_part_of_itself():
+    def function(x):
+        x[1:] = x[:-1].clone()
+        x[:, :-2] += x[:, 2:].clone()
+        return x.sum(0)
+
+    x = torch.randn(37, 41)
+    ours, theirs = x.clone(), x.clone()
+    assert_same([stepwell.compile(function, (x,))(ours), ours], [function(theirs), theirs])

@@ -122,6 +122,8 @@ def _argument_obstacle(name: str, node: Node) -> str | None:
         return "with a mask of no dimensions" if any(i.element_size() == 1 and not i.ndim for i in indices) else None
     if name == "aten.unique_consecutive" and given["dim"] is not None:
         return "along a dimension"
+    if name == "aten._grouped_mm" and [nodes.value_of(given[part]).ndim for part in ("self", "mat2")] != [2, 3]:
+        return "with groups that are not runs of rows"
     if given.get("sorter") is not None:
         return "with a sorter"
     if name == "aten.as_strided":

@@ -10,6 +10,7 @@ from stepwell.frontends.torch_dialect import (  # noqa: F401
     convolution,
     creation,
     data_dependent,
+    grouped_products,
     higher_order,
     indexing,
     normalization,

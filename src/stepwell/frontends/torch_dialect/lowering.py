@@ -222,9 +222,8 @@ def lowers(*names: str) -> Callable[[Lowering], Lowering]:
     """Register a function as the lowering of operators. It takes an `Op`, then the arguments of their schema."""
 
     def register(function: Lowering) -> Lowering:
-        LOWERINGS.update(
-            (name if name.startswith(("prim", "higher_order")) else f"aten.{name}", function) for name in names
-        )
+        namespaces = ("prim", "higher_order", "transformers")
+        LOWERINGS.update((name if name.startswith(namespaces) else f"aten.{name}", function) for name in names)
         return function
 
     return register

@@ -28,6 +28,25 @@ def _fmin(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b.isnan() | (a < b), a, b)
 
 
+@rewrites(aten.lcm.default)
+def _lcm(a: Tensor, b: Tensor) -> Tensor:
+    divisor = torch.gcd(a, b)
+    wide = torch.promote_types(divisor.dtype, torch.int32)  # as C does before it multiplies
+    return (a.to(wide) // torch.where(divisor == 0, 1, divisor) * b).abs().to(divisor.dtype)
+
+
+@rewrites(aten.ldexp.Tensor)
+def _ldexp(x: Tensor, n: Tensor) -> Any:
+    if x.is_complex() or n.is_complex():
+        return NotImplemented
+    if n.is_floating_point() or not x.is_floating_point():
+        return x * 2.0**n
+    # In three factors, since a finite result may need a power of two that is not finite itself.
+    n = n.long().clamp(-2200, 2200)
+    third = (n // 3).double().exp2()
+    return (x.double() * third * third * (n - n // 3 * 2).double().exp2()).to(x.dtype)
+
+
 @rewrites(aten.addbmm.default)
 def _addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)

@@ -36,8 +36,8 @@ class _Filter:
         first = (centers - self.radius * width + 0.5).long().clamp(min=0)
         positions = first + counting(2 * torch.sym_max(reach, self.radius) + 1, x)
         distances = ((positions - centers + 0.5) / width).abs()
-        counts = (distances < self.radius) & (positions < old)
-        weights = torch.where(counts, self.weight(distances), 0)
+        counts = positions < (centers + self.radius * width + 0.5).long().clamp(max=old)
+        weights = torch.where(counts & (distances < self.radius), self.weight(distances), 0)
         total = weights.sum(1, keepdim=True)
         # A tap that does not count reads the first pixel again, so that a NaN outside the window stays outside.
         return torch.where(counts, positions, first).clamp(max=old - 1), weights / torch.where(total == 0, 1, total)

@@ -1,0 +1,57 @@
+"""Operators over runs and bins of elements: bags, experts, histograms and modes."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401  (registers its operator)
+from helpers import check
+
+import stepwell
+
+
+def test_embedding_bags():
+    def function(table, indices, offsets):
+        return [
+            F.embedding_bag(indices, table, offsets, mode=mode, include_last_offset=last, padding_idx=3)
+            for mode, last in (("sum", False), ("mean", True), ("max", False))
+        ]
+
+    table = torch.randn(6, 19)
+    table[1, 0] = math.nan
+    check(function, table, torch.tensor([1, 4, 3, 3, 0, 1, 5]), torch.tensor([0, 2, 2, 4, 7]))
+
+
+def test_embedding_bag_checks_its_offsets():
+    table, indices = torch.randn(6, 3), torch.arange(4)
+    program = stepwell.compile(F.embedding_bag, (indices, table, torch.tensor([0, 2])))
+    for offsets in ([1, 2], [0, 5]):
+        with pytest.raises(RuntimeError, match="offset"):
+            program(indices, table, torch.tensor(offsets))
+
+
+@pytest.mark.parametrize("ends", [[0, 2, 2, 3], [5, 5, 32, 71], [0, 16, 17, 200]])
+def test_grouped_product(ends):
+    x, weights, ends = torch.randn(ends[-1] + 1, 24), torch.randn(4, 40, 24), torch.tensor(ends, dtype=torch.int32)
+    check(lambda x, w, ends: torch.ops.transformers.grouped_mm_fallback(x, w.mT, ends), x, weights, ends)
+
+
+def test_grouped_product_in_bfloat16():
+    x, weights = torch.randn(33, 16).bfloat16(), torch.randn(3, 16, 24).bfloat16()
+    check(
+        lambda x, w, ends: torch._grouped_mm(x, w, ends),
+        x,
+        weights,
+        torch.tensor([9, 9, 33], dtype=torch.int32),
+        levels=(2,),
+    )
+
+
+def test_histograms_modes_and_running_sums_of_exponentials():
+    def function(x, scores):
+        counts = [x.histc(7, -2, 5), x.histc(10), (x * 0).histc(4)]
+        return [*counts, x.mode(1), x.mode(0, keepdim=True), scores.logcumsumexp(1)]
+
+    scores = torch.tensor([[-math.inf, -math.inf, -200, 0, 300], [1, math.inf, math.inf, math.nan, 2]])
+    check(function, torch.randint(-3, 8, (5, 11)).float(), scores)
