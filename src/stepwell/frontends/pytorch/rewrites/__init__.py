@@ -13,5 +13,6 @@ from stepwell.frontends.pytorch.rewrites import (  # noqa: F401
     resampling,
     special,
     statistics,
+    transformer,
     updates,
 )
