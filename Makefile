@@ -9,7 +9,7 @@ demo: .venv/.torch
 test: .venv/.dev
 	$(BIN)/pytest -n auto
 
-# The six benchmark models, which this downloads.
+# The six benchmark models, which this downloads, and small models of many other architectures.
 test-models: .venv/.dev
 	$(BIN)/pytest -m models
 

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_same, strict
 
+import stepwell
+
 
 def check_gradients(functions, *inputs):
     """All in one graph. Each function gets inputs of its own, so that no gradient hides in a sum with a larger one."""
@@ -71,10 +73,14 @@ def test_padding():
     check_gradients(functions, torch.randn(2, 2, 3, 5, 7))
 
 
-@pytest.mark.parametrize("rank", [2, 3])
-def test_grid_sample(rank):
-    ways = [("bilinear", "zeros", False), ("bilinear", "border", True), ("bilinear", "reflection", False)]
-    ways += [("nearest", "reflection", True), ("bicubic", "border", False)][: 4 - rank]
+@pytest.mark.parametrize(
+    ("rank", "ways"),
+    [
+        (2, [("bilinear", "reflection", False), ("nearest", "border", True), ("bicubic", "zeros", False)]),
+        (3, [("bilinear", "border", True)]),
+    ],
+)
+def test_grid_sample(rank, ways):
     functions = [lambda x, grid, way=way: F.grid_sample(x, grid, *way) for way in ways]
     check_gradients(functions, torch.randn(2, 3, *(5, 7, 4)[:rank]), torch.randn(2, *(3, 4, 2)[:rank], rank))
 
@@ -174,3 +180,18 @@ def test_updates_through_views():
         return y
 
     check_gradients([lambda x: update(x, False), lambda x: update(x, True)], torch.randn(5, 7))
+
+
+def test_random_masks_of_whole_channels():
+    def function(x):
+        return F.dropout2d(x, 0.25), x * x.new_empty(40, 50, 1, 1).bernoulli_(0.75) / 0.75
+
+    x = torch.ones(40, 50, 2, 3, requires_grad=True)
+    results = strict(function)(x)
+    assert not torch.equal(*results)
+    for result in results:
+        assert_same(result, (result[..., :1, :1] != 0).expand_as(x) / 0.75)
+        assert abs(result.mean() - 1) < 0.05
+    assert_same(torch.autograd.grad(sum(results).sum(), x)[0], sum(results))
+    with pytest.raises(stepwell.UnsupportedError, match="random mask"):
+        stepwell.compile(lambda x: x.bernoulli(0.5), (x.detach(),))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import assert_same
+from helpers import assert_same, strict
 
 import stepwell
 
@@ -31,7 +31,7 @@ def test_offsets_past_32_bits(level):
         flat = x.flatten()
         return x[-1, -9:] + 1, x[rows, 5:40], x[2 :: 2**15].sum(1), flat[rows[:2] * 2**16 + 7], flat[-50:].flip(0)
 
-    assert_same(stepwell.compile(function, (x, rows), opt_level=level)(x, rows), function(x, rows))
+    assert_same(strict(function, opt_level=level)(x, rows), function(x, rows))
 
 
 def test_loop_of_more_than_32_bits():

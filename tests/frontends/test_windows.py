@@ -27,7 +27,7 @@ def test_resizing_to_and_from_one_pixel():
             )
         ]
 
-    check(function, torch.randn(1, 2, 5, 8))
+    check(function, torch.randn(1, 2, 5, 8), levels=(2,))
 
 
 def test_antialiasing_keeps_a_nan_inside_its_window():

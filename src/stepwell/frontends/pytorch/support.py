@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.pytorch import nodes, symbolic
+from stepwell.frontends.pytorch.dropout import DRAW_KEY
 from stepwell.frontends.torch_dialect.lowering import LOWERINGS
 
 DTYPES = {
@@ -68,7 +69,7 @@ def obstacle(node: Node, symbols: Collection[Any], data: Collection[Any] | None 
     """
     name, result = nodes.operator_name(node.target), nodes.value_of(node)
     if not has_lowering(node.target):
-        return name
+        return "a random mask" if node.target is DRAW_KEY else name
     given = [nodes.value_of(value) for value in pytree.tree_leaves([node.args, node.kwargs])]
     for value in [*given, *pytree.tree_leaves(result)]:
         if isinstance(value, complex):

@@ -1,13 +1,23 @@
-"""Gradients of activations, padding, normalization and losses."""
+"""Random masks, and gradients of activations, padding, normalization and losses."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.frontends.pytorch.dropout import dropout
 from stepwell.frontends.pytorch.rewrites.registry import aten, counting, rewrites, widened
 
 _MEAN = 1  # among the reductions of a loss
+
+
+@rewrites(aten.bernoulli.p)
+def _bernoulli(x: Tensor, p: float, *, generator: torch.Generator | None = None) -> Any:
+    """The mask of stochastic depth and of dropout by channel, from the same generator as dropout's."""
+    if generator is not None or not 0 <= p <= 1:
+        return NotImplemented
+    return dropout(x, 1 - p, True)[1].to(x.dtype)
 
 
 @rewrites(aten.hardshrink_backward.default, aten.softshrink_backward.default)
