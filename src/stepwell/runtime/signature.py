@@ -64,6 +64,7 @@ class Signature:
     symbols: tuple[Symbol, ...]
     updated: tuple[int, ...]  # the inputs that are changed in place; numbers past the inputs are of the state
     assemble: Callable[[list[Any], Sequence[int]], Any] = field(repr=False)  # the result, from outputs and symbols
+    extend: Callable[[Sequence[int]], tuple[int, ...]] = field(repr=False)  # the symbols, then sizes computed from them
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.parameters)
@@ -112,7 +113,7 @@ class Signature:
                     f"{spec.shape[symbol.dim]}, with {symbol.name} {limit}"
                 )
             values.append(value)
-        return tuple(values)
+        return self.extend(values)
 
 
 def _holds_tensors(parameter: Parameter) -> bool:

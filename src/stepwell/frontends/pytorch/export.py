@@ -18,6 +18,7 @@ from stepwell.errors import UnsupportedError
 from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import nodes, support, symbolic
 from stepwell.frontends.pytorch.arguments import describe_parameters
+from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
 from stepwell.frontends.pytorch.importer import Port, Ranges, import_graph, ranges_in
 from stepwell.frontends.pytorch.tracing import trace
 from stepwell.options import Options
@@ -59,19 +60,21 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         if reason := support.tensor_obstacle(nodes.value_of(node)):
             raise UnsupportedError(f"Stepwell cannot compile a model that works {reason}, as {name!r} is")
 
+    conditions = _conditions(inputs, symbols, tensor_names)
+    computed = ComputedSizes(symbols, body, (condition for condition, _ in conditions))
     signature = Signature(
         parameters,
         tuple(map(_spec, tensor_names, inputs)),
         tuple(_spec(f"output_{number}", node) for number, node in enumerate(outputs)),
         tuple(symbols.values()),
         tuple((inputs + state).index(node) for node in updates),
-        _Assembler(returned, [*symbols, *measured], program.call_spec.out_spec),
+        _Assembler(returned, [*symbols, *computed.ranges, *measured], program.call_spec.out_spec),
+        computed.extend,
     )
-    ranges = {key: (symbol.low, symbol.high) for key, symbol in symbols.items()}
+    ranges = {key: (symbol.low, symbol.high) for key, symbol in symbols.items()} | computed.ranges
     entering, fixed, leaving = (
         list(map(Port, part)) for part in (inputs + state, weights, [*outputs, *updates.values()])
     )
-    conditions = _conditions(inputs, symbols, tensor_names)
     bytecode = import_graph(ranges, measured, entering, fixed, body, leaving, tied, conditions)
     return Model(
         bytecode,

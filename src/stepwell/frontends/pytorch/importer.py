@@ -272,7 +272,7 @@ class _Importer:
         return operand
 
     def _scalar(self, value: Any) -> Value:
-        key = (sympy.Symbol, value) if isinstance(value, sympy.Symbol) else (type(value), repr(value))
+        key = (sympy.Symbol, value) if isinstance(value, sympy.Expr) else (type(value), repr(value))
         if key not in self._scalars:
             self._scalars[key] = self._new_scalar(value)
         return self._scalars[key]

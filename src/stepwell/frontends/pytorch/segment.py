@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from stepwell.frontends.pytorch import nodes
+from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
 from stepwell.frontends.pytorch.freezing import FrozenWeights
 from stepwell.frontends.pytorch.importer import Port, import_graph
 from stepwell.frontends.pytorch.partition import Segment
@@ -37,8 +38,14 @@ class CompiledSegment:
             [(number, port) for number, port in ports if (port.node in frozen) == wanted] for wanted in (False, True)
         )
         outputs = [_port(node) for node in segment.outputs]
+        self._computed = ComputedSizes(segment.symbols, segment.body)
         self._bytecode = import_graph(
-            segment.symbols, segment.measured, [p for _, p in live], [p for _, p in fixed], segment.body, outputs
+            segment.symbols | self._computed.ranges,
+            segment.measured,
+            [p for _, p in live],
+            [p for _, p in fixed],
+            segment.body,
+            outputs,
         )
         self._live, self._fixed = ([(number, port.order) for number, port in part] for part in (live, fixed))
         self._outputs = [(port.tensor.dtype, port.order, port.inverse) for port in outputs]
@@ -63,7 +70,7 @@ class CompiledSegment:
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         executable = self._executable or self._load()
         weights = self._no_weights or self._frozen.prepared([args[number] for number, _ in self._fixed])
-        sizes = self._static_sizes or executable.sizes(args[: self._symbols])
+        sizes = self._static_sizes or executable.sizes(self._computed.extend(args[: self._symbols]))
         inputs = [_dense(args[number], order) for number, order in self._live]
         outputs: list[Any] = [None] * len(self._outputs)
 

@@ -1,5 +1,10 @@
-"""PyTorch's symbolic numbers, as trees of the torch dialect's scalar operations."""
+"""PyTorch's symbolic numbers, as trees of the torch dialect's scalar operations.
 
+A whole number that those cannot give exactly, such as `int(0.7 * n)` or `2**n`, is a leaf of its tree. The function
+takes it as one more symbol, which `computed_sizes.py` works out before the call.
+"""
+
+import contextlib
 import functools
 import math
 from dataclasses import dataclass
@@ -8,13 +13,14 @@ from typing import Any
 
 import sympy
 from torch.utils._sympy.functions import Max, Min
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 
 @dataclass(frozen=True)
 class Call:
     name: str
     type: str
-    args: tuple[Any, ...]  # calls, Python numbers and sympy symbols
+    args: tuple[Any, ...]  # calls, Python numbers, sympy symbols and computed sizes
 
 
 _INTEGER = {
@@ -34,6 +40,8 @@ _FLOAT = {
     "FloatTrueDiv": "aten.div.float",
     "FloatPow": "aten.pow.float",
     "Pow": "aten.pow.float",
+    "Min": "prim.min.float",
+    "Max": "prim.max.float",
 }
 _BOOLEAN = {"And": "aten.__and__.bool", "Or": "aten.__or__.bool"}
 _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
@@ -75,6 +83,8 @@ def integer(expr: Any) -> Any:
         return int(expr)
     if expr.is_Symbol and expr.is_integer:
         return expr
+    if kind == "Abs":
+        return integer(Max(expr.args[0], -expr.args[0]))
     if kind in _INTEGER:
         return _chain(_INTEGER[kind], "int", [integer(arg) for arg in expr.args])
     if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
@@ -85,11 +95,15 @@ def integer(expr: Any) -> Any:
             total += _indicator(piece.cond) * (piece.expr - total)
         return integer(total)
     if kind in ("FloorToInt", "CeilToInt", "TruncToInt", "floor", "ceiling"):
-        top, bottom = _ratio(expr.args[0])
-        if kind in ("CeilToInt", "ceiling"):
-            top += bottom - 1
-        if bottom.is_positive and (kind != "TruncToInt" or top.is_nonnegative):
-            return Call("aten.floordiv.int", "int", (integer(top), integer(bottom)))
+        with contextlib.suppress(NotImplementedError):
+            top, bottom = _ratio(expr.args[0])
+            if kind in ("CeilToInt", "ceiling"):
+                top += bottom - 1
+            if bottom.is_positive and (kind != "TruncToInt" or top.is_nonnegative):
+                return Call("aten.floordiv.int", "int", (integer(top), integer(bottom)))
+    is_known_before_the_call = all(symbol_is_type(symbol, SymT.SIZE) for symbol in expr.free_symbols)
+    if (expr.is_integer or kind.startswith("BitwiseFn")) and is_known_before_the_call:
+        return expr
     raise NotImplementedError
 
 
@@ -133,6 +147,8 @@ def _floating(expr: Any) -> Any:
         return Call("aten.Float.Scalar", "float", (integer(expr.args[0] if kind == "ToFloat" else expr),))
     if kind == "OpaqueUnaryFn_sqrt":
         return Call("aten.pow.float", "float", (_floating(expr.args[0]), 0.5))
+    if kind == "Abs":
+        return Call("prim.abs.float", "float", (_floating(expr.args[0]),))
     if kind in _FLOAT:
         return _chain(_FLOAT[kind], "float", [_floating(arg) for arg in expr.args])
     raise NotImplementedError
@@ -143,7 +159,8 @@ def _boolean(expr: Any) -> Any:
     if expr in (sympy.true, sympy.false):
         return bool(expr)
     if expr.is_Relational:
-        return Call(f"aten.{_RELATIONS[expr.rel_op]}.int", "bool", (integer(expr.lhs), integer(expr.rhs)))
+        type_name, side = ("int", integer) if expr.lhs.is_integer and expr.rhs.is_integer else ("float", _floating)
+        return Call(f"aten.{_RELATIONS[expr.rel_op]}.{type_name}", "bool", (side(expr.lhs), side(expr.rhs)))
     if kind in _BOOLEAN:
         return _chain(_BOOLEAN[kind], "bool", [_boolean(arg) for arg in expr.args])
     if kind == "Not":

@@ -38,6 +38,9 @@ for _name, _function in {
     "mul.float": operator.mul,
     "div.float": operator.truediv,
     "pow.float": lambda base, exponent: apply("math.powf", base, exponent),
+    "prim.min.float": lambda a, b: apply("arith.minimumf", a, b),
+    "prim.max.float": lambda a, b: apply("arith.maximumf", a, b),
+    "prim.abs.float": abs,
 }.items():
     lowers(_name)(_on(lambda value: scalar(value, "f64"), _function))
 
@@ -56,6 +59,7 @@ def _relation(relation: str) -> Callable[[Expr, Expr], Expr]:
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     lowers(f"{_name}.int")(_on(Index, _relation(_name)))
     lowers(f"{_name}.int.with_data")(_on(lambda value: scalar(value, "i64"), _relation(_name)))
+    lowers(f"{_name}.float")(_on(lambda value: scalar(value, "f64"), _relation(_name)))
 
 
 @lowers("prim.NumToTensor.Scalar")
