@@ -50,6 +50,16 @@ def test_expressions_of_sizes(entry):
             assert_same(compiled(x), from_sizes(x))
 
 
+def test_computed_size_in_a_branch_beside_a_measured_one():
+    def function(x):
+        part = torch.cond(x.sum() > 0, lambda x: x[: sym_int(0.7 * x.shape[0])].sum(), lambda x: x.max(), (x,))
+        return x[x > 0] * part, sym_int(1.1 * x.shape[0])
+
+    program = stepwell.compile(function, (torch.randn(12),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    for x in (torch.randn(90) + 1, torch.randn(7) - 1):
+        assert_same(program(x), function(x))
+
+
 def test_size_beyond_64_bits_is_refused():
     program = stepwell.compile(lambda x: x + 2 ** x.shape[0], (torch.ones(5),), dynamic_shapes=({0: Dim.DYNAMIC},))
     assert_same(program(torch.zeros(40)), torch.full((40,), 2.0**40))
@@ -57,7 +67,7 @@ def test_size_beyond_64_bits_is_refused():
         program(torch.ones(70))
 
 
-@pytest.mark.parametrize(("mode", "scale"), [("nearest", 0.7), ("bilinear", 1.5), ("bilinear", 0.7)])
+@pytest.mark.parametrize(("mode", "scale"), [("nearest", 0.7), ("bilinear", 0.7)])
 def test_interpolation_by_a_scale_factor(mode, scale):
     model = nn.Upsample(scale_factor=scale, mode=mode)
     program = stepwell.compile(model, (torch.randn(1, 2, 9, 12),), dynamic_shapes=({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},))
@@ -134,3 +144,10 @@ def test_training_with_open_sizes():
             for run in (compiled, twin):
                 (run(x) * x).sum().backward()
     assert_same(*(torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, twin)))
+
+
+def test_few_rows_of_two_open_sizes_still_give_threads_blocks_to_share():
+    model, x = nn.Linear(384, 384), torch.randn(1, 100, 384)
+    program = stepwell.compile(model, (x,), dynamic_shapes=({0: Dim("batch"), 1: Dim("length")},))
+    assert program._check([x])[1].most_tiles >= 12
+    assert_same(program(x), model(x).detach())

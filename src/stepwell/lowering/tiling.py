@@ -14,6 +14,8 @@ MOST_ROWS = 8  # each row of a register tile takes an address register
 MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
 LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy of a panel, which then costs a few per cent
 ENOUGH_TILES = 24  # so that the threads of a few cores end together
+# Of several open sizes, some may be 1. Blocks planned for their typical product would then be too few to share.
+MOST_OPEN_ROWS = 4 * poly.TYPICAL_SIZE
 
 
 def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: bool) -> tuple[int, int]:
@@ -197,6 +199,8 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     size = expr.byte_width(nest.update[0].type)
     depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
     row_tiles = max(1, poly.estimate(tiling.row_tiles))
+    if not window and not isinstance(tiling.row_tiles, int):
+        row_tiles = min(row_tiles, math.ceil(MOST_OPEN_ROWS / tiling.height))
     panels = max(1, math.ceil(poly.estimate(nest.sizes[nest.parallel - 1]) / tiling.width))
     outer = max(1, poly.estimate(poly.product(nest.sizes[number] for number in tiling.outer)))
     column = poly.loop(nest.parallel - 1)
