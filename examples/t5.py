@@ -13,7 +13,7 @@ def compile_t5(model):
     model.encoder.forward = torch.compile(model.encoder.forward, **settings)  # `generate` calls it directly
 
     def generate(input_ids, attention_mask, **options):
-        # Dynamo traces a length of 1 apart, so pad it. It also guards on strides, so the copy is dense.
+        # Dynamo traces a length of 1 apart, so pad it.
         padding = (0, max(2 - input_ids.shape[1], 0))
         input_ids = torch.nn.functional.pad(input_ids, padding, value=model.config.pad_token_id)
         attention_mask = torch.nn.functional.pad(attention_mask, padding)
