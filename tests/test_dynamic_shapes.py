@@ -115,6 +115,18 @@ def test_size_of_one_as_example_and_in_a_call(dims):
         assert_same(program(x), model(x))
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+def test_size_of_one_among_variadic_arguments(by_name):
+    def function(x, *rest):
+        return x + rest[0] * rest[1]
+
+    dims = {0: Dim("n")}
+    shapes = {"x": dims, "rest": (dims, dims)} if by_name else (dims, (dims, dims))
+    program = stepwell.compile(function, tuple(torch.randn(3, 1)), dynamic_shapes=shapes)
+    inputs = torch.randn(3, 5)
+    assert_same(program(*inputs), function(*inputs))
+
+
 def test_integer_arguments():
     def function(x, n, shift):
         return x[:n].repeat(n) * shift + shift // 3 + shift % n

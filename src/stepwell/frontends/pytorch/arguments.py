@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ class Examples:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: list[str]  # of `args`, and then of `kwargs`
+    signature: inspect.Signature
 
 
 def bind_examples(forward: Any, given: Any) -> Examples:
@@ -46,7 +47,7 @@ def bind_examples(forward: Any, given: Any) -> Examples:
         return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
     args, kwargs = pytree.tree_map(as_tensor, (args, kwargs))
-    return Examples(args, kwargs, [*_positional_names(signature, len(args)), *kwargs])
+    return Examples(args, kwargs, [*_positional_names(signature, len(args)), *kwargs], signature)
 
 
 def _widened(size: int, dim: Any) -> int:
@@ -70,13 +71,13 @@ def widen_examples(examples: Examples, dynamic_shapes: Any) -> Examples:
             return type(value)(map(widen, value, spec))
         return value
 
-    values = [*examples.args, *examples.kwargs.values()]
-    values = widen(
-        values,
-        [dynamic_shapes.get(name) for name in examples.names] if isinstance(dynamic_shapes, dict) else dynamic_shapes,
-    )
-    count = len(examples.args)
-    return Examples(tuple(values[:count]), dict(zip(examples.kwargs, values[count:])), examples.names)
+    # Export takes all of `*args` for one argument.
+    positional = examples.signature.bind_partial(*examples.args)
+    given = {**positional.arguments, **examples.kwargs}
+    specs = [dynamic_shapes.get(name) for name in given] if isinstance(dynamic_shapes, dict) else dynamic_shapes
+    given = dict(zip(given, widen(list(given.values()), specs)))
+    positional.arguments = {name: given[name] for name in positional.arguments}
+    return replace(examples, args=positional.args, kwargs={name: given[name] for name in examples.kwargs})
 
 
 def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
