@@ -29,6 +29,7 @@ from stepwell.lowering.vector_math import fused
 from stepwell.lowering.vectorize import Lanes, Point, Vectorizer
 
 UNROLLED_UPDATES = 100  # in one loop body: a 3x3 window fits whole, and the code stays in the decoded-instruction cache
+FEW_TILES = 3  # with open rows, the first tiles of a block do all its prefetching, since there may be no others
 INLINE_EPILOGUE = 20  # a longer epilogue would spill the tile, so it runs over the tile in scratch instead
 
 
@@ -319,5 +320,5 @@ class RegisterSchedule:
             ahead,
             steps,
             tile - block.first_tile,
-            tiling.row_block,
+            tiling.row_block if isinstance(tiling.row_tiles, int) else min(tiling.row_block, FEW_TILES),
         )

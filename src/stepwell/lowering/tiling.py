@@ -14,8 +14,8 @@ MOST_ROWS = 8  # each row of a register tile takes an address register
 MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
 LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy of a panel, which then costs a few per cent
 ENOUGH_TILES = 24  # so that the threads of a few cores end together
-# Of several open sizes, some may be 1. Blocks planned for their typical product would then be too few to share.
-MOST_OPEN_ROWS = 4 * poly.TYPICAL_SIZE
+# A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
+OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 
 
 def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: bool) -> tuple[int, int]:
@@ -77,7 +77,13 @@ class Tiling:
 
     @property
     def tall(self) -> Size:
-        if not isinstance(self.period, int) or -self.period % self.height <= self.period * MOST_REPEATED:
+        if not isinstance(self.period, int):
+            return (
+                poly.maximum(self.period - self.per_period * (self.height - 1), 0)
+                if self.shared and self.height > 1
+                else self.per_period
+            )
+        if -self.period % self.height <= self.period * MOST_REPEATED:
             return self.per_period
         return self.period - self.per_period * (self.height - 1)
 
@@ -198,11 +204,15 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     """Start from the largest block that the caches hold, and shrink it until there are enough to share."""
     size = expr.byte_width(nest.update[0].type)
     depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
-    row_tiles = max(1, poly.estimate(tiling.row_tiles))
-    if not window and not isinstance(tiling.row_tiles, int):
-        row_tiles = min(row_tiles, math.ceil(MOST_OPEN_ROWS / tiling.height))
-    panels = max(1, math.ceil(poly.estimate(nest.sizes[nest.parallel - 1]) / tiling.width))
-    outer = max(1, poly.estimate(poly.product(nest.sizes[number] for number in tiling.outer)))
+
+    def planned(count: Size, most: int) -> int:
+        return max(
+            1, poly.estimate(count) if window or isinstance(count, int) else int(min(most, poly.interval(count)[1]))
+        )
+
+    row_tiles = planned(tiling.row_tiles, OPEN_EXTENT // tiling.height)
+    panels = math.ceil(planned(nest.sizes[nest.parallel - 1], OPEN_EXTENT) / tiling.width)
+    outer = math.prod(planned(nest.sizes[number], 1) for number in tiling.outer)
     column = poly.loop(nest.parallel - 1)
 
     # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
