@@ -53,6 +53,15 @@ def after(text, *passes):
         return module.operation.get_asm(use_local_scope=True)
 
 
+def test_operand_that_is_read_against_the_grain_is_transposed_first():
+    def gradient(y, x):
+        return y.T @ x
+
+    large = check(gradient, torch.randn(521, 515), torch.randn(521, 513), levels=[2])
+    assert kernels(large) == ["elementwise", "contraction"]
+    assert kernels(check(gradient, torch.randn(521, 15), torch.randn(521, 13), levels=[2])) == ["contraction"]
+
+
 def test_simplify_folds_a_transpose_into_the_map():
     file_check(
         after(LINEAR, simplify), "CHECK-NOT: tensor<8x32xf32>\nCHECK: (d0, d2)>, affine_map<(d0, d1, d2) -> (d1, d2)>"

@@ -13,6 +13,7 @@ from stepwell.graph.pack_weights import pack_weights
 from stepwell.graph.preferences import Preferences
 from stepwell.graph.scatter_in_place import scatter_in_place
 from stepwell.graph.simplify import simplify
+from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.ir.function import Function, Node, regions_of
 from stepwell.ir.rewriting import rewrite_hosts
@@ -24,6 +25,7 @@ def form_tuned_kernels(module: ir.Module, device: str, preferences: Preferences)
         simplify(function)
         fuse_elementwise(function)
         lay_out(function, preferences)
+        transpose_operands(function, preferences)
         pack_weights(function, preferences)  # after layout, which decides the loop that the panels run along
 
     def hoist(main: Function) -> list[Function]:

@@ -112,9 +112,9 @@ class RegisterSchedule:
             poly.minimum(number * tiling.height, tiling.period - tiling.height) if overlaps else number * tiling.height,
         )
 
-    def _row(self, period: Size, row: Size) -> dict[Atom, Size]:
+    def _row(self, period: Size, row: Size, may_overrun: bool = True) -> dict[Atom, Size]:
         tiling = self._tiling
-        if not isinstance(tiling.period, int):
+        if may_overrun and not isinstance(tiling.period, int):
             row = poly.minimum(row, tiling.period - 1)  # past the end, the last row is computed again
         index = (
             (*poly.delinearize(period, tiling.row_sizes[:-1]), row)
@@ -210,8 +210,12 @@ class RegisterSchedule:
         period, number, top = map(code.name, self._locate(tile))
 
         def run(height: int) -> None:
-            rows = [block.outer | self._row(period, top + row) for row in range(height)]
-            if len(tiling.rows) > 1 or not isinstance(tiling.period, int):
+            # Where there are shorter tiles, a tall one has all of its rows, and one address serves them.
+            may_overrun = not isinstance(tiling.period, int) and (
+                height < tiling.height or tiling.tall == tiling.per_period
+            )
+            rows = [block.outer | self._row(period, top + row, may_overrun) for row in range(height)]
+            if len(tiling.rows) > 1 or may_overrun:
                 rows = [
                     {loop: index if self._is_by_lines else code.name(index) for loop, index in row.items()}
                     for row in rows
