@@ -69,6 +69,11 @@ def test_arrays_of_any_kind_and_strides(scaled):
     assert_same(program(x.T.contiguous().T.requires_grad_(), shift), expected)
 
 
+def test_built_in_function():
+    x = torch.randn(5)
+    assert_same(stepwell.compile(torch.tanh, (x,))(x), x.tanh())
+
+
 def test_results_belong_to_the_caller():
     x = torch.randn(3)
     program = stepwell.compile(lambda x: (x, y := x + 1, y), (x,))

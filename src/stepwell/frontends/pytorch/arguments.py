@@ -44,7 +44,7 @@ def bind_examples(forward: Any, given: Any) -> Examples:
                 )
             return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
         # Tracing would take a tensor that is given twice, or two that overlap, for one input.
-        return value.detach().clone() if isinstance(value, torch.Tensor) else value
+        return torch.empty_like(value) if isinstance(value, torch.Tensor) else value
 
     args, kwargs = pytree.tree_map(as_tensor, (args, kwargs))
     return Examples(args, kwargs, [*_positional_names(signature, len(args)), *kwargs], signature)

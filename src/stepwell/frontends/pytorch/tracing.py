@@ -26,7 +26,7 @@ class _Function(torch.nn.Module):
             function = types.FunctionType(code, original.__globals__, None, original.__defaults__, original.__closure__)
             function.__kwdefaults__ = original.__kwdefaults__
             function.__dict__.update(original.__dict__)
-        self.forward = function
+        self.forward = (lambda *args: function(*args)) if isinstance(function, types.BuiltinFunctionType) else function
 
 
 def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedProgram, list[str] | None]:
