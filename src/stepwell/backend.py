@@ -101,7 +101,7 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
             replace(options, dump_dir=Path(options.dump_dir) / f"graph_{next(_dumps)}") if options.dump_dir else options
         )
         return CompiledSegment(
-            segment, weights, lambda bytecode: driver.build(bytecode, options.target, own), options.threads
+            segment, weights, lambda bytecode: driver.build(bytecode, options.target, own).artifact, options.threads
         )
 
     return make_boxed_func(partition.stitch(compile_segment).forward)

@@ -1,11 +1,14 @@
 """Take an imported module through the stages, in workers."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from stepwell import pipeline
 from stepwell.errors import InputError
 from stepwell.options import Options
+from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact
+from stepwell.runtime.signature import Signature
 from stepwell.targets import find_target
 from stepwell.workers.job import CODE, PARTS, Job
 from stepwell.workers.pool import MOST_WORKERS, run_jobs, warm_up
@@ -17,7 +20,13 @@ def _job(bytecode: bytes, target: str, options: Options, goal: str) -> Job:
     )
 
 
-def build(bytecode: bytes, target: str, options: Options) -> Artifact:
+class Built(NamedTuple):
+    artifact: Artifact
+    signature: Signature  # empty unless the function names its inputs and outputs
+    constants: list[Bytes]  # weights that were in the IR; they follow the others
+
+
+def build(bytecode: bytes, target: str, options: Options) -> Built:
     warm_up(MOST_WORKERS)
     # A dump shows each stage whole, so then the module is not cut into parts.
     (whole,) = run_jobs([_job(bytecode, target, options, CODE if options.dump_dir else PARTS)])
@@ -26,7 +35,10 @@ def build(bytecode: bytes, target: str, options: Options) -> Artifact:
         parts = [_job(part, target, options, CODE) for part in sorted(whole.pieces, key=len, reverse=True)]
         code = [outcome.pieces[0] for outcome in run_jobs(parts)]
     found = find_target(target)
-    return Artifact(found.device, found.requirements, tuple(code), whole.entries["main"], whole.entries.get("prepare"))
+    artifact = Artifact(
+        found.device, found.requirements, tuple(code), whole.entries["main"], whole.entries.get("prepare")
+    )
+    return Built(artifact, whole.signature, whole.constants)
 
 
 def check_stage(target: str, stage: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch_mlir import ir
 
-from stepwell.frontends.torch_dialect.convert import convert_to_linalg
+from stepwell.frontends.convert import convert_to_linalg
 from stepwell.graph.form_kernels import form_plain_kernels, form_tuned_kernels
 from stepwell.ir.stage import Stage
 from stepwell.targets import Target

@@ -1,6 +1,7 @@
 """The process's one MLIR context, and modules to and from bytes."""
 
 import io
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +12,8 @@ from torch_mlir._mlir_libs import _mlir, _torchMlir
 from torch_mlir.passmanager import PassManager
 
 from stepwell.errors import CompileError
+
+_LOCK = threading.RLock()  # the context is not safe for concurrent use
 
 
 @cache
@@ -25,13 +28,13 @@ def context() -> ir.Context:
 @contextmanager
 def building() -> Iterator[None]:
     """Enter the context, as everything that creates IR must."""
-    # The bindings import a dialect's Python classes at the sight of one operation, which for torch takes a second.
-    searched, _mlir.globals.dialect_search_modules = _mlir.globals.dialect_search_modules, []
-    try:
-        with context(), ir.Location.unknown():
+    with _LOCK, context(), ir.Location.unknown():
+        # The bindings import a dialect's Python classes at the sight of one operation, which for torch takes a second.
+        searched, _mlir.globals.dialect_search_modules = _mlir.globals.dialect_search_modules, []
+        try:
             yield
-    finally:
-        _mlir.globals.dialect_search_modules = searched
+        finally:
+            _mlir.globals.dialect_search_modules = searched
 
 
 def to_bytecode(module: ir.Module) -> bytes:
@@ -70,5 +73,7 @@ def run_passes(module: ir.Module, *passes: str) -> None:
 
 
 def source_line(location: Any) -> str:
-    """The user's `file:line` that an operation came from, or an empty string."""
+    """The user's `file:line` or node that an operation came from, or an empty string."""
+    if isinstance(location, ir.NameLoc):
+        return source_line(location.child_loc) or str(location.name_str)
     return f"{location.filename}:{location.start_line}" if isinstance(location, ir.FileLineColLoc) else ""

@@ -272,6 +272,14 @@ def compare(relation: str, a: Expr, b: Expr | Number, unsigned: bool = False) ->
     return apply(name, a, a.like(b), type="i1", attributes=(("predicate", f"{predicate} : i64"),))
 
 
+def relation_of(comparison: Apply) -> tuple[str, bool]:
+    """What `compare` was given: the relation, and whether it is unsigned. The relation is empty for any other test."""
+    predicate = int(dict(comparison.attributes)["predicate"].split()[0])
+    unsigned = comparison.name == "arith.cmpi" and predicate > _INTEGER_PREDICATES["ge"]
+    predicates = _INTEGER_PREDICATES if comparison.name == "arith.cmpi" else _FLOAT_PREDICATES
+    return next((name for name, n in predicates.items() if n == predicate - _UNSIGNED_OFFSET * unsigned), ""), unsigned
+
+
 def select(condition: Expr, chosen: Expr | Number, other: Expr | Number) -> Expr:
     typed = chosen if isinstance(chosen, Expr) else other
     assert isinstance(typed, Expr)
@@ -283,6 +291,10 @@ def before(a: Size, b: Size) -> Expr:
     if poly.at_most(a + 1, b) or poly.at_most(b, a):
         return const(poly.at_most(a + 1, b), "i1")
     return compare("lt", Index(a), Index(b))
+
+
+def equal(a: Size, b: Size) -> Expr:
+    return before(a, b + 1) & before(b, a + 1)
 
 
 def in_bounds(index: Size, size: Size) -> Expr:

@@ -116,6 +116,8 @@ SORT = "stepwell.sort"  # the positions that put i64 keys in stable ascending or
 LAUNCH = "stepwell.launch"  # runs a kernel on a device
 IF = "scf.if"  # the outputs of its first region if its operand, one boolean, is true, and else of its second
 WHILE = "scf.while"  # its operands, passed through its second region for as long as its first gives true for them
+PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs
+CONSTANTS = "stepwell.constants"  # on a module: the bytes of the last weights of `main`, which the source held itself
 IN_PLACE = "in_place"  # on a scatter or a launch: its result is written over its first operand
 
 

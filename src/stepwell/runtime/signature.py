@@ -66,6 +66,21 @@ class Signature:
     assemble: Callable[[list[Any], Sequence[int]], Any] = field(repr=False)  # the result, from outputs and symbols
     extend: Callable[[Sequence[int]], tuple[int, ...]] = field(repr=False)  # the symbols, then sizes computed from them
 
+    @staticmethod
+    def flat(
+        inputs: tuple[TensorSpec, ...] = (), outputs: tuple[TensorSpec, ...] = (), symbols: tuple[Symbol, ...] = ()
+    ) -> Signature:
+        """Of a function that takes arrays, and returns one or a tuple."""
+        return Signature(
+            {spec.name: number for number, spec in enumerate(inputs)},
+            inputs,
+            outputs,
+            symbols,
+            (),
+            _one_or_tuple,
+            tuple,
+        )
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.parameters)
 
@@ -114,6 +129,10 @@ class Signature:
                 )
             values.append(value)
         return self.extend(values)
+
+
+def _one_or_tuple(outputs: list[Any], sizes: Sequence[int]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def _holds_tensors(parameter: Parameter) -> bool:

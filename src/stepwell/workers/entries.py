@@ -1,19 +1,50 @@
 """Read from the `kernels` stage what the runtime must know of each host function."""
 
+import numpy as np
 from torch_mlir import ir
 
 from stepwell.ir import poly
 from stepwell.ir.context import source_line
-from stepwell.ir.function import CHECK, LAUNCH, MEASURE, Function, Opaque
+from stepwell.ir.function import CHECK, CONSTANTS, LAUNCH, MEASURE, PORTS, Function, Opaque
+from stepwell.ir.poly import Shape
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import hosts
 from stepwell.lowering.arena import bytes_of, largest_live_set
 from stepwell.lowering.lifetimes import Lifetimes
+from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Check, Entry, Launch
+from stepwell.runtime.signature import Signature, Symbol, TensorSpec
 
 
-def describe_entries(module: ir.Module) -> dict[str, Entry]:
-    return {function.name: _describe(function) for function in map(read, hosts(module))}
+def describe_entries(module: ir.Module) -> tuple[dict[str, Entry], Signature]:
+    found = {function.name: function for function in map(read, hosts(module))}
+    return {name: _describe(function) for name, function in found.items()}, _signature(found.get("main"))
+
+
+def constants_of(module: ir.Module) -> list[Bytes]:
+    attributes = module.operation.attributes
+    return [np.array(data).view(np.uint8) for data in attributes[CONSTANTS]] if CONSTANTS in attributes else []
+
+
+def _signature(main: Function | None) -> Signature:
+    if not main or PORTS not in main.attributes:
+        return Signature.flat()
+    ports = main.attributes[PORTS]
+    names = {symbol: name.value for symbol, name in zip(main.symbols, ports["symbols"])}
+    named = {s: poly.Atom.make(names.get(s, f"measured_{s.number}"), "value").poly for s in main.symbols}
+
+    def specs(kind: str, shapes: list[Shape]) -> tuple[TensorSpec, ...]:
+        dims = ([size if isinstance(size, int) else str(poly.substitute(size, named)) for size in s] for s in shapes)
+        return tuple(
+            TensorSpec(port["name"].value, port["dtype"].value, tuple(s)) for port, s in zip(ports[kind], dims)
+        )
+
+    inputs = [tensor.shape for tensor in main.inputs]
+    places = {
+        size: (number, dim) for number, shape in reversed(list(enumerate(inputs))) for dim, size in enumerate(shape)
+    }
+    symbols = tuple(Symbol(name, s.low, s.high, *places[s.poly]) for s, name in names.items())
+    return Signature.flat(specs("inputs", inputs), specs("outputs", [view.shape for view in main.outputs]), symbols)
 
 
 def _describe(function: Function) -> Entry:

@@ -1,7 +1,7 @@
 """What a worker is asked to do: take a module to a later stage."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch_mlir import ir
@@ -10,10 +10,13 @@ from stepwell import pipeline
 from stepwell.diagnostics.dumps import dump
 from stepwell.ir import build
 from stepwell.ir.context import building, functions, to_bytecode, to_text
+from stepwell.ir.function import CONSTANTS
 from stepwell.ir.rewriting import hosts
+from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Entry
+from stepwell.runtime.signature import Signature
 from stepwell.targets import Target, find_target
-from stepwell.workers.entries import describe_entries
+from stepwell.workers.entries import constants_of, describe_entries
 
 CODE = "code"  # as a goal: what the runtime loads
 PARTS = "parts"  # as a goal: the `kernels` stage, cut into modules that can be compiled side by side
@@ -34,6 +37,8 @@ class Outcome:
     text: str = ""
     pieces: list[bytes] = field(default_factory=list)  # code, or parts
     entries: dict[str, Entry] = field(default_factory=dict)
+    signature: Signature = field(default_factory=Signature.flat)
+    constants: list[Bytes] = field(default_factory=list)
 
 
 def run(job: Job, announce: Callable[[str], None]) -> Outcome:
@@ -53,7 +58,8 @@ def run(job: Job, announce: Callable[[str], None]) -> Outcome:
             if stage.name == job.goal:
                 return Outcome(to_text(module))
             if stage.name == "kernels":
-                outcome.entries = describe_entries(module)
+                outcome.entries, outcome.signature = describe_entries(module)
+                outcome.constants = constants_of(module)
                 if job.goal == PARTS:
                     outcome.pieces = _split(module)
                     return outcome
@@ -72,7 +78,7 @@ def _generate(
         if name == job.goal:
             return outcome
     announce(CODE)
-    return Outcome("", [target.emit(module)], outcome.entries)
+    return replace(outcome, text="", pieces=[target.emit(module)])
 
 
 def _split(module: ir.Module) -> list[bytes]:
@@ -84,7 +90,7 @@ def _split(module: ir.Module) -> list[bytes]:
         *(others[start : start + KERNELS_IN_A_PART] for start in range(0, len(others), KERNELS_IN_A_PART)),
     ]:
         part = ir.Module.create()
-        for name in module.operation.attributes:
+        for name in set(module.operation.attributes) - {CONSTANTS}:
             part.operation.attributes[name] = module.operation.attributes[name]
         for func in group:
             part.body.append(func)

@@ -78,9 +78,9 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     bytecode = import_graph(ranges, measured, entering, fixed, body, leaving, tied, conditions)
     return Model(
         bytecode,
-        signature,
         [nodes.as_bytes(stored[node]) for node in weights],
         [nodes.as_bytes(stored[node]) for node in state],
+        lambda _: signature,
     )
 
 

@@ -4,7 +4,6 @@ The toolchain's own importer copies weights into the IR and fails on most expres
 """
 
 import operator
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
@@ -15,9 +14,9 @@ from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
+from stepwell.frontends.builder import dtypes
 from stepwell.frontends.pytorch import nodes, symbolic
 from stepwell.frontends.pytorch.support import DTYPES, does_work
-from stepwell.frontends.torch_dialect import dtypes
 from stepwell.frontends.torch_dialect.convert import BIND_SHAPE, MEASURED
 from stepwell.frontends.torch_dialect.higher_order import BIND_SIZE
 from stepwell.ir import build, poly
@@ -25,7 +24,8 @@ from stepwell.ir.build import Value
 from stepwell.ir.context import building, context, to_bytecode
 from stepwell.ir.sizes import symbol_attributes
 
-_DTYPE_NUMBERS = {dtype: number for number, dtype in dtypes.DTYPES.items()}
+# In PyTorch's `ScalarType`.
+_DTYPE_NUMBERS = {"u8": 0, "i8": 1, "i16": 2, "i32": 3, "i64": 4, "f16": 5, "f32": 6, "f64": 7, "i1": 11, "bf16": 15}
 _ENUMERATIONS: dict[Any, int] = {
     **{dtype: _DTYPE_NUMBERS[name] for dtype, name in DTYPES.items()},
     torch.strided: 0,
@@ -34,7 +34,6 @@ _ENUMERATIONS: dict[Any, int] = {
     torch.channels_last: 2,
     torch.channels_last_3d: 3,
 }
-_LOCK = threading.Lock()  # the context is not safe for concurrent use
 
 Ranges: TypeAlias = dict[Any, tuple[float, float]]  # of sympy symbols
 
@@ -87,7 +86,7 @@ def import_graph(
     tied, and `conditions` are translated guards, each with its message.
     """
     symbols = given | measured
-    with _LOCK, building():
+    with building():
         module = ir.Module.create()
         module.operation.attributes["stepwell.stage"] = build.attribute("input")
         ports = [*inputs, *weights]

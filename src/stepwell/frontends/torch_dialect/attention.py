@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stepwell.frontends.torch_dialect.lowering import Array, Op, element, lowers, scalar
+from stepwell.frontends.builder.op import Array, Op, element, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.normalization import softmax_parts
 from stepwell.ir import expr
 from stepwell.ir.expr import Expr, apply, select

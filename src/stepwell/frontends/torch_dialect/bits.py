@@ -2,8 +2,9 @@
 
 import math
 
-from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.lowering import Array, Op, element, lowers, scalar
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, element, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.pointwise import pointwise
 from stepwell.ir.expr import Expr, apply, bit_width, compare, const, select
 from stepwell.ir.poly import Shape

@@ -1,6 +1,7 @@
 """Matrix products."""
 
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Scalar, element, lowers, scalar
+from stepwell.frontends.builder.op import Array, Op, Scalar, element, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir.expr import Expr
 from stepwell.ir.poly import Shape
 

@@ -10,8 +10,9 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
-from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.lowering import LOWERINGS, Array, Op, Scope
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, Scope
+from stepwell.frontends.torch_dialect.lowering import LOWERINGS
 from stepwell.ir.build import Value
 from stepwell.ir.context import all_operations, functions, source_line
 from stepwell.ir.expr import Expr, Tensor
@@ -25,7 +26,7 @@ MEASURED = "stepwell.measured"  # on a symbol that depends on data: the first op
 _DTYPES = {spelling: dtype for dtype, spelling in dtypes.SPELLINGS.items()}
 
 
-def convert_to_linalg(module: ir.Module) -> None:
+def convert_torch(module: ir.Module) -> None:
     for func in functions(module):
         with ir.InsertionPoint(func), func.location:
             write(_Conversion(func).function)
@@ -33,14 +34,14 @@ def convert_to_linalg(module: ir.Module) -> None:
 
 
 @functools.cache
-def _tensor_type(type: Any) -> tuple[list[str], str] | None:
+def tensor_type(type: Any) -> tuple[list[int | None], str] | None:
     text = str(type)  # the bindings have no accessors for the torch dialect's types
     if not text.startswith("!torch.vtensor<["):
         return None
     dims, _, dtype = text.removeprefix("!torch.vtensor<[").removesuffix(">").partition("],")
     if dtype not in _DTYPES:
         raise UnsupportedError(f"tensors of type {dtype} are not supported")
-    return dims.split(",") if dims else [], _DTYPES[dtype]
+    return [None if dim == "?" else int(dim) for dim in dims.split(",") if dim], _DTYPES[dtype]
 
 
 class _Conversion:
@@ -86,11 +87,11 @@ class _Conversion:
         return self._values[value]
 
     def _type(self, value: Value) -> tuple[Shape, str]:
-        parsed = _tensor_type(value.type)
+        parsed = tensor_type(value.type)
         if parsed is None:
             return (), ""
         open_dims = iter(self._open_dims.get(value, ()))
-        return tuple(self._value(next(open_dims)) if dim == "?" else int(dim) for dim in parsed[0]), parsed[1]
+        return tuple(self._value(next(open_dims)) if dim is None else dim for dim in parsed[0]), parsed[1]
 
     def _lower(self, op: Any) -> None:
         name = op.attributes["name"].value if op.name == "torch.operator" else op.name

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from stepwell.frontends.torch_dialect.lowering import Array, Op, lowers
+from stepwell.frontends.builder.op import Array, Op
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.reductions import Reduction
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, Index, compare, select

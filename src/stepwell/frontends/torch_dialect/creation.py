@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Operand, Scalar, lowers, scalar
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, Operand, Scalar, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir.expr import is_float
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stepwell.frontends.torch_dialect import control, dtypes, indexing, scatter, sorting, views
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Operand, element, lowers, scalar
+from stepwell.frontends.builder import control, dtypes
+from stepwell.frontends.builder.op import Array, Op, Operand, element, scalar
+from stepwell.frontends.torch_dialect import indexing, scatter, sorting, views
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, apply, compare, select
 from stepwell.ir.function import SCAN

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.lowering import Array, Op, lowers, scalar
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir import poly
 from stepwell.ir.expr import Expr, apply, compare, select
 from stepwell.ir.poly import Shape, Size

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from stepwell.frontends.torch_dialect import control
+from stepwell.frontends.builder import control
+from stepwell.frontends.builder.op import Array, Op, Scalar, scalar, with_item
 from stepwell.frontends.torch_dialect.indexing import positions
-from stepwell.frontends.torch_dialect.lowering import LOWERINGS, Array, Op, Scalar, lowers, scalar, with_item
+from stepwell.frontends.torch_dialect.lowering import LOWERINGS, lowers
 from stepwell.frontends.torch_dialect.reductions import around
 from stepwell.frontends.torch_dialect.scatter import scatter
 from stepwell.ir.expr import Expr, apply, compare, is_float, select

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from stepwell.frontends.torch_dialect.lowering import Array, Op, element, lowers, scalar, with_item
+from stepwell.frontends.builder.op import Array, Op, element, scalar, with_item
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir import poly
 from stepwell.ir.expr import Expr, apply, compare, select
 from stepwell.ir.poly import Shape, Size

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from stepwell.frontends.torch_dialect.lowering import Array, Op, element, lowers
+from stepwell.frontends.builder.op import Array, Op, element
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.reductions import Reduction
 from stepwell.ir import poly
 from stepwell.ir.expr import Expr, apply, compare, select

@@ -6,8 +6,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Operand, Scalar, dtype_of, element, lowers, scalar
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, Operand, Scalar, dtype_of, element, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir.expr import Const, Expr, apply, bit_width, compare, const, is_float, select
 
 

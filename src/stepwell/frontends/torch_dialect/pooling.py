@@ -5,9 +5,10 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stepwell.frontends.torch_dialect import dtypes
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, scalar
 from stepwell.frontends.torch_dialect.convolution import per_dimension
-from stepwell.frontends.torch_dialect.lowering import Array, Op, lowers, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, Number, compare, select
 from stepwell.ir.poly import Shape, Size

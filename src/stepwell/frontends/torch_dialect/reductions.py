@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Scalar, element, lowers, scalar
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, Scalar, element, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Apply, Expr, compare, is_float, select
 from stepwell.ir.function import SCAN

@@ -5,7 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from stepwell.frontends.torch_dialect.lowering import Op, Scalar, lowers, scalar
+from stepwell.frontends.builder.op import Op, Scalar, scalar
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir import poly
 from stepwell.ir.expr import Expr, Index, apply, compare
 

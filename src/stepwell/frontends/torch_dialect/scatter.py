@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from stepwell.frontends.torch_dialect import dtypes
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, Operand, element, scalar, with_item
 from stepwell.frontends.torch_dialect.indexing import broadcast_shape, positions
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Operand, element, lowers, scalar, with_item
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.reductions import around
 from stepwell.ir import poly
 from stepwell.ir.expr import Accumulator, Apply, Expr, Index, apply, compare, is_float, select

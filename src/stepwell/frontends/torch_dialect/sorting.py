@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from stepwell.frontends.torch_dialect import dtypes
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Operand, element, lowers, scalar, with_item
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Op, Operand, element, scalar, with_item
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.pointwise import common_dtype
 from stepwell.frontends.torch_dialect.reductions import Reduction, around
 from stepwell.ir import expr, poly

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Scalar, element, lowers, scalar, with_item
+from stepwell.frontends.builder.op import Array, Op, Scalar, element, scalar, with_item
+from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Const, Expr, Index, compare, select
 from stepwell.ir.poly import Shape, Size

@@ -1,27 +1,33 @@
-"""PyTorch's element types and conversions. A dtype is MLIR's name for the type, or "u8", which MLIR stores as "i8"."""
+"""Element types and conversions.
+
+A dtype is MLIR's name for the type, except that an unsigned one, which MLIR stores as "i8" or the like, is "u8".
+"""
 
 import math
 
 from stepwell.ir import expr
 from stepwell.ir.expr import Expr, Number, apply, bit_width, compare, is_float, select
 
-# By their number in PyTorch's `ScalarType`.
-DTYPES = {0: "u8", 1: "i8", 2: "i16", 3: "i32", 4: "i64", 5: "f16", 6: "f32", 7: "f64", 11: "i1", 15: "bf16"}
-SPELLINGS = {dtype: f"s{dtype}" if dtype[0] == "i" and dtype != "i1" else dtype for dtype in DTYPES.values()} | {
-    "u8": "ui8"
+_BITS = (8, 16, 32, 64)
+# In NumPy, and in a program's signature.
+NAMES = {"i1": "bool", "bf16": "bfloat16"} | {f"f{bits}": f"float{bits}" for bits in _BITS[1:]}
+NAMES |= {f"i{bits}": f"int{bits}" for bits in _BITS} | {f"u{bits}": f"uint{bits}" for bits in _BITS}
+# In the torch dialect's types.
+SPELLINGS = {dtype: dtype for dtype in NAMES} | {
+    f"{kind}{n}": f"{sign}i{n}" for kind, sign in ("is", "uu") for n in _BITS
 }
 
 
 def storage(dtype: str) -> str:
-    return "i8" if dtype == "u8" else dtype
+    return f"i{dtype[1:]}" if dtype[0] == "u" else dtype
 
 
 def is_unsigned(dtype: str) -> bool:
-    return dtype in ("u8", "i1")
+    return dtype[0] == "u" or dtype == "i1"
 
 
 def widened(dtype: str) -> str:
-    """The type in which PyTorch computes on values of this type."""
+    """The type in which values of this type are computed on."""
     return "f32" if dtype in ("f16", "bf16") else dtype
 
 
@@ -58,9 +64,12 @@ def convert(value: Expr, source: str, target: str) -> Expr:
         return apply("arith.uitofp" if unsigned else "arith.sitofp", value, type=new)
     if is_float(source):
         # A value out of range would be poison. PyTorch on x86-64 gives the least integer, and then truncates.
-        wide = "i64" if target in ("i64", "u8") else "i32"
+        wide = "i64" if target in ("i64", "u8", "u32", "u64") else "i32"
         least = limits(wide)[0]
         whole = select(compare("lt", abs(value), -least), apply("arith.fptosi", value, type=wide), least)
+        if target == "u64":
+            is_high = compare("ge", value, -least) & compare("lt", value, -2 * least)
+            return select(is_high, apply("arith.fptoui", value, type=wide), whole)
         return convert(whole, wide, target)
     if new == value.type:
         return value

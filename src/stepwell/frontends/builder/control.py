@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias, cast
 
-from stepwell.errors import UnsupportedError
-from stepwell.frontends.torch_dialect.lowering import Array, Op, Scalar, Scope, scalar
+from stepwell.frontends.builder.op import Array, Op, Scalar, scalar
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, Tensor, compare, select
 from stepwell.ir.function import IF, MEASURE, WHILE, Function, Opaque, elementwise
@@ -47,7 +46,7 @@ def _define(op: Op, symbols: Sequence[Atom], values: Sequence[Expr]) -> None:
     if not symbols:
         return
     if op.scope.is_nested:
-        raise UnsupportedError(f"{op.where} has a size that depends on data inside a branch or a loop")
+        raise op.unsupported("has a size that depends on data inside a branch or a loop")
     found = op.map([len(values)], lambda index: pick(index[0], values))
     low, high = (int(min(max(bound, -(2**62)), 2**62)) for bound in (symbols[0].low, symbols[0].high))
     message = "a size that was computed from data is out of range"
@@ -73,7 +72,7 @@ def pick(position: Size, values: Sequence[Expr]) -> Expr:
 
 def _region(op: Op, body: Body, like: Sequence[Array] = ()) -> tuple[Function, list[Array]]:
     arguments = [Array(Tensor(x.tensor.type, x.shape), x.shape, x.dtype) for x in like]
-    scope = Scope(Function("region", op.function.symbols, [x.tensor for x in arguments]), op.scope.measured, True)
+    scope = op.scope.nested([x.tensor for x in arguments])
     results = list(body(replace(op, scope=scope), *arguments))
     scope.check_requirements()
     scope.function.outputs = [x.view for x in results]
@@ -96,7 +95,7 @@ def branch(op: Op, flag: Array, then: Body, otherwise: Body, shapes: Sequence[Sh
     flag = _as_flag(op, flag)
     (first, firsts), (second, seconds) = _region(op, then), _region(op, otherwise)
     if [(x.rank, x.dtype) for x in firsts] != [(x.rank, x.dtype) for x in seconds]:
-        raise UnsupportedError(f"the branches of {op.where} differ in the number, ranks or types of their results")
+        raise op.unsupported("has branches that differ in the number, ranks or types of their results")
 
     def common(a: Size, b: Size, wanted: Size | None) -> Size:
         return bind(op, a if a == b else select(flag.at(()), scalar(a, "i64"), scalar(b, "i64")), wanted)
@@ -119,7 +118,7 @@ def loop(op: Op, start: Sequence[Array], test: Body, step: Body) -> list[Array]:
         _region(op, step, start),
     )
     if [(x.shape, x.dtype) for x in stepped] != [(x.shape, x.dtype) for x in start]:
-        raise UnsupportedError(f"{op.where} changes the shape or the type of a value from one iteration to the next")
+        raise op.unsupported("changes the shape or the type of a value from one iteration to the next")
     body.is_loop_body = True
     return _append(op, WHILE, start, [check, body], start)
 

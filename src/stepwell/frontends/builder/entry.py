@@ -1,0 +1,82 @@
+"""Begin and end the conversion of a function whose types do not say which of its open dimensions are equal.
+
+An argument may have a `stepwell.name`, a `stepwell.weight` mark, and in `stepwell.dims` a name for each of its open
+dimensions: those of one name are equal. A result may have a `stepwell.name`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.op import Array, Scope
+from stepwell.ir import build, poly
+from stepwell.ir.expr import Tensor
+from stepwell.ir.function import CONSTANTS, PORTS, Function
+from stepwell.ir.poly import Size
+from stepwell.ir.sizes import argument_attributes
+from stepwell.ir.writer import write
+
+NAME, DIMS = "stepwell.name", "stepwell.dims"
+
+
+class Entry:
+    def __init__(self, func: Any, types: Sequence[tuple[Sequence[int | None], str]]) -> None:
+        """`types` has each argument's shape, with None for an open dimension, and its dtype."""
+        self._func, self.scope = func, Scope(Function("main"))
+        self._symbols: dict[str, Size] = {}
+        self._inputs: list[dict[str, str]] = []
+        self.arguments = [
+            self._argument(*type, marks, _name(marks, f"input_{number}"))
+            for number, (type, marks) in enumerate(zip(types, argument_attributes(func)))
+        ]
+
+    def _argument(self, dims: Sequence[int | None], dtype: str, marks: Any, name: str) -> Array:
+        function, names = self.scope.function, iter([item.value for item in marks[DIMS]] if DIMS in marks else ())
+        shape = tuple(
+            self._symbol(next(names, "") or f"{name}_{n}") if size is None else size for n, size in enumerate(dims)
+        )
+        function.inputs.append(Tensor(dtypes.storage(dtype), shape))
+        if "stepwell.weight" in marks:
+            function.weights.add(function.inputs[-1])
+        else:
+            self._inputs.append({"name": name, "dtype": dtypes.NAMES[dtype]})
+        return Array(function.inputs[-1], shape, dtype)
+
+    def _symbol(self, name: str) -> Size:
+        if name not in self._symbols:
+            self.scope.function.symbols.append(poly.symbol(len(self._symbols)))
+            self._symbols[name] = self.scope.function.symbols[-1].poly
+        return self._symbols[name]
+
+    def finish(self, results: Sequence[Array]) -> None:
+        """Replace all that the module holds by the function that was built, as `main`."""
+        function, module = self.scope.function, self._func.operation.parent
+        function.outputs = [result.view for result in results]
+        self.scope.check_requirements()
+        function.drop_dead_nodes()
+        tables = function.captured()
+        function.inputs += tables
+        function.weights.update(tables)
+        marks = (
+            list(self._func.attributes["res_attrs"]) if "res_attrs" in self._func.attributes else [{}] * len(results)
+        )
+        outputs = [
+            {"name": _name(its, f"output_{number}"), "dtype": dtypes.NAMES[result.dtype]}
+            for number, (result, its) in enumerate(zip(results, marks))
+        ]
+        function.attributes[PORTS] = {"symbols": list(self._symbols), "inputs": self._inputs, "outputs": outputs}
+        if tables:
+            data = (self.scope.constants[tensor].view("int8") for tensor in tables)
+            module.attributes[CONSTANTS] = build.attribute([ir.DenseElementsAttr.get(part) for part in data])
+        body = module.regions[0].blocks[0]
+        old = list(body.operations)
+        with ir.InsertionPoint(body), self._func.location:
+            write(function)
+        for op in old:
+            op.erase()
+
+
+def _name(marks: Any, default: str) -> str:
+    return str(marks[NAME].value) if NAME in marks else default

@@ -1,0 +1,13 @@
+"""The `linalg` stage: convert a module from whichever dialect it is in."""
+
+from torch_mlir import ir
+
+from stepwell.frontends.onnx_dialect.convert import OPSET, convert_onnx
+from stepwell.frontends.torch_dialect.convert import convert_torch
+
+
+def convert_to_linalg(module: ir.Module) -> None:
+    if OPSET in module.operation.attributes:
+        convert_onnx(module)
+    else:
+        convert_torch(module)

@@ -1,0 +1,188 @@
+"""Write an ONNX graph in the torch dialect, with each node as a `torch.operator` that has the node's attributes.
+
+Results have no types here: the conversion to linalg works out shapes more exactly than ONNX's inference does.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
+from torch_mlir import ir
+
+from stepwell.errors import InputError, UnsupportedError
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.entry import DIMS, NAME
+from stepwell.frontends.onnx.functions import Functions, types_in
+from stepwell.frontends.onnx_dialect.convert import BODIES, OPSET, PREFIX
+from stepwell.frontends.onnx_dialect.lowering import DTYPES, LOWERINGS
+from stepwell.ir import build
+from stepwell.ir.build import Value
+from stepwell.ir.context import building, to_bytecode
+from stepwell.runtime.arrays import Bytes
+
+MOST_INLINE = 64  # elements of a constant that stays in the IR, where it may decide a shape
+
+
+def import_graph(
+    model: onnx.ModelProto, inputs: Sequence[ValueInfoProto], shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[bytes, list[Bytes]]:
+    """Return bytecode and the weights. `shapes` fixes those of some inputs."""
+    with building():
+        module = ir.Module.create()
+        module.operation.attributes["stepwell.stage"] = build.attribute("input")
+        with ir.InsertionPoint(module.body):
+            func = build.function("main", [], [])
+        types, marks = zip(*(_input(value, shapes.get(value.name)) for value in inputs)) if inputs else ((), ())
+        with build.block(func.regions[0], types) as arguments:
+            importer = _Importer(Functions(model), func.regions[0].blocks[0])
+            names = _Names(
+                ChainMap(dict(zip((value.name for value in inputs), arguments))), types_in(model), _opsets(model)
+            )
+            results = importer.graph(model.graph, names)
+            build.operation("func.return", results)
+        signature = ir.FunctionType.get(
+            [a.type for a in func.regions[0].blocks[0].arguments], [r.type for r in results]
+        )
+        func.attributes["function_type"] = ir.TypeAttr.get(signature)
+        func.attributes["arg_attrs"] = build.attribute(
+            [*marks, *[{"stepwell.weight": ir.UnitAttr.get()}] * len(importer.weights)]
+        )
+        func.attributes["res_attrs"] = build.attribute([{NAME: value.name} for value in model.graph.output])
+        module.operation.attributes[OPSET] = build.attribute(names.opsets.get("", 1))
+        return to_bytecode(module), importer.weights
+
+
+def _opsets(owner: Any) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in owner.opset_import}
+
+
+def _dtype(number: int, what: str) -> str:
+    if number not in DTYPES:
+        raise UnsupportedError(f"{what} is of type {TensorProto.DataType.Name(number).lower()}, which is not supported")
+    return DTYPES[number]
+
+
+def _type(dims: Iterable[int | None], dtype: str) -> Any:
+    shape = ",".join("?" if size is None else str(size) for size in dims)
+    return build.parse_type(f"!torch.vtensor<[{shape}],{dtypes.SPELLINGS[dtype]}>")
+
+
+def _input(value: ValueInfoProto, example: tuple[int, ...] | None) -> tuple[Any, dict[str, Any]]:
+    what, tensor = f"input {value.name!r}", value.type.tensor_type
+    if not value.type.HasField("tensor_type"):
+        raise UnsupportedError(f"{what} is a {str(value.type.WhichOneof('value')).removesuffix('_type')}, not a tensor")
+    dims = [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in tensor.shape.dim]
+    if not tensor.HasField("shape") and example is None:
+        raise InputError(f"the model does not state the rank of {what}: give example_inputs")
+    if (
+        tensor.HasField("shape")
+        and example is not None
+        and (len(dims) != len(example) or any(size not in (None, given) for size, given in zip(dims, example)))
+    ):
+        raise InputError(f"the example of {what} must have shape {tuple(dims)}, not {example}")
+    names = [dim.dim_param for dim, size in zip(tensor.shape.dim, dims) if size is None and example is None]
+    return _type(dims if example is None else example, _dtype(tensor.elem_type, what)), {NAME: value.name, DIMS: names}
+
+
+@dataclass(frozen=True)
+class _Names:
+    """What the nodes of a graph, or of a function's body, refer to."""
+
+    values: ChainMap[str, Value]
+    types: Mapping[str, TypeProto]
+    opsets: dict[str, int]
+    caller: str = ""  # the node whose body this is
+
+
+class _Importer:
+    def __init__(self, functions: Functions, entry: Any) -> None:
+        self._functions, self._entry = functions, entry
+        self.weights: list[Bytes] = []
+
+    def graph(self, graph: GraphProto, names: _Names) -> list[Value]:
+        for tensor in graph.initializer:
+            names.values[tensor.name] = self._constant(tensor, f"initializer {tensor.name!r}")
+        for node in graph.node:
+            self._node(node, names)
+        return [names.values[value.name] for value in graph.output]
+
+    def _constant(self, tensor: TensorProto, what: str) -> Value:
+        dtype = _dtype(tensor.data_type, what)
+        if np.prod(tensor.dims) <= MOST_INLINE:
+            return self._operator("Constant", [], 1, {"value": _tensor(tensor, what)}).result
+        self.weights.append(_bytes(tensor))
+        return self._entry.add_argument(_type(tensor.dims, dtype), ir.Location.current)
+
+    def _operator(
+        self, name: str, operands: list[Value], results: int, attributes: dict[str, Any], regions: int = 0
+    ) -> Any:
+        types = [build.parse_type("!torch.vtensor")] * results
+        marks = {PREFIX + key: value for key, value in attributes.items()}
+        return build.operation("torch.operator", operands, types, regions, name=f"onnx.{name}", **marks)
+
+    def _node(self, node: NodeProto, names: _Names) -> None:
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        name = f"{domain}.{node.op_type}".lstrip(".")
+        label = names.caller or f"node {node.name or next(iter(node.output), '')!r}"
+        given = [names.values[source] if source else None for source in node.input]
+        with ir.Location.name(label):
+            if name == "Constant" and node.attribute[0].name == "value":
+                results = [self._constant(node.attribute[0].t, label)]
+            elif name in LOWERINGS and not self._functions.is_local(node):
+                results = self._lowered(node, name, given, names, label)
+            elif body := self._functions.body(node, names.opsets.get(domain, 1), names.types):
+                opsets = names.opsets | _opsets(body)
+                bound = dict(zip((value.name for value in body.graph.input), filter(lambda v: v is not None, given)))
+                results = self.graph(body.graph, _Names(ChainMap(bound), types_in(body), opsets, label))
+            else:
+                raise UnsupportedError(f"the operator {name} at {label} is not supported")
+        names.values.update((output, result) for output, result in zip(node.output, results) if output)
+
+    def _lowered(self, node: NodeProto, name: str, given: list[Value | None], names: _Names, label: str) -> list[Value]:
+        graphs = {item.name: item.g for item in node.attribute if item.type == AttributeProto.GRAPH}
+        attributes = {item.name: _attribute(item, label) for item in node.attribute if item.name not in graphs}
+        operands = [
+            build.value("torch.constant.none", [], "!torch.none") if value is None else value for value in given
+        ]
+        op = self._operator(name, operands, len(node.output), attributes, len(graphs))
+        op.attributes[OPSET] = build.attribute(names.opsets.get("" if node.domain == "ai.onnx" else node.domain, 1))
+        if graphs:
+            op.attributes[BODIES] = build.attribute(list(graphs))
+        for region, graph in zip(op.regions, graphs.values()):
+            with build.block(region, [build.parse_type("!torch.vtensor")] * len(graph.input)) as arguments:
+                values = names.values.new_child(dict(zip((value.name for value in graph.input), arguments)))
+                inner = _Names(values, names.types, names.opsets, names.caller)
+                build.operation("torch.operator_terminator", self.graph(graph, inner))
+        return list(op.results)
+
+
+def _bytes(tensor: TensorProto) -> Bytes:
+    return np.ascontiguousarray(onnx.numpy_helper.to_array(tensor)).reshape(-1).view(np.uint8)
+
+
+def _tensor(tensor: TensorProto, what: str) -> dict[str, Any]:
+    dtype = _dtype(tensor.data_type, what)
+    return {
+        "dtype": dtype,
+        "shape": list(tensor.dims),
+        "data": ir.DenseI8ArrayAttr.get(_bytes(tensor).view(np.int8).tolist()),
+    }
+
+
+def _attribute(attribute: AttributeProto, label: str) -> Any:
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(convert, value))
+        if isinstance(value, TensorProto):
+            return _tensor(value, f"attribute {attribute.name!r} of {label}")
+        if isinstance(value, float):
+            return ir.FloatAttr.get_f64(value)
+        if not isinstance(value, int | bytes):
+            raise UnsupportedError(f"attribute {attribute.name!r} of {label} is of a kind that is not supported")
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return convert(onnx.helper.get_attribute_value(attribute))

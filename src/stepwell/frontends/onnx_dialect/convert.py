@@ -1,0 +1,75 @@
+"""The conversion of a function of ONNX operators to linalg."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.frontends.builder.constants import constant
+from stepwell.frontends.builder.entry import Entry
+from stepwell.frontends.builder.op import Array, Op, Scope
+from stepwell.frontends.onnx_dialect.lowering import LOWERINGS, Node
+from stepwell.frontends.torch_dialect.convert import tensor_type
+from stepwell.ir.build import Value
+from stepwell.ir.context import functions, source_line
+
+OPSET = "torch.onnx_meta.opset_version"  # on the module, and on an operator of a function's body
+BODIES = "torch.onnx_meta.bodies"  # the names of the attributes that an operator's regions stand for
+PREFIX = "torch.onnx."  # of an operator's own attributes
+
+
+def convert_onnx(module: ir.Module) -> None:
+    (func,) = functions(module)
+    body = func.regions[0].blocks[0]
+    entry = Entry(func, [tensor_type(argument.type) or ((), "") for argument in body.arguments])
+    entry.finish(_Conversion(module.operation.attributes[OPSET].value).block(body, entry.scope, entry.arguments))
+
+
+class _Conversion:
+    def __init__(self, opset: int) -> None:
+        self._opset = opset
+        self._values: dict[Value, Any] = {}
+
+    def block(self, block: Any, scope: Scope, arguments: Any) -> list[Array]:
+        self._values.update(zip(block.arguments, arguments))
+        *operations, end = (op.operation for op in block.operations)
+        for op in operations:
+            self._values.update(zip(op.results, self._lower(op, scope) if op.name == "torch.operator" else [None]))
+        return [self._values[operand] for operand in end.operands]
+
+    def _body(self, block: Any, op: Op, *arguments: Array) -> list[Array]:
+        if len(arguments) != len(block.arguments):
+            raise op.invalid(f"has a graph that takes {len(block.arguments)} inputs, not {len(arguments)}")
+        return self.block(block, op.scope, arguments)
+
+    def _lower(self, op: Any, scope: Scope) -> list[Any]:
+        name, marks = op.attributes["name"].value.removeprefix("onnx."), op.attributes
+        opset = marks[OPSET].value if OPSET in marks else self._opset
+        node = Node(scope, [], op.location, f"{name} at {source_line(op.location)}", opset, len(op.results))
+        if name not in LOWERINGS:
+            raise node.unsupported("is not supported")
+        attributes = {key.removeprefix(PREFIX): _attribute(node, marks[key]) for key in marks if key.startswith(PREFIX)}
+        for number, region in enumerate(op.regions):
+            attributes[marks[BODIES][number].value] = functools.partial(self._body, region.blocks[0])
+        inputs = [self._values[operand] for operand in op.operands]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        try:
+            inspect.signature(LOWERINGS[name]).bind(node, *inputs, **attributes)
+        except TypeError as error:
+            raise node.unsupported(f"has inputs or attributes that are not supported: {error}") from None
+        results = LOWERINGS[name](node, *inputs, **attributes)
+        results = [results] if isinstance(results, Array) else list(results)
+        if len(results) < node.outputs:
+            raise node.unsupported(f"has {node.outputs} outputs, of which only {len(results)} are supported")
+        return list(results)
+
+
+def _attribute(node: Node, attribute: Any) -> Any:
+    if isinstance(attribute, ir.ArrayAttr):
+        return [_attribute(node, item) for item in attribute]
+    if isinstance(attribute, ir.DictAttr):
+        data = bytes(byte % 256 for byte in attribute["data"])
+        return constant(node, data, _attribute(node, attribute["shape"]), attribute["dtype"].value)
+    return attribute.value

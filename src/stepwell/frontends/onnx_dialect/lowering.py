@@ -1,0 +1,70 @@
+"""What the lowering of an ONNX operator works with: the node, broadcasting, and the registry."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from stepwell.frontends.builder.op import Array, Op
+from stepwell.ir import expr, poly
+from stepwell.ir.poly import Shape, Size
+
+# By their number in `TensorProto.DataType`.
+DTYPES = {1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "i1", 10: "f16", 11: "f64"}
+DTYPES |= {12: "u32", 13: "u64", 16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Node(Op):
+    """Its results have no types until `giving` states them."""
+
+    opset: int
+    outputs: int
+
+    def axis(self, axis: int, rank: int) -> int:
+        if not -rank <= axis < max(rank, 1):
+            raise self.invalid(f"has axis {axis}, which is out of range for rank {rank}")
+        return axis % max(rank, 1)
+
+
+def common_shape(op: Op, *shapes: Sequence[Size]) -> Shape:
+    """NumPy's broadcasting. An open size may turn out to be 1."""
+
+    def common(sizes: Sequence[Size]) -> Size:
+        fixed = {size for size in sizes if isinstance(size, int) and size != 1}
+        if len(fixed) > 1:
+            raise op.invalid(f"cannot broadcast the shapes {', '.join(str(list(shape)) for shape in shapes)}")
+        result = min(fixed) if fixed else functools.reduce(poly.maximum, [size for size in sizes if size != 1] or [1])
+        for size in sizes:
+            op.require(expr.equal(size, result) | expr.equal(size, 1))
+        return result
+
+    return tuple(map(common, itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)))[::-1]
+
+
+def broadcast(op: Op, x: Array, shape: Sequence[Size]) -> Array:
+    """Make `element` able to read an array at any index of a shape that `common_shape` gave."""
+    wanted = tuple(1 if size == 1 else full for size, full in zip(x.shape, shape[len(shape) - x.rank :]))
+    if wanted == x.shape:
+        return x
+    steps = [1 if size == full else poly.minimum(poly.maximum(size - 1, 0), 1) for size, full in zip(x.shape, wanted)]
+    return op.map(wanted, lambda index: x.at([i * step for i, step in zip(index, steps)]), x.dtype)
+
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    """Register the lowering of operators, for every opset. It takes a `Node`, the inputs, and the attributes by name.
+
+    An input that is left out is None, a tensor attribute is an `Array`, and a graph is a `control.Body`. A node is
+    refused if it has an attribute that the function does not name. One with no lowering is expanded to its body.
+    """
+
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(names, function))
+        return function
+
+    return register

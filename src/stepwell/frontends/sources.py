@@ -1,0 +1,45 @@
+"""Tell what kind of model a source is, and import it with that front end. No framework is imported just to ask."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from stepwell.errors import InputError, UnsupportedError
+from stepwell.frontends.model import Model
+from stepwell.options import Options
+
+# Each front end's module, which has an `import_model`, and the extra that it needs.
+_PYTORCH = ("pytorch.export", "torch")
+_ONNX = ("onnx.model", "onnx")
+_BY_SUFFIX = {".pt2": _PYTORCH, ".onnx": _ONNX}
+
+
+def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
+    source = Path(source) if isinstance(source, str) else source
+    name, extra = _front_end(source, example_inputs)
+    try:
+        module = importlib.import_module(f"stepwell.frontends.{name}")
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this kind of model needs {error.name}, which is not installed: "
+            f'run `pip install ".[{extra}]"` in a clone of Stepwell, for its `{extra}` extra'
+        ) from None
+    model: Model = module.import_model(source, example_inputs, options)
+    return model
+
+
+def _front_end(source: Any, example_inputs: Any) -> tuple[str, str]:
+    if isinstance(source, Path):
+        if source.suffix.lower() not in _BY_SUFFIX:
+            raise UnsupportedError(f"cannot compile {source}: the files supported are {', '.join(_BY_SUFFIX)}")
+        return _BY_SUFFIX[source.suffix.lower()]
+    if _is_a(source, "onnx", "ModelProto"):
+        return _ONNX
+    if "torch" not in sys.modules:
+        raise UnsupportedError(f"cannot compile a {type(source).__name__}: it is not a model of a supported framework")
+    return _PYTORCH
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
