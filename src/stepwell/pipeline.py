@@ -20,7 +20,7 @@ def stages(target: Target, opt_level: int) -> list[Stage]:
             form_plain_kernels(module, target.device)
 
     return [
-        Stage("input", lambda module: None, ("func", "torch", "stepwell")),
+        Stage("input", lambda module: None, None),
         Stage("linalg", convert_to_linalg, _ON_TENSORS),
         Stage("kernels", form_kernels, _ON_TENSORS),
         *target.stages(opt_level),
@@ -32,8 +32,9 @@ def stage_names(target: Target) -> list[str]:
 
 
 def remaining(module: ir.Module, target: Target, opt_level: int) -> Iterator[Stage]:
-    """The stages from the one that a module records onward. That one is only checked."""
+    """The stages from the one that a module records onward, or else from `input`. That one is only checked."""
     every = stages(target, opt_level)
-    first = [stage.name for stage in every].index(module.operation.attributes["stepwell.stage"].value)
+    marks = module.operation.attributes
+    first = [stage.name for stage in every].index(marks["stepwell.stage"].value) if "stepwell.stage" in marks else 0
     yield Stage(every[first].name, lambda module: None, every[first].leaves)
     yield from every[first + 1 :]

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from torch_mlir import ir
-from torch_mlir._mlir_libs import _mlir, _torchMlir
+from torch_mlir._mlir_libs import _mlir, _stablehlo, _torchMlir
 from torch_mlir.passmanager import PassManager
 
 from stepwell.errors import CompileError
@@ -22,6 +22,11 @@ def context() -> ir.Context:
     result.enable_multithreading(False)  # its threads would not survive a fork
     result.allow_unregistered_dialects = True  # the `stepwell` dialect
     _torchMlir.register_dialect(result)
+    _stablehlo.register_dialect(result)
+    _stablehlo.register_stablehlo_passes()
+    # chlo, vhlo and tm_tensor load only once a pass that needs them has run. That takes a few milliseconds.
+    loaders = "func.func(convert-torch-to-stablehlo,convert-torch-to-tmtensor),stablehlo-legalize-to-vhlo"
+    PassManager.parse(f"builtin.module({loaders})", result).run(ir.Module.parse("", result).operation)
     return result
 
 
@@ -74,6 +79,18 @@ def run_passes(module: ir.Module, *passes: str) -> None:
 
 def source_line(location: Any) -> str:
     """The user's `file:line` or node that an operation came from, or an empty string."""
-    if isinstance(location, ir.NameLoc):
-        return source_line(location.child_loc) or str(location.name_str)
-    return f"{location.filename}:{location.start_line}" if isinstance(location, ir.FileLineColLoc) else ""
+    places = list(_places(location))
+    lines = (f"{place.filename}:{place.start_line}" for place in places if isinstance(place, ir.FileLineColLoc))
+    return next(lines, str(places[0].name_str) if places else "")
+
+
+def _places(location: Any) -> Iterator[Any]:
+    """The lines and names in a location, innermost first."""
+    if isinstance(location, ir.CallSiteLoc | ir.FusedLoc):
+        for part in location.locations if isinstance(location, ir.FusedLoc) else (location.callee, location.caller):
+            yield from _places(part)
+    elif isinstance(location, ir.NameLoc):
+        yield from _places(location.child_loc)
+        yield location
+    elif isinstance(location, ir.FileLineColLoc):
+        yield location

@@ -15,12 +15,12 @@ class Stage:
 
     name: str
     run: Callable[[ir.Module], None]
-    leaves: tuple[str, ...]  # dialects, and single operations by their full names
+    leaves: tuple[str, ...] | None  # dialects, and single operations by their full names; None for any
 
     def check(self, module: ir.Module) -> None:
         """Passes often report success having done nothing, and what they left would crash a later one."""
-        allowed = {"builtin.module", *self.leaves}
-        for op in all_operations(module):
+        allowed = {"builtin.module", *(self.leaves or ())}
+        for op in all_operations(module) if self.leaves else ():
             if op.name not in allowed and op.name.partition(".")[0] not in allowed:
                 where = f", from {line}" if (line := source_line(op.location)) else ""
                 raise CompileError(f"`{op.name}` is not legal at stage `{self.name}`{where}")
