@@ -81,7 +81,7 @@ def source_line(location: Any) -> str:
     """The user's `file:line` or node that an operation came from, or an empty string."""
     places = list(_places(location))
     lines = (f"{place.filename}:{place.start_line}" for place in places if isinstance(place, ir.FileLineColLoc))
-    return next(lines, str(places[0].name_str) if places else "")
+    return next(lines, "") or (str(places[0].name_str) if places else "")
 
 
 def _places(location: Any) -> Iterator[Any]:
