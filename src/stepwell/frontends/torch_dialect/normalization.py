@@ -52,7 +52,7 @@ def log_softmax(op: Op, x: Array, dim: int, half_to_float: bool) -> Array:
     return op.result(lambda index: shifted(index) - element(logarithm, index, dtype))
 
 
-def _normalize(
+def normalize(
     op: Op, x: Array, dims: Sequence[int], weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, ...]:
     """Subtract the mean over `dims` and divide by the deviation. Also returns the mean and the reciprocal deviation."""
@@ -72,7 +72,7 @@ def _normalize(
 def layer_norm(
     op: Op, x: Array, shape: Shape, weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, ...]:
-    return _normalize(op, x, range(x.rank - len(shape), x.rank), weight, bias, eps)
+    return normalize(op, x, range(x.rank - len(shape), x.rank), weight, bias, eps)
 
 
 @lowers("native_group_norm")
@@ -81,7 +81,7 @@ def group_norm(op: Op, x: Array, weight: Array | None, bias: Array | None, *size
     channels: list[Size] = [groups, x.shape[1] // groups]
     weight, bias = (part and part.reshape(channels + [1] * (x.rank - 2)) for part in (weight, bias))
     grouped = x.reshape([x.shape[0], *channels, *x.shape[2:]])
-    return _normalize(op, grouped, range(2, grouped.rank), weight, bias, eps)
+    return normalize(op, grouped, range(2, grouped.rank), weight, bias, eps)
 
 
 @lowers("_native_batch_norm_legit_no_training")

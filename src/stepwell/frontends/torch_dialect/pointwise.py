@@ -310,7 +310,7 @@ def power(op: Op, base: Operand, exponent: Operand) -> Array:
     return pointwise(op, _math("powf") if is_float(op.dtype) else whole_power, base, exponent)
 
 
-def _shift(left: bool) -> Callable[..., Array]:
+def shift(left: bool) -> Callable[..., Array]:
     def lower(op: Op, a: Operand, b: Operand) -> Array:
         def function(x: Expr, amount: Expr) -> Expr:
             fits = compare("lt", amount, bit_width(x.type), unsigned=True)
@@ -325,4 +325,4 @@ def _shift(left: bool) -> Callable[..., Array]:
 
 for _name in ("left", "right"):
     _shifts = [f"bitwise_{_name}_shift.{overload}" for overload in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")]
-    lowers(*_shifts, *_overloads(f"__{_name[0]}shift__"))(_shift(_name == "left"))
+    lowers(*_shifts, *_overloads(f"__{_name[0]}shift__"))(shift(_name == "left"))

@@ -1,0 +1,72 @@
+"""One of the ONNX standard's node tests, on Stepwell or on ONNX Runtime."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import stepwell
+from conformance.outcomes import ERROR, PASS, UNSUPPORTED, WRONG, first_line
+from stepwell import onnx_backend
+
+
+class Case(NamedTuple):
+    name: str
+    model: bytes
+    data_sets: list
+    rtol: float
+    atol: float
+
+
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        tests = load_model_tests(kind="node")
+    return [Case(test.name, test.model.SerializeToString(), test.data_sets, test.rtol, test.atol) for test in tests]
+
+
+def _arrays(values):
+    return [onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value for value in values]
+
+
+def _stepwell(case, opt_level):
+    return onnx_backend.prepare(onnx.ModelProto.FromString(case.model), opt_level=opt_level, threads=1).run
+
+
+def _onnx_runtime(case):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(case.model, options, providers=["CPUExecutionProvider"])
+    names = [value.name for value in onnx.ModelProto.FromString(case.model).graph.input]
+    return lambda inputs: session.run(
+        None, {name: np.asarray(x) if isinstance(x, np.generic) else x for name, x in zip(names, inputs)}
+    )
+
+
+def _outcome(case, prepare):
+    try:
+        call = prepare()
+        results = [call(_arrays(inputs)) for inputs, _ in case.data_sets]
+    except stepwell.UnsupportedError as error:
+        return UNSUPPORTED, first_line(error)
+    except Exception as error:
+        return ERROR, f"{type(error).__name__}: {error}"
+    try:
+        for actual, (_, expected) in zip(results, case.data_sets):
+            Runner.assert_similar_outputs(_arrays(expected), actual, case.rtol, case.atol)
+    except AssertionError as error:
+        return WRONG, " ".join(str(error).split())
+    return PASS, ""
+
+
+def run(case, opt_level):
+    """Return the outcome, and a line of detail."""
+    return _outcome(case, lambda: _stepwell(case, opt_level))
+
+
+def run_on_onnx_runtime(case):
+    return _outcome(case, lambda: _onnx_runtime(case))

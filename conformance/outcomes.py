@@ -1,0 +1,9 @@
+"""How a case can end."""
+
+PASS, UNSUPPORTED, NOT_CAPTURED, NOT_APPLICABLE = "pass", "unsupported", "not captured", "not applicable"
+WRONG, ERROR, CRASH = "wrong", "error", "crash"
+FAULTS = (WRONG, ERROR, CRASH)
+
+
+def first_line(error):
+    return str(error).partition("\n")[0]
