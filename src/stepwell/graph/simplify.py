@@ -9,7 +9,7 @@ from dataclasses import replace
 from stepwell.graph.inline import inline
 from stepwell.graph.reindex import tidy
 from stepwell.ir import expr, poly
-from stepwell.ir.expr import Accumulator, Expr, Load, Tensor
+from stepwell.ir.expr import Accumulator, Load, Tensor
 from stepwell.ir.function import Function, Generic, Node, renamed_views, with_tensors
 from stepwell.ir.writer import has_indexing_map
 
@@ -49,13 +49,7 @@ def _normalize(node: Generic) -> Generic:
     if node.init and node.parallel == len(node.sizes):
         starts = {Accumulator(number, start.type): start for number, start in enumerate(node.init)}
         node = replace(node, body=expr.replace(node.body, starts), init=())
-
-    def change(load: Load) -> Expr:
-        if 0 in load.shape:
-            return load.padding.fill if load.padding else expr.const(0, load.type)
-        return tidy(load, node.sizes)
-
-    return node.with_loads(change)
+    return node.without_empty_loads().with_loads(lambda load: tidy(load, node.sizes))
 
 
 def _copied(node: Generic) -> tuple[Tensor, ...]:

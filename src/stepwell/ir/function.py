@@ -69,6 +69,14 @@ class Generic:
             return replace(self, sizes=self.shape, body=zeros, init=())
         return replace(self, sizes=self.shape, body=self.init, init=()) if 0 in self.sizes else self
 
+    def without_empty_loads(self) -> Generic:
+        """Replace each load from an empty tensor by its padding, or else by 0."""
+        return self.with_loads(
+            lambda load: (
+                load if 0 not in load.shape else load.padding.fill if load.padding else expr.const(0, load.type)
+            )
+        )
+
     def with_split(self, number: int, outer: Size, inner: Size) -> Generic:
         """Split one loop in two."""
         new = poly.counters(len(self.sizes) + 1)

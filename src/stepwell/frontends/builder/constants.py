@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from stepwell.frontends.builder import control, dtypes
+from stepwell.frontends.builder.evaluate import MOST_ITERATIONS
 from stepwell.frontends.builder.op import Array, Op, Scalar, scalar
 from stepwell.ir import poly
-from stepwell.ir.expr import Tensor, is_float
+from stepwell.ir.expr import Expr, Tensor, is_float
 from stepwell.ir.poly import Shape
 
 MOST_INLINE = 8  # a constant this short is a chain of selects, and a longer one is a weight
@@ -45,12 +46,38 @@ def known(op: Op, x: Array) -> list[Any] | None:
     return [value & int(dtypes.limits(x.dtype)[1]) if isinstance(value, int) else value for value in values]
 
 
-def sizes(op: Op, x: Array, low: float = 0) -> Shape:
-    """The elements of an integer array as sizes. Those that depend on data become symbols, of at least `low`."""
-    if (values := known(op, x)) is not None:
-        return tuple(values)
+def items(op: Op, x: Array) -> list[Expr]:
+    """The elements of a short array, each as an i64."""
     count = poly.product(x.shape)
     if not isinstance(count, int):
-        raise op.unsupported("takes a list of sizes whose length is open")
-    flat = x.reshape([count])
-    return control.measure(op, [flat.at([number], "i64") for number in range(count)], low, math.inf)
+        raise op.unsupported("takes a list of sizes or axes whose length is open")
+    if count > MOST_ITERATIONS:
+        raise op.unsupported(f"takes a list of {count} sizes or axes, and the limit is {MOST_ITERATIONS}")
+    return [x.reshape([count]).at([number], "i64") for number in range(count)]
+
+
+def folded(op: Op, values: Sequence[Expr]) -> list[Any]:
+    """Each value as a number or an expression of the symbols, or as it is if it depends on data."""
+    return [value if found is None else found for value, found in zip(values, op.scope.evaluator.scalars(values))]
+
+
+def resolve(op: Op, values: Sequence[Expr], low: float = 0) -> Shape:
+    """Values of type i64 as sizes. Those that depend on data become symbols, of at least `low`."""
+    found = folded(op, values)
+    unknown = list(dict.fromkeys(value for value in found if isinstance(value, Expr)))
+    symbols = dict(zip(unknown, control.measure(op, unknown, low, math.inf)))
+    return tuple(symbols.get(value, value) for value in found)
+
+
+def sizes(op: Op, x: Array, low: float = 0) -> Shape:
+    """The elements of an integer array as sizes. Those that depend on data become symbols, of at least `low`."""
+    return resolve(op, items(op, x), low)
+
+
+def expect(op: Op, condition: Expr, fault: str) -> None:
+    """Refuse the model if a condition never holds, and otherwise fail each call in which it does not."""
+    (found,) = folded(op, [condition])
+    if found == 0:
+        raise op.invalid(fault)
+    if found != 1:
+        op.check((), lambda _: condition, "InputError", f"an operator {fault}")

@@ -216,7 +216,8 @@ class Op:
 
     def _append(self, node: Generic) -> None:
         node = node.without_empty_loops()
-        self.function.nodes.append(node)
+        # Upstream's verifier refuses a slice of an empty tensor. The requirements below keep it from being read.
+        self.function.nodes.append(node.without_empty_loads() if any(0 in e.shape for e in node.loads) else node)
         self.scope.evaluator.note(node)
         if not self.function.symbols:
             return

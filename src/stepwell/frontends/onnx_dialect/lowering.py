@@ -27,15 +27,42 @@ class Node(Op):
             raise self.invalid(f"has axis {axis}, which is out of range for rank {rank}")
         return axis % max(rank, 1)
 
+    def element_type(self, number: int) -> str:
+        if number not in DTYPES:
+            raise self.unsupported(f"gives the element type with number {number}, which is not supported")
+        return DTYPES[number]
+
+
+def same_size(op: Op, sizes: Sequence[Size]) -> Size:
+    """The simplest of some sizes that must be equal."""
+    if len({size for size in sizes if isinstance(size, int)}) > 1:
+        raise op.invalid(f"has sizes that must be equal, and are {', '.join(map(str, sizes))}")
+    result = min(sizes, key=lambda size: (not isinstance(size, int), len(str(size)), str(size)))
+    for size in sizes:
+        op.require(expr.equal(size, result))
+    return result
+
+
+def _uncapped(size: Size) -> Size:
+    """Of a size such as `min(n, 512)`, the `n`. Either is 1 just when the other is, so neither is broadcast."""
+    atom = poly.as_atom(size)
+    if atom and atom.kind == "min":
+        for cap, other in (atom.args, atom.args[::-1]):
+            if poly.at_most(2, cap):
+                return _uncapped(other)
+    return size
+
 
 def common_shape(op: Op, *shapes: Sequence[Size]) -> Shape:
     """NumPy's broadcasting. An open size may turn out to be 1."""
 
     def common(sizes: Sequence[Size]) -> Size:
-        fixed = {size for size in sizes if isinstance(size, int) and size != 1}
+        fixed, others = {size for size in sizes if isinstance(size, int) and size != 1}, [s for s in sizes if s != 1]
         if len(fixed) > 1:
             raise op.invalid(f"cannot broadcast the shapes {', '.join(str(list(shape)) for shape in shapes)}")
-        result = min(fixed) if fixed else functools.reduce(poly.maximum, [size for size in sizes if size != 1] or [1])
+        if len({_uncapped(size) for size in others}) == 1:
+            return same_size(op, others)
+        result = min(fixed) if fixed else functools.reduce(poly.maximum, others or [1])
         for size in sizes:
             op.require(expr.equal(size, result) | expr.equal(size, 1))
         return result
@@ -48,7 +75,10 @@ def broadcast(op: Op, x: Array, shape: Sequence[Size]) -> Array:
     wanted = tuple(1 if size == 1 else full for size, full in zip(x.shape, shape[len(shape) - x.rank :]))
     if wanted == x.shape:
         return x
-    steps = [1 if size == full else poly.minimum(poly.maximum(size - 1, 0), 1) for size, full in zip(x.shape, wanted)]
+    steps = [
+        1 if _uncapped(size) == _uncapped(full) else poly.minimum(poly.maximum(size - 1, 0), 1)
+        for size, full in zip(x.shape, wanted)
+    ]
     return op.map(wanted, lambda index: x.at([i * step for i, step in zip(index, steps)]), x.dtype)
 
 
