@@ -1,0 +1,175 @@
+"""The conversion of a StableHLO module to linalg. Calls and composites are inlined.
+
+Upstream's conversion is not used: it leaves `while`, `case`, `sort` and `scatter` behind, and loses which open
+dimensions are equal.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.errors import CompileError, UnsupportedError
+from stepwell.frontends.builder.constants import constant
+from stepwell.frontends.builder.entry import Entry
+from stepwell.frontends.builder.op import Array, Op, Scope
+from stepwell.frontends.stablehlo.attributes import elements, tensor_type, to_python
+from stepwell.frontends.stablehlo.lowering import LOWERINGS, Node, Region
+from stepwell.ir.build import Value
+from stepwell.ir.context import all_operations, functions, run_passes, source_line
+from stepwell.ir.expr import Expr, Tensor
+
+DIALECTS = ("stablehlo", "chlo", "mhlo")
+ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
+_SPELLINGS = {"topk": "top_k"}
+
+
+def convert_stablehlo(module: ir.Module) -> None:
+    """The entry is `main`, or else the only public function."""
+    _expand_chlo(module)
+    named = {func.attributes["sym_name"].value: func for func in functions(module)}
+    public = [name for name, func in named.items() if _text(func, "sym_visibility") in ("", "public")]
+    if "main" not in named and len(public) != 1:
+        raise CompileError(f"the module needs a function `main`, or else one public function, not {len(public)}")
+    func = named["main" if "main" in named else public[0]]
+    if not len(func.regions[0].blocks):
+        raise CompileError("the entry function has no body")
+    body = func.regions[0].blocks[0]
+    entry = Entry(func, [tensor_type(value.type, f"argument {value.arg_number}") for value in body.arguments])
+    outside = Op(entry.scope, [], func.location, "the entry function")
+    entry.finish(list(_flattened(_Conversion(named, entry.arguments).block(body, outside, *entry.arguments))))
+
+
+def _expand_chlo(module: ir.Module) -> None:
+    """Have upstream expand what we have no lowering for. The rest is hidden from it under MHLO's name."""
+    found = [op for op in all_operations(module) if op.name.startswith("chlo.")]
+    kept = [op for op in found if _short(op.name) in LOWERINGS]
+    if len(kept) == len(found):
+        return
+    for op in kept:
+        marks, types = {name: op.attributes[name] for name in op.attributes}, [value.type for value in op.results]
+        with ir.InsertionPoint(op), op.location:
+            hidden = ir.Operation.create(f"mhlo.{_short(op.name)}", types, list(op.operands), marks)
+        for old, new in zip(op.results, hidden.results):
+            old.replace_all_uses_with(new)
+        op.erase()
+    run_passes(module, "func.func(chlo-legalize-to-stablehlo)")
+
+
+def _short(name: str) -> str:
+    dialect, _, rest = name.partition(".")
+    return _SPELLINGS.get(rest, rest) if dialect in DIALECTS else name
+
+
+def _text(op: Any, name: str) -> str:
+    return str(op.attributes[name].value) if name in op.attributes else ""
+
+
+def _flattened(values: Sequence[Any]) -> Iterator[Array]:
+    for value in values:
+        if value is None:
+            raise UnsupportedError("a token among the results is not supported")
+        yield from _flattened(value) if isinstance(value, tuple) else [value]
+
+
+def _in_file(location: Any) -> Any:
+    """The innermost part of a location that names a line, or None."""
+    if isinstance(location, ir.NameLoc):
+        return _in_file(location.child_loc)
+    if isinstance(location, ir.CallSiteLoc):
+        return _in_file(location.callee) or _in_file(location.caller)
+    if isinstance(location, ir.FusedLoc):
+        return next(filter(None, map(_in_file, location.locations)), None)
+    return location if isinstance(location, ir.FileLineColLoc) else None
+
+
+@functools.cache
+def _parameters(lowering: Any) -> Any:
+    return inspect.signature(lowering).parameters
+
+
+class _Conversion:
+    def __init__(self, named: dict[str, Any], arguments: Sequence[Array]) -> None:
+        self._functions, self._arguments = named, arguments
+        self._values: dict[Value, Any] = {}  # arrays, tuples of them, and None for a token
+        self._uniform: dict[Tensor, Expr] = {}
+        self._calling: list[str] = []
+
+    def block(self, block: Any, caller: Op, *arguments: Any) -> list[Any]:
+        self._values.update(zip(block.arguments, arguments))
+        *operations, end = (op.operation for op in block.operations)
+        for op in operations:
+            # A library's function has no line of the user's but that of its call.
+            results = self._lower(op, caller.scope, _in_file(op.location) or caller.location)
+            self._values.update(zip(op.results, results))
+        return [self._values[operand] for operand in end.operands]
+
+    def _body(self, name: str, caller: Op) -> Any:
+        if name not in self._functions or len(self._functions[name].regions[0].blocks) != 1:
+            raise caller.unsupported(f"calls @{name}, which has no body of one block")
+        return self._functions[name].regions[0].blocks[0]
+
+    def _call(self, name: str, caller: Op, arguments: Sequence[Any]) -> list[Any]:
+        if name in self._calling:
+            raise caller.unsupported(f"calls @{name} recursively, which is not supported")
+        self._calling.append(name)
+        results = self.block(self._body(name, caller), caller, *arguments)
+        self._calling.pop()
+        return results
+
+    def _region(self, block: Any) -> Region:
+        *operations, end = block.operations
+        arguments, results = list(block.arguments), list(end.operands)
+        is_combiner = (
+            len(operations) == 1
+            and len(arguments) == 2
+            and set(operations[0].operands) == set(arguments)
+            and list(operations[0].results) == results
+        )
+        return Region(
+            functools.partial(self.block, block),
+            _short(operations[0].operation.name) if is_combiner else "",
+            [arguments.index(result) if result in arguments else None for result in results],
+        )
+
+    def _lower(self, op: Any, scope: Scope, location: Any) -> Sequence[Any]:
+        name, title, operands = _short(op.name), op.name, [self._values[operand] for operand in op.operands]
+        marks = {key: op.attributes[key] for key in op.attributes}
+        if name in ("custom_call", "composite"):
+            target = _text(op, "call_target_name" if name == "custom_call" else "name")
+            title = f"{title} @{target}"
+            if name == "custom_call" or (target.startswith("chlo.") and _short(target) in LOWERINGS):
+                name = _short(target) if _short(target) != target else f"@{target}"
+            for key in ("composite_attributes", "mhlo.attributes"):
+                marks |= {item.name: item.attr for item in marks[key]} if key in marks else {}
+        caller = Op(scope, [], location, f"{title} at {line}" if (line := source_line(location)) else title)
+        if name in ("func.call", "composite"):
+            return self._call(_text(op, "callee" if name == "func.call" else "decomposition"), caller, operands)
+        if name == ARGUMENT:
+            return [self._arguments[marks["number"].value]]
+        if name not in LOWERINGS and name not in ("constant", "arith.constant"):
+            raise caller.unsupported("is not supported")
+        types = [tensor_type(v.type, caller.where) if isinstance(v.type, ir.ShapedType) else ([], "") for v in op.results]
+        blocks = [region.blocks[0] for region in op.regions]
+        blocks += [self._body(symbol.value, caller) for symbol in marks.get("called_computations", ())]
+        node = Node(
+            scope,
+            [((), dtype) for _, dtype in types],
+            location,
+            caller.where,
+            [dims for dims, _ in types],
+            [self._region(block) for block in blocks],
+            self._uniform,
+        )
+        if name not in LOWERINGS:
+            if not isinstance(marks["value"], ir.DenseElementsAttr):
+                raise node.unsupported("holds a value that is not a dense tensor")
+            return [constant(node, elements(marks["value"]), marks["value"].type.shape, node.dtype)]
+        wanted = list(_parameters(LOWERINGS[name]))[1:]
+        results = LOWERINGS[name](node, *operands, **{key: to_python(marks[key]) for key in wanted if key in marks})
+        return [
+            node.conform(result, dims) if isinstance(result, Array) else result
+            for result, dims in zip([results] if isinstance(results, Array) else results, node.declared)
+        ]
