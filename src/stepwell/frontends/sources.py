@@ -1,7 +1,9 @@
 """Tell what kind of model a source is, and import it with that front end. No framework is imported just to ask."""
 
+import functools
 import importlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from stepwell.options import Options
 # Each front end's module, which has an `import_model`, and the extra that it needs.
 _PYTORCH = ("pytorch.export", "torch")
 _ONNX = ("onnx.model", "onnx")
+_JAX = ("jax.model", "jax")
 _BY_SUFFIX = {".pt2": _PYTORCH, ".onnx": _ONNX}
 
 
@@ -36,9 +39,23 @@ def _front_end(source: Any, example_inputs: Any) -> tuple[str, str]:
         return _BY_SUFFIX[source.suffix.lower()]
     if _is_a(source, "onnx", "ModelProto"):
         return _ONNX
+    if "jax" in sys.modules and _is_jax(source, example_inputs):
+        return _JAX
     if "torch" not in sys.modules:
         raise UnsupportedError(f"cannot compile a {type(source).__name__}: it is not a model of a supported framework")
     return _PYTORCH
+
+
+def _is_jax(source: Any, example_inputs: Any) -> bool:
+    jax = sys.modules["jax"]
+    while isinstance(source, functools.partial):
+        source = source.func
+    if isinstance(source, jax.export.Exported | jax.stages.Wrapped):
+        return True
+    if _is_a(source, "torch.nn", "Module") or _is_a(source, "torch.export", "ExportedProgram"):
+        return False
+    leaves = jax.tree.leaves(list(example_inputs.values()) if isinstance(example_inputs, Mapping) else example_inputs)
+    return any(isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) for leaf in leaves)
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

@@ -1,8 +1,10 @@
 """The kinds of array that a program takes and returns. A framework is used only if the caller has imported it."""
 
+import math
 import mmap
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -72,8 +74,21 @@ class NumPyKind:
 
 
 class JaxKind(NumPyKind):
+    def dense(self, array: Any, name: str) -> Any:
+        if isinstance(array, sys.modules["jax"].core.Tracer):
+            raise InputError(f"input {name!r} is being traced by JAX: a program cannot run under jit, grad or vmap")
+        return super().dense(array, name)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        """Aligned, or JAX would copy it."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        raw = np.empty(size + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+
     def finish(self, array: Any) -> Any:
-        return sys.modules["jax"].numpy.asarray(array)
+        jax = sys.modules["jax"]
+        with jax.enable_x64(True) if array.itemsize == 8 else nullcontext():  # JAX would narrow it otherwise
+            return jax.device_put(array, may_alias=True)
 
 
 class TorchKind(NumPyKind):

@@ -42,6 +42,10 @@ class Constant:
     def matches(self, given: Any) -> bool:
         return type(given) is type(self.value) and repr(given) == repr(self.value)  # by text, for NaN and -0.0
 
+    def require(self, given: Any, name: str) -> None:
+        if not self.matches(given):
+            raise InputError(f"input {name!r} was compiled in as {self.value!r}, not {given!r}: compile again for that")
+
 
 @dataclass(frozen=True)
 class Nested:
@@ -51,7 +55,15 @@ class Nested:
     by_attribute: bool = False
 
 
-Parameter: TypeAlias = "int | Constant | Nested"  # an integer is the number of a tensor input
+@dataclass(frozen=True)
+class Tree:
+    """An argument that its framework takes apart."""
+
+    inputs: tuple[int, ...]
+    arrays: Callable[[Any], Sequence[Any]] = field(repr=False)  # checks a value, and gives those inputs
+
+
+Parameter: TypeAlias = "int | Constant | Nested | Tree"  # an integer is the number of a tensor input
 
 
 @dataclass(frozen=True)
@@ -136,6 +148,8 @@ def _one_or_tuple(outputs: list[Any], sizes: Sequence[int]) -> Any:
 
 
 def _holds_tensors(parameter: Parameter) -> bool:
+    if isinstance(parameter, Tree):
+        return bool(parameter.inputs)
     return (
         any(map(_holds_tensors, parameter.children.values()))
         if isinstance(parameter, Nested)
@@ -147,10 +161,10 @@ def _collect(parameter: Parameter, value: Any, name: str, found: list[Any]) -> N
     if isinstance(parameter, int):
         found[parameter] = value
     elif isinstance(parameter, Constant):
-        if not parameter.matches(value):
-            raise InputError(
-                f"input {name!r} was compiled in as {parameter.value!r}, not {value!r}: compile again for that"
-            )
+        parameter.require(value, name)
+    elif isinstance(parameter, Tree):
+        for number, array in zip(parameter.inputs, parameter.arrays(value)):
+            found[number] = array
     else:
         keys = list(parameter.children)
         if parameter.by_attribute:

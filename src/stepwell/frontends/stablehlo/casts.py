@@ -50,7 +50,9 @@ def bitcast_convert(op: Node, x: Array) -> Array:
         parts = [apply("arith.extui", bits((*index, number)), type=f"i{new}") for number in range(new // old)]
         return sum((value * (1 << old * number) for number, value in enumerate(parts) if number), parts[0])
 
-    shape, value = (x.shape, bits) if old == new else ((*x.shape, old // new), part) if old > new else (x.shape[:-1], joined)
+    shape, value = (
+        (x.shape, bits) if old == new else ((*x.shape, old // new), part) if old > new else (x.shape[:-1], joined)
+    )
     return op.map(shape, lambda index: _reinterpreted(value(index), type), op.dtype)
 
 
@@ -66,7 +68,11 @@ def reduce_precision(op: Node, x: Array, *, exponent_bits: int, mantissa_bits: i
             is_odd = apply("arith.shrui", bits, bits.like(dropped)) & 1
             bits = (bits + is_odd + ((1 << dropped - 1) - 1)) & -(1 << dropped)
         if exponent_bits < exponent:
-            infinity, bias, reach = ((1 << exponent) - 1) << mantissa, (1 << exponent - 1) - 1, (1 << exponent_bits - 1) - 1
+            infinity, bias, reach = (
+                ((1 << exponent) - 1) << mantissa,
+                (1 << exponent - 1) - 1,
+                (1 << exponent_bits - 1) - 1,
+            )
             power, zero = bits & infinity, bits & (1 << width - 1)
             bits = select(compare("gt", power, (bias + reach) << mantissa), zero | infinity, bits)
             bits = select(compare("le", power, (bias - reach) << mantissa), zero, bits)

@@ -69,10 +69,14 @@ def convolution(
     window = Window.of(op, dims.input_spatial_dimensions, taps, window_strides, lhs_dilation, rhs_dilation, padding)
     split = dims.input_batch_dimension if batch_group_count > 1 else dims.input_feature_dimension
     space, source = window.counts(x), window.spread(op, x, scalar(0, x.dtype))
-    source, weights = _grouped(op, source, split, groups), _grouped(op, kernel, dims.kernel_output_feature_dimension, groups)
+    source, weights = (
+        _grouped(op, source, split, groups),
+        _grouped(op, kernel, dims.kernel_output_feature_dimension, groups),
+    )
     batch = x.shape[dims.input_batch_dimension] // batch_group_count
     channels = op.common(
-        [x.shape[dims.input_feature_dimension] // feature_group_count], [kernel.shape[dims.kernel_input_feature_dimension]]
+        [x.shape[dims.input_feature_dimension] // feature_group_count],
+        [kernel.shape[dims.kernel_input_feature_dimension]],
     )
     features = kernel.shape[dims.kernel_output_feature_dimension]
 
@@ -91,7 +95,11 @@ def convolution(
         return source.padded(read, edges, dtype=op.compute) * weights.at(weight, op.compute)
 
     inputs = [dims.input_batch_dimension, dims.input_feature_dimension, *dims.input_spatial_dimensions]
-    filters = [dims.kernel_input_feature_dimension, dims.kernel_output_feature_dimension, *dims.kernel_spatial_dimensions]
+    filters = [
+        dims.kernel_input_feature_dimension,
+        dims.kernel_output_feature_dimension,
+        *dims.kernel_spatial_dimensions,
+    ]
     outputs = [dims.output_batch_dimension, dims.output_feature_dimension, *dims.output_spatial_dimensions]
     shape = layout(outputs, [batch, features // groups, *space], groups, dims.output_feature_dimension)
     total = op.reduce("sum", shape, [*taps, *channels], op.compute, term)

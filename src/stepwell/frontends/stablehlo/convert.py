@@ -6,6 +6,7 @@ dimensions are equal.
 
 import functools
 import inspect
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,13 @@ from stepwell.ir.expr import Expr, Tensor
 DIALECTS = ("stablehlo", "chlo", "mhlo")
 ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
 _SPELLINGS = {"topk": "top_k"}
+
+
+def is_stablehlo(module: ir.Module) -> bool:
+    """JAX's mark tells a module that only returns its arguments."""
+    return "mhlo.num_replicas" in module.operation.attributes or any(
+        op.name.partition(".")[0] in DIALECTS for op in all_operations(module)
+    )
 
 
 def convert_stablehlo(module: ir.Module) -> None:
@@ -74,15 +82,9 @@ def _flattened(values: Sequence[Any]) -> Iterator[Array]:
         yield from _flattened(value) if isinstance(value, tuple) else [value]
 
 
-def _in_file(location: Any) -> Any:
-    """The innermost part of a location that names a line, or None."""
-    if isinstance(location, ir.NameLoc):
-        return _in_file(location.child_loc)
-    if isinstance(location, ir.CallSiteLoc):
-        return _in_file(location.callee) or _in_file(location.caller)
-    if isinstance(location, ir.FusedLoc):
-        return next(filter(None, map(_in_file, location.locations)), None)
-    return location if isinstance(location, ir.FileLineColLoc) else None
+def _located(op: Any, caller: Op) -> Any:
+    """An operation of a library's function has no line of the user's but that of the call."""
+    return op.location if re.search(r":\d+$", source_line(op.location)) else caller.location
 
 
 @functools.cache
@@ -101,8 +103,7 @@ class _Conversion:
         self._values.update(zip(block.arguments, arguments))
         *operations, end = (op.operation for op in block.operations)
         for op in operations:
-            # A library's function has no line of the user's but that of its call.
-            results = self._lower(op, caller.scope, _in_file(op.location) or caller.location)
+            results = self._lower(op, caller.scope, _located(op, caller))
             self._values.update(zip(op.results, results))
         return [self._values[operand] for operand in end.operands]
 
@@ -151,7 +152,9 @@ class _Conversion:
             return [self._arguments[marks["number"].value]]
         if name not in LOWERINGS and name not in ("constant", "arith.constant"):
             raise caller.unsupported("is not supported")
-        types = [tensor_type(v.type, caller.where) if isinstance(v.type, ir.ShapedType) else ([], "") for v in op.results]
+        types = [
+            tensor_type(v.type, caller.where) if isinstance(v.type, ir.ShapedType) else ([], "") for v in op.results
+        ]
         blocks = [region.blocks[0] for region in op.regions]
         blocks += [self._body(symbol.value, caller) for symbol in marks.get("called_computations", ())]
         node = Node(

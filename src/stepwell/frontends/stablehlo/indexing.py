@@ -1,4 +1,4 @@
-"""Reads and writes at positions given by data. A read is clamped, and so is a slice's update; a scatter's is dropped."""
+"""Reads and writes at positions given by data. Out of range, a scatter is dropped and the others are clamped."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -55,13 +55,17 @@ def dynamic_update_slice(op: Node, x: Array, update: Array, *starts: Array) -> A
     first, end = partial[0], partial[-1] + 1
 
     def lines(array: Array) -> Array:
-        return around(array.reshape([*array.shape[:first], poly.product(array.shape[first:end]), *array.shape[end:]]), first)
+        return around(
+            array.reshape([*array.shape[:first], poly.product(array.shape[first:end]), *array.shape[end:]]), first
+        )
 
     def row(index: Shape) -> Expr:
         return _offset([start + scalar(i, "i64") for start, i in zip(firsts[first:], index)], x.shape[first:end])
 
     where = op.map(update.shape[first:end], row).reshape([1, lines(update).shape[1], 1])
-    return op.opaque(SCATTER, [lines(x), where, lines(update)], [(lines(x).shape, x.dtype)], combiner="")[0].reshape(x.shape)
+    return op.opaque(SCATTER, [lines(x), where, lines(update)], [(lines(x).shape, x.dtype)], combiner="")[0].reshape(
+        x.shape
+    )
 
 
 def _offset(position: Sequence[Expr], shape: Shape) -> Expr:
@@ -90,7 +94,9 @@ def gather(op: Node, x: Array, indices: Array, slice_sizes: Sizes, *, dimension_
     def value(index: Shape) -> Expr:
         inside, which = ([index[dim] for dim in part] for part in (order[: len(sliced)], order[len(sliced) :]))
         offsets = dict(zip(sliced, inside))
-        offsets |= {d: which[batch.index(b)] for d, b in zip(dims.operand_batching_dims, dims.start_indices_batching_dims)}
+        offsets |= {
+            d: which[batch.index(b)] for d, b in zip(dims.operand_batching_dims, dims.start_indices_batching_dims)
+        }
         starts = {
             dim: _clamped(indices, [*which[:along], number, *which[along:]], x.shape[dim] - reach[dim])
             for number, dim in enumerate(dims.start_index_map)
@@ -110,7 +116,9 @@ def scatter(op: Node, *operands: Array, scatter_dimension_numbers: Any) -> list[
     extent, batch = op.common(*(x.shape for x in updates)), others(indices.rank, [along])
     if 0 in shape or 0 in extent:
         return list(inputs)
-    windows = dict(zip(others(len(shape), dims.inserted_window_dims, dims.input_batching_dims), dims.update_window_dims))
+    windows = dict(
+        zip(others(len(shape), dims.inserted_window_dims, dims.input_batching_dims), dims.update_window_dims)
+    )
     scattered = others(len(extent), dims.update_window_dims)
     op.common([extent[dim] for dim in scattered], [indices.shape[dim] for dim in batch])
     # The last dimensions, which every window covers whole, are moved a row at a time.
@@ -121,7 +129,9 @@ def scatter(op: Node, *operands: Array, scatter_dimension_numbers: Any) -> list[
     def row(index: Shape) -> Expr:
         which = [index[dim] for dim in scattered]
         offsets = {dim: index[its] for dim, its in windows.items() if dim < rank}
-        offsets |= {d: which[batch.index(b)] for d, b in zip(dims.input_batching_dims, dims.scatter_indices_batching_dims)}
+        offsets |= {
+            d: which[batch.index(b)] for d, b in zip(dims.input_batching_dims, dims.scatter_indices_batching_dims)
+        }
         position, inside = [scalar(offsets.get(dim, 0), "i64") for dim in range(len(shape))], scalar(True, "i1")
         for number, dim in enumerate(dims.scattered_dims_to_operand_dims):
             start = indices.at([*which[:along], number, *which[along:]], "i64")
@@ -138,7 +148,9 @@ def scatter(op: Node, *operands: Array, scatter_dimension_numbers: Any) -> list[
     return [result.reshape(shape) for result in results]
 
 
-def combine_at(op: Node, bases: Sequence[Array], where: Array, updates: Sequence[Array], region: int = 0) -> list[Array]:
+def combine_at(
+    op: Node, bases: Sequence[Array], where: Array, updates: Sequence[Array], region: int = 0
+) -> list[Array]:
     """Combine rows of matrices, in order, into the rows that `where` gives. A row of -1 is skipped."""
     (count, width), types = updates[0].shape, [dtype for _, dtype in op.results]
     where = where.reshape([count])

@@ -160,7 +160,9 @@ def _broadcasting(name: str) -> Callable[..., Array]:
         places = [(x.rank < rank and broadcast_dimensions) or range(rank - x.rank, rank) for x in operands]
         columns = [[x.shape[at.index(dim)] for x, at in zip(operands, places) if dim in at] for dim in range(rank)]
         wide = [[size for size in sizes if size != 1] or [1] for sizes in columns]
-        shape = [next((s for s in sizes if isinstance(s, int)), functools.reduce(poly.maximum, sizes)) for sizes in wide]
+        shape = [
+            next((s for s in sizes if isinstance(s, int)), functools.reduce(poly.maximum, sizes)) for sizes in wide
+        ]
         spread = [broadcast_in_dim(op, x, shape, broadcast_dimensions=at) for x, at in zip(operands, places)]
         if name == "compare":
             return compare_(op, *spread, comparison_direction=comparison_direction, compare_type=compare_type)

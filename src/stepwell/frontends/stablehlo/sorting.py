@@ -71,7 +71,9 @@ def sort(op: Node, *operands: Array, dimension: int = -1) -> list[Array]:
         order = _order_by_counting(op, lines[0].shape, lambda *at: comparator(*(x.at(i) for x in lines for i in at))[0])
         return [_gathered(op, x, order).reshape(shape) for x in lines]
     for key in reversed(keys):
-        values = op.map(lines[0].shape, lambda i: expr.replace([key], {a: x.at(i) for (a, _), x in zip(pairs, lines)})[0])
+        values = op.map(
+            lines[0].shape, lambda i: expr.replace([key], {a: x.at(i) for (a, _), x in zip(pairs, lines)})[0]
+        )
         (order,) = op.opaque(SORT, [values], [(values.shape, "i64")])
         lines = [_gathered(op, x, order) for x in lines]
     return [x.reshape(shape) for x in lines]

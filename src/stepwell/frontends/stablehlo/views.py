@@ -99,7 +99,9 @@ def padded(op: Node, x: Array, fill: Expr, low: Shape, high: Shape, dilations: S
 
 
 @lowers("pad", "dynamic_pad")
-def pad(op: Node, x: Array, fill: Array, edge_padding_low: Sizes, edge_padding_high: Sizes, interior_padding: Sizes) -> Array:
+def pad(
+    op: Node, x: Array, fill: Array, edge_padding_low: Sizes, edge_padding_high: Sizes, interior_padding: Sizes
+) -> Array:
     low, high = (op.sizes(amounts, -(2**62)) for amounts in (edge_padding_low, edge_padding_high))
     return padded(op, x, op.read(fill), low, high, tuple(gap + 1 for gap in op.sizes(interior_padding)))
 

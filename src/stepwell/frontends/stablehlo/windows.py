@@ -51,7 +51,11 @@ class Window:
     def spread(self, op: Node, x: Array, fill: Expr) -> Array:
         """The operand, with its base dilation applied."""
         by, none = dict(zip(self.dims, self.base_dilations)), (0,) * x.rank
-        return x if set(by.values()) <= {1} else padded(op, x, fill, none, none, tuple(by.get(d, 1) for d in range(x.rank)))
+        return (
+            x
+            if set(by.values()) <= {1}
+            else padded(op, x, fill, none, none, tuple(by.get(d, 1) for d in range(x.rank)))
+        )
 
     def position(self, index: Sequence[Size], taps: Sequence[Size]) -> list[Size]:
         parts = zip(index, taps, self.strides, self.dilations, self.low)
@@ -85,7 +89,9 @@ def _reduce_window(op: Node, operands: Sequence[Array], *geometry: Sizes) -> lis
         position, x, fill = window.position(index, taps), sources[number], op.read(starts[number])
         if isinstance(fill, Const):
             return x.padded(position, window.padded_dims, fill.value, dtype)
-        return dtypes.convert(select(window.inside(position, x.shape), x.padded(position, window.padded_dims), fill), x.dtype, dtype)
+        return dtypes.convert(
+            select(window.inside(position, x.shape), x.padded(position, window.padded_dims), fill), x.dtype, dtype
+        )
 
     return fold(op, window.counts(inputs[0]), window.size, starts, term)
 
@@ -106,7 +112,9 @@ def reduce_window(
 lowers("dynamic_reduce_window")(lambda op, *operands: _reduce_window(op, operands[:-5], *operands[-5:]))
 
 
-def _running_totals(op: Node, inputs: Sequence[Array], starts: Sequence[Array], dim: int, backward: bool) -> list[Array]:
+def _running_totals(
+    op: Node, inputs: Sequence[Array], starts: Sequence[Array], dim: int, backward: bool
+) -> list[Array]:
     combine, shape = plain_combiner(op), inputs[0].shape
     types = [op.compute] if combine else [dtype for _, dtype in op.results]
 

@@ -1,0 +1,1 @@
+"""Import JAX functions and exported artifacts, as StableHLO."""

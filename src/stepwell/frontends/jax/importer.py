@@ -1,0 +1,76 @@
+"""Carry an exported module from JAX's build of MLIR to ours, with its large constants taken out as weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir as jax_ir
+from jax.interpreters import mlir
+from torch_mlir import ir
+
+from stepwell.errors import UnsupportedError
+from stepwell.frontends.builder.entry import DIMS, NAME
+from stepwell.frontends.builder.evaluate import MOST_ITERATIONS
+from stepwell.frontends.stablehlo.convert import ARGUMENT
+from stepwell.ir import build
+from stepwell.ir.context import building, functions, to_bytecode
+from stepwell.runtime.arrays import Bytes
+
+
+def import_exported(
+    exported: jax.export.Exported, inputs: Sequence[tuple[str, Sequence[Any]]]
+) -> tuple[bytes, list[Bytes]]:
+    """Return bytecode and the weights. `inputs` has the name and the shape of each."""
+    with mlir.make_ir_context() as context, jax_ir.Location.unknown():
+        context.allow_unregistered_dialects = True
+        theirs = exported.mlir_module(serialized=False)
+        weights = _take_weights(theirs, len(inputs))
+        # Generic syntax, since we lack the dialect of its sharding annotations.
+        text = theirs.operation.get_asm(print_generic_op_form=True, enable_debug_info=True)
+    with building():
+        try:
+            module = ir.Module.parse(text)
+        except ir.MLIRError as error:
+            raise UnsupportedError(f"JAX wrote StableHLO that is not supported: {error}") from None
+        (main,) = (func for func in functions(module) if func.attributes["sym_name"].value == "main")
+        body, results = main.regions[0].blocks[0], main.attributes["function_type"].value.results
+        for type, _ in weights:
+            body.add_argument(ir.Type.parse(type), main.location)
+        main.attributes["function_type"] = ir.TypeAttr.get(
+            ir.FunctionType.get([a.type for a in body.arguments], results)
+        )
+        marks = [{NAME: name, DIMS: [str(s) for s in shape if jax.export.is_symbolic_dim(s)]} for name, shape in inputs]
+        main.attributes["arg_attrs"] = build.attribute(marks + [{"stepwell.weight": ir.UnitAttr.get()}] * len(weights))
+        return to_bytecode(module), [data for _, data in weights]
+
+
+def _take_weights(module: Any, first: int) -> list[tuple[str, Bytes]]:
+    """Replace large constants by arguments, numbered from `first`. Return the type and the bytes of each."""
+    found: list[Any] = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "stablehlo.constant" and _is_weight(op.attributes["value"]):
+            found.append(op)
+        return jax_ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    numbers: dict[Any, int] = {}
+    for op in found:
+        number = numbers.setdefault(op.attributes["value"], first + len(numbers))
+        marks = {"number": jax_ir.IntegerAttr.get(jax_ir.IntegerType.get_signless(64), number)}
+        argument = jax_ir.Operation.create(ARGUMENT, [op.result.type], [], marks, ip=jax_ir.InsertionPoint(op))
+        op.result.replace_all_uses_with(argument.result)
+        op.erase()
+    return [(str(value.type), np.array(value).reshape(-1).view(np.uint8)) for value in numbers]
+
+
+def _is_weight(value: Any) -> bool:
+    """A small constant may decide a shape. One of a type that NumPy lacks has no buffer, and goes as text."""
+    if np.prod(value.type.shape) <= MOST_ITERATIONS or value.is_splat:
+        return False
+    try:
+        memoryview(value)
+    except (BufferError, TypeError, ValueError):
+        return False
+    return True
