@@ -9,7 +9,7 @@ from torch_mlir import ir
 from stepwell.frontends.builder.constants import constant
 from stepwell.frontends.builder.entry import Entry
 from stepwell.frontends.builder.op import Array, Op, Scope
-from stepwell.frontends.onnx_dialect.lowering import LOWERINGS, Node
+from stepwell.frontends.onnx_dialect.lowering import LOWERINGS, TAKE_SEQUENCES, Items, Node, tensors
 from stepwell.frontends.torch_dialect.convert import tensor_type
 from stepwell.ir.build import Value
 from stepwell.ir.context import functions, source_line
@@ -23,7 +23,8 @@ def convert_onnx(module: ir.Module) -> None:
     (func,) = functions(module)
     body = func.regions[0].blocks[0]
     entry = Entry(func, [tensor_type(argument.type) or ((), "") for argument in body.arguments])
-    entry.finish(_Conversion(module.operation.attributes[OPSET].value).block(body, entry.scope, entry.arguments))
+    results = _Conversion(module.operation.attributes[OPSET].value).block(body, entry.scope, entry.arguments)
+    entry.finish(tensors(Op(entry.scope, [], None, "an output of the model"), results))
 
 
 class _Conversion:
@@ -55,12 +56,14 @@ class _Conversion:
         inputs = [self._values[operand] for operand in op.operands]
         while inputs and inputs[-1] is None:
             inputs.pop()
+        if LOWERINGS[name] not in TAKE_SEQUENCES:
+            tensors(node, inputs)
         try:
             inspect.signature(LOWERINGS[name]).bind(node, *inputs, **attributes)
         except TypeError as error:
             raise node.unsupported(f"has inputs or attributes that are not supported: {error}") from None
         results = LOWERINGS[name](node, *inputs, **attributes)
-        results = [results] if isinstance(results, Array) else list(results)
+        results = [results] if isinstance(results, Array | Items) else list(results)
         if len(results) < node.outputs:
             raise node.unsupported(f"has {node.outputs} outputs, of which only {len(results)} are supported")
         return list(results)

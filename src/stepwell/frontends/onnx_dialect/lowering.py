@@ -27,10 +27,21 @@ class Node(Op):
             raise self.invalid(f"has axis {axis}, which is out of range for rank {rank}")
         return axis % max(rank, 1)
 
-    def element_type(self, number: int) -> str:
-        if number not in DTYPES:
-            raise self.unsupported(f"gives the element type with number {number}, which is not supported")
-        return DTYPES[number]
+
+@dataclass(frozen=True)
+class Items:
+    """A value of ONNX's sequence type, whose length is known at compile time."""
+
+    arrays: Sequence[Array]
+    where: str  # the node that made it
+
+
+def tensors(op: Op, values: Sequence[Any]) -> list[Array]:
+    """Refuse a sequence among some values."""
+    for value in values:
+        if isinstance(value, Items):
+            raise op.unsupported(f"needs a tensor, and has the sequence from {value.where}")
+    return list(values)
 
 
 def same_size(op: Op, sizes: Sequence[Size]) -> Size:
@@ -84,6 +95,13 @@ def broadcast(op: Op, x: Array, shape: Sequence[Size]) -> Array:
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 LOWERINGS: dict[str, Callable[..., Any]] = {}
+TAKE_SEQUENCES: set[Callable[..., Any]] = set()
+
+
+def takes_sequences(function: Lowering) -> Lowering:
+    """Let a lowering be given `Items`. Any other refuses them."""
+    TAKE_SEQUENCES.add(function)
+    return function
 
 
 def lowers(*names: str) -> Callable[[Lowering], Lowering]:

@@ -205,21 +205,21 @@ def bincount(op: Op, x: Array, weights: Array | None, least: Size) -> Array:
     return _histogram(op, bins, weights or 1, op.shape[0], op.dtype)
 
 
-def runs(op: Op, x: Array, count: Size | None) -> tuple[Array, Array, Array]:
-    """Of the runs of equal elements in a flat array: where each starts, each element's run, and each run's length."""
+def runs(op: Op, starts: Array, count: Size | None) -> tuple[Array, Array, Array]:
+    """Given which elements of a flat array start a run: where each starts, each element's run, and each run's length."""
+    chosen = Selection(op, starts)
+    count = control.bind(op, chosen.count, count)
+    run = op.map(starts.shape, lambda index: chosen.rank(index[0]))
+    return chosen.offsets(count), run, _histogram(op, run, 1, count, "i64")
+
+
+def _unique(op: Op, x: Array, order: Array | None) -> tuple[Array, ...]:
     dtype = dtypes.widened(x.dtype)
 
     def starts(index: Shape) -> Expr:
         return expr.before(index[0], 1) | compare("ne", x.at(index, dtype), x.padded([index[0] - 1], [0], dtype=dtype))
 
-    chosen = Selection(op, op.map(x.shape, starts))
-    count = control.bind(op, chosen.count, count)
-    run = op.map(x.shape, lambda index: chosen.rank(index[0]))
-    return chosen.offsets(count), run, _histogram(op, run, 1, count, "i64")
-
-
-def _unique(op: Op, x: Array, order: Array | None) -> tuple[Array, ...]:
-    first, run, lengths = runs(op, x, op.shape[0])
+    first, run, lengths = runs(op, op.map(x.shape, starts), op.shape[0])
     if order:
         line = (1, x.shape[0], 1)
         run = scatter.scatter(op, run.reshape(line), order.reshape(line), run.reshape(line), None)

@@ -20,7 +20,7 @@ _LARGEST = 2**63 - 1
 def _key(value: Expr, dtype: str) -> Expr:
     """An i64 that sorts as the value does."""
     if not is_float(dtype):
-        return dtypes.convert(value, dtype, "i64")
+        return value ^ -(2**63) if dtype == "u64" else dtypes.convert(value, dtype, "i64")
     wide = dtypes.convert(value, dtype, "f64")
     bits = apply("arith.bitcast", abs(wide), type="i64")
     return select(dtypes.is_nan(wide), _LARGEST, select(compare("lt", wide, 0), -bits, bits))
