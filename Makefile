@@ -13,7 +13,7 @@ test: .venv/.dev
 test-models: .venv/.dev
 	$(BIN)/pytest -m models
 
-# Every operator of PyTorch's OpInfo database. `make test` runs a sample.
+# PyTorch's OpInfo database and ONNX's node tests; ARGS="--suite onnx" runs one. `make test` runs a sample of each.
 conformance: .venv/.dev
 	$(BIN)/python -m conformance --page docs/operators.md $(ARGS)
 

@@ -1,5 +1,7 @@
 """One of the ONNX standard's node tests, on Stepwell or on ONNX Runtime."""
 
+import contextlib
+import functools
 import warnings
 from typing import NamedTuple
 
@@ -7,9 +9,10 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 import stepwell
-from conformance.outcomes import ERROR, PASS, UNSUPPORTED, WRONG, first_line
+from conformance.outcomes import ERROR, EXACT, PASS, UNSUPPORTED, WRONG, first_line
 from stepwell import onnx_backend
 
 
@@ -47,6 +50,16 @@ def _onnx_runtime(case):
     )
 
 
+def _in_float64(case):
+    """The same case, with the expected values that ONNX's reference gives for its inputs widened."""
+    reference, data_sets = ReferenceEvaluator(onnx.ModelProto.FromString(case.model)), []
+    for inputs, expected in case.data_sets:
+        wide = [x.astype(np.float64) if x.dtype == np.float32 else x for x in map(np.asarray, _arrays(inputs))]
+        found = reference.run(None, dict(zip(reference.input_names, wide)))
+        data_sets.append((inputs, [x.astype(like.dtype) for x, like in zip(found, _arrays(expected))]))
+    return case._replace(data_sets=data_sets)
+
+
 def _outcome(case, prepare):
     try:
         call = prepare()
@@ -58,15 +71,20 @@ def _outcome(case, prepare):
     try:
         for actual, (_, expected) in zip(results, case.data_sets):
             Runner.assert_similar_outputs(_arrays(expected), actual, case.rtol, case.atol)
-    except AssertionError as error:
+    except (AssertionError, AttributeError, TypeError) as error:  # the last two, for a result that is not an array
         return WRONG, " ".join(str(error).split())
     return PASS, ""
 
 
 def run(case, opt_level):
     """Return the outcome, and a line of detail."""
-    return _outcome(case, lambda: _stepwell(case, opt_level))
+    prepare = functools.partial(_stepwell, case, opt_level)
+    outcome, detail = _outcome(case, prepare)
+    if outcome == WRONG:
+        with contextlib.suppress(Exception):  # the reference does not take every model in float64
+            outcome = EXACT if _outcome(_in_float64(case), prepare)[0] == PASS else WRONG
+    return outcome, detail
 
 
 def run_on_onnx_runtime(case):
-    return _outcome(case, lambda: _onnx_runtime(case))
+    return _outcome(case, functools.partial(_onnx_runtime, case))

@@ -8,9 +8,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import stepwell
+from conformance.outcomes import ERROR, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSUPPORTED, WRONG, first_line
 
-PASS, UNSUPPORTED, NOT_CAPTURED, NOT_APPLICABLE = "pass", "unsupported", "not captured", "not applicable"
-WRONG, ERROR, CRASH = "wrong", "error", "crash"
 # Relative to each value, and to the largest in its tensor, since sums may be reordered.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 ORDER_TIES_FREELY = ("argsort", "kthvalue", "median", "nanmedian", "sort", "topk")
@@ -102,11 +101,11 @@ def run(name, dtype_name, count, opt_level):
         expected = model(*model.fresh_inputs())
         exported = torch.export.export(model, model.fresh_inputs())
     except Exception as error:
-        return NOT_CAPTURED, _first_line(error)
+        return NOT_CAPTURED, first_line(error)
     try:
         actual = stepwell.compile(exported, opt_level=opt_level, threads=1)(*model.fresh_inputs())
     except stepwell.UnsupportedError as error:
-        return UNSUPPORTED, _first_line(error)
+        return UNSUPPORTED, first_line(error)
     except Exception as error:
         return ERROR, f"{type(error).__name__}: {error}"
     try:
@@ -116,5 +115,6 @@ def run(name, dtype_name, count, opt_level):
     return PASS, ""
 
 
-def _first_line(error):
-    return str(error).partition("\n")[0]
+def run_on_one_thread(*arguments):
+    torch.set_num_threads(1)
+    return run(*arguments)

@@ -2,6 +2,7 @@
 
 PASS, UNSUPPORTED, NOT_CAPTURED, NOT_APPLICABLE = "pass", "unsupported", "not captured", "not applicable"
 WRONG, ERROR, CRASH = "wrong", "error", "crash"
+EXACT = "exact"  # differs from the expected values, but not from the reference in float64
 FAULTS = (WRONG, ERROR, CRASH)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from conformance import opinfo
+from conformance import opinfo, outcomes
 
 SAMPLE = """
     addbmm as_strided bucketize clamp cummin diagonal_scatter div.floor_rounding index_add index_reduce.mean kthvalue
@@ -11,11 +11,11 @@ SAMPLE = """
 
 @pytest.mark.parametrize("name", SAMPLE.split())
 def test_operator(name):
-    assert opinfo.run(name, "float32", count=4, opt_level=2) == (opinfo.PASS, "")
+    assert opinfo.run(name, "float32", count=4, opt_level=2) == (outcomes.PASS, "")
 
 
 @pytest.mark.parametrize(("name", "reason"), [("linalg.inv", "linalg_inv"), ("fft.fft", "fft_r2c")])
 def test_refusal_names_its_reason(name, reason):
     outcome, detail = opinfo.run(name, "float32", count=4, opt_level=2)
-    assert outcome == opinfo.UNSUPPORTED
+    assert outcome == outcomes.UNSUPPORTED
     assert reason in detail

@@ -16,10 +16,15 @@ NAMES |= {f"i{bits}": f"int{bits}" for bits in _BITS} | {f"u{bits}": f"uint{bits
 SPELLINGS = {dtype: dtype for dtype in NAMES} | {
     f"{kind}{n}": f"{sign}i{n}" for kind, sign in ("is", "uu") for n in _BITS
 }
+# These lie one to a byte, and only a front end that knows their formats may compute on them.
+SMALL = {f"e{name}": f"float8_e{name}" for name in ("4m3fn", "4m3fnuz", "5m2", "5m2fnuz")}
+SMALL |= {"e8m0": "float8_e8m0fnu", "e2m1": "float4_e2m1fn", "e2m3": "float6_e2m3fn", "e3m2": "float6_e3m2fn"}
+SMALL |= {name: name for name in ("int4", "uint4", "int2", "uint2")}
+NAMES |= SMALL
 
 
 def storage(dtype: str) -> str:
-    return f"i{dtype[1:]}" if dtype[0] == "u" else dtype
+    return "i8" if dtype in SMALL else f"i{dtype[1:]}" if dtype[0] == "u" else dtype
 
 
 def is_unsigned(dtype: str) -> bool:

@@ -1,7 +1,8 @@
 """Begin and end the conversion of a function whose types do not say which of its open dimensions are equal.
 
 An argument may have a `stepwell.name`, a `stepwell.weight` mark, and in `stepwell.dims` a name for each of its open
-dimensions: those of one name are equal. A result may have a `stepwell.name`.
+dimensions: those of one name are equal. One of bytes may have one of the small types in `stepwell.dtype`. A result may
+have a `stepwell.name`.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from stepwell.ir.poly import Size
 from stepwell.ir.sizes import argument_attributes
 from stepwell.ir.writer import write
 
-NAME, DIMS = "stepwell.name", "stepwell.dims"
+NAME, DIMS, DTYPE = "stepwell.name", "stepwell.dims", "stepwell.dtype"
 
 
 class Entry:
@@ -37,6 +38,7 @@ class Entry:
         shape = tuple(
             self._symbol(next(names, "") or f"{name}_{n}") if size is None else size for n, size in enumerate(dims)
         )
+        dtype = marks[DTYPE].value if DTYPE in marks else dtype
         function.inputs.append(Tensor(dtypes.storage(dtype), shape))
         if "stepwell.weight" in marks:
             function.weights.add(function.inputs[-1])

@@ -15,7 +15,7 @@ from torch_mlir import ir
 
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.builder import dtypes
-from stepwell.frontends.builder.entry import DIMS, NAME
+from stepwell.frontends.builder.entry import DIMS, DTYPE, NAME
 from stepwell.frontends.onnx.functions import Functions, types_in
 from stepwell.frontends.onnx_dialect.convert import BODIES, OPSET, PREFIX
 from stepwell.frontends.onnx_dialect.lowering import DTYPES, LOWERINGS
@@ -68,7 +68,7 @@ def _dtype(number: int, what: str) -> str:
 
 def _type(dims: Iterable[int | None], dtype: str) -> Any:
     shape = ",".join("?" if size is None else str(size) for size in dims)
-    return build.parse_type(f"!torch.vtensor<[{shape}],{dtypes.SPELLINGS[dtype]}>")
+    return build.parse_type(f"!torch.vtensor<[{shape}],{dtypes.SPELLINGS['u8' if dtype in dtypes.SMALL else dtype]}>")
 
 
 def _input(value: ValueInfoProto, example: tuple[int, ...] | None) -> tuple[Any, dict[str, Any]]:
@@ -85,7 +85,9 @@ def _input(value: ValueInfoProto, example: tuple[int, ...] | None) -> tuple[Any,
     ):
         raise InputError(f"the example of {what} must have shape {tuple(dims)}, not {example}")
     names = [dim.dim_param for dim, size in zip(tensor.shape.dim, dims) if size is None and example is None]
-    return _type(dims if example is None else example, _dtype(tensor.elem_type, what)), {NAME: value.name, DIMS: names}
+    dtype = _dtype(tensor.elem_type, what)
+    marks = {NAME: value.name, DIMS: names} | ({DTYPE: dtype} if dtype in dtypes.SMALL else {})
+    return _type(dims if example is None else example, dtype), marks
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,11 @@ class _Importer:
         if np.prod(tensor.dims) <= MOST_INLINE:
             return self._operator("Constant", [], 1, {"value": _tensor(tensor, what)}).result
         self.weights.append(_bytes(tensor))
-        return self._entry.add_argument(_type(tensor.dims, dtype), ir.Location.current)
+        weight = self._entry.add_argument(_type(tensor.dims, dtype), ir.Location.current)
+        # The torch dialect lacks some of the small types, so they are all passed as bytes.
+        return (
+            self._operator("BitCast", [weight], 1, {"to": tensor.data_type}).result if dtype in dtypes.SMALL else weight
+        )
 
     def _operator(
         self, name: str, operands: list[Value], results: int, attributes: dict[str, Any], regions: int = 0

@@ -2,27 +2,28 @@
 
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.op import Array
-from stepwell.frontends.onnx_dialect.lowering import DTYPES, Node, lowers
+from stepwell.frontends.onnx_dialect.lowering import Node, lowers
+from stepwell.frontends.onnx_dialect.small_types import encode, expanded
 from stepwell.ir.expr import apply, byte_width, compare
 
 # Opset 1 names a type by a string.
 _NUMBERS = "FLOAT UINT8 INT8 UINT16 INT16 INT32 INT64 STRING BOOL FLOAT16 DOUBLE UINT32 UINT64".split()
 
 
-def dtype_named(op: Node, to: int | str) -> str:
-    number = _NUMBERS.index(to) + 1 if to in _NUMBERS else to
-    if number not in DTYPES:
-        raise op.unsupported(f"gives {'strings' if number == 8 else f'the type {to}'}, which is not supported")
-    return DTYPES[int(number)]
-
-
 def _cast(op: Node, x: Array, dtype: str, saturate: int, round_mode: str) -> Array:
-    return op.giving((x.shape, dtype)).finish(x)
+    if round_mode not in ("up", "down", "nearest"):
+        raise op.invalid(f"has the rounding mode {round_mode!r}")
+    x = expanded(op, x)
+    if dtype not in dtypes.SMALL:
+        return op.giving((x.shape, dtype)).finish(x)
+    return op.map(x.shape, lambda index: encode(x.at(index), x.dtype, dtype, bool(saturate), round_mode), dtype)
 
 
 @lowers("Cast")
 def cast(op: Node, x: Array, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Array:
-    return _cast(op, x, dtype_named(op, to), saturate, round_mode)
+    if isinstance(to, str) and to not in _NUMBERS:
+        raise op.invalid(f"casts to {to!r}, which is not a type")
+    return _cast(op, x, op.element_type(_NUMBERS.index(to) + 1 if isinstance(to, str) else to), saturate, round_mode)
 
 
 @lowers("CastLike")
@@ -32,7 +33,7 @@ def cast_like(op: Node, x: Array, like: Array, *, saturate: int = 1, round_mode:
 
 @lowers("BitCast")
 def bit_cast(op: Node, x: Array, *, to: int) -> Array:
-    dtype = dtype_named(op, to)
+    dtype = op.element_type(to)
     old, new = dtypes.storage(x.dtype), dtypes.storage(dtype)
     if byte_width(old) != byte_width(new):
         raise op.invalid(f"casts {dtypes.NAMES[x.dtype]} to {dtypes.NAMES[dtype]}, which has another width")

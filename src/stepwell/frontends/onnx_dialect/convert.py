@@ -1,7 +1,6 @@
 """The conversion of a function of ONNX operators to linalg."""
 
 import functools
-import inspect
 from typing import Any
 
 from torch_mlir import ir
@@ -10,6 +9,7 @@ from stepwell.frontends.builder.constants import constant
 from stepwell.frontends.builder.entry import Entry
 from stepwell.frontends.builder.op import Array, Op, Scope
 from stepwell.frontends.onnx_dialect.lowering import LOWERINGS, TAKE_SEQUENCES, Items, Node, tensors
+from stepwell.frontends.onnx_dialect.small_types import refuse_small_types
 from stepwell.frontends.torch_dialect.convert import tensor_type
 from stepwell.ir.build import Value
 from stepwell.ir.context import functions, source_line
@@ -58,12 +58,11 @@ class _Conversion:
             inputs.pop()
         if LOWERINGS[name] not in TAKE_SEQUENCES:
             tensors(node, inputs)
-        try:
-            inspect.signature(LOWERINGS[name]).bind(node, *inputs, **attributes)
-        except TypeError as error:
-            raise node.unsupported(f"has inputs or attributes that are not supported: {error}") from None
-        results = LOWERINGS[name](node, *inputs, **attributes)
+        attributes.pop("consumed_inputs", None)  # opset 1's hint of what may be overwritten
+        refuse_small_types(node, name, inputs)
+        results = node.call(name, *inputs, **attributes)
         results = [results] if isinstance(results, Array | Items) else list(results)
+        refuse_small_types(node, name, results)
         if len(results) < node.outputs:
             raise node.unsupported(f"has {node.outputs} outputs, of which only {len(results)} are supported")
         return list(results)

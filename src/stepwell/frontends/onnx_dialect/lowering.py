@@ -1,6 +1,7 @@
 """What the lowering of an ONNX operator works with: the node, broadcasting, and the registry."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from stepwell.ir.poly import Shape, Size
 
 # By their number in `TensorProto.DataType`.
 DTYPES = {1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "i1", 10: "f16", 11: "f64"}
-DTYPES |= {12: "u32", 13: "u64", 16: "bf16"}
+DTYPES |= {12: "u32", 13: "u64", 16: "bf16", 17: "e4m3fn", 18: "e4m3fnuz", 19: "e5m2", 20: "e5m2fnuz", 21: "uint4"}
+DTYPES |= {22: "int4", 23: "e2m1", 24: "e8m0", 25: "uint2", 26: "int2", 27: "e2m3", 28: "e3m2"}
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,19 @@ def tensors(op: Op, values: Sequence[Any]) -> list[Array]:
             raise op.unsupported(f"needs a tensor, and has the sequence from {value.where}")
     return list(values)
 
+    def call(self, name: str, /, *inputs: Array | None, **attributes: Any) -> Any:
+        """Lower this node as the operator of that name."""
+        try:
+            inspect.signature(LOWERINGS[name]).bind(self, *inputs, **attributes)
+        except TypeError as error:
+            raise self.unsupported(f"has inputs or attributes that are not supported: {error}") from None
+        return LOWERINGS[name](self, *inputs, **attributes)
 
-def same_size(op: Op, sizes: Sequence[Size]) -> Size:
+
+def same_size(op: Op, sizes: Sequence[Size], what: str = "sizes") -> Size:
     """The simplest of some sizes that must be equal."""
     if len({size for size in sizes if isinstance(size, int)}) > 1:
-        raise op.invalid(f"has sizes that must be equal, and are {', '.join(map(str, sizes))}")
+        raise op.invalid(f"has {what} that must be equal, and are {', '.join(map(str, sizes))}")
     result = min(sizes, key=lambda size: (not isinstance(size, int), len(str(size)), str(size)))
     for size in sizes:
         op.require(expr.equal(size, result))

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from stepwell.frontends.builder import dtypes
-from stepwell.frontends.builder.op import Array, element, scalar, with_item
-from stepwell.frontends.onnx_dialect.casts import dtype_named
-from stepwell.frontends.onnx_dialect.lowering import Node, lowers
+from stepwell.frontends.builder.op import Array, element, scalar
+from stepwell.frontends.onnx_dialect.lowering import Node, lowers, same_size
 from stepwell.frontends.onnx_dialect.pointwise import floats_only, pointwise, stretched
-from stepwell.frontends.onnx_dialect.products import same_size
 from stepwell.frontends.onnx_dialect.reductions import along, position_of
 from stepwell.frontends.torch_dialect import normalization as aten
-from stepwell.ir import expr, poly
+from stepwell.ir import poly
 from stepwell.ir.expr import Expr, apply, compare, select
 from stepwell.ir.poly import Shape, Size
 
@@ -32,8 +30,25 @@ def _hardmax(op: Node, x: Array, dim: int) -> Array:
     )
 
 
+def _log_softmax(op: Node, x: Array, dim: int) -> Array:
+    """The largest term's 1 stays out of the sum, where it would round away a likely class's small logarithm."""
+    (reduction, _), dtype = along(op, x, [dim]), op.compute
+    peak = reduction.apply("max", dtype, lambda index: x.at(index, dtype))
+
+    def shifted(index: Shape) -> Expr:
+        return x.at(index, dtype) - element(peak, index, dtype)
+
+    def is_peak(index: Shape) -> Expr:
+        return compare("eq", shifted(index), 0)
+
+    peaks = reduction.apply("sum", dtype, lambda index: dtypes.convert(is_peak(index), "i1", dtype))
+    rest = reduction.apply("sum", dtype, lambda index: select(is_peak(index), 0, apply("math.exp", shifted(index))))
+    logarithm = op.map(rest.shape, lambda index: apply("math.log1p", rest.at(index) + (peaks.at(index) - 1)))
+    return op.result(lambda index: shifted(index) - element(logarithm, index, dtype))
+
+
 _register("Softmax", lambda op, x, dim: aten.softmax(op, x, dim, False))
-_register("LogSoftmax", lambda op, x, dim: aten.log_softmax(op, x, dim, False))
+_register("LogSoftmax", _log_softmax)
 _register("Hardmax", _hardmax)
 
 
@@ -42,7 +57,7 @@ def _normalize(
 ) -> tuple[Array, ...]:
     """The result, the mean and the reciprocal deviation. Nothing is computed in less than the input's precision."""
     floats_only(op, x)
-    stash, kept = dtype_named(op, stash_type), along(op, x, dims)[1]
+    stash, kept = op.element_type(stash_type), along(op, x, dims)[1]
     wide = op.giving((x.shape, "f64" if stash == "f64" else x.dtype), (kept, stash), (kept, stash))
     result, *statistics = aten.normalize(
         wide, x, dims, stretched(op, weight, x), bias and stretched(op, bias, x), epsilon
@@ -68,7 +83,7 @@ def layer_norm(
 @lowers("RMSNormalization")
 def rms_norm(op: Node, x: Array, weight: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Array:
     floats_only(op, x)
-    dtype = "f64" if "f64" in (x.dtype, dtype_named(op, stash_type)) else "f32"
+    dtype = "f64" if "f64" in (x.dtype, op.element_type(stash_type)) else "f32"
     reduction, _ = along(op, x, range(op.axis(axis, x.rank), x.rank))
     squares = reduction.mean(dtype, lambda index: x.at(index, dtype) * x.at(index, dtype))
     scale, weight = reduction.then(squares, lambda mean: apply("math.rsqrt", mean + epsilon)), stretched(op, weight, x)
@@ -82,7 +97,7 @@ def _channels(op: Node, x: Array, *parts: Array) -> Size:
     if x.rank < 2:
         raise op.invalid(f"has an input of rank {x.rank}, which has no channels")
     for part in parts:
-        same_size(op, poly.product(part.shape), x.shape[1], "numbers of parameters and of channels")
+        same_size(op, [poly.product(part.shape), x.shape[1]], "numbers of parameters and of channels")
     return x.shape[1]
 
 
@@ -99,10 +114,10 @@ def group_norm(
     if num_groups < 1:
         raise op.invalid(f"has {num_groups} groups")
     members = _channels(op, x) // num_groups
-    same_size(op, members * num_groups, x.shape[1], "numbers of channels in its groups and in its input")
+    same_size(op, [members * num_groups, x.shape[1]], "numbers of channels in its groups and in its input")
     shape = [num_groups, members if op.opset >= 21 else 1] + [1] * (x.rank - 2)
     for part in (weight, bias):
-        same_size(op, poly.product(part.shape), poly.product(shape), "numbers of parameters given and needed")
+        same_size(op, [poly.product(part.shape), poly.product(shape)], "numbers of parameters given and needed")
     grouped = x.reshape([x.shape[0], num_groups, members, *x.shape[2:]])
     parts = weight.reshape(shape), bias.reshape(shape)
     return _normalize(op, grouped, range(2, grouped.rank), *parts, epsilon, stash_type)[0].reshape(x.shape)
@@ -151,21 +166,3 @@ def lp_norm(op: Node, x: Array, *, axis: int = -1, p: int = 2) -> Array:
     total = reduction.apply("sum", dtype, lambda i: abs(x.at(i, dtype)) if p == 1 else x.at(i, dtype) * x.at(i, dtype))
     norm = total if p == 1 else reduction.then(total, lambda value: apply("math.sqrt", value))
     return pointwise(op, lambda value, length: select(compare("eq", length, 0), 0, value / length), x, norm)
-
-
-@lowers("LRN")
-def local_response_norm(
-    op: Node, x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Array:
-    def square(index: Shape, position: Shape) -> Expr:
-        value = x.padded(with_item(index, 1, index[1] + position[0] - (size - 1) // 2), [1], dtype=dtype)
-        return value * value
-
-    floats_only(op, x)
-    if size < 1 or x.rank < 2:
-        raise op.invalid(f"has a window of {size} channels on an input of rank {x.rank}")
-    dtype = dtypes.widened(x.dtype)
-    total = op.reduce("sum", x.shape, [size], dtype, square)
-    return pointwise(
-        op, lambda v, t: v * apply("math.powf", t * (alpha / size) + bias, expr.const(-beta, dtype)), x, total
-    )

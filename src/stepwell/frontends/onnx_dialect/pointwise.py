@@ -9,6 +9,7 @@ from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.constants import known
 from stepwell.frontends.builder.op import Array, Operand, element
 from stepwell.frontends.onnx_dialect.lowering import Node, broadcast, common_shape, lowers
+from stepwell.frontends.onnx_dialect.small_types import expanded
 from stepwell.frontends.torch_dialect import pointwise as aten
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, apply, compare, is_float, select
@@ -196,7 +197,7 @@ def clip(
     return aten.clamp(op.giving((x.shape, x.dtype)), x, *bounds)
 
 
-lowers("IsNaN")(lambda op, x: pointwise(op, dtypes.is_nan, x, dtype="i1"))
+lowers("IsNaN")(lambda op, x: pointwise(op, dtypes.is_nan, expanded(op, x), dtype="i1"))
 
 
 @lowers("IsInf")
@@ -205,5 +206,6 @@ def is_infinite(op: Node, x: Array, *, detect_negative: int = 1, detect_positive
         below, above = (compare("eq", value, limit) for limit in (-math.inf, math.inf))
         return (below & int(bool(detect_negative))) | (above & int(bool(detect_positive)))
 
+    x = expanded(op, x)
     floats_only(op, x)
     return pointwise(op, function, x, dtype="i1")

@@ -7,17 +7,11 @@ from collections.abc import Sequence
 
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.op import Array, element
-from stepwell.frontends.onnx_dialect.lowering import Node, broadcast, common_shape, lowers
+from stepwell.frontends.onnx_dialect.lowering import Node, broadcast, common_shape, lowers, same_size
 from stepwell.frontends.onnx_dialect.pointwise import same_type, stretched
-from stepwell.ir import expr, poly
+from stepwell.ir import poly
 from stepwell.ir.expr import Expr, is_float
 from stepwell.ir.poly import Shape, Size
-
-
-def same_size(op: Node, a: Size, b: Size, what: str) -> None:
-    if isinstance(a, int) and isinstance(b, int) and a != b:
-        raise op.invalid(f"has {what} that differ: {a} and {b}")
-    op.require(expr.equal(a, b))
 
 
 def matrix_product(op: Node, a: Array, b: Array) -> Array:
@@ -26,7 +20,7 @@ def matrix_product(op: Node, a: Array, b: Array) -> Array:
         raise op.invalid("has an input of rank 0")
     same_type(op, a, b)
     dtype, depth = dtypes.widened(a.dtype), a.shape[-1]
-    same_size(op, depth, b.shape[-min(b.rank, 2)], "inner dimensions")
+    same_size(op, [depth, b.shape[-min(b.rank, 2)]], "inner dimensions")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     batch = common_shape(op, a.shape[:-2], b.shape[:-2])
     shape = (*batch, *rows, *columns)

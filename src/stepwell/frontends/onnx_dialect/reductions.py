@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from stepwell.frontends.builder import control, dtypes
-from stepwell.frontends.builder.constants import known
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.constants import known, resolve
 from stepwell.frontends.builder.op import Array, scalar, with_item
+from stepwell.frontends.onnx_dialect.arguments import by_axis, checked_axes, listed, word
 from stepwell.frontends.onnx_dialect.lowering import Node, lowers
 from stepwell.frontends.torch_dialect.reductions import Reduction, best_with_position
 from stepwell.ir import expr, poly
@@ -37,22 +38,14 @@ class _Measured(Reduction):
 
 
 def _measured(op: Node, x: Array, axes: Array, keepdims: int) -> tuple[Reduction, Shape]:
-    count = poly.product(axes.shape)
-    if not isinstance(count, int):
-        raise op.unsupported("takes a list of axes whose length is open")
-    given = [axes.reshape([count]).at([number], "i64") for number in range(count)]
-    flags = [
-        functools.reduce(operator.or_, (compare("eq", axis, dim) | compare("eq", axis, dim - x.rank) for axis in given))
-        for dim in range(x.rank)
-    ]
-    sizes, chosen = [scalar(size, "i64") for size in x.shape], scalar(0, "i64")
-    remaining = [scalar(0, "i64")] * (0 if keepdims else x.rank - count)
-    for dim, (flag, size) in enumerate(zip(flags, sizes)):
-        remaining = [select(~flag & compare("eq", chosen, dim - n), size, old) for n, old in enumerate(remaining)]
-        chosen += dtypes.convert(flag, "i1", "i64")
-    op.check((), lambda _: compare("eq", chosen, count), "IndexError", "an axis is out of range, or is given twice")
-    outer, inner = ([select(flag ^ flip, 1, size) for flag, size in zip(flags, sizes)] for flip in (0, 1))
-    symbols = control.measure(op, [*outer, *inner, *remaining])
+    chosen = checked_axes(op, listed(op, axes, "axes"), x.rank)
+    outer = by_axis(chosen, [1] * len(chosen), x.shape)
+    flags = by_axis(chosen, [1] * len(chosen), [0] * x.rank)
+    inner = [select(compare("eq", flag, 1), word(size), 1) for flag, size in zip(flags, x.shape)]
+    # Each dimension that stays moves down past those that go.
+    places = [select(compare("eq", flag, 1), -1, dim - sum(flags[:dim], word(0))) for dim, flag in enumerate(flags)]
+    remaining = [] if keepdims else by_axis(places, x.shape, [0] * (x.rank - len(chosen)))
+    symbols = resolve(op, [*outer, *inner, *remaining])
     reduction = _Measured(op, x.shape, tuple(range(x.rank)), symbols[: x.rank], symbols[x.rank : 2 * x.rank])
     return reduction, reduction.kept if keepdims else symbols[2 * x.rank :]
 
