@@ -24,7 +24,7 @@ def stored_spec(spec: Any) -> Any:
 
 def _spec(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.core.ShapedArray):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=getattr(leaf, "weak_type", False))
     kind = kind_of(leaf)
     return jax.ShapeDtypeStruct(leaf.shape, np.dtype(kind.dtype(leaf))) if kind else Constant(leaf)
 
