@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import models, report
+from benchmarks import frameworks, models, report
 from benchmarks.engines import ENGINES, NEED_ONNX
 from benchmarks.rounds import interleave, median_seconds
 from stepwell.runtime.cores import available_cores
@@ -83,21 +83,29 @@ def compare(name, engines, threads, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description="Time models on Stepwell and its peers.")
-    parser.add_argument("--models", nargs="+", default=list(models.MODELS), help="or any timm architecture")
+    parser.add_argument(
+        "--models", nargs="+", default=[*models.MODELS, *frameworks.MODULES], help="or any timm architecture"
+    )
     parser.add_argument("--engines", nargs="+", default=list(ENGINES), choices=ENGINES)
     parser.add_argument("--threads", type=int, default=available_cores())
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="where the figures and the chart go")
     given = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    results = {}
+    results, beside_xla = {}, {}
     given.out.mkdir(parents=True, exist_ok=True)
     for name in given.models:
-        results[name] = compare(name, given.engines, given.threads, given.rounds)
-        print(name, *(f"{engine} {row['ms']:.2f} ms" for engine, row in results[name].items()), sep="  ", flush=True)
-        (given.out / "models.json").write_text(json.dumps(results, indent=1))
-    print(report.tables(results))
-    report.chart(results, given.out / "speed.svg")
+        if name in frameworks.MODULES:
+            rows = beside_xla[name] = frameworks.compare(name, given.threads, given.rounds, TOLERANCE)
+        else:
+            rows = results[name] = compare(name, given.engines, given.threads, given.rounds)
+        print(name, *(f"{engine} {row['ms']:.2f} ms" for engine, row in rows.items()), sep="  ", flush=True)
+        (given.out / "models.json").write_text(json.dumps(results | beside_xla, indent=1))
+    if results:
+        print(report.tables(results))
+        report.chart(results, given.out / "speed.svg")
+    if beside_xla:
+        print(f"\n{frameworks.summary(beside_xla)}")
 
 
 if __name__ == "__main__":
