@@ -4,7 +4,6 @@ from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.constants import expect, folded, resolve, vector
 from stepwell.frontends.builder.op import Array, scalar
 from stepwell.frontends.onnx_dialect.arguments import least, listed, most, single, step_count, word
-from stepwell.frontends.onnx_dialect.casts import dtype_named
 from stepwell.frontends.onnx_dialect.lowering import Node, lowers, takes_sequences
 from stepwell.frontends.onnx_dialect.reshaping import counts
 from stepwell.ir import expr, poly
@@ -79,7 +78,7 @@ def range_(op: Node, start: Array, limit: Array, delta: Array, *, stash_type: in
 def eye_like(op: Node, x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
     if x.rank != 2:
         raise op.invalid(f"takes a matrix, not rank {x.rank}")
-    name = x.dtype if dtype is None else dtype_named(op, dtype)
+    name = x.dtype if dtype is None else op.element_type(dtype)
     return op.map(x.shape, lambda i: dtypes.convert(expr.equal(i[0] + k, i[1]), "i1", name), name)
 
 

@@ -29,6 +29,21 @@ class Node(Op):
             raise self.invalid(f"has axis {axis}, which is out of range for rank {rank}")
         return axis % max(rank, 1)
 
+    def element_type(self, number: int) -> str:
+        """The dtype of a number in `TensorProto.DataType`."""
+        if number not in DTYPES:
+            what = "strings" if number == 8 else f"elements of type {number}"
+            raise self.unsupported(f"gives {what}, which are not supported")
+        return DTYPES[number]
+
+    def call(self, name: str, /, *inputs: Array | None, **attributes: Any) -> Any:
+        """Lower this node as the operator of that name."""
+        try:
+            inspect.signature(LOWERINGS[name]).bind(self, *inputs, **attributes)
+        except TypeError as error:
+            raise self.unsupported(f"has inputs or attributes that are not supported: {error}") from None
+        return LOWERINGS[name](self, *inputs, **attributes)
+
 
 @dataclass(frozen=True)
 class Items:
@@ -44,14 +59,6 @@ def tensors(op: Op, values: Sequence[Any]) -> list[Array]:
         if isinstance(value, Items):
             raise op.unsupported(f"needs a tensor, and has the sequence from {value.where}")
     return list(values)
-
-    def call(self, name: str, /, *inputs: Array | None, **attributes: Any) -> Any:
-        """Lower this node as the operator of that name."""
-        try:
-            inspect.signature(LOWERINGS[name]).bind(self, *inputs, **attributes)
-        except TypeError as error:
-            raise self.unsupported(f"has inputs or attributes that are not supported: {error}") from None
-        return LOWERINGS[name](self, *inputs, **attributes)
 
 
 def same_size(op: Op, sizes: Sequence[Size], what: str = "sizes") -> Size:

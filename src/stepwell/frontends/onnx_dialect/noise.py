@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.op import Array
 from stepwell.frontends.onnx_dialect.arguments import word
-from stepwell.frontends.onnx_dialect.casts import dtype_named
 from stepwell.frontends.onnx_dialect.lowering import Node, lowers
 from stepwell.ir import poly
 from stepwell.ir.expr import Expr, apply, is_float
@@ -37,7 +36,7 @@ def normal(
     scale: float = 1,
     seed: float | None = None,
 ) -> Array:
-    name = dtype_named(op, dtype) if isinstance(dtype, int) else dtype
+    name = op.element_type(dtype) if isinstance(dtype, int) else dtype
     if not is_float(name) or any(poly.at_most(size, -1) for size in shape):
         raise op.invalid("must give floats, and have no negative size")
     if op.scope.is_nested:
