@@ -111,7 +111,10 @@ class Scope:
             if any(self.measured.values())
             else ("InputError", "a size does not fit the model")
         )
+        by_operator: dict[str, Expr] = {}
         for condition, where in self.requirements.items():
+            by_operator[where] = by_operator.get(where, expr.const(1, "i1")) & condition
+        for where, condition in by_operator.items():
             if condition is not expr.const(1, "i1"):
                 Op(Scope(self.function), [], None, where).check((), lambda _: condition, error, message)
         nodes += work

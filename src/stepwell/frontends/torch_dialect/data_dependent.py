@@ -206,7 +206,7 @@ def bincount(op: Op, x: Array, weights: Array | None, least: Size) -> Array:
 
 
 def runs(op: Op, starts: Array, count: Size | None) -> tuple[Array, Array, Array]:
-    """Given which elements of a flat array start a run: where each starts, each element's run, and each run's length."""
+    """Given flags for the elements that start a run: where each starts, each element's run, and each run's length."""
     chosen = Selection(op, starts)
     count = control.bind(op, chosen.count, count)
     run = op.map(starts.shape, lambda index: chosen.rank(index[0]))
