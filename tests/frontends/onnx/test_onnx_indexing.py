@@ -62,9 +62,12 @@ def test_the_widest_integers():
 
 
 def test_a_cache_is_updated_within_its_bounds():
-    g = Graph(opset=24)
-    inputs = g.input("cache", "float32", 2, 1, "n", 1), g.input("new", "float32", 2, 1, 2, 1), g.input("at", "int64", 2)
-    linear, circular = (g.compile(g.TensorScatter(*inputs, mode=mode)) for mode in ("linear", "circular"))
+    def compiled(mode):
+        g = Graph(opset=24)
+        cache, new = g.input("cache", "float32", 2, 1, "n", 1), g.input("new", "float32", 2, 1, 2, 1)
+        return g.compile(g.TensorScatter(cache, new, g.input("at", "int64", 2), mode=mode))
+
+    linear, circular = compiled("linear"), compiled("circular")
     cache, new = np.zeros((2, 1, 3, 1), np.float32), np.float32([1, 2, 3, 4]).reshape(2, 1, 2, 1)
     assert linear(cache, new, np.array([0, 1])).ravel().tolist() == [1, 2, 0, 0, 3, 4]
     assert circular(cache, new, np.array([2, 7])).ravel().tolist() == [2, 0, 1, 0, 3, 4]
