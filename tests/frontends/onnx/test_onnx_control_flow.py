@@ -60,10 +60,10 @@ def test_loops():
 def test_a_value_grows_only_in_a_loop_that_can_be_unrolled():
     g = Graph()
     x, trips = g.input("x", "float32", "n"), g.input("trips", "int64")
-    b, i, on, state = loop_body("growing", None)
+    b, _, on, state = loop_body("growing", None)
     body = b.body(b.Identity(on), b.Concat(state, b.Neg(state), axis=0), b.ReduceMax(state))
     g.check(g.Loop(3, True, x, body=body, results=2), [{"x": floats(3), "trips": 0}], levels=[2])
-    with pytest.raises(stepwell.UnsupportedError, match="Loop.*changes the shape"):
+    with pytest.raises(stepwell.UnsupportedError, match=r"Loop.*changes the shape"):
         g.compile(*g.Loop(trips, True, x, body=body, results=2))
 
 

@@ -98,7 +98,7 @@ def loop(op: Node, trips: Array | None = None, flag: Array | None = None, *start
         """The condition, the next state, and the rows. A loop that was given no condition ignores its body's."""
         true = _number(op, expr.const(1, "i1"))
         goes_on, *rest = _checked(op, body(op, iteration, true, *state), 1 + len(state))
-        return [_number(op, single(op, *tensors(op, [goes_on]), "its condition")) if flag else true, *rest]
+        return [_number(op, single(op, tensors(op, [goes_on])[0], "its condition")) if flag else true, *rest]
 
     try:
         return _rolled(op, limit, begins, tensors(op, start), _of_tensors(step))
