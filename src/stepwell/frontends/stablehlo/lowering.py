@@ -48,7 +48,10 @@ class Node(Op):
 
     def read(self, x: Array, index: Position = (), dtype: str | None = None) -> Expr:
         """An element, as a constant if it is one."""
-        return dtypes.convert(self.uniform.get(x.tensor) or x.at(index), x.dtype, dtype or x.dtype)
+        value, dtype = self.uniform.get(x.tensor) or x.at(index), dtype or x.dtype
+        if isinstance(value, Const) and dtype == dtypes.widened(x.dtype):
+            return expr.const(value.value, dtypes.storage(dtype))
+        return dtypes.convert(value, x.dtype, dtype)
 
     def rounded(self, x: Array, dtype: str) -> Array:
         return self.giving((x.shape, dtype)).finish(x)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from stepwell.frontends.builder import dtypes
-from stepwell.frontends.builder.op import Array, scalar
+from stepwell.frontends.builder.op import Array
 from stepwell.frontends.stablehlo.lowering import Node, lowers, others, placed
-from stepwell.ir.expr import Const, Expr
+from stepwell.ir import poly
+from stepwell.ir.expr import Const, Expr, before, select
 from stepwell.ir.poly import Shape, Size
 
 Combiner: TypeAlias = Callable[[Expr, Expr], Expr]
@@ -28,20 +29,26 @@ def fold(
     term: Callable[[int, Shape, Shape, str], Expr],
 ) -> list[Array]:
     """Combine `term(operand's number, index, position in the window, dtype)` by the node's region."""
-    types = [dtype for _, dtype in op.results]
-    if combine := plain_combiner(op):
-        start = op.read(starts[0])
-        start = scalar(start.value, op.compute) if isinstance(start, Const) else starts[0].at((), op.compute)
-        (total,) = op.fold(shape, window, [start], lambda i, at, old: [combine(old, term(0, i, at, op.compute))])
-        return [op.rounded(Array(total.tensor, total.shape, op.compute), op.dtype)]
-    function = op.on_scalars(*types, *types)
-    totals = op.fold(
-        shape,
-        window,
-        [op.read(start, (), dtype) for start, dtype in zip(starts, types)],
-        lambda i, at, *old: function(*old, *(term(number, i, at, dtype) for number, dtype in enumerate(types))),
-    )
-    return [Array(total.tensor, total.shape, dtype) for total, dtype in zip(totals, types)]
+    combine = plain_combiner(op)
+    types = [op.compute] if combine else [dtype for _, dtype in op.results]
+    function = (lambda a, b: (combine(a, b),)) if combine else op.on_scalars(*types, *types)
+    firsts = [op.read(start, (), dtype) for start, dtype in zip(starts, types)]
+    is_fixed = all(isinstance(first, Const) for first in firsts)
+
+    # A reduction starts from constants, so any other start is taken in its first step.
+    def step(index: Shape, position: Shape, *old: Expr) -> Sequence[Expr]:
+        if not is_fixed:
+            old = tuple(select(before(sum(position), 1), first, value) for first, value in zip(firsts, old))
+        return function(*old, *(term(number, index, position, dtype) for number, dtype in enumerate(types)))
+
+    totals = op.fold(shape, window, firsts if is_fixed else [first.like(0) for first in firsts], step)
+    if not is_fixed:
+        is_empty = before(poly.product(window), 1)
+        totals = [op.map(shape, lambda i: select(is_empty, first, x.at(i))) for first, x in zip(firsts, totals)]
+    return [
+        op.rounded(Array(total.tensor, total.shape, dtype), wanted)
+        for total, dtype, (_, wanted) in zip(totals, types, op.results)
+    ]
 
 
 @lowers("reduce")
