@@ -92,7 +92,9 @@ def _column_loop(node: Generic, weight_only: set[Tensor], preferences: Preferenc
         owner = next((load for load, loops in own.items() if loop in loops), None)
         if owner:
             # The other operand is broadcast, so only this one needs packing: best a weight, or a plain matrix.
-            return filled * (8 + 2 * (owner.tensor in weight_only) + (len(own[owner]) == 1)), number
+            # Of two such, take one that already lies along the loop.
+            score = 8 + 2 * (owner.tensor in weight_only) + (len(own[owner]) == 1)
+            return filled * score, number + node.parallel * (idioms.spacing(owner, loop) == 1)
         if not windows:
             return 0, number
         is_channel = loop not in idioms.sliding_loops(windows[0], node.parallel) and all(

@@ -176,6 +176,18 @@ def test_random_numbers_have_the_bits_of_jax():
     check(function, jax.random.key(7), jax.random.PRNGKey(3))
 
 
+def test_bit_generators():
+    def function(state):
+        return [
+            lax.rng_bit_generator(state, shape, dtype, algorithm)
+            for algorithm in (lax.RandomAlgorithm.RNG_DEFAULT, lax.RandomAlgorithm.RNG_THREE_FRY)
+            for shape, dtype in (((3, 5), "uint32"), ((3, 2, 4), "uint8"), ((3,), "uint64"))
+        ]
+
+    with jax.enable_x64(True):
+        check(function, jnp.array([1, 2, 2**32 - 2, 2**32 - 1], "uint32"))
+
+
 def test_wide_types():
     def function(x, n):
         return jnp.exp(x).sum(0), (x * 1e19).astype("uint64"), jnp.sort(n.astype("uint64")), n // 7, jnp.argsort(x)

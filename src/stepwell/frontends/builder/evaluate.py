@@ -27,7 +27,7 @@ class _UnknownError(Exception):
 
 
 class Evaluator:
-    """An i64 that depends on data is a variable here, so that `(i + 1) - i` is known. Any other unknown is None."""
+    """An i32 or i64 that depends on data is a variable here, so `(i + 1) - i` is known. Other unknowns are None."""
 
     def __init__(self) -> None:
         self.tables: dict[Tensor, Any] = {}  # constants, as flat NumPy arrays
@@ -123,7 +123,7 @@ class Evaluator:
             return _fit(self.tables[tensor][offset].item(), tensor.type)
         values = self._values.get(tensor, ())
         value = values[offset] if offset < len(values) else None
-        if value is None and tensor.type == "i64":
+        if value is None and tensor.type in ("i32", "i64"):
             variable = Atom.make(f"v{len(self._variables)}", "data", low=-math.inf)
             return self._variables.setdefault((tensor, offset), variable.poly)
         return value
@@ -141,7 +141,7 @@ def _apply_partly(part: Apply, arguments: list[Any]) -> Any:
     result = None
     if name == "select" and isinstance(arguments[0], int):
         result = arguments[1 if arguments[0] else 2]
-    elif name in ("addi", "subi") and part.type == "i64" and None not in arguments:
+    elif name in ("addi", "subi") and part.type in ("i32", "i64") and None not in arguments:
         result = _OPERATIONS[name](*arguments)
     elif name in ("andi", "ori") and part.type == "i1" and (name == "ori") in arguments:
         result = int(name == "ori")

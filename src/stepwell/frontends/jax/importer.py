@@ -1,5 +1,7 @@
 """Carry an exported module from JAX's build of MLIR to ours, with its large constants taken out as weights."""
 
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,7 +52,7 @@ def _take_weights(module: Any, first: int) -> list[tuple[str, Bytes]]:
     found: list[Any] = []
 
     def visit(op: Any) -> Any:
-        if op.name == "stablehlo.constant" and _is_weight(op.attributes["value"]):
+        if op.name == "stablehlo.constant" and _is_weight(op):
             found.append(op)
         return jax_ir.WalkResult.ADVANCE
 
@@ -65,12 +67,8 @@ def _take_weights(module: Any, first: int) -> list[tuple[str, Bytes]]:
     return [(str(value.type), np.array(value).reshape(-1).view(np.uint8)) for value in numbers]
 
 
-def _is_weight(value: Any) -> bool:
+def _is_weight(constant: Any) -> bool:
     """A small constant may decide a shape. One of a type that NumPy lacks has no buffer, and goes as text."""
-    if np.prod(value.type.shape) <= MOST_ITERATIONS or value.is_splat:
-        return False
-    try:
-        memoryview(value)
-    except (BufferError, TypeError, ValueError):
-        return False
-    return True
+    type = constant.result.type
+    has_buffer = re.fullmatch(r"u?i(1|8|16|32|64)|f(16|32|64)", str(type.element_type))
+    return bool(has_buffer) and math.prod(type.shape) > MOST_ITERATIONS and not constant.attributes["value"].is_splat

@@ -1,6 +1,7 @@
 """Read StableHLO's types and attributes, also in MHLO's spelling."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch_mlir._mlir_libs import _stablehlo
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.builder import dtypes
 
-_DTYPES = {dtype.replace("u", "ui"): dtype for dtype in dtypes.NAMES} | {"index": "i64"}
+_DTYPES = {dtype.replace("u", "ui"): dtype for dtype in dtypes.NAMES if dtype not in dtypes.SMALL} | {"index": "i64"}
 _DIMENSION_NUMBERS = {
     "conv": _stablehlo.ConvDimensionNumbers,
     "dot": _stablehlo.DotDimensionNumbers,
@@ -43,7 +44,14 @@ def _bfloat16_bits(text: str) -> Any:
     return np.array(bits, np.uint16)
 
 
-def to_python(attribute: Any) -> Any:
+def named_attributes(op: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Those that an operation has, of some. A composite or a custom call may hold them in a dictionary."""
+    holders = [op.attributes[key] for key in ("composite_attributes", "mhlo.attributes") if key in op.attributes]
+    found = {name: holder[name] for holder in (op.attributes, *holders) for name in names if name in holder}
+    return {name: attribute if name == "value" else _to_python(attribute) for name, attribute in found.items()}
+
+
+def _to_python(attribute: Any) -> Any:
     """A number, a string, a flat list, the name of an enumeration's case, dimension numbers, or else the attribute."""
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
         return attribute.value

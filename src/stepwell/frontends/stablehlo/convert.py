@@ -13,10 +13,9 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.errors import CompileError, UnsupportedError
-from stepwell.frontends.builder.constants import constant
 from stepwell.frontends.builder.entry import Entry
 from stepwell.frontends.builder.op import Array, Op, Scope
-from stepwell.frontends.stablehlo.attributes import elements, tensor_type, to_python
+from stepwell.frontends.stablehlo.attributes import named_attributes, tensor_type
 from stepwell.frontends.stablehlo.lowering import LOWERINGS, Node, Region
 from stepwell.ir.build import Value
 from stepwell.ir.context import all_operations, functions, run_passes, source_line
@@ -84,12 +83,12 @@ def _flattened(values: Sequence[Any]) -> Iterator[Array]:
 
 def _located(op: Any, caller: Op) -> Any:
     """An operation of a library's function has no line of the user's but that of the call."""
+    if op.name == "stablehlo.constant":  # JAX moves these to the top, and gives them no line of their own
+        op = next((use.owner for use in op.result.uses), op)
     return op.location if re.search(r":\d+$", source_line(op.location)) else caller.location
 
 
-@functools.cache
-def _parameters(lowering: Any) -> Any:
-    return inspect.signature(lowering).parameters
+_signature = functools.cache(inspect.signature)
 
 
 class _Conversion:
@@ -137,42 +136,43 @@ class _Conversion:
 
     def _lower(self, op: Any, scope: Scope, location: Any) -> Sequence[Any]:
         name, title, operands = _short(op.name), op.name, [self._values[operand] for operand in op.operands]
-        marks = {key: op.attributes[key] for key in op.attributes}
         if name in ("custom_call", "composite"):
             target = _text(op, "call_target_name" if name == "custom_call" else "name")
             title = f"{title} @{target}"
             if name == "custom_call" or (target.startswith("chlo.") and _short(target) in LOWERINGS):
                 name = _short(target) if _short(target) != target else f"@{target}"
-            for key in ("composite_attributes", "mhlo.attributes"):
-                marks |= {item.name: item.attr for item in marks[key]} if key in marks else {}
         caller = Op(scope, [], location, f"{title} at {line}" if (line := source_line(location)) else title)
         if name in ("func.call", "composite"):
             return self._call(_text(op, "callee" if name == "func.call" else "decomposition"), caller, operands)
         if name == ARGUMENT:
-            return [self._arguments[marks["number"].value]]
-        if name not in LOWERINGS and name not in ("constant", "arith.constant"):
+            return [self._arguments[op.attributes["number"].value]]
+        if name not in LOWERINGS:
             raise caller.unsupported("is not supported")
-        types = [
-            tensor_type(v.type, caller.where) if isinstance(v.type, ir.ShapedType) else ([], "") for v in op.results
+        node = self._node(op, caller)
+        attributes = named_attributes(op, list(_signature(LOWERINGS[name]).parameters)[1:])
+        try:
+            _signature(LOWERINGS[name]).bind(node, *operands, **attributes)
+        except TypeError as error:
+            raise node.unsupported(f"has operands or attributes that are not supported: {error}") from None
+        results = LOWERINGS[name](node, *operands, **attributes)
+        return [
+            node.conform(result, dims) if isinstance(result, Array) else result
+            for result, dims in zip([results] if isinstance(results, Array) else results, node.declared)
         ]
-        blocks = [region.blocks[0] for region in op.regions]
-        blocks += [self._body(symbol.value, caller) for symbol in marks.get("called_computations", ())]
-        node = Node(
-            scope,
+
+    def _node(self, op: Any, caller: Op) -> Node:
+        types = [
+            tensor_type(value.type, caller.where) if isinstance(value.type, ir.ShapedType) else ([], "")
+            for value in op.results
+        ]
+        called = op.attributes["called_computations"] if "called_computations" in op.attributes else ()  # noqa: SIM401
+        blocks = [region.blocks[0] for region in op.regions] + [self._body(name.value, caller) for name in called]
+        return Node(
+            caller.scope,
             [((), dtype) for _, dtype in types],
-            location,
+            caller.location,
             caller.where,
             [dims for dims, _ in types],
             [self._region(block) for block in blocks],
             self._uniform,
         )
-        if name not in LOWERINGS:
-            if not isinstance(marks["value"], ir.DenseElementsAttr):
-                raise node.unsupported("holds a value that is not a dense tensor")
-            return [constant(node, elements(marks["value"]), marks["value"].type.shape, node.dtype)]
-        wanted = list(_parameters(LOWERINGS[name]))[1:]
-        results = LOWERINGS[name](node, *operands, **{key: to_python(marks[key]) for key in wanted if key in marks})
-        return [
-            node.conform(result, dims) if isinstance(result, Array) else result
-            for result, dims in zip([results] if isinstance(results, Array) else results, node.declared)
-        ]

@@ -3,25 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stepwell.frontends.builder import control, dtypes
+from stepwell.frontends.builder import control
 from stepwell.frontends.builder.constants import known
 from stepwell.frontends.builder.op import Array, Op, scalar
 from stepwell.frontends.stablehlo.lowering import Node, as_index, lowers, others, placed
 from stepwell.frontends.stablehlo.reductions import plain_combiner
-from stepwell.frontends.stablehlo.views import Sizes
+from stepwell.frontends.stablehlo.views import Sizes, clamped, moved
 from stepwell.frontends.torch_dialect.reductions import around
 from stepwell.ir import expr, poly
-from stepwell.ir.expr import Accumulator, Apply, Expr, Index, apply, compare, select
+from stepwell.ir.expr import Accumulator, Apply, Expr, compare, select
 from stepwell.ir.function import SCATTER
 from stepwell.ir.poly import Shape, Size
-
-
-def _clamped(x: Array, index: Sequence[Size], most: Size) -> Expr:
-    """An element as an i64 from 0 to `most`."""
-    value, limit = x.at(index, "i64"), scalar(most, "i64")
-    if dtypes.is_unsigned(x.dtype):
-        return apply("arith.minui", value, limit)
-    return apply("arith.minsi", apply("arith.maxsi", value, value.like(0)), limit)
 
 
 def _start(op: Node, start: Array, size: Size, length: Size) -> Size | Expr:
@@ -30,19 +22,13 @@ def _start(op: Node, start: Array, size: Size, length: Size) -> Size | Expr:
     if size == length:
         return 0
     values = known(op, start)
-    return poly.minimum(poly.maximum(values[0], 0), size - length) if values else _clamped(start, (), size - length)
-
-
-def _moved(start: Size | Expr, offset: Size) -> Size | Expr:
-    if not isinstance(start, Expr):
-        return start + offset
-    return as_index(start) if offset == 0 else as_index(start) + Index(offset)
+    return poly.minimum(poly.maximum(values[0], 0), size - length) if values else clamped(start, (), size - length)
 
 
 @lowers("dynamic_slice")
 def dynamic_slice(op: Node, x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array:
     firsts = [_start(op, *parts) for parts in zip(starts, x.shape, slice_sizes)]
-    return op.map(slice_sizes, lambda index: x.at(list(map(_moved, firsts, index))), x.dtype)
+    return op.map(slice_sizes, lambda index: x.at(list(map(moved, firsts, index))), x.dtype)
 
 
 @lowers("dynamic_update_slice")
@@ -98,11 +84,11 @@ def gather(op: Node, x: Array, indices: Array, slice_sizes: Sizes, *, dimension_
             d: which[batch.index(b)] for d, b in zip(dims.operand_batching_dims, dims.start_indices_batching_dims)
         }
         starts = {
-            dim: _clamped(indices, [*which[:along], number, *which[along:]], x.shape[dim] - reach[dim])
+            dim: clamped(indices, [*which[:along], number, *which[along:]], x.shape[dim] - reach[dim])
             for number, dim in enumerate(dims.start_index_map)
             if x.shape[dim] != reach[dim]
         }
-        return x.at([_moved(starts.get(dim, 0), offsets.get(dim, 0)) for dim in range(x.rank)])
+        return x.at([moved(starts.get(dim, 0), offsets.get(dim, 0)) for dim in range(x.rank)])
 
     return op.map(shape, value, x.dtype)
 
@@ -176,7 +162,7 @@ def combine_at(
     def step(inner: Op, done: Array, *state: Array) -> list[Array]:
         number = as_index(done.at(()))
         row = inner.map([1], lambda _: where.at([number]))
-        target = as_index(_clamped(row, [0], bases[0].shape[0] - 1))
+        target = as_index(clamped(row, [0], bases[0].shape[0] - 1))
 
         def combined(index: Shape) -> Sequence[Expr]:
             return function(*(x.at([target, index[1]]) for x in state), *(x.at([number, index[1]]) for x in updates))

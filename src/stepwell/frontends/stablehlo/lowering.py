@@ -32,12 +32,13 @@ class Node(Op):
     regions: Sequence[Region]
     uniform: dict[Tensor, Expr]  # the tensors that hold one constant throughout
 
-    @property
-    def fixed(self) -> Shape:
-        """The shape of a result that nothing but its type gives."""
-        if None in self.declared[0]:
+    def result_shape(self, given: Array | Sequence[Size] | None, number: int = 0) -> Shape:
+        """From an operand, in the dynamic form of an operation, and else from the result's type."""
+        if given is not None:
+            return self.sizes(given)
+        if None in self.declared[number]:
             raise self.invalid("has a result with an open dimension")
-        return tuple(size or 0 for size in self.declared[0])
+        return tuple(size or 0 for size in self.declared[number])
 
     def map(self, shape: Sequence[Size], value: Callable[[Shape], Expr], dtype: str | None = None) -> Array:
         found = value(poly.counters(len(shape)))

@@ -1,26 +1,23 @@
-"""Operations that move elements by position, and those that make an array of positions or sizes."""
+"""Operations that move elements by position."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from stepwell.frontends.builder.constants import vector
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.builder.constants import folded, items
 from stepwell.frontends.builder.op import Array, scalar, with_item
-from stepwell.frontends.stablehlo.lowering import Node, lowers, placed
+from stepwell.frontends.stablehlo.lowering import Node, as_index, lowers, placed
 from stepwell.frontends.torch_dialect import views
 from stepwell.ir import expr, poly
-from stepwell.ir.expr import Const, Expr, Index, compare, select
+from stepwell.ir.expr import Const, Expr, Index, apply, compare, select
 from stepwell.ir.poly import Shape, Size
 
 Sizes: TypeAlias = Array | Sequence[Size]  # an attribute, or an operand in the dynamic form of an operation
 
 
-def _result_shape(op: Node, given: Sizes | None) -> Shape:
-    return op.fixed if given is None else op.sizes(given)
-
-
 @lowers("reshape", "dynamic_reshape")
 def reshape(op: Node, x: Array, shape: Array | None = None) -> Array:
-    wanted = _result_shape(op, shape)
+    wanted = op.result_shape(shape)
     op.common([poly.product(x.shape)], [poly.product(wanted)])
     for size in wanted:
         op.require(expr.before(-1, size))
@@ -34,7 +31,7 @@ def transpose(op: Node, x: Array, *, permutation: Sequence[int]) -> Array:
 
 @lowers("broadcast_in_dim", "dynamic_broadcast_in_dim")
 def broadcast_in_dim(op: Node, x: Array, shape: Sizes | None = None, *, broadcast_dimensions: Sequence[int]) -> Array:
-    wanted = _result_shape(op, shape)
+    wanted = op.result_shape(shape)
 
     def step(size: Size, full: Size) -> Size:
         """An open size may turn out to be 1."""
@@ -57,11 +54,39 @@ def reverse(op: Node, x: Array, *, dimensions: Sequence[int]) -> Array:
     return views.flip(op.giving((x.shape, x.dtype)), x, dimensions)
 
 
-@lowers("slice", "real_dynamic_slice")
-def slice_(op: Node, x: Array, start_indices: Sizes, limit_indices: Sizes, strides: Sizes) -> Array:
-    starts, limits, steps = op.sizes(start_indices), op.sizes(limit_indices), op.sizes(strides, 1)
-    shape = [poly.ceil_div(limit - start, step) for start, limit, step in zip(starts, limits, steps)]
-    return op.map(shape, lambda index: op.read(x, [a + i * b for a, i, b in zip(starts, index, steps)]), x.dtype)
+@lowers("slice")
+def slice_(op: Node, x: Array, *, start_indices: Shape, limit_indices: Shape, strides: Shape) -> Array:
+    shape = [poly.ceil_div(limit - start, step) for start, limit, step in zip(start_indices, limit_indices, strides)]
+    return op.map(shape, lambda i: op.read(x, [a + n * b for a, n, b in zip(start_indices, i, strides)]), x.dtype)
+
+
+def clamped(x: Array, index: Sequence[Size], most: Size) -> Expr:
+    """An element as an i64 from 0 to `most`."""
+    value, limit = x.at(index, "i64"), scalar(most, "i64")
+    if dtypes.is_unsigned(x.dtype):
+        return apply("arith.minui", value, limit)
+    return apply("arith.minsi", apply("arith.maxsi", value, value.like(0)), limit)
+
+
+def moved(start: Size | Expr, offset: Size) -> Size | Expr:
+    """A position past a start, which is an i64 if it depends on data."""
+    if not isinstance(start, Expr):
+        return start + offset
+    return as_index(start) if offset == 0 else as_index(start) + Index(offset)
+
+
+@lowers("real_dynamic_slice")
+def real_dynamic_slice(op: Node, x: Array, starts: Array, limits: Array, strides: Array) -> Array:
+    """Its lengths are often known where its starts are not."""
+    spans = op.sizes(op.map([x.rank], lambda index: limits.at(index) - starts.at(index), starts.dtype))
+    steps, firsts = op.sizes(strides, 1), folded(op, items(op, starts))
+    for dim, (size, span, step) in enumerate(zip(x.shape, spans, steps)):
+        op.require(expr.before(0, step))
+        if isinstance(firsts[dim], Expr):
+            op.require(expr.before(span, size + 1))
+            firsts[dim] = clamped(starts, [dim], size - span)
+    shape = list(map(poly.ceil_div, spans, steps))
+    return op.map(shape, lambda index: x.at([moved(a, i * b) for a, i, b in zip(firsts, index, steps)]), x.dtype)
 
 
 @lowers("concatenate")
@@ -80,11 +105,11 @@ def padded(op: Node, x: Array, fill: Expr, low: Shape, high: Shape, dilations: S
     shape = [a + dilated(size, by) + b for a, size, by, b in zip(low, x.shape, dilations, high)]
 
     def value(index: Shape) -> Expr:
-        moved = [i - amount for i, amount in zip(index, low)]
+        source = [i - amount for i, amount in zip(index, low)]
         if set(dilations) <= {1} and isinstance(fill, Const):
-            return x.padded(moved, [dim for dim in range(x.rank) if low[dim] != 0 or high[dim] != 0], fill.value)
+            return x.padded(source, [dim for dim in range(x.rank) if low[dim] != 0 or high[dim] != 0], fill.value)
         position, inside = [], expr.const(1, "i1")
-        for i, by, size, before, after in zip(moved, dilations, x.shape, low, high):
+        for i, by, size, before, after in zip(source, dilations, x.shape, low, high):
             if (by, before, after) != (1, 0, 0):
                 inside &= expr.in_bounds(i, dilated(size, by))
                 i, rest = poly.divide(poly.maximum(i, 0), by)
@@ -104,21 +129,3 @@ def pad(
 ) -> Array:
     low, high = (op.sizes(amounts, -(2**62)) for amounts in (edge_padding_low, edge_padding_high))
     return padded(op, x, op.read(fill), low, high, tuple(gap + 1 for gap in op.sizes(interior_padding)))
-
-
-@lowers("iota", "dynamic_iota")
-def iota(op: Node, shape: Array | None = None, *, iota_dimension: int) -> Array:
-    return op.map(_result_shape(op, shape), lambda index: scalar(index[iota_dimension], op.dtype), op.dtype)
-
-
-@lowers("get_dimension_size")
-def get_dimension_size(op: Node, x: Array, *, dimension: int) -> Array:
-    if poly.interval(x.shape[dimension])[1] >= 2**31:
-        op.require(expr.before(x.shape[dimension], 2**31))
-    return op.map((), lambda _: scalar(x.shape[dimension], op.dtype))
-
-
-@lowers("shape.shape_of")
-def shape_of(op: Node, x: Array) -> Array:
-    """Upstream's expansions of CHLO make their constants with it."""
-    return vector(op, x.shape)

@@ -1,0 +1,41 @@
+"""Constants, positions and sizes."""
+
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.frontends.builder import constants
+from stepwell.frontends.builder.op import Array, scalar
+from stepwell.frontends.stablehlo.attributes import elements
+from stepwell.frontends.stablehlo.lowering import Node, lowers
+from stepwell.ir import expr, poly
+
+
+@lowers("constant", "arith.constant")
+def constant(op: Node, *, value: Any) -> Array:
+    if not isinstance(value, ir.DenseElementsAttr):
+        raise op.unsupported("holds a value that is not a dense tensor")
+    return constants.constant(op, elements(value), value.type.shape, op.dtype)
+
+
+@lowers("constant_like")
+def constant_like(op: Node, x: Array, *, value: Any) -> Array:
+    return op.map(x.shape, lambda _: scalar(value.value, op.dtype), op.dtype)
+
+
+@lowers("iota", "dynamic_iota")
+def iota(op: Node, shape: Array | None = None, *, iota_dimension: int) -> Array:
+    return op.map(op.result_shape(shape), lambda index: scalar(index[iota_dimension], op.dtype), op.dtype)
+
+
+@lowers("get_dimension_size")
+def get_dimension_size(op: Node, x: Array, *, dimension: int) -> Array:
+    if poly.interval(x.shape[dimension])[1] >= 2**31:
+        op.require(expr.before(x.shape[dimension], 2**31))
+    return op.map((), lambda _: scalar(x.shape[dimension], op.dtype))
+
+
+@lowers("shape.shape_of")
+def shape_of(op: Node, x: Array) -> Array:
+    """Upstream's expansions of CHLO make their constants with it."""
+    return constants.vector(op, x.shape)
