@@ -40,7 +40,7 @@ class Functions:
             return None
         formal = dict(zip(function.input, zip(node.input, given)))
         inputs = [onnx.helper.make_value_info(name, type) for name, (actual, type) in formal.items() if actual]
-        outputs = [onnx.ValueInfoProto(name=name) for name in function.output[: len(node.output)]]
+        outputs = [onnx.ValueInfoProto(name=name) for name, actual in zip(function.output, node.output) if actual]
         graph = onnx.helper.make_graph(function.node, node.op_type, inputs, outputs)
         absent = set(function.input) - {value.name for value in inputs}
         _bind(graph, absent, [*function.attribute_proto, *node.attribute])

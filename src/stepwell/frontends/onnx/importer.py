@@ -143,7 +143,8 @@ class _Importer:
             elif body := self._functions.body(node, names.opsets.get(domain, 1), names.types):
                 opsets = names.opsets | _opsets(body)
                 bound = dict(zip((value.name for value in body.graph.input), filter(lambda v: v is not None, given)))
-                results = self.graph(body.graph, _Names(ChainMap(bound), types_in(body), opsets, label))
+                found = iter(self.graph(body.graph, _Names(ChainMap(bound), types_in(body), opsets, label)))
+                results = [next(found, None) if output else None for output in node.output]
             else:
                 raise UnsupportedError(f"the operator {name} at {label} is not supported")
         names.values.update((output, result) for output, result in zip(node.output, results) if output)
