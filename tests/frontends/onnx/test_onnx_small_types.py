@@ -52,7 +52,9 @@ def test_weights_move_and_dequantize():
     g, weight = Graph(opset=25), np.tile(every_value("int4"), (7, 1))
     scale = np.linspace(0.5, 2, 12, dtype=np.float32).reshape(4, 3)
     rows = g.Gather(weight, g.input("rows", "int64", 3))
-    moved, real = g.compile(rows, g.DequantizeLinear(g.Transpose(rows), scale, axis=0, block_size=4))(np.int64([6, 0, 2]))
+    moved, real = g.compile(rows, g.DequantizeLinear(g.Transpose(rows), scale, axis=0, block_size=4))(
+        np.int64([6, 0, 2])
+    )
     assert_same_floats(moved, weight[:3])
     np.testing.assert_array_equal(real, weight[:3].T.astype(np.float32) * scale.repeat(4, 0))
 

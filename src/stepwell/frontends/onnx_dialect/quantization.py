@@ -4,7 +4,7 @@ from typing import Any
 
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.op import Array, element, with_item
-from stepwell.frontends.onnx_dialect.lowering import Node, same_size, lowers
+from stepwell.frontends.onnx_dialect.lowering import Node, lowers, same_size
 from stepwell.frontends.onnx_dialect.pointwise import pointwise, stretched
 from stepwell.frontends.onnx_dialect.products import matrix_product
 from stepwell.frontends.onnx_dialect.reductions import along
