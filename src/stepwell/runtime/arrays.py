@@ -116,6 +116,8 @@ class TorchKind(NumPyKind):
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         torch = sys.modules["torch"]
+        if not hasattr(torch, dtype):
+            raise InputError(f"a result is {dtype}, which PyTorch lacks: pass NumPy arrays")
         return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
 
     def update(self, array: Any, value: Any, name: str) -> None:

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 from onnx_graph import Graph
 
 import stepwell
@@ -64,3 +65,18 @@ def test_arithmetic_is_refused(name):
     g = Graph(opset=25)
     with pytest.raises(stepwell.CompileError, match=f"Neg.*{name}"):
         g.compile(g.Neg(g.input("x", name, 3)))
+
+
+def test_packed_blocks():
+    sizes = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36, "iq4_nl": 18, "mxfp4": 17}
+    g, random = Graph(opset=29), np.random.default_rng(0)
+    inputs = {name: random.integers(256, size=6 * size, dtype=np.uint8) for name, size in sizes.items()}
+    inputs["mxfp4"][0] = 255
+    outputs = [
+        g.DequantizePacked(g.input(name, "uint8", len(x)), format=f"gguf:{name}", shape=[3, 64])
+        for name, x in inputs.items()
+    ]
+    with np.errstate(all="ignore"):
+        expected = ReferenceEvaluator(g.model(*outputs)).run(None, inputs)
+    for actual, wanted in zip(g.compile(*outputs)(**inputs), expected, strict=True):
+        assert_same_floats(actual, wanted)

@@ -1,10 +1,13 @@
 """Conversions between element types."""
 
+import math
+
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.op import Array
 from stepwell.frontends.onnx_dialect.lowering import Node, lowers
+from stepwell.frontends.onnx_dialect.pointwise import pointwise
 from stepwell.frontends.onnx_dialect.small_types import encode, expanded
-from stepwell.ir.expr import apply, byte_width, compare
+from stepwell.ir.expr import apply, byte_width, compare, is_float, select
 
 # Opset 1 names a type by a string.
 _NUMBERS = "FLOAT UINT8 INT8 UINT16 INT16 INT32 INT64 STRING BOOL FLOAT16 DOUBLE UINT32 UINT64".split()
@@ -16,6 +19,8 @@ def _cast(op: Node, x: Array, dtype: str, saturate: int, round_mode: str) -> Arr
     x = expanded(op, x)
     if dtype not in dtypes.SMALL:
         return op.giving((x.shape, dtype)).finish(x)
+    if op.opset < 24 and dtype.endswith("fnuz") and is_float(x.dtype):  # an infinity did not saturate to these yet
+        x = pointwise(op, lambda value: select(compare("eq", abs(value), math.inf), math.nan, value), x)
     return op.map(x.shape, lambda index: encode(x.at(index), x.dtype, dtype, bool(saturate), round_mode), dtype)
 
 
