@@ -2,13 +2,16 @@
 
 from torch_mlir import ir
 
+from stepwell.frontends.linalg_dialect.convert import DIALECT, convert_upstream
 from stepwell.frontends.onnx_dialect.convert import OPSET, convert_onnx
 from stepwell.frontends.stablehlo.convert import convert_stablehlo, is_stablehlo
 from stepwell.frontends.torch_dialect.convert import convert_torch
 
 
 def convert_to_linalg(module: ir.Module) -> None:
-    if OPSET in module.operation.attributes:
+    if DIALECT in module.operation.attributes:
+        convert_upstream(module)
+    elif OPSET in module.operation.attributes:
         convert_onnx(module)
     elif is_stablehlo(module):
         convert_stablehlo(module)

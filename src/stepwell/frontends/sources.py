@@ -15,7 +15,9 @@ from stepwell.options import Options
 _PYTORCH = ("pytorch.export", "torch")
 _ONNX = ("onnx.model", "onnx")
 _JAX = ("jax.model", "jax")
-_BY_SUFFIX = {".pt2": _PYTORCH, ".onnx": _ONNX}
+_MLIR = ("mlir.source", "")
+_TFLITE = ("tflite", "tensorflow")
+_BY_SUFFIX = {".pt2": _PYTORCH, ".onnx": _ONNX, ".mlir": _MLIR, ".mlirbc": _MLIR, ".tflite": _TFLITE}
 
 
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:

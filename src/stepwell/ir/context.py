@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -82,6 +82,23 @@ def source_line(location: Any) -> str:
     places = list(_places(location))
     lines = (f"{place.filename}:{place.start_line}" for place in places if isinstance(place, ir.FileLineColLoc))
     return next(lines, "") or (str(places[0].name_str) if places else "")
+
+
+def position(location: Any, names: Mapping[str, str] = {}) -> str:
+    """As `source_line`, with the column. `names` renames files."""
+    for place in _places(location):
+        if isinstance(place, ir.FileLineColLoc):
+            name = names.get(place.filename, place.filename)
+            return f"{name}:{place.start_line}:{place.start_col}" if place.start_line else name
+    return source_line(location)
+
+
+def describe(error: Any, names: Mapping[str, str] = {}) -> str:
+    """The first thing that an `ir.MLIRError` reports, in short."""
+    for found in error.error_diagnostics:
+        where = position(ir.Location.from_attr(found.location.attr), names)  # which gives it its own class
+        return ": ".join(filter(None, (where, found.message[:500].strip())))
+    return str(error)
 
 
 def _places(location: Any) -> Iterator[Any]:

@@ -8,6 +8,9 @@ from torch_mlir import ir
 
 from stepwell import pipeline
 from stepwell.diagnostics.dumps import dump
+from stepwell.errors import InputError
+from stepwell.frontends.mlir.load import load_module
+from stepwell.frontends.mlir.source import Source
 from stepwell.ir import build
 from stepwell.ir.context import building, functions, to_bytecode, to_text
 from stepwell.ir.function import CONSTANTS
@@ -25,7 +28,7 @@ KERNELS_IN_A_PART = 3  # each part has a fixed cost of about one small kernel
 
 @dataclass(frozen=True)
 class Job:
-    bytecode: bytes
+    bytecode: bytes  # or a packed `Source`
     target: str
     opt_level: int
     goal: str  # a stage, whose text is wanted, or one of the two above
@@ -46,9 +49,14 @@ def run(job: Job, announce: Callable[[str], None]) -> Outcome:
     target, outcome = find_target(job.target), Outcome()
     names = pipeline.stage_names(target)
     with building():
-        module = ir.Module.parse(job.bytecode)
+        if source := Source.unpack(job.bytecode):
+            announce(f"reading {source.name}")
+        module = load_module(source) if source else ir.Module.parse(job.bytecode)
         module.operation.attributes["stepwell.target"] = build.attribute(job.target)
-        for stage in pipeline.remaining(module, target, job.opt_level):
+        stages = list(pipeline.remaining(module, target, job.opt_level))
+        if job.goal in names[: names.index(stages[0].name)]:
+            raise InputError(f"a dump of stage `{stages[0].name}` cannot go back to stage `{job.goal}`")
+        for stage in stages:
             announce(stage.name)
             stage.run(module)
             module.operation.attributes["stepwell.stage"] = build.attribute(stage.name)

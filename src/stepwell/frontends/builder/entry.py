@@ -1,11 +1,11 @@
 """Begin and end the conversion of a function whose types do not say which of its open dimensions are equal.
 
 An argument may have a `stepwell.name`, a `stepwell.weight` mark, and in `stepwell.dims` a name for each of its open
-dimensions: those of one name are equal. One of bytes may have one of the small types in `stepwell.dtype`. A result may
-have a `stepwell.name`.
+dimensions: those of one name are equal. One of bytes may have one of the small types in `stepwell.dtype`. The shape
+in a `stepwell.example` fixes them all. A result may have a `stepwell.name`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -20,13 +20,20 @@ from stepwell.ir.sizes import argument_attributes
 from stepwell.ir.writer import write
 
 NAME, DIMS, DTYPE = "stepwell.name", "stepwell.dims", "stepwell.dtype"
+EXAMPLE = "stepwell.example"
 
 
 class Entry:
-    def __init__(self, func: Any, types: Sequence[tuple[Sequence[int | None], str]]) -> None:
-        """`types` has each argument's shape, with None for an open dimension, and its dtype."""
+    def __init__(
+        self, func: Any, types: Sequence[tuple[Sequence[int | None], str]], aliases: Mapping[str, str | int] = {}
+    ) -> None:
+        """`types` has each argument's shape, with None for an open dimension, and its dtype.
+
+        `aliases` has, by name, the open dimensions that are known to equal another or a number.
+        """
+        self._aliases = aliases
         self._func, self.scope = func, Scope(Function("main"))
-        self._symbols: dict[str, Size] = {}
+        self.symbols: dict[str, Size] = {}
         self._inputs: list[dict[str, str]] = []
         self.arguments = [
             self._argument(*type, marks, _name(marks, f"input_{number}"))
@@ -35,6 +42,7 @@ class Entry:
 
     def _argument(self, dims: Sequence[int | None], dtype: str, marks: Any, name: str) -> Array:
         function, names = self.scope.function, iter([item.value for item in marks[DIMS]] if DIMS in marks else ())
+        dims = list(marks[EXAMPLE]) if EXAMPLE in marks else dims
         shape = tuple(
             self._symbol(next(names, "") or f"{name}_{n}") if size is None else size for n, size in enumerate(dims)
         )
@@ -47,10 +55,12 @@ class Entry:
         return Array(function.inputs[-1], shape, dtype)
 
     def _symbol(self, name: str) -> Size:
-        if name not in self._symbols:
-            self.scope.function.symbols.append(poly.symbol(len(self._symbols)))
-            self._symbols[name] = self.scope.function.symbols[-1].poly
-        return self._symbols[name]
+        if name in self._aliases:
+            return other if isinstance(other := self._aliases[name], int) else self._symbol(other)
+        if name not in self.symbols:
+            self.scope.function.symbols.append(poly.symbol(len(self.symbols)))
+            self.symbols[name] = self.scope.function.symbols[-1].poly
+        return self.symbols[name]
 
     def finish(self, results: Sequence[Array]) -> None:
         """Replace all that the module holds by the function that was built, as `main`."""
@@ -68,7 +78,7 @@ class Entry:
             {"name": _name(its, f"output_{number}"), "dtype": dtypes.NAMES[result.dtype]}
             for number, (result, its) in enumerate(zip(results, marks))
         ]
-        function.attributes[PORTS] = {"symbols": list(self._symbols), "inputs": self._inputs, "outputs": outputs}
+        function.attributes[PORTS] = {"symbols": list(self.symbols), "inputs": self._inputs, "outputs": outputs}
         if tables:
             data = (self.scope.constants[tensor].view("int8") for tensor in tables)
             module.attributes[CONSTANTS] = build.attribute([ir.DenseElementsAttr.get(part) for part in data])
@@ -82,3 +92,13 @@ class Entry:
 
 def _name(marks: Any, default: str) -> str:
     return str(marks[NAME].value) if NAME in marks else default
+
+
+def mark_ports(func: Any, kind: str, marks: Sequence[Mapping[str, Any]]) -> None:
+    """Add to the attributes of each argument ("arg_attrs") or result ("res_attrs")."""
+    old = func.attributes[kind] if kind in func.attributes else [()] * len(marks)
+    func.attributes[kind] = build.attribute([as_dict(a) | dict(b) for a, b in zip(old, marks)])
+
+
+def as_dict(marks: Any) -> dict[str, Any]:
+    return {item.name: item.attr for item in marks}

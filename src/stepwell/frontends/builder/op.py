@@ -84,6 +84,8 @@ def with_item(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]
 
 
 MOST_ELEMENTS = 2.0**50  # more than any memory holds, and few enough that no offset overflows
+MOST_BYTES = 2**38  # in one tensor, at its smallest: 256 GiB
+TOO_LARGE = f"makes a tensor of more than {MOST_BYTES >> 30} GiB, which is the limit"
 
 
 @dataclass
@@ -218,6 +220,8 @@ class Op:
         self.scope.requirements.setdefault(condition, self.where)
 
     def _append(self, node: Generic) -> None:
+        if any(poly.interval(x.count)[0] * expr.byte_width(x.type) > MOST_BYTES for x in node.results):
+            raise self.unsupported(TOO_LARGE)
         node = node.without_empty_loops()
         # Upstream's verifier refuses a slice of an empty tensor. The requirements below keep it from being read.
         self.function.nodes.append(node.without_empty_loads() if any(0 in e.shape for e in node.loads) else node)

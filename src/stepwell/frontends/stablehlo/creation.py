@@ -6,6 +6,7 @@ from torch_mlir import ir
 
 from stepwell.frontends.builder import constants
 from stepwell.frontends.builder.op import Array, scalar
+from stepwell.frontends.builder.resources import resource_bytes
 from stepwell.frontends.stablehlo.attributes import elements
 from stepwell.frontends.stablehlo.lowering import Node, lowers
 from stepwell.ir import expr, poly
@@ -13,9 +14,8 @@ from stepwell.ir import expr, poly
 
 @lowers("constant", "arith.constant")
 def constant(op: Node, *, value: Any) -> Array:
-    if not isinstance(value, ir.DenseElementsAttr):
-        raise op.unsupported("holds a value that is not a dense tensor")
-    return constants.constant(op, elements(value), value.type.shape, op.dtype)
+    data = elements(value) if isinstance(value, ir.DenseElementsAttr) else resource_bytes(op, value)
+    return constants.constant(op, data, value.type.shape, op.dtype)
 
 
 @lowers("constant_like")

@@ -291,23 +291,24 @@ _POWERS: dict[Scalar, Callable[[Expr], Expr]] = {
 }
 
 
+def whole_power(x: Expr, n: Expr, unsigned: bool) -> Expr:
+    result, square = x.like(1), x
+    bits = (
+        n.value.bit_length() if isinstance(n, Const) and isinstance(n.value, int) and n.value > 0 else bit_width(n.type)
+    )
+    for bit in range(bits):
+        result, square = select(compare("ne", n & (1 << bit), 0), result * square, result), square * square
+    negative = compare("lt", n, 0, unsigned)
+    return select(negative & compare("ne", abs(x), 1), 0, result)
+
+
 @lowers("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
 def power(op: Op, base: Operand, exponent: Operand) -> Array:
-    def whole_power(x: Expr, n: Expr) -> Expr:
-        result, square = x.like(1), x
-        bits = (
-            n.value.bit_length()
-            if isinstance(n, Const) and isinstance(n.value, int) and n.value > 0
-            else bit_width(n.type)
-        )
-        for bit in range(bits):
-            result, square = select(compare("ne", n & (1 << bit), 0), result * square, result), square * square
-        negative = compare("lt", n, 0, dtypes.is_unsigned(op.dtype))
-        return select(negative & compare("ne", abs(x), 1), 0, result)
-
     if isinstance(exponent, int | float) and exponent in _POWERS and (is_float(op.dtype) or exponent >= 0):
         return pointwise(op, _POWERS[exponent], base)
-    return pointwise(op, _math("powf") if is_float(op.dtype) else whole_power, base, exponent)
+    if is_float(op.dtype):
+        return pointwise(op, _math("powf"), base, exponent)
+    return pointwise(op, lambda x, n: whole_power(x, n, dtypes.is_unsigned(op.dtype)), base, exponent)
 
 
 def shift(left: bool) -> Callable[..., Array]:

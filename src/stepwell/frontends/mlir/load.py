@@ -1,0 +1,90 @@
+"""Make a module that the pipeline takes from a file: find its entry point, its dialect and its inputs' names."""
+
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from stepwell.errors import InputError, UnsupportedError
+from stepwell.frontends.builder.entry import EXAMPLE, NAME, as_dict, mark_ports
+from stepwell.frontends.linalg_dialect.convert import DIALECT
+from stepwell.frontends.mlir.dumps import resume_dump
+from stepwell.frontends.mlir.limits import check_limits
+from stepwell.frontends.mlir.parse import parse
+from stepwell.frontends.mlir.source import Source
+from stepwell.frontends.model import example_shapes
+from stepwell.frontends.stablehlo.convert import DIALECTS
+from stepwell.frontends.torch_dialect.convert import tensor_type
+from stepwell.ir import build
+from stepwell.ir.context import functions, position
+from stepwell.ir.sizes import argument_attributes
+
+_SAVED_MODEL_NAME = "tf_saved_model.index_path"
+
+
+def load_module(source: Source) -> ir.Module:
+    module, operations = parse(source)
+    callees = {func.attributes["sym_name"].value: func for func in functions(module)}
+    marks = module.operation.attributes
+    if "stepwell.stage" in marks:
+        resume_dump(source.name, module, callees)
+        return module
+    main = _entry_point(source.name, module, callees)
+    check_limits(main, callees, operations)
+    if len(main.regions[0].blocks) != 1:
+        raise UnsupportedError(f"{position(main.location)}: control flow must be in regions, not between blocks")
+    _mark_ports(source, main)
+    dialects = {op.name.partition(".")[0] for op in operations}
+    if "!torch." in str(main.attributes["function_type"]):
+        dialects.add("torch")
+    if dialects.isdisjoint(DIALECTS):
+        marks[DIALECT] = build.attribute(next((name for name in ("torch", "tosa") if name in dialects), "linalg"))
+    return module
+
+
+def _entry_point(name: str, module: ir.Module, callees: dict[str, Any]) -> Any:
+    """`main`, or else the only public function, which is renamed."""
+    defined = {key: func for key, func in callees.items() if len(func.regions[0].blocks)}
+    if "main" in defined:
+        return defined["main"]
+    public = [key for key, func in defined.items() if _is_public(func)]
+    if len(public) != 1 or "main" in callees:
+        found = f"has the public functions {', '.join(public)}" if public else "has no public function"
+        raise InputError(f"{name} {found}: it needs just one, or one that is named `main`")
+    ir.SymbolTable.replace_all_symbol_uses(public[0], "main", module.operation)
+    ir.SymbolTable.set_symbol_name(defined[public[0]], "main")
+    callees["main"] = callees.pop(public[0])
+    return callees["main"]
+
+
+def _is_public(func: Any) -> bool:
+    return "sym_visibility" not in func.attributes or func.attributes["sym_visibility"].value == "public"
+
+
+def _names(marks: list[Any], default: str) -> list[str]:
+    paths = (as_dict(its).get(_SAVED_MODEL_NAME, ()) for its in marks)
+    stated = [
+        its[NAME].value if NAME in its else "_".join(str(p.value) for p in path) for its, path in zip(marks, paths)
+    ]
+    return [name if name and stated.count(name) == 1 else f"{default}_{number}" for number, name in enumerate(stated)]
+
+
+def _mark_ports(source: Source, main: Any) -> None:
+    type = main.attributes["function_type"].value
+    results = list(main.attributes["res_attrs"]) if "res_attrs" in main.attributes else [{}] * len(type.results)
+    names = _names(argument_attributes(main), "input")
+    mark_ports(main, "arg_attrs", [{NAME: name} for name in names])
+    mark_ports(main, "res_attrs", [{NAME: name} for name in _names(results, "output")])
+    if source.shapes is not None:
+        if isinstance(source.shapes, dict):
+            examples: Any = {name: np.broadcast_to(0, shape) for name, shape in source.shapes.items()}
+        else:
+            examples = [np.broadcast_to(0, shape) for shape in source.shapes]
+        shapes = example_shapes(examples, names)
+        for name, its in zip(names, type.inputs):
+            dims = its.shape if isinstance(its, ir.RankedTensorType) else (tensor_type(its) or ([], ""))[0]
+            if len(dims) != len(shapes[name]) or any(
+                a not in (b, None, build.DYNAMIC) for a, b in zip(dims, shapes[name])
+            ):
+                raise InputError(f"the example of input {name!r} has shape {shapes[name]}, which is not a {its}")
+        mark_ports(main, "arg_attrs", [{EXAMPLE: ir.DenseI64ArrayAttr.get(shapes[name])} for name in names])
