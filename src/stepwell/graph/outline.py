@@ -1,6 +1,7 @@
 """Turn each group of operations into a kernel function, and a launch of it. Equal kernels become one function."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -32,10 +33,18 @@ def separate_outputs(function: Function) -> None:
     """Copy each output that comes from outside or is another output, so that every output has memory of its own."""
     free = function.made()
     for number, view in enumerate(function.outputs):
-        if view.tensor not in free or (0 in view.shape and view.shape != view.tensor.shape):
+        is_reshaped = view.shape != view.tensor.shape
+        if view.tensor not in free or (is_reshaped and (0 in view.shape or _is_sized_later(function, view))):
             function.nodes.append(copy_of(view))
             function.outputs[number] = View(function.nodes[-1].results[0], view.shape)
         free.discard(view.tensor)
+
+
+def _is_sized_later(function: Function, view: View) -> bool:
+    """Whether a view's shape is measured after its tensor is made, and so too late to allocate an output."""
+    needed = {symbol.poly for size in view.shape for symbol in poly.variables(size)}
+    later = itertools.takewhile(lambda node: view.tensor not in node.results, reversed(function.nodes))
+    return any(isinstance(node, Opaque) and node.name == MEASURE and needed & set(node.sizes) for node in later)
 
 
 class Outliner:

@@ -77,6 +77,12 @@ def test_axes_come_with_the_call(keepdims):
             program(normal(2, 3, 1, 5), np.int64(wrong))
 
 
+def test_result_is_made_before_its_shape_is_known():
+    g = Graph()
+    result = g.Reshape(g.Neg(g.input("x", "float32", "n", 600)), g.input("shape", "int64", 2))
+    g.check([result], [{"x": normal(n, 600), "shape": [200, 3 * n]} for n in (1, 5)])
+
+
 def test_norms():
     g = Graph(opset=23)
     x, channels = g.input("x", "float32", "n", 6, "w"), [normal(6) for _ in range(3)]
