@@ -33,6 +33,7 @@ class Evaluator:
         self.tables: dict[Tensor, Any] = {}  # constants, as flat NumPy arrays
         self._producers: dict[Tensor, Generic] = {}
         self._values: dict[Tensor, list[Known | None]] = {}
+        self._scalars: dict[Expr, Any] = {}
         self._variables: dict[tuple[Tensor, int], Size] = {}
 
     def note(self, node: Generic) -> None:
@@ -51,8 +52,9 @@ class Evaluator:
 
     def scalars(self, roots: Sequence[Expr]) -> list[Known | None]:
         """The values of expressions that are in no loop."""
-        self._prepare([load.tensor for load in expr.loads(roots)])
-        return [value if _is_known(value) else None for value in self._at(expr.walk(roots), roots, (), [])]
+        parts = [part for part in expr.walk(roots) if part not in self._scalars]
+        self._prepare([part.tensor for part in parts if isinstance(part, Load)])
+        return [value if _is_known(value) else None for value in self._at(parts, roots, (), [], self._scalars)]
 
     def _prepare(self, tensors: Sequence[Tensor]) -> None:
         def missing(among: Sequence[Tensor]) -> list[Tensor]:
@@ -72,9 +74,9 @@ class Evaluator:
         is_long = math.prod(map(len, ranges)) > MOST_PARTIAL
         first, step = expr.walk(node.init or node.body), expr.walk(node.body)
         for index in itertools.product(*ranges[: node.parallel]):
-            totals = self._at(first, node.init or node.body, index, [])
+            totals = self._at(first, node.init or node.body, index, [], {})
             for position in itertools.product(*ranges[node.parallel :]) if node.init else ():
-                totals = self._at(step, node.body, index + position, totals)
+                totals = self._at(step, node.body, index + position, totals, {})
                 if is_long and not all(map(_is_known, totals)):
                     break
             if is_long and not all(map(_is_known, totals)):
@@ -84,9 +86,14 @@ class Evaluator:
         return results
 
     def _at(
-        self, parts: Sequence[Expr], roots: Sequence[Expr], index: tuple[int, ...], totals: list[Known | None]
+        self,
+        parts: Sequence[Expr],
+        roots: Sequence[Expr],
+        index: tuple[int, ...],
+        totals: list[Known | None],
+        found: dict[Expr, Any],
     ) -> list[Known | None]:
-        loops, found = poly.bind_loops(index), dict[Expr, Any]()
+        loops = poly.bind_loops(index)
         for part in parts:
             arguments = [found[argument] for argument in part.args]
             try:
@@ -164,15 +171,20 @@ def _fit(value: Any, type: str) -> Known:
     if expr.is_float(type):
         with np.errstate(over="ignore"):
             return float(np.dtype(f"float{expr.bit_width(type)}").type(value))
-    wrapped = expr.const(value, "i64" if type == "index" else type)
-    assert isinstance(wrapped, Const)
-    return wrapped.value
+    half = 1 << (expr.bit_width(type) - 1)
+    return int(value) & 1 if type == "i1" else (int(value) + half) % (2 * half) - half
 
 
 def _truncated(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
     if not (poly.at_most(0, a) and poly.at_most(1, b)):
+        raise _UnknownError
+    return a // b
+
+
+def _floored(a: Size, b: Size) -> Size:
+    if not (poly.at_most(1, b) or (isinstance(a, int) and isinstance(b, int))):
         raise _UnknownError
     return a // b
 
@@ -213,6 +225,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "ori": _bitwise(operator.or_, poly.maximum),
     "xori": _bitwise(operator.xor, lambda a, b: poly.maximum(a, b) - poly.minimum(a, b)),
     "select": _select,
+    "floordivsi": _floored,
     "absi": lambda a: poly.maximum(a, -a),
     "divf": operator.truediv,
     "negf": operator.neg,
@@ -245,7 +258,7 @@ def _apply(part: Apply, arguments: list[Any]) -> Any:
         if not relation:
             return arguments[ranks.index((min if name[:3] == "min" else max)(ranks))]
         arguments = ranks
-    if relation and name == "cmpi":
+    if relation and any(isinstance(a, Poly) for a in arguments):
         below, above = _less(*arguments), _less(*arguments[::-1])
         different = poly.minimum(poly.maximum(arguments[0] - arguments[1], arguments[1] - arguments[0]), 1)
         return {"lt": below, "gt": above, "ge": 1 - below, "le": 1 - above, "ne": different, "eq": 1 - different}[

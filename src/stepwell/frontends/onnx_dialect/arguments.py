@@ -67,11 +67,15 @@ def checked_axes(op: Op, axes: Sequence[Expr], rank: int) -> list[Expr]:
     return found
 
 
+def _is(axis: Expr, dim: int) -> Expr:
+    return expr.const(axis.value == dim, "i1") if isinstance(axis, expr.Const) else compare("eq", axis, dim)
+
+
 def by_axis(axes: Sequence[Expr], values: Sequence[Scalar], defaults: Sequence[Scalar]) -> list[Expr]:
     """For each dimension, the value that is given for it, or else its default."""
     found = [word(default) for default in defaults]
     for axis, value in zip(axes, values):
-        found = [select(compare("eq", axis, dim), word(value), other) for dim, other in enumerate(found)]
+        found = [select(_is(axis, dim), word(value), other) for dim, other in enumerate(found)]
     return found
 
 

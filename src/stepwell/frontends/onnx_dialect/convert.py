@@ -17,6 +17,7 @@ from stepwell.ir.context import functions, source_line
 OPSET = "torch.onnx_meta.opset_version"  # on the module, and on an operator of a function's body
 BODIES = "torch.onnx_meta.bodies"  # the names of the attributes that an operator's regions stand for
 PREFIX = "torch.onnx."  # of an operator's own attributes
+_RANDOM = ("onnx.Random", "onnx.Bernoulli", "onnx.Multinomial", "onnx.Dropout")
 
 
 def convert_onnx(module: ir.Module) -> None:
@@ -35,9 +36,21 @@ class _Conversion:
     def block(self, block: Any, scope: Scope, arguments: Any) -> list[Array]:
         self._values.update(zip(block.arguments, arguments))
         *operations, end = (op.operation for op in block.operations)
+        # A node that repeats another is not lowered again, so the sizes that they measure are known to be equal.
+        done: dict[Any, list[Any]] = {}
         for op in operations:
-            self._values.update(zip(op.results, self._lower(op, scope) if op.name == "torch.operator" else [None]))
+            key = self._key(op)
+            if key not in done:
+                done[key] = self._lower(op, scope) if op.name == "torch.operator" else [None]
+            self._values.update(zip(op.results, done[key]))
         return [self._values[operand] for operand in end.operands]
+
+    def _key(self, op: Any) -> Any:
+        marks = op.attributes
+        if len(op.regions) or ("name" in marks and marks["name"].value.startswith(_RANDOM)):
+            return op
+        inputs = tuple(self._values[operand] for operand in op.operands)
+        return tuple((key, marks[key]) for key in marks), inputs, len(op.results)
 
     def _body(self, block: Any, op: Op, *arguments: Array) -> list[Array]:
         if len(arguments) != len(block.arguments):

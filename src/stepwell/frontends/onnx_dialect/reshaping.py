@@ -22,7 +22,6 @@ def reshape(
     *,
     shape: list[int] | None = None,
     allowzero: int = 0,
-    consumed_inputs: list[int] | None = None,
 ) -> Array:
     wanted, count = folded(op, listed(op, given or shape, "shape")), poly.product(x.shape)
     for dim, size in enumerate(wanted):

@@ -77,8 +77,25 @@ def _bound(op: Node, position: Expr, size: Size, low: Expr, high: Expr) -> Expr:
     (known,) = folded(op, [position])
     # Exporters write the largest integer of either width for "to the end".
     if isinstance(known, int) and not isinstance(size, int) and abs(known) >= 2**31 - 1:
-        return high if known > 0 else least(low, high)
-    return least(most(wrapped(position, size), low), high)
+        return high if known > 0 else low
+    return most(least(wrapped(position, size), high), low)
+
+
+def _may_change_sign(bound: Size | Expr) -> bool:
+    return isinstance(bound, poly.Poly) and not (poly.at_most(0, bound) or poly.at_most(bound, -1))
+
+
+def _unless_empty(op: Node, value: Expr) -> Expr:
+    """A simpler form that is equal if no open size is 0. A call in which it is not equal fails."""
+    (size,) = folded(op, [value])
+    if not isinstance(size, poly.Poly):
+        return value
+    symbols = [atom for atom in poly.variables(size) if atom.low == 0 and atom not in op.scope.measured]
+    positive = {atom: poly.symbol(atom.number, 1, atom.high) for atom in symbols}
+    simple = poly.substitute(size, {atom: other.poly for atom, other in positive.items()})
+    simple = poly.substitute(simple, {other: atom.poly for atom, other in positive.items()})
+    op.require(expr.equal(size, simple))
+    return word(simple)
 
 
 @lowers("Slice")
@@ -106,12 +123,16 @@ def slice_(
     for size, start, stop, step in zip(x.shape, begins, stops, steps):
         back = select(compare("lt", step, 0), word(1), 0)
         first, last = (_bound(op, at, size, low, word(size) - back) for at, low in ((start, word(0)), (stop, -back)))
-        length = step_count(last - first, step)
+        first = select(compare("lt", step, 0), least(first, size - 1), first)  # which is -1 if there is nothing
+        first, length = most(first, 0), step_count(last - first, step)
+        if any(_may_change_sign(bound) for bound in folded(op, [start, stop])):
+            # A bound such as `n - 1` would count from the end if `n` were 0, and that would spoil every later shape.
+            first, length = _unless_empty(op, first), _unless_empty(op, length)
         if op.scope.is_nested and isinstance(folded(op, [length])[0], Expr):
             # Nothing can be measured here, but a slice such as `i : i + 1` has a known length unless it is clamped.
             length, clamped = step_count(word(folded(op, [stop - start])[0]), step), length
             expect(op, compare("eq", length, clamped), "in a branch or a loop has a slice that leaves its input")
-        firsts.append(most(first, 0))
+        firsts.append(first)
         lengths.append(length)
     if op.scope.is_nested:
         shape, offsets, moves = resolve(op, lengths), folded(op, firsts), folded(op, steps)
@@ -143,7 +164,8 @@ def pad(
     chosen = checked_axes(op, listed(op, axes or range(x.rank), "axes"), x.rank)
     amounts = listed(op, given or pads or paddings, "pads", 2 * len(chosen))
     lows, highs = (by_axis(chosen, half, [0] * x.rank) for half in (amounts[: len(chosen)], amounts[len(chosen) :]))
-    expect(op, every(compare("lt", abs(most(a, -MOST_STEP)), MOST_STEP) for a in amounts), "pads by too much")
+    given_amounts = (word(a) for a in folded(op, amounts) if not isinstance(a, poly.Poly))
+    expect(op, every(compare("lt", abs(most(a, -MOST_STEP)), MOST_STEP) for a in given_amounts), "pads by too much")
     shape = counts(op, [word(size) + low + high for size, low, high in zip(x.shape, lows, highs)], "size once padded")
     if mode == "constant":
         before = resolve(op, lows, -math.inf)
