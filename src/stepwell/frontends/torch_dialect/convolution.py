@@ -17,7 +17,7 @@ def per_dimension(values: Sequence[Size], rank: int) -> Shape:
 
 
 @dataclass(frozen=True)
-class _Convolution:
+class Convolution:
     """The three ways to contract an input, a weight `[out, in, *window]` and an output: each gives the third."""
 
     op: Op
@@ -25,20 +25,20 @@ class _Convolution:
     padding: Shape
     dilation: Shape
     groups: int
+    trailing: Shape = ()  # the padding after the input, if that is not `padding` too
 
     @staticmethod
-    def of(op: Op, x: Array, stride: Shape, padding: Shape, dilation: Shape, groups: int) -> "_Convolution":
+    def of(op: Op, x: Array, stride: Shape, padding: Shape, dilation: Shape, groups: int) -> "Convolution":
         stride, padding, dilation = (per_dimension(values, x.rank - 2) for values in (stride, padding, dilation))
-        return _Convolution(op, stride, padding, dilation, groups)
+        return Convolution(op, stride, padding, dilation, groups)
 
     def _grouped(self, x: Array, dim: int) -> Array:
         return x.reshape([*x.shape[:dim], self.groups, x.shape[dim] // self.groups, *x.shape[dim + 1 :]])
 
     def _pixel(self, x: Array, leading: Shape, at: Sequence[Size], taps: Sequence[Size]) -> Expr:
         moved = [i * s + tap * d - p for i, tap, s, d, p in zip(at, taps, self.stride, self.dilation, self.padding)]
-        return x.padded(
-            [*leading, *moved], [3 + dim for dim, p in enumerate(self.padding) if p != 0], dtype=self.op.compute
-        )
+        padded = [3 + dim for dim, p in enumerate(zip(self.padding, self.trailing or self.padding)) if p != (0, 0)]
+        return x.padded([*leading, *moved], padded, dtype=self.op.compute)
 
     def output(self, x: Array, weight: Array, shape: Shape) -> Array:
         x, weight, dtype = self._grouped(x, 1), self._grouped(weight, 0), self.op.compute
@@ -74,7 +74,7 @@ class _Convolution:
         space = [size + d * (k - 1) for size, d, k in zip(shape[2:], self.dilation, window)]
         source = self.op.map([*y.shape[:2], *space], padded if set(self.stride) == {1} else spread, y.dtype)
         flipped = self.op.map([self.groups, weight.shape[2], weight.shape[1], *window], turned, weight.dtype)
-        plain = replace(self, stride=(1,) * len(window), padding=(0,) * len(window))
+        plain = replace(self, stride=(1,) * len(window), padding=(0,) * len(window), trailing=())
         return plain.output(source, flipped.reshape([shape[1], weight.shape[1], *window]), shape)
 
     def weight(self, x: Array, y: Array, shape: Shape) -> Array:
@@ -102,7 +102,7 @@ def convolution(
     output_padding: Shape,
     groups: int,
 ) -> Array:
-    ways = _Convolution.of(op, x, stride, padding, dilation, groups)
+    ways = Convolution.of(op, x, stride, padding, dilation, groups)
     total = (ways.input if transposed else ways.output)(x, weight, op.shape)
     return op.result(lambda i: total.at(i) + bias.at(i[1:2], op.compute)) if bias else op.finish(total)
 
@@ -124,7 +124,7 @@ def convolution_backward(
 ) -> tuple[Array | None, ...]:
     """The gradients that nothing uses are dropped as dead code."""
     op = replace(op, results=[(x.shape, x.dtype), *op.results[1:]])
-    ways = _Convolution.of(op, x, stride, padding, dilation, groups)
+    ways = Convolution.of(op, x, stride, padding, dilation, groups)
     results = (
         (ways.output if transposed else ways.input)(gradient, weight, x.shape),
         ways.weight(gradient, x, weight.shape) if transposed else ways.weight(x, gradient, weight.shape),

@@ -51,7 +51,7 @@ class _Window:
         return poly.product(map(covered, starts, self.size, self.space, self.padding))
 
 
-def _largest(op: Op, window: Shape, candidate: Callable[[Shape, Shape], tuple[Expr, Size, Expr]]) -> list[Array]:
+def largest(op: Op, window: Shape, candidate: Callable[[Shape, Shape], tuple[Expr, Size, Expr]]) -> list[Array]:
     """The largest value and its position, of candidates that count. The first of equals wins, but the last NaN."""
 
     def step(index: Shape, taps: Shape, best: Expr, where: Expr) -> list[Expr]:
@@ -80,7 +80,7 @@ def _max_pool(rank: int) -> Callable[..., tuple[Array, Array]]:
         values = op.reduce(
             "max", op.shape, window.size, dtype, lambda index, taps: window.read(index, taps, least, dtype)
         )
-        return op.finish(values), _largest(op, window.size, candidate)[1]
+        return op.finish(values), largest(op, window.size, candidate)[1]
 
     return lower
 
@@ -224,5 +224,5 @@ def adaptive_max_pool(op: Op, x: Array, space: Shape) -> tuple[Array, Array]:
         position, inside = windows.tap(index, taps)
         return x.at(position, op.compute), poly.linearize(position[-len(space) :], windows.old), inside
 
-    values, positions = _largest(op, windows.longest, candidate)
+    values, positions = largest(op, windows.longest, candidate)
     return op.finish(values), positions
