@@ -50,11 +50,21 @@ def _onnx_runtime(case):
     )
 
 
+def _widened(x):
+    return x.astype(np.float64) if x.dtype in (np.float16, np.float32) else x
+
+
 def _in_float64(case):
-    """The same case, with the expected values that ONNX's reference gives for its inputs widened."""
-    reference, data_sets = ReferenceEvaluator(onnx.ModelProto.FromString(case.model)), []
+    """The same case, with the expected values that ONNX's reference gives when its floats are widened."""
+    model, data_sets = onnx.ModelProto.FromString(case.model), []
+    for attribute in [attribute for node in model.graph.node for attribute in node.attribute]:
+        if attribute.name == "to" and attribute.i in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT):
+            attribute.i = onnx.TensorProto.DOUBLE
+        elif attribute.HasField("t"):
+            attribute.t.CopyFrom(onnx.numpy_helper.from_array(_widened(onnx.numpy_helper.to_array(attribute.t))))
+    reference = ReferenceEvaluator(model)
     for inputs, expected in case.data_sets:
-        wide = [x.astype(np.float64) if x.dtype == np.float32 else x for x in map(np.asarray, _arrays(inputs))]
+        wide = [_widened(np.asarray(x)) for x in _arrays(inputs)]
         found = reference.run(None, dict(zip(reference.input_names, wide)))
         data_sets.append((inputs, [x.astype(like.dtype) for x, like in zip(found, _arrays(expected))]))
     return case._replace(data_sets=data_sets)

@@ -81,8 +81,8 @@ def onnx_section(results, given):
         f"| ONNX Runtime {version('onnxruntime')} | {peer:,} ({peer / total:.1%}) | | | |",
     ]
     remark = (
-        "These miss the stored values, whose own rounding errors exceed the tolerance. They are within it of ONNX's "
-        "reference in float64: "
+        "These miss the stored values, which have rounding errors of their own, and are within the same tolerances of "
+        "ONNX's reference in float64: "
     )
     lines += _list("Match only in float64", _named([ours], [EXACT]), remark)
     reasons = collections.Counter(_reason(detail) for outcome, detail in ours.values() if outcome == UNSUPPORTED)
