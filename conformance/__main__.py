@@ -48,12 +48,16 @@ def outcome_of(future):
 
 def run(jobs, results, processes):
     # A case that crashes or hangs takes only its own process down.
-    with ProcessPool(processes, context=multiprocessing.get_context("spawn")) as pool:
+    pool = ProcessPool(processes, context=multiprocessing.get_context("spawn"))
+    try:
         futures = {key: pool.schedule(*job, timeout=CASE_SECONDS) for key, job in jobs.items()}
         for (row, name), future in futures.items():
             outcome, detail = results[row][name] = outcome_of(future)
             if outcome in FAULTS and row != report.PEER:
                 print(f"{outcome}: {name} ({row}): {detail}", flush=True)
+    finally:  # an interrupted run does not wait for the rest
+        pool.stop()
+        pool.join()
 
 
 def run_suite(suite, given):
