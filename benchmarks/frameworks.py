@@ -21,6 +21,8 @@ from benchmarks.rounds import interleave, median_seconds
 MODULES = {
     "jax-resnet18": "benchmarks.jax_models",
     "jax-encoder": "benchmarks.jax_models",
+    "keras-resnet18": "benchmarks.tensorflow_models",
+    "keras-encoder": "benchmarks.tensorflow_models",
 }
 _call = None  # in a rival's process
 

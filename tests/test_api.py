@@ -46,7 +46,7 @@ def test_positions_follow_forward(scaled):
         (lambda p, x, s: p(x[:3], s), r"'x' must have shape \(4, 5\), not \(3, 5\)"),
         (lambda p, x, s: p(x, s[None]), "'shift' must have shape"),
         (lambda p, x, s: p(x.double(), s), "'x' must have dtype float32, not float64"),
-        (lambda p, x, s: p(x.tolist(), s), "'x' must be a NumPy, PyTorch or JAX array"),
+        (lambda p, x, s: p(x.tolist(), s), "'x' must be a NumPy, PyTorch, JAX or TensorFlow array"),
         (lambda p, x, s: p(x.to("meta"), s), "'x' must be a dense tensor on the CPU"),
         (lambda p, x, s: p(x.to_sparse(), s), "'x' must be a dense tensor on the CPU"),
         (lambda p, x, s: p(x, s, 2), "'factor' was compiled in as 3"),

@@ -36,8 +36,8 @@ def compile(source: Any, example_inputs: Any = None, target: str = "cpu", **opti
 
 
 def lower(source: Any, example_inputs: Any = None, target: str = "cpu", to: str = "linalg", **options: Any) -> Lowered:
-    """Compile a model as far as the stage `to`."""
+    """Compile a model as far as the stage `to`, or export it with `to="stablehlo"`."""
     parsed = Options.parse(options)
     driver.check_stage(target, to)
     warm_up()
-    return Lowered(to, driver.stage_text(import_model(source, example_inputs, parsed).bytecode, target, parsed, to))
+    return Lowered(to, driver.stage_text(import_model(source, example_inputs, parsed), target, parsed, to))

@@ -1,16 +1,19 @@
 """Take an imported module through the stages, in workers."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from stepwell import pipeline
-from stepwell.errors import InputError
+from stepwell.errors import InputError, UnsupportedError
+from stepwell.export.module import STABLEHLO, Interface
+from stepwell.frontends.model import Model
 from stepwell.options import Options
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.signature import Signature
 from stepwell.targets import find_target
-from stepwell.workers.job import CODE, PARTS, Job
+from stepwell.workers.job import CODE, DESCRIBED, PARTS, Job
 from stepwell.workers.pool import MOST_WORKERS, run_jobs, warm_up
 
 
@@ -42,10 +45,26 @@ def build(bytecode: bytes, target: str, options: Options) -> Built:
 
 
 def check_stage(target: str, stage: str) -> None:
-    names = pipeline.stage_names(find_target(target))
+    names = [*pipeline.stage_names(find_target(target)), STABLEHLO]
     if stage not in names:
         raise InputError(f"unknown stage {stage!r}; the stages of {target} are {', '.join(names)}")
 
 
-def stage_text(bytecode: bytes, target: str, options: Options, stage: str) -> str:
-    return run_jobs([_job(bytecode, target, options, stage)])[0].text
+def stage_text(model: Model, target: str, options: Options, stage: str) -> str:
+    if stage == STABLEHLO:
+        return _export(model, target, options)
+    return run_jobs([_job(model.bytecode, target, options, stage)])[0].text
+
+
+def _export(model: Model, target: str, options: Options) -> str:
+    """StableHLO has no state, so the new value of an input that is updated in place is one more result."""
+    if model.state:
+        raise UnsupportedError("cannot export a model that updates its own buffers as StableHLO; pass them as inputs")
+    (linalg,) = run_jobs([_job(model.bytecode, target, options, DESCRIBED)])
+    bytecode, interface = model.bytecode, Interface((), (), model.weights)
+    if linalg.pieces:
+        signature = model.signature(linalg.signature)
+        updates = (replace(signature.inputs[n], name=f"updated_{signature.inputs[n].name}") for n in signature.updated)
+        bytecode = linalg.pieces[0]
+        interface = Interface(signature.inputs, (*signature.outputs, *updates), model.weights + linalg.constants)
+    return run_jobs([replace(_job(bytecode, target, options, STABLEHLO), interface=interface)])[0].text

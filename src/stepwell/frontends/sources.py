@@ -9,6 +9,7 @@ from typing import Any
 
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.model import Model
+from stepwell.frontends.tensorflow.folders import require_saved_model
 from stepwell.options import Options
 
 # Each front end's module, which has an `import_model`, and the extra that it needs.
@@ -17,7 +18,15 @@ _ONNX = ("onnx.model", "onnx")
 _JAX = ("jax.model", "jax")
 _MLIR = ("mlir.source", "")
 _TFLITE = ("tflite", "tensorflow")
-_BY_SUFFIX = {".pt2": _PYTORCH, ".onnx": _ONNX, ".mlir": _MLIR, ".mlirbc": _MLIR, ".tflite": _TFLITE}
+_TENSORFLOW = ("tensorflow.model", "tensorflow")
+_BY_SUFFIX = {
+    ".pt2": _PYTORCH,
+    ".onnx": _ONNX,
+    ".mlir": _MLIR,
+    ".mlirbc": _MLIR,
+    ".tflite": _TFLITE,
+    ".keras": _TENSORFLOW,
+}
 
 
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
@@ -37,15 +46,30 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
 def _front_end(source: Any, example_inputs: Any) -> tuple[str, str]:
     if isinstance(source, Path):
         if source.suffix.lower() not in _BY_SUFFIX:
+            if source.is_dir():
+                require_saved_model(source)
+                return _TENSORFLOW
             raise UnsupportedError(f"cannot compile {source}: the files supported are {', '.join(_BY_SUFFIX)}")
         return _BY_SUFFIX[source.suffix.lower()]
     if _is_a(source, "onnx", "ModelProto"):
         return _ONNX
+    if "tensorflow" in sys.modules and _is_tensorflow(source, example_inputs):
+        return _TENSORFLOW
     if "jax" in sys.modules and _is_jax(source, example_inputs):
         return _JAX
     if "torch" not in sys.modules:
         raise UnsupportedError(f"cannot compile a {type(source).__name__}: it is not a model of a supported framework")
     return _PYTORCH
+
+
+def _is_tensorflow(source: Any, example_inputs: Any) -> bool:
+    tf = sys.modules["tensorflow"]
+    if isinstance(source, tf.__internal__.tracking.Trackable):  # its functions, modules and Keras models all are
+        return True
+    if _is_a(source, "torch.nn", "Module") or _is_a(source, "torch.export", "ExportedProgram"):
+        return False
+    leaves = tf.nest.flatten(list(example_inputs.values()) if isinstance(example_inputs, Mapping) else example_inputs)
+    return any(isinstance(leaf, tf.Tensor | tf.Variable | tf.TypeSpec) for leaf in leaves)
 
 
 def _is_jax(source: Any, example_inputs: Any) -> bool:

@@ -126,6 +126,7 @@ IF = "scf.if"  # the outputs of its first region if its operand, one boolean, is
 WHILE = "scf.while"  # its operands, passed through its second region for as long as its first gives true for them
 PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs
 CONSTANTS = "stepwell.constants"  # on a module: the bytes of the last weights of `main`, which the source held itself
+ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
 IN_PLACE = "in_place"  # on a scatter or a launch: its result is written over its first operand
 
 

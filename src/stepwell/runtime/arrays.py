@@ -91,6 +91,16 @@ class JaxKind(NumPyKind):
             return jax.device_put(array, may_alias=True)
 
 
+class TensorFlowKind(NumPyKind):
+    def dense(self, array: Any, name: str) -> Any:
+        if sys.modules["tensorflow"].is_symbolic_tensor(array):
+            raise InputError(f"input {name!r} is being traced by TensorFlow: a program cannot run in a tf.function")
+        return super().dense(array, name)
+
+    def finish(self, array: Any) -> Any:
+        return sys.modules["tensorflow"].convert_to_tensor(array)
+
+
 class TorchKind(NumPyKind):
     def dtype(self, array: Any) -> str:
         return str(array.dtype)[len("torch.") :]
@@ -124,7 +134,7 @@ class TorchKind(NumPyKind):
         array.detach().copy_(value)
 
 
-NUMPY, JAX, TORCH = NumPyKind(), JaxKind(), TorchKind()
+NUMPY, JAX, TENSORFLOW, TORCH = NumPyKind(), JaxKind(), TensorFlowKind(), TorchKind()
 
 
 def default_kind() -> NumPyKind:
@@ -137,4 +147,6 @@ def kind_of(value: Any) -> NumPyKind | None:
         return TORCH
     if isinstance(value, np.ndarray | np.generic):
         return NUMPY
+    if isinstance(value, tuple(getattr(sys.modules.get("tensorflow"), name, ()) for name in ("Tensor", "Variable"))):
+        return TENSORFLOW
     return JAX if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())) else None

@@ -80,7 +80,8 @@ class Program:
             kind = arrays.kind_of(value)
             if kind is None:
                 raise InputError(
-                    f"input {spec.name!r} must be a NumPy, PyTorch or JAX array of {spec}, not a {type(value).__name__}"
+                    f"input {spec.name!r} must be a NumPy, PyTorch, JAX or TensorFlow array of {spec}, "
+                    f"not a {type(value).__name__}"
                 )
             if kind.dtype(value) != spec.dtype:
                 raise InputError(f"input {spec.name!r} must have dtype {spec.dtype}, not {kind.dtype(value)}")

@@ -21,6 +21,10 @@ def describe_entries(module: ir.Module) -> tuple[dict[str, Entry], Signature]:
     return {name: _describe(function) for name, function in found.items()}, _signature(found.get("main"))
 
 
+def signature_of(module: ir.Module) -> Signature:
+    return _signature(read(hosts(module)[0]))
+
+
 def constants_of(module: ir.Module) -> list[Bytes]:
     attributes = module.operation.attributes
     return [np.array(data).view(np.uint8) for data in attributes[CONSTANTS]] if CONSTANTS in attributes else []

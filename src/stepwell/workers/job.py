@@ -9,6 +9,8 @@ from torch_mlir import ir
 from stepwell import pipeline
 from stepwell.diagnostics.dumps import dump
 from stepwell.errors import InputError
+from stepwell.export.module import STABLEHLO, Interface, stablehlo_text
+from stepwell.export.own import is_stablehlo_alone
 from stepwell.frontends.mlir.load import load_module
 from stepwell.frontends.mlir.source import Source
 from stepwell.ir import build
@@ -19,10 +21,11 @@ from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Entry
 from stepwell.runtime.signature import Signature
 from stepwell.targets import Target, find_target
-from stepwell.workers.entries import constants_of, describe_entries
+from stepwell.workers.entries import constants_of, describe_entries, signature_of
 
 CODE = "code"  # as a goal: what the runtime loads
 PARTS = "parts"  # as a goal: the `kernels` stage, cut into modules that can be compiled side by side
+DESCRIBED = "described"  # as a goal: the `linalg` stage with its signature and constants; nothing for StableHLO
 KERNELS_IN_A_PART = 3  # each part has a fixed cost of about one small kernel
 
 
@@ -31,8 +34,9 @@ class Job:
     bytecode: bytes  # or a packed `Source`
     target: str
     opt_level: int
-    goal: str  # a stage, whose text is wanted, or one of the two above
+    goal: str  # a stage, whose text is wanted, or one of those above
     dump_dir: Path | None = None
+    interface: Interface | None = None  # with this, the goal is the module's text as StableHLO
 
 
 @dataclass
@@ -56,7 +60,14 @@ def run(job: Job, announce: Callable[[str], None]) -> Outcome:
         stages = list(pipeline.remaining(module, target, job.opt_level))
         if job.goal in names[: names.index(stages[0].name)]:
             raise InputError(f"a dump of stage `{stages[0].name}` cannot go back to stage `{job.goal}`")
+        if job.interface:
+            announce(STABLEHLO)
+            return Outcome(stablehlo_text(module, job.interface))
+        if job.goal == DESCRIBED and is_stablehlo_alone(module):
+            return outcome
         for stage in stages:
+            if job.goal == DESCRIBED and names.index(stage.name) > names.index("linalg"):
+                raise InputError(f"a dump of stage `{stage.name}` cannot be exported as StableHLO")
             announce(stage.name)
             stage.run(module)
             module.operation.attributes["stepwell.stage"] = build.attribute(stage.name)
@@ -65,6 +76,8 @@ def run(job: Job, announce: Callable[[str], None]) -> Outcome:
             stage.check(module)
             if stage.name == job.goal:
                 return Outcome(to_text(module))
+            if stage.name == "linalg" and job.goal == DESCRIBED:
+                return Outcome("", [to_bytecode(module)], {}, signature_of(module), constants_of(module))
             if stage.name == "kernels":
                 outcome.entries, outcome.signature = describe_entries(module)
                 outcome.constants = constants_of(module)

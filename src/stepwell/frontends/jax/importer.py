@@ -14,9 +14,9 @@ from torch_mlir import ir
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.builder.entry import DIMS, NAME
 from stepwell.frontends.builder.evaluate import MOST_ITERATIONS
-from stepwell.frontends.stablehlo.convert import ARGUMENT
 from stepwell.ir import build
 from stepwell.ir.context import building, functions, to_bytecode
+from stepwell.ir.function import ARGUMENT
 from stepwell.runtime.arrays import Bytes
 
 

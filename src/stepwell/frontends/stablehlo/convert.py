@@ -20,9 +20,9 @@ from stepwell.frontends.stablehlo.lowering import LOWERINGS, Node, Region
 from stepwell.ir.build import Value
 from stepwell.ir.context import all_operations, functions, run_passes, source_line
 from stepwell.ir.expr import Expr, Tensor
+from stepwell.ir.function import ARGUMENT
 
 DIALECTS = ("stablehlo", "chlo", "mhlo")
-ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
 _SPELLINGS = {"topk": "top_k"}
 
 
@@ -85,7 +85,8 @@ def _located(op: Any, caller: Op) -> Any:
     """An operation of a library's function has no line of the user's but that of the call."""
     if op.name == "stablehlo.constant":  # JAX moves these to the top, and gives them no line of their own
         op = next((use.owner for use in op.result.uses), op)
-    return op.location if re.search(r":\d+$", source_line(op.location)) else caller.location
+    has_line, caller_has_line = (re.search(r":\d+$", source_line(its.location)) for its in (op, caller))
+    return op.location if has_line or (source_line(op.location) and not caller_has_line) else caller.location
 
 
 _signature = functools.cache(inspect.signature)

@@ -28,6 +28,14 @@ def iota(op: Node, shape: Array | None = None, *, iota_dimension: int) -> Array:
     return op.map(op.result_shape(shape), lambda index: scalar(index[iota_dimension], op.dtype), op.dtype)
 
 
+@lowers("set_dimension_size")
+def set_dimension_size(op: Node, x: Array, size: Array, *, dimension: int) -> Array:
+    """TensorFlow's `top_k` sets the size that a dimension already has."""
+    if op.scope.evaluator.values(size.tensor) != [x.shape[dimension]]:
+        raise op.unsupported("gives a size that depends on data, which is not supported")
+    return x
+
+
 @lowers("get_dimension_size")
 def get_dimension_size(op: Node, x: Array, *, dimension: int) -> Array:
     if poly.interval(x.shape[dimension])[1] >= 2**31:

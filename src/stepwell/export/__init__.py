@@ -1,0 +1,1 @@
+"""Write the `linalg` stage as StableHLO, for other compilers to consume."""

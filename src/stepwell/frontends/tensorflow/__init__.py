@@ -1,0 +1,1 @@
+"""The TensorFlow front end: functions, Keras models and SavedModels, through StableHLO."""

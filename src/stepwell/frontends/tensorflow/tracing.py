@@ -1,0 +1,73 @@
+"""Have TensorFlow trace a function and write it as StableHLO. Nothing is run."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from stepwell.errors import CompileError, StepwellError, UnsupportedError
+from stepwell.frontends.builder.evaluate import MOST_ITERATIONS
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`main` takes the inputs and then the captures. It returns the outputs, and then the variables that it assigns."""
+
+    text: str
+    captures: list[Any]  # tensors, and the handles of variables
+    outputs: Any  # the structure of the result, with a spec for each tensor
+
+
+def trace(function: Callable[..., Any], specs: Sequence[Any]) -> Traced:
+    try:
+        concrete = tf.function(function, autograph=False).get_concrete_function(*specs)
+    except StepwellError:
+        raise
+    except Exception as error:
+        raise CompileError(f"TensorFlow could not trace the model: {type(error).__name__}: {error}") from error
+    outputs = tf.nest.map_structure(_output_spec, concrete.structured_outputs)
+
+    def with_constants(*inputs: Any) -> list[Any]:
+        """XLA must see the value of a small tensor, which may decide a shape."""
+        captures = [tf.constant(x.numpy()) if _is_small(x) else x for x in concrete.captured_inputs]
+        return [x for x in tf.nest.flatten(concrete._call_flat(list(inputs), captures)) if x is not None]
+
+    compiled = tf.function(with_constants, autograph=False, jit_compile=True)
+    try:
+        text = compiled.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+    except (ValueError, tf.errors.OpError) as error:
+        raise UnsupportedError(f"TensorFlow cannot lower the model to StableHLO: {_cause(str(error))}") from None
+    return Traced(_without_mhlo_syntax(text), compiled.get_concrete_function(*specs).captured_inputs, outputs)
+
+
+def _output_spec(output: Any) -> Any:
+    if output is not None and not isinstance(output, tf.Tensor):
+        raise UnsupportedError(f"the model returns a {type(output).__name__}; only dense tensors are supported")
+    return None if output is None else tf.TensorSpec(output.shape, output.dtype)
+
+
+def _is_small(capture: Any) -> bool:
+    return bool(capture.dtype != tf.resource and capture.shape.num_elements() <= MOST_ITERATIONS)
+
+
+def _cause(message: str) -> str:
+    """Without the advice on debugging TensorFlow itself."""
+    return message.removeprefix("Failed getting HLO text: '").partition("tf2xla conversion failed")[0].strip()
+
+
+def _without_mhlo_syntax(text: str) -> str:
+    """A few operations are left in MHLO, whose own syntax cannot be parsed without that dialect.
+
+    The one source line that XLA gives is inside TensorFlow, so it goes too, and leaves the node's own name.
+    """
+    text = re.sub(r"= mhlo\.copy (%\S+)", r"= stablehlo.convert \1", text)
+    text = re.sub(r"= mhlo\.(\w+) (%\S+) : (tensor<\w+>)", r'= "mhlo.\1"(\2) : (\3) -> \3', text)
+    text = re.sub(
+        r"= mhlo\.topk\((%\S+), k = (\d+)(?:, largest = true)?\)(?: \{.*\})? : (tensor<\w+>)",
+        r'= "mhlo.topk"(\1) {k = \2 : i64} : (\3)',
+        text,
+    )
+    text = re.sub(r"(?:Stateful)?PartitionedCall/", "", text)
+    return re.sub(r'(?m)^(#loc\d+ = loc\()"[^"]*/tensorflow/python/[^"]*":\d+:\d+\)$', r"\1unknown)", text)
