@@ -58,6 +58,26 @@ def test_open_dimensions():
     g.check(outputs, [{"x": floats(b, n, 6)} for b, n in ((1, 1), (2, 2), (3, 7))])
 
 
+def test_empty_dimensions():
+    g = Graph()
+    x = g.input("x", "float32", "n", "m")
+    outputs = [
+        g.Slice(x, [start], [end], [0], [step]) for start, end, step in ((-1, -END, -1), (1, END, 2), (-1, 5, 1))
+    ]
+    outputs += [g.Pad(x, [1, 0, 2, 1]), g.Concat(x, x, axis=0), g.Tile(x, [2, 0]), g.NonZero(x), g.CumSum(x, 0)]
+    outputs += [g.Expand(x, [2, 1, 1]), g.Reshape(x, g.Shape(g.Transpose(x)), allowzero=1), g.Unsqueeze(x, [1])]
+    g.check(outputs, [{"x": floats(*shape)} for shape in ((0, 3), (2, 0), (0, 0), (3, 2))], levels=[2])
+
+
+def test_a_bound_that_could_be_negative_keeps_sizes_simple():
+    g = Graph()
+    x = g.input("x", "float32", "n", 3)
+    length = g.Shape(x, end=1)
+    last = g.Slice(x, g.Sub(length, 1), length)
+    # Only a size that is known to be 1 can be squeezed without naming its axis.
+    g.check([g.Squeeze(last)], [{"x": floats(n, 3)} for n in (1, 4)], levels=[2])
+
+
 def test_a_capped_size_broadcasts_as_the_size_itself():
     g = Graph()
     x = g.input("x", "float32", "n", 3)
@@ -93,6 +113,13 @@ def test_axes_and_bounds_from_inputs():
     ]:
         with pytest.raises(stepwell.InputError, match=message):
             program(**calls[0] | {name: np.array(value)})
+
+
+def test_repeated_nodes_share_their_measured_sizes():
+    g = Graph()
+    x = g.input("x", "float32", 5)
+    total = g.Add(*(g.NonZero(g.Greater(x, np.float32(0))) for _ in range(2)))
+    assert measured_sizes(g.check([total], [{"x": floats(5)}], levels=[2]), 0) == 1
 
 
 def test_only_the_sizes_that_depend_on_data_are_measured():
