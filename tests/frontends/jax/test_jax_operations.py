@@ -140,6 +140,7 @@ def test_sorting():
             ),
             lax.sort((coarse > 0, coarse, x), num_keys=2),
             (lax.top_k(coarse, 3), lax.top_k(edges, 9), jnp.median(x, 1), jnp.searchsorted(jnp.sort(x[0]), x[1])),
+            lax.approx_min_k(x, 2, 0),
             jax.grad(lambda x: (jnp.sort(x) * jnp.arange(13)).sum())(x),
         )
 

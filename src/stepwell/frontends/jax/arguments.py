@@ -14,7 +14,7 @@ from stepwell.runtime.signature import Constant, Parameter, Tree
 
 
 def is_key(value: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def stored_spec(spec: Any) -> Any:
@@ -31,7 +31,8 @@ def _spec(leaf: Any) -> Any:
 
 class _Argument:
     def __init__(self, name: str, example: Any) -> None:
-        leaves, self._tree = jax.tree.flatten_with_path(example)
+        leaves = jax.tree.leaves_with_path(example)
+        self._tree: Any = jax.tree.structure(example)
         self._name = name
         self._leaves = [(name + jax.tree_util.keystr(path), _spec(leaf)) for path, leaf in leaves]
         self.inputs = [(path, spec) for path, spec in self._leaves if not isinstance(spec, Constant)]
@@ -41,7 +42,7 @@ class _Argument:
 
     def arrays(self, value: Any) -> list[Any]:
         leaves, tree = jax.tree.flatten(value)
-        if tree != self._tree:
+        if self._tree != tree:
             raise InputError(f"input {self._name!r} must have the structure {self._tree}, not {tree}")
         found = []
         for (name, spec), leaf in zip(self._leaves, leaves):

@@ -60,7 +60,7 @@ def _take_weights(module: Any, first: int) -> list[tuple[str, Bytes]]:
     numbers: dict[Any, int] = {}
     for op in found:
         number = numbers.setdefault(op.attributes["value"], first + len(numbers))
-        marks = {"number": jax_ir.IntegerAttr.get(jax_ir.IntegerType.get_signless(64), number)}
+        marks: dict[str, Any] = {"number": jax_ir.IntegerAttr.get(jax_ir.IntegerType.get_signless(64), number)}
         argument = jax_ir.Operation.create(ARGUMENT, [op.result.type], [], marks, ip=jax_ir.InsertionPoint(op))
         op.result.replace_all_uses_with(argument.result)
         op.erase()

@@ -50,10 +50,11 @@ def _export(call: Call) -> jax.export.Exported:
 
 def _assembler(tree: Any, avals: Sequence[Any], has_inputs: bool) -> Callable[[list[Any], Sequence[int]], Any]:
     def leaf(output: Any, aval: Any) -> Any:
+        output = output if has_inputs else jax.numpy.asarray(output)
         if is_key(aval):
-            return jax.random.wrap_key_data(np.asarray(output), dtype=aval.dtype)
+            return jax.random.wrap_key_data(jax.numpy.asarray(output), dtype=aval.dtype)
         if aval.dtype == jax.dtypes.float0:  # the gradient of an integer
             return np.zeros(output.shape, aval.dtype)
-        return output if has_inputs else jax.numpy.asarray(output)
+        return output
 
     return lambda outputs, sizes: tree.unflatten(map(leaf, outputs, avals))

@@ -12,6 +12,7 @@ from stepwell.errors import UnsupportedError
 from stepwell.frontends.builder import dtypes
 
 _DTYPES = {dtype.replace("u", "ui"): dtype for dtype in dtypes.NAMES if dtype not in dtypes.SMALL} | {"index": "i64"}
+_HOLDERS = ("composite_attributes", "mhlo.attributes", "mhlo.backend_config")
 _DIMENSION_NUMBERS = {
     "conv": _stablehlo.ConvDimensionNumbers,
     "dot": _stablehlo.DotDimensionNumbers,
@@ -46,7 +47,7 @@ def _bfloat16_bits(text: str) -> Any:
 
 def named_attributes(op: Any, names: Sequence[str]) -> dict[str, Any]:
     """Those that an operation has, of some. A composite or a custom call may hold them in a dictionary."""
-    holders = [op.attributes[key] for key in ("composite_attributes", "mhlo.attributes") if key in op.attributes]
+    holders = [op.attributes[key] for key in _HOLDERS if key in op.attributes]
     found = {name: holder[name] for holder in (op.attributes, *holders) for name in names if name in holder}
     return {name: attribute if name == "value" else _to_python(attribute) for name, attribute in found.items()}
 

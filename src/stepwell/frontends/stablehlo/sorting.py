@@ -33,7 +33,8 @@ def _keys(less: Expr, mirror: dict[Expr, Expr]) -> list[Expr] | None:
         if not (isinstance(tie, Apply) and tie.name == "arith.andi" and (leading := _keys(first, mirror))):
             return None
         rest = _keys(tie.args[1], mirror)
-        return leading + rest if rest and len(leading) == 1 and tie.args[0] is compare("eq", *first.args[:2]) else None
+        is_tie = len(leading) == 1 and tie.args[0] is compare("eq", first.args[0], first.args[1])
+        return leading + rest if rest and is_tie else None
     relation, unsigned = expr.relation_of(less) if less.name in ("arith.cmpi", "arith.cmpf") else ("", False)
     if relation not in ("lt", "gt"):
         return None
@@ -92,3 +93,12 @@ def top_k(op: Node, x: Array, k: Array | int, *, largest: bool = True) -> Sequen
     (order,) = op.opaque(SORT, [op.map(lines.shape, key)], [(lines.shape, "i64")])
     first = op.map(with_item(lines.shape, 1, count), order.at)
     return [_gathered(op, lines, first).reshape(shape), op.rounded(first, op.results[1][1]).reshape(shape)]
+
+
+@lowers("@ApproxTopK")
+def approximate_top_k(op: Node, values: Array, positions: Array, *starts: Array, reduction_dim: int) -> list[Array]:
+    """Exact, as in XLA on the CPU."""
+    if (count := op.declared[0][reduction_dim]) is None:
+        raise op.unsupported("has an open number of results")
+    shape = with_item(values.shape, reduction_dim, count)
+    return [op.map(shape, x.at, x.dtype) for x in sort(op, values, positions, dimension=reduction_dim)]
