@@ -137,6 +137,12 @@ def test_a_convolution_takes_its_norm_and_activation():
     assert found == ["contraction", "window", *["contraction"] * 3, "reduction", "contraction"]
 
 
+def test_strides_over_open_sizes_need_no_measuring():
+    spec = jax.ShapeDtypeStruct(export.symbolic_shape("1, n, n, 3"), "float32")
+    text = str(stepwell.lower(jax_models.resnet18(widths=(16, 32))[0], spec))
+    assert "stepwell.measure" not in text and text.count("stepwell.check") <= 4
+
+
 def test_softmax_and_norms_are_one_kernel_each():
     attention = [*["contraction"] * 4, "rows", "contraction", "contraction", "rows"]
     found = families(*jax_models.encoder(depth=1, width=64, heads=2, words=50))

@@ -7,7 +7,7 @@ dimensions are equal.
 import functools
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -16,6 +16,7 @@ from stepwell.errors import CompileError, UnsupportedError
 from stepwell.frontends.builder.entry import Entry
 from stepwell.frontends.builder.op import Array, Op, Scope
 from stepwell.frontends.stablehlo.attributes import named_attributes, tensor_type
+from stepwell.frontends.stablehlo.floor_division import divided, may_divide
 from stepwell.frontends.stablehlo.lowering import LOWERINGS, Node, Region
 from stepwell.ir.build import Value
 from stepwell.ir.context import all_operations, functions, run_passes, source_line
@@ -89,6 +90,22 @@ def _located(op: Any, caller: Op) -> Any:
     return op.location if has_line or (source_line(op.location) and not caller_has_line) else caller.location
 
 
+def _region(block: Any, convert: Callable[..., Sequence[Array]]) -> Region:
+    *operations, end = block.operations
+    arguments, results = list(block.arguments), list(end.operands)
+    is_combiner = (
+        len(operations) == 1
+        and len(arguments) == 2
+        and set(operations[0].operands) == set(arguments)
+        and list(operations[0].results) == results
+    )
+    return Region(
+        convert,
+        _short(operations[0].operation.name) if is_combiner else "",
+        [arguments.index(result) if result in arguments else None for result in results],
+    )
+
+
 _signature = functools.cache(inspect.signature)
 
 
@@ -112,28 +129,14 @@ class _Conversion:
             raise caller.unsupported(f"calls @{name}, which has no body of one block")
         return self._functions[name].regions[0].blocks[0]
 
-    def _call(self, name: str, caller: Op, arguments: Sequence[Any]) -> list[Any]:
+    def _call(self, name: str, caller: Op, *arguments: Any) -> list[Any]:
         if name in self._calling:
             raise caller.unsupported(f"calls @{name} recursively, which is not supported")
         self._calling.append(name)
-        results = self.block(self._body(name, caller), caller, *arguments)
-        self._calling.pop()
-        return results
-
-    def _region(self, block: Any) -> Region:
-        *operations, end = block.operations
-        arguments, results = list(block.arguments), list(end.operands)
-        is_combiner = (
-            len(operations) == 1
-            and len(arguments) == 2
-            and set(operations[0].operands) == set(arguments)
-            and list(operations[0].results) == results
-        )
-        return Region(
-            functools.partial(self.block, block),
-            _short(operations[0].operation.name) if is_combiner else "",
-            [arguments.index(result) if result in arguments else None for result in results],
-        )
+        try:
+            return self.block(self._body(name, caller), caller, *arguments)
+        finally:
+            self._calling.pop()
 
     def _lower(self, op: Any, scope: Scope, location: Any) -> Sequence[Any]:
         name, title, operands = _short(op.name), op.name, [self._values[operand] for operand in op.operands]
@@ -144,7 +147,9 @@ class _Conversion:
                 name = _short(target) if _short(target) != target else f"@{target}"
         caller = Op(scope, [], location, f"{title} at {line}" if (line := source_line(location)) else title)
         if name in ("func.call", "composite"):
-            return self._call(_text(op, "callee" if name == "func.call" else "decomposition"), caller, operands)
+            callee = _text(op, "callee" if name == "func.call" else "decomposition")
+            size = may_divide(callee, operands) and divided(self._node(op, caller, callee), *operands)
+            return size or self._call(callee, caller, *operands)
         if name == ARGUMENT:
             return [self._arguments[op.attributes["number"].value]]
         if name not in LOWERINGS:
@@ -161,19 +166,21 @@ class _Conversion:
             for result, dims in zip([results] if isinstance(results, Array) else results, node.declared)
         ]
 
-    def _node(self, op: Any, caller: Op) -> Node:
+    def _node(self, op: Any, caller: Op, *called: str) -> Node:
         types = [
             tensor_type(value.type, caller.where) if isinstance(value.type, ir.ShapedType) else ([], "")
             for value in op.results
         ]
-        called = op.attributes["called_computations"] if "called_computations" in op.attributes else ()  # noqa: SIM401
-        blocks = [region.blocks[0] for region in op.regions] + [self._body(name.value, caller) for name in called]
+        if "called_computations" in op.attributes:
+            called += tuple(name.value for name in op.attributes["called_computations"])
+        regions = [_region(part.blocks[0], functools.partial(self.block, part.blocks[0])) for part in op.regions]
+        regions += [_region(self._body(name, caller), functools.partial(self._call, name)) for name in called]
         return Node(
             caller.scope,
             [((), dtype) for _, dtype in types],
             caller.location,
             caller.where,
             [dims for dims, _ in types],
-            [self._region(block) for block in blocks],
+            regions,
             self._uniform,
         )

@@ -72,7 +72,7 @@ _typed("minimum", functools.partial(_extremum, "min"))
 _typed("clamp", lambda dtype, low, x, high: _extremum("min", dtype, _extremum("max", dtype, x, low), high))
 
 
-def _divide(remainder: bool, dtype: str, x: Expr, y: Expr) -> Expr:
+def divide(remainder: bool, dtype: str, x: Expr, y: Expr) -> Expr:
     """As in XLA, an integer divided by zero has every bit set, and is its own remainder."""
     if is_float(dtype):
         return apply("arith.remf", x, y) if remainder else x / y
@@ -83,8 +83,8 @@ def _divide(remainder: bool, dtype: str, x: Expr, y: Expr) -> Expr:
     return select(by_zero, x, result) if remainder else select(by_zero, -1, select(negates, -x, result))
 
 
-_typed("divide", functools.partial(_divide, False))
-_typed("remainder", functools.partial(_divide, True))
+_typed("divide", functools.partial(divide, False))
+_typed("remainder", functools.partial(divide, True))
 
 
 def _power(dtype: str, x: Expr, n: Expr) -> Expr:
@@ -99,11 +99,11 @@ def _power(dtype: str, x: Expr, n: Expr) -> Expr:
 _typed("power", _power)
 
 
-def _sign(x: Expr) -> Expr:
+def sign(x: Expr) -> Expr:
     return select(compare("gt", x, 0), 1, select(compare("lt", x, 0), -1, x if is_float(x.type) else x.like(0)))
 
 
-_register("sign", _sign)
+_register("sign", sign)
 
 
 def _shift(name: str, x: Expr, amount: Expr) -> Expr:

@@ -1,0 +1,49 @@
+"""Recognise the functions by which JAX divides open sizes, so that a quotient stays one plain expression of them.
+
+StableHLO rounds toward zero, and JAX corrects that with signs and selects, which would hide that two sizes are equal.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stepwell.errors import UnsupportedError
+from stepwell.frontends.builder.constants import known
+from stepwell.frontends.builder.op import Array, scalar
+from stepwell.frontends.stablehlo.lowering import Node
+from stepwell.frontends.stablehlo.pointwise import divide, sign
+from stepwell.ir import poly
+from stepwell.ir.expr import Accumulator, Expr, compare, select
+
+
+def may_divide(callee: str, operands: Sequence[Any]) -> bool:
+    """The name only spares other functions the comparison of their bodies."""
+    types = [(x.shape, x.dtype) if isinstance(x, Array) else None for x in operands]
+    return callee.startswith(("floor_divide", "remainder")) and types in ([((), "i32")] * 2, [((), "i64")] * 2)
+
+
+def divided(op: Node, a: Array, b: Array) -> list[Array] | None:
+    """The result of a call, if its operands are sizes and its region is exactly one of the two formulas."""
+    dividend, divisor = known(op, a), known(op, b)
+    if not (dividend and divisor and poly.at_most(1, divisor[0])):
+        return None
+    x, y = (Accumulator(number, a.dtype) for number in range(2))
+    try:
+        found = op.on_scalars(a.dtype, b.dtype)(x, y)
+    except UnsupportedError:
+        return None
+    for formula, size in zip((_quotient(x, y), _remainder(x, y)), poly.divide(dividend[0], divisor[0])):
+        if found == (formula,) and op.results[0][1] == a.dtype and not op.declared[0]:
+            return [op.map((), lambda _: scalar(size, a.dtype))]
+    return None
+
+
+def _quotient(x: Expr, y: Expr) -> Expr:
+    quotient, rest = divide(False, x.type, x, y), divide(True, x.type, x, y)
+    return select(compare("ne", sign(x), sign(y)) & compare("ne", rest, 0), quotient - 1, quotient)
+
+
+def _remainder(x: Expr, y: Expr) -> Expr:
+    y = select(compare("eq", y, 0), 1, y)
+    rest = divide(True, x.type, x, y)
+    differs = compare("ne", compare("lt", rest, 0), compare("lt", y, 0))
+    return select(differs & compare("ne", rest, 0), rest + y, rest)
