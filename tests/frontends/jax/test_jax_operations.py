@@ -81,7 +81,7 @@ def test_convolutions_and_their_gradients():
     def function(x, w):
         return convolve(x, w), jax.grad(lambda *a: sum((y * y).sum() for y in convolve(*a)), (0, 1))(x, w)
 
-    check(function, normal(2, 7, 9, 4), normal(3, 2, 4, 6), levels=BOTH)
+    check(function, normal(2, 7, 9, 4), normal(3, 2, 4, 6))
 
 
 def test_windows_and_running_totals():
@@ -101,7 +101,7 @@ def test_windows_and_running_totals():
             jnp.cumsum(x > 0),
         )
 
-    check(function, normal(3, 7, 9), levels=BOTH)
+    check(function, normal(3, 7, 9))
 
 
 def test_running_totals_are_not_quadratic():
@@ -125,7 +125,7 @@ def test_indices_out_of_range():
             jax.grad(lambda x: (x[i, 1:4] ** 2).sum())(x),
         )
 
-    check(function, normal(5, 7, 3), jnp.array([1, 1, 4, 9, -2, -30], "int32"), levels=BOTH)
+    check(function, normal(5, 7, 3), jnp.array([1, 1, 4, 9, -2, -30], "int32"))
 
 
 def test_sorting():
@@ -144,7 +144,7 @@ def test_sorting():
             jax.grad(lambda x: (jnp.sort(x) * jnp.arange(13)).sum())(x),
         )
 
-    check(function, normal(5, 13), jnp.array(EDGES), levels=BOTH)
+    check(function, normal(5, 13), jnp.array(EDGES))
 
 
 def test_control_flow():

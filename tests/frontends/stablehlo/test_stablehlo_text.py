@@ -113,7 +113,7 @@ def test_batch_norm_and_its_gradient(compiled):
     ("line", "message"),
     [
         ("stablehlo.custom_call @mine(%x) : ($X) -> $X", r"custom_call @mine at .*model.mlir:2 is not supported"),
-        ("func.call @main(%x) : ($X) -> $X", "calls @main recursively"),
+        ("func.call @main(%x) : ($X) -> $X", "@main calls itself"),
         ('"mhlo.transpose"(%x) : ($X) -> $X', "missing a required.* argument: 'permutation'"),
     ],
 )

@@ -47,7 +47,10 @@ def convert_stablehlo(module: ir.Module) -> None:
     body = func.regions[0].blocks[0]
     entry = Entry(func, [tensor_type(value.type, f"argument {value.arg_number}") for value in body.arguments])
     outside = Op(entry.scope, [], func.location, "the entry function")
-    entry.finish(list(_flattened(_Conversion(named, entry.arguments).block(body, outside, *entry.arguments))))
+    results = _Conversion(named, entry.arguments).block(body, outside, *entry.arguments)
+    if "res_attrs" in func.attributes and any(isinstance(result, tuple) for result in results):
+        del func.attributes["res_attrs"]  # they are not those of the flattened results
+    entry.finish(list(_flattened(results)))
 
 
 def _expand_chlo(module: ir.Module) -> None:
@@ -131,7 +134,7 @@ class _Conversion:
 
     def _call(self, name: str, caller: Op, *arguments: Any) -> list[Any]:
         if name in self._calling:
-            raise caller.unsupported(f"calls @{name} recursively, which is not supported")
+            raise caller.unsupported(f"is not supported: @{name} calls itself")
         self._calling.append(name)
         try:
             return self.block(self._body(name, caller), caller, *arguments)

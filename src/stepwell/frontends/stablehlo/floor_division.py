@@ -17,18 +17,19 @@ from stepwell.ir.expr import Accumulator, Expr, compare, select
 
 def may_divide(callee: str, operands: Sequence[Any]) -> bool:
     """The name only spares other functions the comparison of their bodies."""
-    types = [(x.shape, x.dtype) if isinstance(x, Array) else None for x in operands]
-    return callee.startswith(("floor_divide", "remainder")) and types in ([((), "i32")] * 2, [((), "i64")] * 2)
+    are_sizes = all(isinstance(x, Array) and not x.rank and x.dtype in ("i32", "i64") for x in operands)
+    return callee.startswith(("floor_divide", "remainder")) and are_sizes and len(operands) >= 2
 
 
-def divided(op: Node, a: Array, b: Array) -> list[Array] | None:
+def divided(op: Node, *operands: Array) -> list[Array] | None:
     """The result of a call, if its operands are sizes and its region is exactly one of the two formulas."""
+    *_, a, b = operands  # JAX hands every function the symbols first
     dividend, divisor = known(op, a), known(op, b)
-    if not (dividend and divisor and poly.at_most(1, divisor[0])):
+    if not (dividend and divisor and poly.at_most(1, divisor[0]) and a.dtype == b.dtype):
         return None
-    x, y = (Accumulator(number, a.dtype) for number in range(2))
+    *symbols, x, y = (Accumulator(number, operand.dtype) for number, operand in enumerate(operands))
     try:
-        found = op.on_scalars(a.dtype, b.dtype)(x, y)
+        found = op.on_scalars(*(operand.dtype for operand in operands))(*symbols, x, y)
     except UnsupportedError:
         return None
     for formula, size in zip((_quotient(x, y), _remainder(x, y)), poly.divide(dividend[0], divisor[0])):
