@@ -49,6 +49,32 @@ def test_sizes_that_depend_on_data(function):
         assert_same(backend(case), function(case))
 
 
+def test_earlier_tensor_is_viewed_in_measured_sizes():
+    def function(x, shape):
+        returned, updated, kept = x.cumsum(0), x.cumprod(0), x.flip(0).cumsum(0)
+        rows, columns = shape.tolist()
+        torch._check(rows > 0)
+        torch._check(rows * columns == 120)
+        updated = updated.view(rows, columns).index_put((shape[:1] - 1,), x[:columns].view(1, columns))
+        return returned.view(rows, columns), updated.sum(0) + kept.sum()
+
+    x = torch.rand(120)
+    for level in (0, 2):
+        program = stepwell.compile(function, (x, torch.tensor([3, 40])), opt_level=level)
+        for shape in map(torch.tensor, ([3, 40], [1, 120], [60, 2])):
+            assert_same(program(x, shape), function(x, shape))
+
+
+def test_bincount_checks_its_weights_and_bins():
+    bins, weights = torch.tensor([1, 2]), torch.rand(2)
+    shapes = ({0: torch.export.Dim("bins")}, {0: torch.export.Dim("weights")})
+    program = stepwell.compile(lambda i, w: torch.bincount(i, w), (bins, weights), dynamic_shapes=shapes)
+    assert_same(program(bins, weights), torch.bincount(bins, weights))
+    for bad in ((bins, torch.rand(3)), (torch.tensor([1, 2**63 - 1]), weights)):
+        with pytest.raises(RuntimeError):
+            program(*bad)
+
+
 def test_float_read_from_a_tensor():
     x = torch.randn(4)
     assert_same(stepwell.compile(lambda x: x * x.max().item(), (x,))(x), x * x.max())

@@ -1,7 +1,6 @@
 """Turn each group of operations into a kernel function, and a launch of it. Equal kernels become one function."""
 
 import hashlib
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -30,21 +29,13 @@ from stepwell.ir.writer import write
 
 
 def separate_outputs(function: Function) -> None:
-    """Copy each output that comes from outside or is another output, so that every output has memory of its own."""
+    """Copy outputs where need be, so that each has memory of its own, whose size is known when it is written."""
     free = function.made()
     for number, view in enumerate(function.outputs):
-        is_reshaped = view.shape != view.tensor.shape
-        if view.tensor not in free or (is_reshaped and (0 in view.shape or _is_sized_later(function, view))):
+        if view.tensor not in free or view.adds_symbols or (0 in view.shape and view.shape != view.tensor.shape):
             function.nodes.append(copy_of(view))
             function.outputs[number] = View(function.nodes[-1].results[0], view.shape)
         free.discard(view.tensor)
-
-
-def _is_sized_later(function: Function, view: View) -> bool:
-    """Whether a view's shape is measured after its tensor is made, and so too late to allocate an output."""
-    needed = {symbol.poly for size in view.shape for symbol in poly.variables(size)}
-    later = itertools.takewhile(lambda node: view.tensor not in node.results, reversed(function.nodes))
-    return any(isinstance(node, Opaque) and node.name == MEASURE and needed & set(node.sizes) for node in later)
 
 
 class Outliner:

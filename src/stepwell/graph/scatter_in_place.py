@@ -12,6 +12,6 @@ def scatter_in_place(function: Function) -> None:
         if not isinstance(node, Opaque) or node.name != SCATTER:
             continue
         base, *others = (operand.tensor for operand in node.operands)
-        is_ours = base in made or (base, node.results[0]) in carried
+        is_ours = (base in made or (base, node.results[0]) in carried) and not node.operands[0].adds_symbols
         if is_ours and users[base][-1] is node and base not in returned and base not in others:
             function.nodes[position] = replace(node, attributes=node.attributes | {IN_PLACE: True})

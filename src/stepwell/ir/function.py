@@ -95,6 +95,12 @@ class View:
     def at(self, index: Sequence[Size | Expr]) -> Load:
         return expr.load(self.tensor, self.shape, index)
 
+    @property
+    def adds_symbols(self) -> bool:
+        """Whether the shape has a symbol that the tensor's lacks, and so may be measured after the tensor is made."""
+        own, viewed = (set().union(*map(poly.variables, shape)) for shape in (self.tensor.shape, self.shape))
+        return not viewed <= own
+
 
 @dataclass(frozen=True, eq=False)
 class Opaque:

@@ -199,7 +199,15 @@ def _histogram(op: Op, bins: Array, weights: Operand, count: Size, dtype: str) -
 @lowers("bincount")
 def bincount(op: Op, x: Array, weights: Array | None, least: Size) -> Array:
     bins = _flat(op, x, x.shape, "i64")
-    op.check(x.shape, lambda index: compare("ge", bins.at(index), 0), "RuntimeError", "a bin is negative")
+    message = "a bin is negative or too large"
+    op.check(
+        x.shape, lambda i: compare("ge", bins.at(i), 0) & compare("lt", bins.at(i), 2**62), "RuntimeError", message
+    )
+    if weights and weights.shape != x.shape:
+        given, needed = (scalar(poly.product(array.shape), "i64") for array in (weights, x))
+        op.check(
+            (), lambda _: compare("eq", given, needed), "RuntimeError", "there is not one weight for each bin number"
+        )
     top = op.reduce("max", (), x.shape, "i64", lambda _, index: bins.at(index) + 1)
     control.bind(op, apply("arith.maxsi", top.at(()), scalar(least, "i64")), op.shape[0])
     return _histogram(op, bins, weights or 1, op.shape[0], op.dtype)
