@@ -66,12 +66,12 @@ def launches(program):
 
 def convolutional_network():
     network = nn.Sequential(
-        nn.Conv2d(3, 8, 3, stride=2, padding=1),
-        nn.BatchNorm2d(8),
+        nn.Conv2d(3, 20, 3, stride=2, padding=1),
+        nn.BatchNorm2d(20),
         nn.ReLU(),
         nn.MaxPool2d(3, 2, 1),
-        nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8),
-        nn.Conv2d(8, 12, 1, groups=2),
+        nn.Conv2d(20, 20, 3, padding=2, dilation=2, groups=20),
+        nn.Conv2d(20, 12, 1, groups=2),
         nn.AvgPool2d(2),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
