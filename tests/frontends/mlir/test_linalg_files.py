@@ -237,6 +237,49 @@ def test_control_flow_and_checks(compiled, opt_level):
         program(x[:0], n, a, b)
 
 
+ARITHMETIC = {
+    "arith.floordivsi %a, %b : I": lambda a, b, x: a // b,
+    "arith.ceildivsi %a, %b : I": lambda a, b, x: -(-a // b),
+    "arith.remsi %a, %b : I": lambda a, b, x: np.fmod(a, b),
+    "arith.shli %a, %b : I": lambda a, b, x: a << (b & 31),
+    "math.ipowi %b, %three : I": lambda a, b, x: b**3,
+    "arith.fptosi %x : F to I": lambda a, b, x: x.astype(np.int32),
+    "arith.extsi %less : tensor<5xi1> to I": lambda a, b, x: -1 * (a < b),
+    "arith.uitofp %a : I to F": lambda a, b, x: a.view(np.uint32).astype(np.float32),
+    "math.fpowi %x, %b : F, I": lambda a, b, x: x**b,
+    "math.atan2 %x, %x : F": lambda a, b, x: np.arctan2(x, x),
+    "arith.extf %short : tensor<5xbf16> to F": lambda a, b, x: [2, 4, 6, 8, -1],
+}
+
+
+def test_arithmetic_on_tensors(compiled):
+    types = ", ".join("I" if line.endswith((": I", "to I")) else "F" for line in ARITHMETIC)
+    lines = [
+        f"func.func @main(%a: I, %b: I, %x: F) -> ({types}) {{",
+        "%three = arith.constant dense<3> : I",
+        "%less = arith.cmpi slt, %a, %b : I",
+        "%few = arith.constant dense<[1.0, 2.0, 3.0, 4.0, -0.5]> : tensor<5xbf16>",
+        "%short = arith.addf %few, %few : tensor<5xbf16>",
+        *(f"%{number} = {line}" for number, line in enumerate(ARITHMETIC)),
+        f"return {', '.join(f'%{number}' for number in range(len(ARITHMETIC)))} : {types} }}",
+    ]
+    program = compiled("\n".join(lines).replace("I", "tensor<5xi32>").replace("F", "tensor<5xf32>"))
+    a, b = np.array([[7, -7, 7, -7, 0], [2, 2, -3, -1, 33]], np.int32)
+    x = np.array([1.5, -2.5, -3, 4, -1], np.float32)
+    assert_all_close(program(a, b, x), [function(a, b, x) for function in ARITHMETIC.values()])
+
+
+def test_a_pad_that_upstream_would_drop_is_refused(compiled):
+    type = "!torch.vtensor<[5],f32>"
+    with pytest.raises(UnsupportedError, match=r"m.mlir:5:\d+: a pad that only shifts"):
+        compiled(f"""func.func @main(%x: {type}) -> {type} {{
+            %low = torch.constant.int 1
+            %high = torch.constant.int -1
+            %both = torch.prim.ListConstruct %low, %high : (!torch.int, !torch.int) -> !torch.list<int>
+            %0 = torch.aten.constant_pad_nd %x, %both, %low : {type}, !torch.list<int>, !torch.int -> {type}
+            return %0 : {type} }}""")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

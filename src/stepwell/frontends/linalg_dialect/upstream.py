@@ -7,7 +7,7 @@ from torch_mlir import ir
 from stepwell.errors import CompileError, UnsupportedError
 from stepwell.frontends.builder.entry import EXAMPLE, mark_ports
 from stepwell.ir import build
-from stepwell.ir.context import all_operations, describe, functions, run_passes
+from stepwell.ir.context import all_operations, describe, functions, position, run_passes
 from stepwell.ir.sizes import argument_attributes
 
 UNSIGNED = "stepwell.unsigned"  # on an argument or a result that upstream's passes make signless
@@ -27,22 +27,34 @@ _TORCH = "func.func(torch-match-quantized-custom-ops),torchdynamo-export-to-torc
 
 def lower_with_upstream(module: ir.Module, dialect: str) -> None:
     (main,) = (func for func in functions(module) if func.attributes["sym_name"].value == "main")
-    passes = []
     if dialect == "tosa":
         _fix_dimensions(main)
-        passes = [f"func.func({','.join(_TOSA)})", "cse"]  # which drops the shapes that are left unused
+        _run(module, f"func.func({','.join(_TOSA)})", "cse")  # which drops the shapes that are left unused
     elif dialect == "torch":
         type, unit = main.attributes["function_type"].value, ir.UnitAttr.get()
         for kind, types in (("arg_attrs", type.inputs), ("res_attrs", type.results)):
             mark_ports(main, kind, [{UNSIGNED: unit} if ",ui" in str(its) else {} for its in types])
-        first = _ONNX if "torch.onnx_meta.opset_version" in main.attributes else _TORCH
-        passes = [first, "torch-backend-to-linalg-on-tensors-backend-pipeline"]
+        _run(module, _ONNX if "torch.onnx_meta.opset_version" in main.attributes else _TORCH)
+        _refuse_shifts(module)
+        _run(module, "torch-backend-to-linalg-on-tensors-backend-pipeline")
     elif any(op.name.startswith("affine.") for op in all_operations(module)):
-        passes = ["lower-affine"]
+        _run(module, "lower-affine")
+
+
+def _run(module: ir.Module, *passes: str) -> None:
     try:
         run_passes(module, *passes)
     except CompileError as error:
         raise UnsupportedError(f"upstream's passes cannot convert this: {describe(error.__context__)}") from None
+
+
+def _refuse_shifts(module: ir.Module) -> None:
+    """Upstream drops a pad that keeps a fixed shape, even one that adds at one end what it cuts from the other."""
+    for op in all_operations(module):
+        if op.name == "torch.aten.constant_pad_nd" and op.operands[0].type == op.result.type:
+            amounts = [amount.owner.attributes.get("value") for amount in op.operands[1].owner.operands]
+            if "?" not in str(op.result.type) and any(amount is None or amount.value for amount in amounts):
+                raise UnsupportedError(f"{position(op.location)}: a pad that only shifts its operand is not supported")
 
 
 def _fix_dimensions(main: Any) -> None:
