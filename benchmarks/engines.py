@@ -44,6 +44,12 @@ def stepwell_compile(model, inputs, threads, onnx_file):
     return eager(stepwell.compile(model, inputs, threads=threads), inputs, threads, onnx_file)
 
 
+def stepwell_onnx(model, inputs, threads, onnx_file):
+    import stepwell
+
+    return eager(stepwell.compile(onnx_file, threads=threads), inputs, threads, onnx_file)
+
+
 def stepwell_freeze(model, inputs, threads, onnx_file):
     return eager(
         torch.compile(model, backend="stepwell", options={"strict": True, "freeze": True}), inputs, threads, onnx_file
@@ -55,6 +61,6 @@ def stepwell_live(model, inputs, threads, onnx_file):
 
 
 ENGINES = {
-    f.__name__: f for f in (eager, inductor, onnxruntime, openvino, stepwell_compile, stepwell_freeze, stepwell_live)
+    f.__name__: f for f in (eager, inductor, onnxruntime, openvino, stepwell_compile, stepwell_freeze, stepwell_live, stepwell_onnx)
 }
-NEED_ONNX = ("onnxruntime", "openvino")
+NEED_ONNX = ("onnxruntime", "openvino", "stepwell_onnx")

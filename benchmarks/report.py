@@ -10,8 +10,9 @@ TITLES = {
     "stepwell_compile": "`stepwell.compile`",
     "stepwell_freeze": "`freeze`",
     "stepwell_live": "Live weights",
+    "stepwell_onnx": "Stepwell from ONNX",
 }
-COLOURS = dict(zip(TITLES, ("#c9c9c9", "#a0a0a0", "#777777", "#4d4d4d", "#0b5cad", "#3f8fdc", "#9cc7f0")))
+COLOURS = dict(zip(TITLES, ("#c9c9c9", "#a0a0a0", "#777777", "#4d4d4d", "#0b5cad", "#3f8fdc", "#9cc7f0", "#2a9d8f")))
 
 
 def table(header, rows):
@@ -38,6 +39,7 @@ def tables(results):
         *ratios("Speed over eager", "ms", ["eager"]),
         *ratios("Speed over Inductor", "ms", ["inductor"]),
         *ratios("Speed over the faster of ONNX Runtime and OpenVINO", "ms", ["onnxruntime", "openvino"]),
+        *ratios("Speed over `stepwell.compile` from PyTorch", "ms", ["stepwell_compile"]),
         *ratios("First result, sooner than Inductor's", "first_seconds", ["inductor"]),
     ]
     return "\n\n".join(
