@@ -61,6 +61,7 @@ def stepwell_live(model, inputs, threads, onnx_file):
 
 
 ENGINES = {
-    f.__name__: f for f in (eager, inductor, onnxruntime, openvino, stepwell_compile, stepwell_freeze, stepwell_live, stepwell_onnx)
+    f.__name__: f
+    for f in (eager, inductor, onnxruntime, openvino, stepwell_compile, stepwell_freeze, stepwell_live, stepwell_onnx)
 }
 NEED_ONNX = ("onnxruntime", "openvino", "stepwell_onnx")

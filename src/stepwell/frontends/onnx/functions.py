@@ -1,9 +1,15 @@
 """The bodies of a model's own functions, and of the standard operators that are defined by other operators."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
+
+from stepwell.errors import InputError
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.onnx.structure import without_weights
+from stepwell.frontends.onnx_dialect.lowering import DTYPES
 
 
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
@@ -17,11 +23,44 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
 
 def types_in(model: ModelProto) -> dict[str, TypeProto]:
     """What ONNX infers of each value. The body of a standard operator may depend on that."""
+    light = ModelProto(ir_version=onnx.IR_VERSION, graph=without_weights(model.graph), functions=model.functions)
+    light.opset_import.extend(model.opset_import or [onnx.helper.make_opsetid("", 1)])
+    # Whatever is wrong with the model is reported where it is imported or lowered, by name.
+    with contextlib.suppress(
+        onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError
+    ):
+        light = onnx.shape_inference.infer_shapes(light)
     types: dict[str, TypeProto] = {}
-    for graph in graphs_in(onnx.shape_inference.infer_shapes(model).graph):
-        types |= {t.name: onnx.helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
-        types |= {value.name: value.type for value in (*graph.value_info, *graph.output, *graph.input)}
+    for graph in graphs_in(light.graph):
+        own = {t.name: onnx.helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
+        own |= {value.name: value.type for value in (*graph.value_info, *graph.output, *graph.input)}
+        for name, type in own.items():
+            # Two branches may use one name for different things.
+            agrees = types.get(name, type).tensor_type.elem_type == type.tensor_type.elem_type
+            types[name] = type if agrees else TypeProto()
     return types
+
+
+def check_inputs(node: NodeProto, opset: int, types: Mapping[str, TypeProto], where: str) -> None:
+    """Refuse a node that lacks an input, or whose inputs differ in type where its operator needs them alike."""
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    if not onnx.defs.has(node.op_type, opset, domain):
+        return
+    formals, options = (
+        onnx.defs.get_schema(node.op_type, opset, domain).inputs,
+        onnx.defs.OpSchema.FormalParameterOption,
+    )
+    bound: dict[str, int] = {}
+    for number, formal in enumerate(formals):
+        is_variadic = formal.option == options.Variadic
+        names = node.input[number : None if is_variadic else number + 1]
+        if formal.option == options.Single and not any(names):
+            raise InputError(f"the model is not valid: {where} lacks its input {formal.name}")
+        for name in names if formal.is_homogeneous or not is_variadic else ():
+            found = types[name].tensor_type.elem_type if name in types else 0
+            if found in DTYPES and bound.setdefault(formal.type_str, found) != found:
+                both = " and ".join(dtypes.NAMES[DTYPES[type]] for type in (bound[formal.type_str], found))
+                raise InputError(f"the model is not valid: {where} has inputs of types {both}, which must be the same")
 
 
 class Functions:

@@ -3,6 +3,7 @@
 Results have no types here: the conversion to linalg works out shapes more exactly than ONNX's inference does.
 """
 
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,9 @@ from torch_mlir import ir
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.entry import DIMS, DTYPE, NAME
-from stepwell.frontends.onnx.functions import Functions, types_in
+from stepwell.frontends.onnx.functions import Functions, check_inputs, types_in
+from stepwell.frontends.onnx.structure import MOST_INLINE, in_order
+from stepwell.frontends.onnx.tensors import Tensors
 from stepwell.frontends.onnx_dialect.convert import BODIES, OPSET, PREFIX
 from stepwell.frontends.onnx_dialect.lowering import DTYPES, LOWERINGS
 from stepwell.ir import build
@@ -24,11 +27,9 @@ from stepwell.ir.build import Value
 from stepwell.ir.context import building, to_bytecode
 from stepwell.runtime.arrays import Bytes
 
-MOST_INLINE = 64  # elements of a constant that stays in the IR, where it may decide a shape
-
 
 def import_graph(
-    model: onnx.ModelProto, inputs: Sequence[ValueInfoProto], shapes: Mapping[str, tuple[int, ...]]
+    model: onnx.ModelProto, inputs: Sequence[ValueInfoProto], shapes: Mapping[str, tuple[int, ...]], tensors: Tensors
 ) -> tuple[bytes, list[Bytes]]:
     """Return bytecode and the weights. `shapes` fixes those of some inputs."""
     with building():
@@ -38,9 +39,9 @@ def import_graph(
             func = build.function("main", [], [])
         types, marks = zip(*(_input(value, shapes.get(value.name)) for value in inputs)) if inputs else ((), ())
         with build.block(func.regions[0], types) as arguments:
-            importer = _Importer(Functions(model), func.regions[0].blocks[0])
+            importer = _Importer(Functions(model), tensors, func.regions[0].blocks[0])
             names = _Names(
-                ChainMap(dict(zip((value.name for value in inputs), arguments))), types_in(model), _opsets(model)
+                ChainMap(dict(zip((value.name for value in inputs), arguments))), types_in(model), opsets_of(model)
             )
             results = importer.graph(model.graph, names)
             build.operation("func.return", results)
@@ -56,13 +57,14 @@ def import_graph(
         return to_bytecode(module), importer.weights
 
 
-def _opsets(owner: Any) -> dict[str, int]:
+def opsets_of(owner: Any) -> dict[str, int]:
     return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in owner.opset_import}
 
 
 def _dtype(number: int, what: str) -> str:
     if number not in DTYPES:
-        raise UnsupportedError(f"{what} is of type {TensorProto.DataType.Name(number).lower()}, which is not supported")
+        name = TensorProto.DataType.Name(number).lower() if number in TensorProto.DataType.values() else number
+        raise UnsupportedError(f"{what} is of type {name}, which is not supported")
     return DTYPES[number]
 
 
@@ -99,24 +101,33 @@ class _Names:
     opsets: dict[str, int]
     caller: str = ""  # the node whose body this is
 
+    def value(self, name: str, reader: str) -> Value:
+        if name not in self.values:
+            raise InputError(f"the model is not valid: {reader} reads {name!r}, which is not defined")
+        return self.values[name]
+
 
 class _Importer:
-    def __init__(self, functions: Functions, entry: Any) -> None:
-        self._functions, self._entry = functions, entry
+    def __init__(self, functions: Functions, tensors: Tensors, entry: Any) -> None:
+        self._functions, self._tensors, self._entry = functions, tensors, entry
         self.weights: list[Bytes] = []
 
     def graph(self, graph: GraphProto, names: _Names) -> list[Value]:
+        if graph.sparse_initializer:
+            raise UnsupportedError(
+                f"initializer {graph.sparse_initializer[0].values.name!r} is sparse, which is not supported"
+            )
         for tensor in graph.initializer:
             names.values[tensor.name] = self._constant(tensor, f"initializer {tensor.name!r}")
-        for node in graph.node:
+        for node in in_order(graph.node):
             self._node(node, names)
-        return [names.values[value.name] for value in graph.output]
+        return [names.value(value.name, "an output") for value in graph.output]
 
     def _constant(self, tensor: TensorProto, what: str) -> Value:
         dtype = _dtype(tensor.data_type, what)
-        if np.prod(tensor.dims) <= MOST_INLINE:
-            return self._operator("Constant", [], 1, {"value": _tensor(tensor, what)}).result
-        self.weights.append(_bytes(tensor))
+        if math.prod(tensor.dims) <= MOST_INLINE:
+            return self._operator("Constant", [], 1, {"value": _tensor(self._tensors, tensor, what)}).result
+        self.weights.append(self._tensors.read(tensor, what))
         weight = self._entry.add_argument(_type(tensor.dims, dtype), ir.Location.current)
         # The torch dialect lacks some of the small types, so they are all passed as bytes.
         return (
@@ -134,14 +145,16 @@ class _Importer:
         domain = "" if node.domain == "ai.onnx" else node.domain
         name = f"{domain}.{node.op_type}".lstrip(".")
         label = names.caller or f"node {node.name or next(iter(node.output), '')!r}"
-        given = [names.values[source] if source else None for source in node.input]
+        given = [names.value(source, f"{name} at {label}") if source else None for source in node.input]
+        if not self._functions.is_local(node):
+            check_inputs(node, names.opsets.get(domain, 1), names.types, f"{name} at {label}")
         with ir.Location.name(label):
-            if name == "Constant" and node.attribute[0].name == "value":
+            if name == "Constant" and [item.name for item in node.attribute] == ["value"]:
                 results = [self._constant(node.attribute[0].t, label)]
             elif name in LOWERINGS and not self._functions.is_local(node):
                 results = self._lowered(node, name, given, names, label)
             elif body := self._functions.body(node, names.opsets.get(domain, 1), names.types):
-                opsets = names.opsets | _opsets(body)
+                opsets = names.opsets | opsets_of(body)
                 bound = dict(zip((value.name for value in body.graph.input), filter(lambda v: v is not None, given)))
                 found = iter(self.graph(body.graph, _Names(ChainMap(bound), types_in(body), opsets, label)))
                 results = [next(found, None) if output else None for output in node.output]
@@ -151,7 +164,9 @@ class _Importer:
 
     def _lowered(self, node: NodeProto, name: str, given: list[Value | None], names: _Names, label: str) -> list[Value]:
         graphs = {item.name: item.g for item in node.attribute if item.type == AttributeProto.GRAPH}
-        attributes = {item.name: _attribute(item, label) for item in node.attribute if item.name not in graphs}
+        attributes = {
+            item.name: _attribute(self._tensors, item, label) for item in node.attribute if item.name not in graphs
+        }
         operands = [
             build.value("torch.constant.none", [], "!torch.none") if value is None else value for value in given
         ]
@@ -167,29 +182,29 @@ class _Importer:
         return list(op.results)
 
 
-def _bytes(tensor: TensorProto) -> Bytes:
-    return np.ascontiguousarray(onnx.numpy_helper.to_array(tensor)).reshape(-1).view(np.uint8)
-
-
-def _tensor(tensor: TensorProto, what: str) -> dict[str, Any]:
+def _tensor(tensors: Tensors, tensor: TensorProto, what: str) -> dict[str, Any]:
     dtype = _dtype(tensor.data_type, what)
     return {
         "dtype": dtype,
         "shape": list(tensor.dims),
-        "data": ir.DenseI8ArrayAttr.get(_bytes(tensor).view(np.int8).tolist()),
+        "data": ir.DenseI8ArrayAttr.get(tensors.read(tensor, what).view(np.int8).tolist()),
     }
 
 
-def _attribute(attribute: AttributeProto, label: str) -> Any:
+def _attribute(tensors: Tensors, attribute: AttributeProto, label: str) -> Any:
     def convert(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(convert, value))
         if isinstance(value, TensorProto):
-            return _tensor(value, f"attribute {attribute.name!r} of {label}")
+            return _tensor(tensors, value, f"attribute {attribute.name!r} of {label}")
         if isinstance(value, float):
             return ir.FloatAttr.get_f64(value)
         if not isinstance(value, int | bytes):
             raise UnsupportedError(f"attribute {attribute.name!r} of {label} is of a kind that is not supported")
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
+    if attribute.ref_attr_name:
+        raise InputError(
+            f"the model is not valid: attribute {attribute.name!r} of {label} is a reference, outside a function"
+        )
     return convert(onnx.helper.get_attribute_value(attribute))

@@ -1,18 +1,63 @@
 """Import an ONNX model for `stepwell.compile`."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
+from google.protobuf.message import DecodeError
 
+from stepwell.errors import InputError, UnsupportedError
+from stepwell.frontends.builder import dtypes
+from stepwell.frontends.files import read_source
 from stepwell.frontends.model import Model, example_shapes
-from stepwell.frontends.onnx.importer import import_graph
+from stepwell.frontends.onnx.importer import import_graph, opsets_of
+from stepwell.frontends.onnx.structure import check_limits
+from stepwell.frontends.onnx.tensors import Tensors
+from stepwell.frontends.onnx_dialect.lowering import DTYPES
 from stepwell.options import Options
+from stepwell.runtime.arrays import kind_of
 
 
 def import_model(source: Path | onnx.ModelProto, example_inputs: Any, options: Options) -> Model:
-    model = onnx.load(source, format="protobuf") if isinstance(source, Path) else source
+    if options.dynamic_shapes is not None:
+        raise InputError("dynamic_shapes is for PyTorch: an ONNX model states which of its dimensions are open")
+    if options.decompositions is not None:
+        raise InputError("decompositions is for PyTorch's operators: an ONNX model defines its own in local functions")
+    path = source if isinstance(source, Path) else None
+    model = _parse(source) if isinstance(source, Path) else source
+    _check(model, str(path or "the ModelProto"))
     stored = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in stored]
     shapes = example_shapes(example_inputs, [value.name for value in inputs])
-    return Model(*import_graph(model, inputs, shapes))
+    if shapes:
+        _check_dtypes(inputs, example_inputs)
+    return Model(*import_graph(model, inputs, shapes, Tensors(path)))
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(read_source(path))
+    except DecodeError as error:
+        raise InputError(f"{path} is truncated or is not an ONNX model: {error}") from None
+
+
+def _check(model: onnx.ModelProto, what: str) -> None:
+    if not model.graph.output:
+        raise InputError(f"{what} is truncated or is not an ONNX model: it has no graph with outputs")
+    if model.ir_version >= 3 and not model.opset_import:
+        raise InputError(f"{what} is truncated or is not an ONNX model: it names no opset")
+    if (opset := opsets_of(model).get("", 1)) > (newest := onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(f"{what} uses opset {opset}, and the installed onnx knows only those up to {newest}")
+    check_limits(model)
+
+
+def _check_dtypes(inputs: Sequence[onnx.ValueInfoProto], examples: Any) -> None:
+    examples = (examples,) if kind_of(examples) else examples
+    for number, value in enumerate(inputs):
+        example = examples[value.name if isinstance(examples, Mapping) else number]
+        kind, stated = kind_of(example), DTYPES.get(value.type.tensor_type.elem_type)
+        if kind and stated and kind.dtype(example) != dtypes.NAMES[stated]:
+            raise InputError(
+                f"the example of input {value.name!r} must be {dtypes.NAMES[stated]}, not {kind.dtype(example)}"
+            )

@@ -48,7 +48,7 @@ def non_max_suppression(
         a, b = (boxes.at([index[0], _as_index(order.at([*index[:2], rank])), axis + k]) for k in (0, 2))
         return (a - b / 2, a + b / 2) if center_point_box else (_extremum("min", a, b), _extremum("max", a, b))
 
-    lows, highs = ([op.map(shape, lambda i: edges(i, i[2], axis)[end]) for axis in (0, 1)] for end in (0, 1))  # noqa: B023
+    lows, highs = ([op.map(shape, lambda i: edges(i, i[2], axis)[end]) for axis in (0, 1)] for end in (0, 1))
 
     def overlaps(a: tuple[Size | Expr, ...], b: Shape) -> Expr:
         sides = [
@@ -75,7 +75,9 @@ def non_max_suppression(
 
         return [
             inner.map((), lambda _: rounds.at(()) + 1),
-            inner.map(shape, lambda i: remaining.at(i) & ~is_best(i) & ~overlaps((*i[:2], _as_index(best.at(i[:2]))), i)),
+            inner.map(
+                shape, lambda i: remaining.at(i) & ~is_best(i) & ~overlaps((*i[:2], _as_index(best.at(i[:2]))), i)
+            ),
             inner.map(shape, lambda i: kept.at(i) | (remaining.at(i) & is_best(i))),
         ]
 

@@ -1,12 +1,12 @@
 """Recurrent layers: one product for the inputs of all steps, and then a loop for each direction."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from stepwell.frontends.builder import control, dtypes
 from stepwell.frontends.builder.op import Array, scalar
-from stepwell.frontends.onnx_dialect.convolution import require_equal, with_shape
+from stepwell.frontends.onnx_dialect.convolution import with_shape
 from stepwell.frontends.onnx_dialect.lowering import Node, lowers
 from stepwell.frontends.onnx_dialect.resizing import clamp
 from stepwell.frontends.torch_dialect.pointwise import sigmoid
@@ -116,7 +116,9 @@ def _run(
 
     if ends:
         message = "a sequence's length is out of range"
-        op.check([batch], lambda i: compare("le", length(i), scalar(steps, "i64"), unsigned=True), "InputError", message)
+        op.check(
+            [batch], lambda i: compare("le", length(i), scalar(steps, "i64"), unsigned=True), "InputError", message
+        )
 
     def one_way(way: int) -> list[Array]:
         """The output of every step, and the last states."""
@@ -138,7 +140,9 @@ def _run(
             def unless_ended(new: Array, old: Array | None) -> Array:
                 if not ends:
                     return new
-                return inner.map(new.shape, lambda i: select(compare("lt", now, length(i)), new.at(i), old.at(i) if old else 0))
+                return inner.map(
+                    new.shape, lambda i: select(compare("lt", now, length(i)), new.at(i), old.at(i) if old else 0)
+                )
 
             new = cell(_Step(inner, way, given, r, bias, functions[way * len(defaults) :], clip), *state)
             row = unless_ended(new[0], None).reshape([1, 1, batch * hidden])
@@ -175,8 +179,14 @@ def _run(
 
 @lowers("RNN")
 def simple(
-    op: Node, x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None,
-    h: Array | None = None, **attributes: Any,
+    op: Node,
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    **attributes: Any,
 ) -> list[Array]:
     def cell(step: _Step, h: Array) -> list[Array]:
         share = step.product(h, range(1))
@@ -187,13 +197,25 @@ def simple(
 
 @lowers("GRU")
 def gated(
-    op: Node, x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None,
-    h: Array | None = None, *, linear_before_reset: int = 0, **attributes: Any,
+    op: Node,
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **attributes: Any,
 ) -> list[Array]:
     def cell(step: _Step, h: Array) -> list[Array]:
         share = step.product(h, range(3 if linear_before_reset else 2))
         reset = step.op.map(h.shape, lambda i: step.gate(0, i, 1, share(i, 1)))
-        after = None if linear_before_reset else step.product(step.op.map(h.shape, lambda i: reset.at(i) * h.at(i)), range(2, 3))
+        after = (
+            None
+            if linear_before_reset
+            else step.product(step.op.map(h.shape, lambda i: reset.at(i) * h.at(i)), range(2, 3))
+        )
 
         def value(i: Shape) -> Expr:
             update = step.gate(0, i, 0, share(i, 0))
@@ -207,8 +229,17 @@ def gated(
 
 @lowers("LSTM")
 def long_short_term(
-    op: Node, x: Array, w: Array, r: Array, bias: Array | None = None, lengths: Array | None = None,
-    h: Array | None = None, c: Array | None = None, peepholes: Array | None = None, *, input_forget: int = 0,
+    op: Node,
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    c: Array | None = None,
+    peepholes: Array | None = None,
+    *,
+    input_forget: int = 0,
     **attributes: Any,
 ) -> list[Array]:
     def cell(step: _Step, h: Array, c: Array) -> list[Array]:

@@ -6,8 +6,6 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-
-
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.constants import folded, resolve, sizes, vector
 from stepwell.frontends.builder.op import Array, scalar, with_item
@@ -101,14 +99,19 @@ def _nearest(op: Node, x: Array, axes: Sequence[_Axis], transform: str, rounding
             source = axis.source(op, transform, index[0])
             # Before opset 11 there was no choice: up when shrinking, and else down.
             old = select(compare("lt", axis.scale, 1), ceil(source), floor(source))
-            return apply("arith.index_cast", pixel(_ROUNDINGS[rounding](source) if op.opset > 10 else old, axis.old), type="i64")
+            return apply(
+                "arith.index_cast", pixel(_ROUNDINGS[rounding](source) if op.opset > 10 else old, axis.old), type="i64"
+            )
 
         return op.map([axis.new], position)
 
     tables = {axis.number: table(axis) for axis in axes}
     return op.result(
         lambda index: x.at(
-            [apply("arith.index_cast", tables[n].at([i]), type="index") if n in tables else i for n, i in enumerate(index)]
+            [
+                apply("arith.index_cast", tables[n].at([i]), type="index") if n in tables else i
+                for n, i in enumerate(index)
+            ]
         )
     )
 
@@ -137,7 +140,9 @@ def _filtered(
 
     def term(index: Shape, tap: Shape) -> Expr:
         at = (index[axis.number], *tap)
-        return x.at(with_item(index, axis.number, apply("arith.index_cast", places.at(at), type="index")), dtype) * weights.at(at)
+        return x.at(
+            with_item(index, axis.number, apply("arith.index_cast", places.at(at), type="index")), dtype
+        ) * weights.at(at)
 
     shape = with_item(x.shape, axis.number, axis.new)
     if antialias:
