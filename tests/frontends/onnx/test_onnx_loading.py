@@ -1,5 +1,7 @@
 """ONNX files as they are published, and what is said of bad ones."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -72,7 +74,7 @@ def test_nested_functions_and_nodes_out_of_order():
 def chain(depth, width):
     def calls(name):
         values = ["x", *(f"t{n}" for n in range(width - 1)), "y"]
-        return [call(name, *pair) for pair in zip(values, values[1:])]
+        return [call(name, *pair) for pair in itertools.pairwise(values)]
 
     functions = [function(f"F{n}", calls(f"F{n + 1}")) for n in range(depth)]
     return make([call("F0")], functions=[*functions, function(f"F{depth}", [node("Neg", ["x"], ["y"])])])
