@@ -44,12 +44,10 @@ def in_main(lines):
     ("name", "data"),
     [
         ("mon modèle.MLIR", DOUBLE.replace("\n", "\r\n").encode("utf-8-sig")),
-        ("m.mlir", DOUBLE.encode("utf-16")),
-        ("m.mlir", DOUBLE.encode("latin-1")),
         ("m.mlirbc", encoded(to_bytecode)),
         ("m.mlirbc", encoded(lambda module: _stablehlo.serialize_portable_artifact(module, "1.0.0"))),
     ],
-    ids=["windows", "utf-16", "latin-1", "bytecode", "portable"],
+    ids=["windows", "bytecode", "portable"],
 )
 def test_every_encoding_gives_the_same(tmp_path, name, data):
     np.testing.assert_array_equal(stepwell.compile(str(saved(tmp_path, data, name)))(X), 2 * X)
@@ -84,6 +82,8 @@ BAD = {
     "truncated": (DOUBLE[:100], InputError, r"m.mlir:3:\d+: "),
     "truncated bytecode": (encoded(to_bytecode)[:-20], InputError, "m.mlir.*truncated"),
     "not text": (bytes(range(128, 256)), InputError, "m.mlir:1:1: "),
+    "utf-16": (DOUBLE.encode("utf-16"), InputError, "m.mlir:1:1: .*not UTF-8"),
+    "latin-1": (("\n" + DOUBLE).encode("latin-1"), InputError, "m.mlir:2:9: .*not UTF-8"),
     "wrong type": (in_main("%0 = arith.addi %x, %x : f32"), InputError, r"m.mlir:2:\d+: 'arith.addi'"),
     "unknown dialect": (in_main("  foo.bar"), UnsupportedError, "m.mlir:2:3: .*foo.bar"),
     "unknown operation": (in_main("  arith.bar"), UnsupportedError, "m.mlir:2:3: .*arith.bar"),

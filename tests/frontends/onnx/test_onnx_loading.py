@@ -19,7 +19,7 @@ def make(nodes=None, weight=None, functions=()):
     weight = weight or numpy_helper.from_array(W, "w")
     inputs = [
         helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", 100]),
-        helper.make_tensor_value_info("w", weight.data_type, weight.dims),
+        helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims),
     ]
     nodes = nodes or [node("Add", ["x", "w"], ["y"])]
     graph = helper.make_graph(nodes, "model", inputs, [onnx.ValueInfoProto(name="y")], [weight])
@@ -71,6 +71,24 @@ def test_nested_functions_and_nodes_out_of_order():
     assert model.SerializeToString() == before
 
 
+def test_a_question_mark_names_no_dimension():
+    model = make([node("Neg", ["x"], ["y"])])
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = "?"
+    np.testing.assert_array_equal(stepwell.compile(model)(X), -X)
+
+
+def test_a_branch_that_lists_its_initializer_as_an_input():
+    branch = make([node("Add", ["x", "w"], ["t"])]).graph
+    branch.output[0].name = "t"
+    del branch.input[0]
+    nodes = [
+        node("Constant", [], ["c"], value=numpy_helper.from_array(np.array(True))),
+        node("If", ["c"], ["y"], then_branch=branch, else_branch=branch),
+    ]
+    np.testing.assert_array_equal(stepwell.compile(make(nodes, numpy_helper.from_array(-W, "v")))(X), X + W)
+
+
 def chain(depth, width):
     def calls(name):
         values = ["x", *(f"t{n}" for n in range(width - 1)), "y"]
@@ -78,6 +96,10 @@ def chain(depth, width):
 
     functions = [function(f"F{n}", calls(f"F{n + 1}")) for n in range(depth)]
     return make([call("F0")], functions=[*functions, function(f"F{depth}", [node("Neg", ["x"], ["y"])])])
+
+
+def importing(**opsets):
+    return helper.make_model(make().graph, opset_imports=[helper.make_opsetid(*pair) for pair in opsets.items()])
 
 
 BAD = {
@@ -93,14 +115,23 @@ BAD = {
     "cycle": make([node("Neg", ["y"], ["t"]), node("Neg", ["t"], ["y"])]),
     "float32 and float64": make(weight=numpy_helper.from_array(W.astype(np.float64), "w")),
     "lacks its input B": make([node("Add", ["x"], ["y"])]),
+    "lacks its input data_0": make([node("Sum", ["x", "", "x"], ["y"])]),
+    "lacks its attribute axis": make([node("Concat", ["x", "x"], ["y"])]),
+    "axis of type FLOAT, which must be INT": make([node("Softmax", ["x"], ["y"], axis=0.5)]),
+    "cannot take float32 as its input indices": make([node("Gather", ["x", "w"], ["y"])]),
+    "'w' is defined twice": make([node("Neg", ["x"], ["w"]), node("Add", ["x", "w"], ["y"])]),
+    "F is defined twice": make([call("F")], functions=[function("F", [node("Neg", ["x"], ["y"])])] * 2),
+    "F has 2 outputs": make([node("F", ["x"], ["t", "y"], domain="own")], functions=[function("F", [])]),
+    "no opset of those": importing(own=1),
+    "imports the opsets": importing(own=2**40),
+    "not UTF-8": external("w.data").SerializeToString().replace(b"w.data", b"\xe9.data"),
+    "rank 65": make([node("Constant", [], ["s"], value_ints=[1] * 65), node("ConstantOfShape", ["s"], ["y"])]),
     "does not fit its shape": make(weight=TensorProto(name="w", dims=[2**50], data_type=1, float_data=[1])),
     "operator Shrug": make([node("Shrug", ["x"], ["y"])]),
     "recursive": make([call("F")], functions=[function("F", [call("F")])]),
     "30 deep": chain(40, 1),
     "500000 nodes": chain(20, 4),
-    r"the limit is \d+ elements": make(
-        [node("Constant", [], ["s"], value_ints=[2**24, 2**24]), node("ConstantOfShape", ["s"], ["y"])]
-    ),
+    "256 GiB": make([node("Constant", [], ["s"], value_ints=[2**24, 2**24]), node("ConstantOfShape", ["s"], ["y"])]),
 }
 
 

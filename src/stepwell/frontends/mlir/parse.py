@@ -1,6 +1,5 @@
 """Parse a file's bytes, and say where they are wrong."""
 
-import json
 import re
 from typing import Any
 
@@ -22,7 +21,7 @@ _TOKENS = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//[^\r\n]*|->|[<>]=|([\[({<]
 def parse(source: Source) -> tuple[ir.Module, list[Any]]:
     """A verified module and its operations. Those that state no location are given their place in the file."""
     is_text = not source.data.startswith(_BYTECODE)
-    text = source.data.decode(json.detect_encoding(source.data), errors="replace") if is_text else ""
+    text = _decode(source) if is_text else ""
     _check_brackets(source.name, text)
     try:
         module = ir.Module.parse(text if is_text else source.data)
@@ -47,6 +46,15 @@ def parse(source: Source) -> tuple[ir.Module, list[Any]]:
             where = _line_and_column(source.name, text, offset) if offset >= 0 else position(op.location)
             raise UnsupportedError(f"{where}: the operation `{name}` is unknown")
     return module, operations
+
+
+def _decode(source: Source) -> str:
+    try:
+        return source.data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode()
+        where = _line_and_column(source.name, before, len(before))
+        raise InputError(f"{where}: the file is not UTF-8 text or MLIR bytecode: save it as UTF-8") from None
 
 
 def _portable_artifact(source: Source, module: ir.Module) -> ir.Module:

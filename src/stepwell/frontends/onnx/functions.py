@@ -7,9 +7,7 @@ import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 
 from stepwell.errors import InputError
-from stepwell.frontends.builder import dtypes
-from stepwell.frontends.onnx.structure import without_weights
-from stepwell.frontends.onnx_dialect.lowering import DTYPES
+from stepwell.frontends.onnx.structure import repeated, without_weights
 
 
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
@@ -41,32 +39,12 @@ def types_in(model: ModelProto) -> dict[str, TypeProto]:
     return types
 
 
-def check_inputs(node: NodeProto, opset: int, types: Mapping[str, TypeProto], where: str) -> None:
-    """Refuse a node that lacks an input, or whose inputs differ in type where its operator needs them alike."""
-    domain = "" if node.domain == "ai.onnx" else node.domain
-    if not onnx.defs.has(node.op_type, opset, domain):
-        return
-    formals, options = (
-        onnx.defs.get_schema(node.op_type, opset, domain).inputs,
-        onnx.defs.OpSchema.FormalParameterOption,
-    )
-    bound: dict[str, int] = {}
-    for number, formal in enumerate(formals):
-        is_variadic = formal.option == options.Variadic
-        names = node.input[number : None if is_variadic else number + 1]
-        if formal.option == options.Single and not any(names):
-            raise InputError(f"the model is not valid: {where} lacks its input {formal.name}")
-        for name in names if formal.is_homogeneous or not is_variadic else ():
-            found = types[name].tensor_type.elem_type if name in types else 0
-            if found in DTYPES and bound.setdefault(formal.type_str, found) != found:
-                both = " and ".join(dtypes.NAMES[DTYPES[type]] for type in (bound[formal.type_str], found))
-                raise InputError(f"the model is not valid: {where} has inputs of types {both}, which must be the same")
-
-
 class Functions:
     def __init__(self, model: ModelProto) -> None:
         self._model = model
         self._local = {(function.domain, function.name, function.overload): function for function in model.functions}
+        if twice := repeated((function.domain, function.name, function.overload) for function in model.functions):
+            raise InputError(f"the model is not valid: its function {twice[0][1]} is defined twice")
 
     def is_local(self, node: NodeProto) -> bool:
         return (node.domain, node.op_type, node.overload) in self._local
@@ -77,6 +55,11 @@ class Functions:
         function = self._local.get((node.domain, node.op_type, node.overload)) or _standard(node, opset, given)
         if not function:
             return None
+        for what, its, most in (("inputs", node.input, function.input), ("outputs", node.output, function.output)):
+            if any(its[len(most) :]):
+                raise InputError(
+                    f"the model is not valid: a call of {node.op_type} has {len(its)} {what}, and it has {len(most)}"
+                )
         formal = dict(zip(function.input, zip(node.input, given)))
         inputs = [onnx.helper.make_value_info(name, type) for name, (actual, type) in formal.items() if actual]
         outputs = [onnx.ValueInfoProto(name=name) for name, actual in zip(function.output, node.output) if actual]

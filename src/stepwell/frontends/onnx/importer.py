@@ -17,8 +17,9 @@ from torch_mlir import ir
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.entry import DIMS, DTYPE, NAME
-from stepwell.frontends.onnx.functions import Functions, check_inputs, types_in
-from stepwell.frontends.onnx.structure import MOST_INLINE, in_order
+from stepwell.frontends.onnx.functions import Functions, types_in
+from stepwell.frontends.onnx.schemas import check_node
+from stepwell.frontends.onnx.structure import MOST_INLINE, in_order, inputs_of
 from stepwell.frontends.onnx.tensors import Tensors
 from stepwell.frontends.onnx_dialect.convert import BODIES, OPSET, PREFIX
 from stepwell.frontends.onnx_dialect.lowering import DTYPES, LOWERINGS
@@ -26,6 +27,8 @@ from stepwell.ir import build
 from stepwell.ir.build import Value
 from stepwell.ir.context import building, to_bytecode
 from stepwell.runtime.arrays import Bytes
+
+_NO_NAMES = ("?", "*", "-1", "None")  # what some exporters call every open dimension
 
 
 def import_graph(
@@ -40,9 +43,8 @@ def import_graph(
         types, marks = zip(*(_input(value, shapes.get(value.name)) for value in inputs)) if inputs else ((), ())
         with build.block(func.regions[0], types) as arguments:
             importer = _Importer(Functions(model), tensors, func.regions[0].blocks[0])
-            names = _Names(
-                ChainMap(dict(zip((value.name for value in inputs), arguments))), types_in(model), opsets_of(model)
-            )
+            values = ChainMap(dict(zip((value.name for value in inputs), arguments)))
+            names = _Names(values, types_in(model), opsets_of(model) or {"": 1})
             results = importer.graph(model.graph, names)
             build.operation("func.return", results)
         signature = ir.FunctionType.get(
@@ -87,6 +89,7 @@ def _input(value: ValueInfoProto, example: tuple[int, ...] | None) -> tuple[Any,
     ):
         raise InputError(f"the example of {what} must have shape {tuple(dims)}, not {example}")
     names = [dim.dim_param for dim, size in zip(tensor.shape.dim, dims) if size is None and example is None]
+    names = ["" if name in _NO_NAMES else name for name in names]
     dtype = _dtype(tensor.elem_type, what)
     marks = {NAME: value.name, DIMS: names} | ({DTYPE: dtype} if dtype in dtypes.SMALL else {})
     return _type(dims if example is None else example, dtype), marks
@@ -119,7 +122,7 @@ class _Importer:
             )
         for tensor in graph.initializer:
             names.values[tensor.name] = self._constant(tensor, f"initializer {tensor.name!r}")
-        for node in in_order(graph.node):
+        for node in in_order(graph):
             self._node(node, names)
         return [names.value(value.name, "an output") for value in graph.output]
 
@@ -147,7 +150,7 @@ class _Importer:
         label = names.caller or f"node {node.name or next(iter(node.output), '')!r}"
         given = [names.value(source, f"{name} at {label}") if source else None for source in node.input]
         if not self._functions.is_local(node):
-            check_inputs(node, names.opsets.get(domain, 1), names.types, f"{name} at {label}")
+            check_node(node, names.opsets, names.types, f"{name} at {label}")
         with ir.Location.name(label):
             if name == "Constant" and [item.name for item in node.attribute] == ["value"]:
                 results = [self._constant(node.attribute[0].t, label)]
@@ -175,8 +178,8 @@ class _Importer:
         if graphs:
             op.attributes[BODIES] = build.attribute(list(graphs))
         for region, graph in zip(op.regions, graphs.values()):
-            with build.block(region, [build.parse_type("!torch.vtensor")] * len(graph.input)) as arguments:
-                values = names.values.new_child(dict(zip((value.name for value in graph.input), arguments)))
+            with build.block(region, [build.parse_type("!torch.vtensor")] * len(inputs_of(graph))) as arguments:
+                values = names.values.new_child(dict(zip((value.name for value in inputs_of(graph)), arguments)))
                 inner = _Names(values, names.types, names.opsets, names.caller)
                 build.operation("torch.operator_terminator", self.graph(graph, inner))
         return list(op.results)

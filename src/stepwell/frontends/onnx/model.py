@@ -12,7 +12,7 @@ from stepwell.frontends.builder import dtypes
 from stepwell.frontends.files import read_source
 from stepwell.frontends.model import Model, example_shapes
 from stepwell.frontends.onnx.importer import import_graph, opsets_of
-from stepwell.frontends.onnx.structure import check_limits
+from stepwell.frontends.onnx.structure import check_limits, check_names, inputs_of
 from stepwell.frontends.onnx.tensors import Tensors
 from stepwell.frontends.onnx_dialect.lowering import DTYPES
 from stepwell.options import Options
@@ -27,8 +27,7 @@ def import_model(source: Path | onnx.ModelProto, example_inputs: Any, options: O
     path = source if isinstance(source, Path) else None
     model = _parse(source) if isinstance(source, Path) else source
     _check(model, str(path or "the ModelProto"))
-    stored = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in stored]
+    inputs = inputs_of(model.graph)
     shapes = example_shapes(example_inputs, [value.name for value in inputs])
     if shapes:
         _check_dtypes(inputs, example_inputs)
@@ -47,9 +46,13 @@ def _check(model: onnx.ModelProto, what: str) -> None:
         raise InputError(f"{what} is truncated or is not an ONNX model: it has no graph with outputs")
     if model.ir_version >= 3 and not model.opset_import:
         raise InputError(f"{what} is truncated or is not an ONNX model: it names no opset")
-    if (opset := opsets_of(model).get("", 1)) > (newest := onnx.defs.onnx_opset_version()):
-        raise UnsupportedError(f"{what} uses opset {opset}, and the installed onnx knows only those up to {newest}")
+    for opsets in map(opsets_of, (model, *model.functions)):
+        if (opset := opsets.get("", 1)) > (newest := onnx.defs.onnx_opset_version()):
+            raise UnsupportedError(f"{what} uses opset {opset}, and the installed onnx knows only those up to {newest}")
+        if opset < 1 or not all(0 <= version < 2**31 for version in opsets.values()):
+            raise InputError(f"{what} is not valid: it imports the opsets {opsets}")
     check_limits(model)
+    check_names(model)
 
 
 def _check_dtypes(inputs: Sequence[onnx.ValueInfoProto], examples: Any) -> None:

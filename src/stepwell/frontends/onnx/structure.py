@@ -1,11 +1,13 @@
-"""The order of a graph's nodes, the limits on its nesting and size, and a copy of it that leaves out the weights."""
+"""The order of a graph's nodes, its names, the limits on its nesting and size, and a copy of it that leaves out the weights."""
 
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import onnx
+from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from stepwell.errors import InputError, UnsupportedError
@@ -13,6 +15,19 @@ from stepwell.errors import InputError, UnsupportedError
 MOST_INLINE = 64  # elements of a constant that stays in the IR, where it may decide a shape
 MOST_DEPTH = 30  # of graphs and function calls together
 MOST_NODES = 500_000  # once every function is expanded
+_PROSE = ("doc_string", "metadata_props")  # never read
+
+Name = TypeVar("Name")
+
+
+def repeated(names: Iterable[Name]) -> list[Name]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def inputs_of(graph: GraphProto) -> list[onnx.ValueInfoProto]:
+    """Without the initializers, which may be listed too."""
+    stored = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in stored]
 
 
 def _graphs(node: NodeProto) -> list[GraphProto]:
@@ -28,11 +43,12 @@ def _reads(node: NodeProto) -> set[str]:
     return names
 
 
-def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+def in_order(graph: GraphProto) -> list[NodeProto]:
     """Each node after those that it reads from, and otherwise as they were."""
+    nodes = graph.node
     makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
-    made = Counter(name for node in nodes for name in node.output if name)
-    if twice := [name for name, count in made.items() if count > 1]:
+    given = [*(value.name for value in inputs_of(graph)), *{tensor.name for tensor in graph.initializer}]
+    if twice := repeated([*given, *(name for node in nodes for name in node.output if name)]):
         raise InputError(f"the model is not valid: the value {twice[0]!r} is defined twice")
     waits = [{makers[name] for name in _reads(node) if name in makers} for node in nodes]
     readers: list[list[int]] = [[] for _ in nodes]
@@ -52,6 +68,23 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     return ordered
 
 
+def _texts(message: Message) -> Iterator[str | bytes]:
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _PROSE:
+            found = getattr(message, field.name)
+            if isinstance(found, Message | str | bytes):
+                found = [found] if message.HasField(field.name) else []
+            for item in found:
+                yield from _texts(item) if isinstance(item, Message) else [item]
+
+
+def check_names(model: ModelProto) -> None:
+    """Protobuf gives a string that is not UTF-8 as bytes."""
+    for part in (model.graph, *model.functions, *model.opset_import):
+        if name := next((text for text in _texts(part) if isinstance(text, bytes)), None):
+            raise InputError(f"the model is not valid: the name {name!r} is not UTF-8")
+
+
 def check_limits(model: ModelProto) -> None:
     """Refuse a recursive function, or too much nesting or too many nodes, without expanding anything."""
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
@@ -64,8 +97,6 @@ def check_limits(model: ModelProto) -> None:
             raise too_deep
         total = deepest = 0
         for node in nodes:
-            if not all(isinstance(text, str) for text in (node.op_type, node.domain, node.name, *node.output)):
-                raise InputError("the model is not valid: a node has a name that is not UTF-8")
             parts = [measure(graph.node, level + 1) for graph in _graphs(node)]
             count, depth = 1 + sum(part[0] for part in parts), max((part[1] + 1 for part in parts), default=0)
             if (key := (node.domain, node.op_type, node.overload)) in functions:
@@ -95,7 +126,7 @@ def without_weights(graph: GraphProto) -> GraphProto:
 
     copy = GraphProto(name=graph.name, input=graph.input, output=graph.output, value_info=graph.value_info)
     copy.initializer.extend(map(light, graph.initializer))
-    for node in in_order(graph.node):
+    for node in in_order(graph):
         new = copy.node.add(
             op_type=node.op_type, domain=node.domain, overload=node.overload, input=node.input, output=node.output
         )

@@ -11,14 +11,13 @@ from stepwell.frontends.builder.op import Array, Op, Scope
 from stepwell.frontends.onnx_dialect.lowering import LOWERINGS, TAKE_SEQUENCES, Items, Node, tensors
 from stepwell.frontends.onnx_dialect.small_types import refuse_small_types
 from stepwell.frontends.torch_dialect.convert import tensor_type
-from stepwell.ir import poly
 from stepwell.ir.build import Value
 from stepwell.ir.context import functions, source_line
 
 OPSET = "torch.onnx_meta.opset_version"  # on the module, and on an operator of a function's body
 BODIES = "torch.onnx_meta.bodies"  # the names of the attributes that an operator's regions stand for
 PREFIX = "torch.onnx."  # of an operator's own attributes
-MOST_ELEMENTS = 2**36  # of one result: 256 GiB of f32
+MOST_RANK = 64  # as in NumPy
 _RANDOM = ("onnx.Random", "onnx.Bernoulli", "onnx.Multinomial", "onnx.Dropout")
 
 
@@ -79,10 +78,8 @@ class _Conversion:
         results = [results] if isinstance(results, Array | Items) else list(results)
         refuse_small_types(node, name, results)
         for shape in (result.shape for result in results if isinstance(result, Array)):
-            if poly.at_most(MOST_ELEMENTS + 1, poly.product(shape)):
-                raise node.unsupported(
-                    f"gives a tensor of shape {list(shape)}, and the limit is {MOST_ELEMENTS} elements"
-                )
+            if len(shape) > MOST_RANK:
+                raise node.unsupported(f"gives a tensor of rank {len(shape)}, and the limit is {MOST_RANK}")
         if len(results) < node.outputs:
             raise node.unsupported(f"has {node.outputs} outputs, of which only {len(results)} are supported")
         return list(results)
