@@ -1,4 +1,4 @@
-"""The order of a graph's nodes, its names, the limits on its nesting and size, and a copy of it that leaves out the weights."""
+"""A graph's order and names, the limits on its nesting and size, and a copy of it that leaves out the weights."""
 
 import heapq
 import math
