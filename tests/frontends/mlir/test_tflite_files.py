@@ -63,11 +63,29 @@ def test_an_int8_network(tmp_path, network):
     np.testing.assert_allclose(results, interpreted(path, x), atol=1, rtol=0)
 
 
+def saved(folder, function, shape):
+    traced = tf.function(function).get_concrete_function(tf.TensorSpec(shape))
+    (folder / "m.tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([traced]).convert())
+    return folder / "m.tflite"
+
+
+def test_operators_that_the_converter_gets_wrong(tmp_path):
+    def function(x):
+        whole, nearest = tf.cast(x * 9, tf.int32), tf.compat.v1.image.resize_nearest_neighbor
+        casts = [whole, tf.cast(whole, tf.uint8), tf.cast(tf.cast(whole, tf.uint8), tf.int64), tf.cast(x > 0, tf.int32)]
+        resized = [nearest(x, (6, 10)), nearest(x, (10, 3)), nearest(x, (5, 9), align_corners=True)]
+        return [*casts, *resized, tf.round(x), tf.nn.gelu(x), tf.nn.log_softmax(x * 400)]
+
+    path, x = saved(tmp_path, function, (None, 3, 5, 2)), np.arange(-30, 30, dtype=np.float32).reshape(2, 3, 5, 2) / 4
+    for actual, expected in zip(stepwell.compile(path)(x), interpreted(path, x), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5, rtol=0, strict=True)
+    with pytest.raises(UnsupportedError, match="FLOOR_MOD"):
+        stepwell.compile(saved(tmp_path, lambda x: x % 1.5, [5]))
+
+
 def test_an_operator_that_tosa_lacks_is_named(tmp_path):
-    function = tf.function(lambda x: tf.unique(x)[0]).get_concrete_function(tf.TensorSpec([5]))
-    (tmp_path / "m.tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([function]).convert())
     with pytest.raises(UnsupportedError, match=r"m\.tflite.*tfl\.unique"):
-        stepwell.compile(tmp_path / "m.tflite")
+        stepwell.compile(saved(tmp_path, lambda x: tf.unique(x)[0], [5]))
 
 
 def test_a_file_of_another_kind(tmp_path):

@@ -6,6 +6,7 @@ from torch_mlir import ir
 
 from stepwell.errors import CompileError, UnsupportedError
 from stepwell.frontends.builder.entry import EXAMPLE, mark_ports
+from stepwell.frontends.linalg_dialect.tflite_operators import lower_tflite_operators
 from stepwell.ir import build
 from stepwell.ir.context import all_operations, describe, functions, position, run_passes
 from stepwell.ir.sizes import argument_attributes
@@ -28,6 +29,7 @@ _TORCH = "func.func(torch-match-quantized-custom-ops),torchdynamo-export-to-torc
 def lower_with_upstream(module: ir.Module, dialect: str) -> None:
     (main,) = (func for func in functions(module) if func.attributes["sym_name"].value == "main")
     if dialect == "tosa":
+        lower_tflite_operators(module)
         _fix_dimensions(main)
         _run(module, f"func.func({','.join(_TOSA)})", "cse")  # which drops the shapes that are left unused
     elif dialect == "torch":
