@@ -55,3 +55,17 @@ def test_histograms_modes_and_running_sums_of_exponentials():
 
     scores = torch.tensor([[-math.inf, -math.inf, -200, 0, 300], [1, math.inf, math.inf, math.nan, 2]])
     check(function, torch.randint(-3, 8, (5, 11)).float(), scores)
+
+
+def test_grouped_product_of_no_rows():
+    x, weights, ends = torch.randn(5, 8), torch.randn(2, 8, 8), torch.tensor([2, 5], dtype=torch.int32)
+    shapes = ({0: torch.export.Dim("rows")}, None, None)
+    program = check(
+        lambda x, w, ends: torch.ops.transformers.grouped_mm_fallback(x, w, ends),
+        x,
+        weights,
+        ends,
+        levels=(2,),
+        dynamic_shapes=shapes,
+    )
+    assert program(torch.empty(0, 8), weights, ends * 0).shape == (0, 8)

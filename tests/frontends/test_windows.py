@@ -2,9 +2,13 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, check, strict
+from torch import nn
+
+import stepwell
 
 
 def test_windows_that_overhang():
@@ -58,3 +62,15 @@ def test_one_compilation_serves_other_sizes_forward_and_backward():
     for height, width in ((9, 11), (13, 19)):
         x = torch.randn(1, 2, height, width, requires_grad=True)
         assert_same(torch.autograd.grad(compiled(x), x), torch.autograd.grad(function(x), x))
+
+
+@pytest.mark.parametrize(
+    "window",
+    [nn.Conv2d(2, 2, 3, padding=1), nn.ConvTranspose2d(2, 2, 5, 2), nn.MaxPool2d(1), nn.AdaptiveAvgPool2d(3)],
+)
+def test_open_size_that_is_smaller_than_the_window_is_refused(window):
+    x = torch.randn(1, 2, 4, 7)
+    program = stepwell.compile(window, (x,), dynamic_shapes=({3: torch.export.Dim.AUTO},))
+    assert_same(program(x[..., :1]), window(x[..., :1]).detach())
+    with pytest.raises(stepwell.InputError, match="does not fit the model"):
+        program(torch.empty(1, 2, 4, 0))

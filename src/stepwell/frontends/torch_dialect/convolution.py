@@ -16,6 +16,13 @@ def per_dimension(values: Sequence[Size], rank: int) -> Shape:
     return tuple(values) * rank if len(values) == 1 else tuple(values)
 
 
+def require_a_window(op: Op, x: Array, rank: int) -> None:
+    """PyTorch refuses an empty image, and one that is smaller than the window. Tracing checks only fixed sizes."""
+    for size in (*x.shape[-rank:], *op.shape[-rank:]):
+        if not isinstance(size, int):
+            op.require(expr.before(0, size))
+
+
 @dataclass(frozen=True)
 class Convolution:
     """The three ways to contract an input, a weight `[out, in, *window]` and an output: each gives the third."""
@@ -103,6 +110,7 @@ def convolution(
     groups: int,
 ) -> Array:
     ways = Convolution.of(op, x, stride, padding, dilation, groups)
+    require_a_window(op, x, x.rank - 2)
     total = (ways.input if transposed else ways.output)(x, weight, op.shape)
     return op.result(lambda i: total.at(i) + bias.at(i[1:2], op.compute)) if bias else op.finish(total)
 

@@ -93,7 +93,7 @@ def masked_select(op: Op, x: Array, mask: Array) -> Array:
 @lowers("masked_scatter")
 def masked_scatter(op: Op, x: Array, mask: Array, source: Array) -> Array:
     chosen, length = Selection(op, _flat(op, mask, op.shape, "i1")), poly.product(source.shape)
-    x, source = _flat(op, x, op.shape, x.dtype), source.reshape([length])
+    x, source = _flat(op, x, op.shape, x.dtype), views.never_empty(op, source.reshape([length]), 0)
     op.check(
         (), lambda _: compare("le", chosen.count, scalar(length, "i64")), "RuntimeError", "the source is too short"
     )
@@ -102,7 +102,7 @@ def masked_scatter(op: Op, x: Array, mask: Array, source: Array) -> Array:
         is_set = chosen.is_set(index[0])
         return select(is_set, source.at([_as_index(select(is_set, chosen.rank(index[0]), 0))]), x.at(index))
 
-    return op.finish(x if length == 0 else op.map(x.shape, value, x.dtype))
+    return op.finish(op.map(x.shape, value, x.dtype))
 
 
 def _is_mask(index: Array | None) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.op import Array, Op, scalar
 from stepwell.frontends.torch_dialect.lowering import lowers
+from stepwell.frontends.torch_dialect.views import never_empty
 from stepwell.ir import poly
 from stepwell.ir.expr import Expr, apply, compare, select
 from stepwell.ir.poly import Shape, Size
@@ -26,6 +27,7 @@ def grouped_product(op: Op, x: Array, weights: Array, ends: Array, *options: Any
     has one group, so that the matrices which no row needs are not read.
     """
     rows, groups = x.shape[0], weights.shape[0]
+    x = never_empty(op, x, 0)
     height = max(1, min(MOST_ROWS, poly.estimate(rows) // max(1, 2 * poly.estimate(groups))))
     stagger = int(height > 1)
 

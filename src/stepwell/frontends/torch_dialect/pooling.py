@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.op import Array, Op, scalar
-from stepwell.frontends.torch_dialect.convolution import per_dimension
+from stepwell.frontends.torch_dialect.convolution import per_dimension, require_a_window
 from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, Number, compare, select
@@ -70,6 +70,7 @@ def _max_pool(rank: int) -> Callable[..., tuple[Array, Array]]:
     ) -> tuple[Array, Array]:
         window, dtype = _Window.of(x, rank, size, stride, padding, dilation), op.compute
         least = dtypes.limits(dtype)[0]
+        require_a_window(op, x, rank)
 
         def candidate(index: Shape, taps: Shape) -> tuple[Expr, Size, Expr]:
             position = window.position(index, taps)
@@ -97,6 +98,7 @@ def _average_pool(rank: int) -> Callable[..., Array]:
         divisor: int | None,
     ) -> Array:
         window = _Window.of(x, rank, size, stride, padding)
+        require_a_window(op, x, rank)
         total = op.reduce(
             "sum", op.shape, window.size, op.compute, lambda index, taps: window.read(index, taps, 0, op.compute)
         )
@@ -161,6 +163,12 @@ class _Adaptive:
     old: Shape
     new: Shape
 
+    @staticmethod
+    def of(op: Op, x: Array, rank: int) -> "_Adaptive":
+        for size in x.shape[-rank:]:
+            op.require(expr.before(0, size))
+        return _Adaptive(x.shape[-rank:], op.shape[-rank:])
+
     @property
     def _even(self) -> list[Size | None]:
         return [poly.exact_quotient(a, b) for a, b in zip(self.old, self.new)]
@@ -200,7 +208,7 @@ class _Adaptive:
 
 @lowers("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_average_pool(op: Op, x: Array, space: Shape) -> Array:
-    windows = _Adaptive(x.shape[-len(space) :], op.shape[-len(space) :])
+    windows = _Adaptive.of(op, x, len(space))
     total = windows.sums(op, x)
     return op.result(lambda index: total.at(index) / windows.count(index, op.compute))
 
@@ -218,7 +226,7 @@ def adaptive_average_pool_backward(op: Op, gradient: Array, x: Array) -> Array:
 
 @lowers("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(op: Op, x: Array, space: Shape) -> tuple[Array, Array]:
-    windows = _Adaptive(x.shape[-len(space) :], op.shape[-len(space) :])
+    windows = _Adaptive.of(op, x, len(space))
 
     def candidate(index: Shape, taps: Shape) -> tuple[Expr, Size, Expr]:
         position, inside = windows.tap(index, taps)

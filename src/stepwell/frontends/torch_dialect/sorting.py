@@ -9,6 +9,7 @@ from stepwell.frontends.builder.op import Array, Op, Operand, element, scalar, w
 from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.pointwise import common_dtype
 from stepwell.frontends.torch_dialect.reductions import Reduction, around
+from stepwell.frontends.torch_dialect.views import never_empty
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, Index, apply, compare, is_float, select
 from stepwell.ir.function import SORT
@@ -62,9 +63,8 @@ def kth_value(op: Op, x: Array, k: Size, dim: int, keepdim: bool) -> tuple[Array
 
 def _median(skips_nan: bool) -> Callable[..., tuple[Array, ...]]:
     def lower(op: Op, x: Array, dim: int | None = None, keepdim: bool = False) -> tuple[Array, ...]:
-        if dim is None and x.tensor.count == 0:
-            return (op.result(lambda _: dtypes.convert(scalar(math.nan, "f32"), "f32", op.dtype)),)
-        x = x.reshape([1, x.tensor.count, 1]) if dim is None else around(x, dim)
+        of_nothing = dtypes.convert(scalar(math.nan, "f32"), "f32", x.dtype)
+        x = never_empty(op, x.reshape([1, x.tensor.count, 1]), 1, of_nothing) if dim is None else around(x, dim)
         reduction, length = Reduction.of(op, x, 1), scalar(x.shape[1], "i64")
         reduction.require_elements()
         numbers = reduction.apply(
@@ -92,6 +92,7 @@ def search_sorted(
     """A binary search, with one step for each bit of the length."""
     dtype, length = dtypes.widened(common_dtype(bounds, values)), bounds.shape[-1]
     op.require(expr.before(length, 2**32))
+    bounds = never_empty(op, bounds, bounds.rank - 1)
 
     def position(index: Shape) -> Expr:
         value, below = element(values, index, dtype), expr.const(0, "index")
@@ -103,8 +104,6 @@ def search_sorted(
             below = select(fits & ~stops, further, below)
         return apply("arith.index_cast", below, type=op.dtype)
 
-    if not isinstance(length, int):
-        op.require(expr.before(0, length))
     return op.result(position)
 
 

@@ -139,6 +139,15 @@ def concatenate(op: Op, pieces: Sequence[Array], dim: int) -> Array:
     return join([piece for piece in pieces if piece.tensor.count != 0]).reshape(op.shape)
 
 
+def never_empty(op: Op, x: Array, dim: int, fill: Expr | int = 0) -> Array:
+    """With one element along a dimension that has none, so that a position which is clamped to it can be read."""
+    size = x.shape[dim]
+    if poly.interval(size)[0] > 0:
+        return x
+    shape = with_item(x.shape, dim, poly.maximum(size, 1))
+    return op.map(shape, lambda index: select(expr.before(0, size), x.padded(index, [dim]), fill), x.dtype)
+
+
 @lowers("slice_scatter")
 def slice_scatter(op: Op, x: Array, source: Array, dim: int, start: Size | None, end: Size | None, step: Size) -> Array:
     dim = x.axis(dim)
@@ -150,7 +159,8 @@ def slice_scatter(op: Op, x: Array, source: Array, dim: int, start: Size | None,
             piece = source.padded(with_item(index, dim, moved), [dim], dtype=x.dtype)
             return select(expr.in_bounds(moved, count), piece, x.at(index))
         position, off_step = poly.divide(poly.maximum(moved, 0), step)
-        piece = source.at(with_item(index, dim, poly.minimum(position, count - 1)), x.dtype)
+        pieces = never_empty(op, source, dim)
+        piece = pieces.at(with_item(index, dim, poly.minimum(position, pieces.shape[dim] - 1)), x.dtype)
         return select(expr.in_bounds(moved, count * step) & compare("eq", Index(off_step), 0), piece, x.at(index))
 
     return x if count == 0 else op.result(value)
