@@ -106,3 +106,28 @@ def test_bad_size_from_data_is_an_error(function, bad):
     with pytest.raises(RuntimeError):
         program(torch.tensor(bad))
     assert_same(program(torch.tensor(2)), function(torch.tensor(2)))
+
+
+def test_mask_of_a_masked_tensor_and_median_of_nothing():
+    def function(x):
+        rows = x[x[:, 0] > 0]
+        kept = rows[rows > 0.5]  # tracing bounds its length by a number beyond 64 bits
+        return kept, kept.median(), kept.long().nanmedian()
+
+    x = torch.randn(9, 4)
+    program = stepwell.compile(function, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    for case in (x, x.abs(), -x.abs(), x[:0]):
+        assert_same(program(case), function(case))
+
+
+def test_number_read_by_pytorch_is_held_to_what_tracing_assumed():
+    def function(x, lengths, three):
+        torch._check(three.item() == 3)
+        return [part.sum(0) * three.item() for part in x.split(lengths.tolist())]
+
+    compiled, x = strict(function), torch.randn(6, 3)
+    for lengths, three in (([-1, 7, 0], 3), ([1, 6, 0], 3), ([1, 2, 3], 4)):
+        with pytest.raises(RuntimeError):
+            compiled(x, torch.tensor(lengths), torch.tensor(three))
+    good = (x, torch.tensor([2, 0, 4]), torch.tensor(3))
+    assert_same(compiled(*good), function(*good))

@@ -163,3 +163,23 @@ def test_few_rows_of_two_open_sizes_still_give_threads_blocks_to_share():
     program = stepwell.compile(model, (x,), dynamic_shapes=({0: Dim("batch"), 1: Dim("length")},))
     assert program._check([x])[1].most_tiles >= 12
     assert_same(program(x), model(x).detach())
+
+
+def test_empty_input_is_not_read_at_a_clamped_position():
+    def function(x, y):
+        spread = x.slice_scatter(y, 0, 0, 2 * y.shape[0], 2)
+        return spread, x.masked_scatter(torch.arange(9) < y.shape[0], y), torch.searchsorted(y, x), y.median()
+
+    x, y = torch.randn(9), torch.tensor([-1.0, 0, 1])
+    program = stepwell.compile(function, (x, y), dynamic_shapes=(None, {0: Dim("length", max=4)}))
+    for case in (y, torch.empty(0)):
+        assert_same(program(x, case), function(x, case))
+
+
+def test_chunks_of_an_open_size():
+    def function(x):
+        return [part * 2 for part in x.chunk(2)]
+
+    compiled = strict(function, dynamic=True)
+    for x in (torch.randn(8, 3), torch.randn(7, 3)):
+        assert_same(compiled(x), function(x))

@@ -281,6 +281,8 @@ def test_transposed_convolution():
         (lambda i: F.embedding(i, torch.ones(5, 2)), -2, IndexError),
         (lambda i: torch.arange(5)[i], 2**40, IndexError),
         (lambda i: torch.zeros(5).index_put((i,), torch.ones(2)), 5, IndexError),
+        (lambda i: torch.zeros(5).index_add_(0, i, torch.ones(2), alpha=2), -1, IndexError),
+        (lambda i: torch.zeros(2, 5).index_copy(-1, i, torch.ones(2, 2)), -1, IndexError),
         (lambda i: 7 % i, 0, RuntimeError),
     ],
 )
@@ -301,3 +303,8 @@ def test_update_of_an_input_from_an_overlapping_part_of_itself():
     x = torch.randn(37, 41)
     ours, theirs = x.clone(), x.clone()
     assert_same([stepwell.compile(function, (x,))(ours), ours], [function(theirs), theirs])
+
+
+def test_integer_beyond_int64_is_named():
+    with pytest.raises(stepwell.UnsupportedError, match=f"aten.mul.Tensor with the integer {2**63}"):
+        stepwell.compile(lambda x: x * 2**63, (torch.randn(3),))

@@ -17,7 +17,7 @@ Table = dict[Any, Callable[..., Any]]
 
 # PyTorch has decompositions for these, but leaves them out of its core set.
 _BEYOND_CORE = """
-    addmv arange dist narrow_copy permute_copy split_with_sizes tril_indices triu_indices view_copy
+    addmv arange dist narrow_copy permute_copy tril_indices triu_indices view_copy
     _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional batch_norm_backward native_batch_norm_backward
     embedding_dense_backward native_group_norm_backward native_layer_norm_backward

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from stepwell.errors import RunError
 from stepwell.frontends.pytorch import nodes, support
 from stepwell.frontends.pytorch.dropout import DRAW_KEY
 from stepwell.frontends.pytorch.importer import Ranges, ranges_in
@@ -27,6 +29,14 @@ class Segment:
 
 # These compute nothing that is worth compiling, so they run in PyTorch without being obstacles.
 _IN_PYTORCH = (DRAW_KEY, torch.ops.aten._local_scalar_dense.default)
+_ASSERT = torch.ops.aten._assert_scalar.default
+
+
+def _within(number: int, low: float, high: float) -> int:
+    """Compiled code relies on the range that tracing learnt for a symbol. Dynamo guards only those of inputs."""
+    if not low <= number <= high:
+        raise RunError(f"a size that was computed from data is {number}, but the model needs it in [{low}, {high}]")
+    return number
 
 
 class Partition:
@@ -55,8 +65,8 @@ class Partition:
             if node.all_input_nodes[0] in self._compiled:
                 self._compiled[node] = None
             self._offer_symbols(node)
-        elif (obstacle := support.obstacle(node, self._sources)) or node.target in _IN_PYTORCH:
-            if obstacle and node.target not in (*_IN_PYTORCH, torch.ops.aten._assert_scalar.default):
+        elif (obstacle := support.obstacle(node, self._sources)) or self._stays_in_pytorch(node):
+            if obstacle and node.target not in (*_IN_PYTORCH, _ASSERT):
                 self.obstacles[node] = obstacle
             # In their original order, since some draw random numbers or have other effects.
             self._phase[node] = max(after | 1, self._phase[self._in_pytorch[-1]] if self._in_pytorch else -1)
@@ -72,6 +82,18 @@ class Partition:
                 self._phase[node] = after + after % 2
                 self._compiled[node] = None
             self._offer_symbols(node)
+
+    def _stays_in_pytorch(self, node: Node) -> bool:
+        """Tracing takes an assertion for a fact, so only PyTorch can test one about a number that it computes."""
+        if node.target is _ASSERT:
+            return any(map(self._from_pytorch, node.all_input_nodes))
+        return node.target in _IN_PYTORCH
+
+    def _from_pytorch(self, node: Node) -> bool:
+        if node in self._in_pytorch:
+            return True
+        is_derived = node.target is operator.getitem or nodes.is_size_arithmetic(node)
+        return is_derived and any(map(self._from_pytorch, node.all_input_nodes))
 
     def _offer_symbols(self, node: Node) -> None:
         value = nodes.value_of(node)
@@ -127,6 +149,11 @@ class Partition:
                 copies[node] = graph.node_copy(node, copy)
             return copies[node]
 
+        def size(symbol: Any, bounds: tuple[float, float]) -> Node:
+            node, dim = self._sources[symbol]
+            value = copy(node) if dim is None else graph.call_method("size", (copy(node), dim))
+            return value if symbol_is_type(symbol, SymT.SIZE) else graph.call_function(_within, (value, *bounds))
+
         steps: list[tuple[int, Node | Segment]] = [
             *((self._phase[node], node) for node in self._in_pytorch),
             *segments.items(),
@@ -135,10 +162,7 @@ class Partition:
             if isinstance(step, Node):
                 copy(step)
                 continue
-            sources = (self._sources[symbol] for symbol in step.symbols)
-            sizes = [
-                copy(node) if dim is None else graph.call_method("size", (copy(node), dim)) for node, dim in sources
-            ]
+            sizes = [size(symbol, bounds) for symbol, bounds in step.symbols.items()]
             setattr(self._module, f"segment_{phase}", compile_segment(step))
             call = graph.call_function(
                 operator.call, (graph.get_attr(f"segment_{phase}"), *sizes, *map(copy, step.inputs))

@@ -74,6 +74,8 @@ def obstacle(node: Node, symbols: Collection[Any], data: Collection[Any] | None 
     for value in [*given, *pytree.tree_leaves(result)]:
         if isinstance(value, complex):
             return f"{name} with a complex number"
+        if isinstance(value, int) and not symbolic.fits_64_bits(value):
+            return f"{name} with the integer {value}, which is beyond int64"
         if isinstance(value, torch.Tensor) and (reason := tensor_obstacle(value)):
             return f"{name} {reason}"
     numbers = {*symbols, *(data or ())}

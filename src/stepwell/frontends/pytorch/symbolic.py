@@ -49,6 +49,10 @@ _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "g
 _SMALL = 1 << 12
 
 
+def fits_64_bits(number: Any) -> bool:
+    return bool(-(2**63) <= number < 2**63)
+
+
 def is_translatable(value: Any) -> bool:
     try:
         translate(value)
@@ -80,6 +84,8 @@ def _chain(name: str, type: str, args: list[Any]) -> Any:
 def integer(expr: Any) -> Any:
     kind = type(expr).__name__
     if expr.is_Integer:
+        if not fits_64_bits(expr):
+            raise NotImplementedError
         return int(expr)
     if expr.is_Symbol and expr.is_integer:
         return expr
@@ -159,6 +165,9 @@ def _boolean(expr: Any) -> Any:
     if expr in (sympy.true, sympy.false):
         return bool(expr)
     if expr.is_Relational:
+        # The bound on a count from data can be a multiple of the largest size. Every size compares with it as 0 does.
+        if expr.lhs.is_integer and expr.rhs.is_Integer and not fits_64_bits(expr.rhs):
+            return bool(expr.func(0, expr.rhs))
         type_name, side = ("int", integer) if expr.lhs.is_integer and expr.rhs.is_integer else ("float", _floating)
         return Call(f"aten.{_RELATIONS[expr.rel_op]}.{type_name}", "bool", (side(expr.lhs), side(expr.rhs)))
     if kind in _BOOLEAN:

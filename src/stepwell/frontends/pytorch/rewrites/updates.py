@@ -1,10 +1,12 @@
 """Copies of views, and writes through them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stepwell.frontends.pytorch.nodes import memory_order
@@ -19,6 +21,13 @@ def _as_strided_copy(x: Tensor, *view: Any) -> Tensor:
 @rewrites(aten.unbind_copy.int)
 def _unbind_copy(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, number).clone(memory_format=torch.contiguous_format) for number in range(x.shape[dim])]
+
+
+@rewrites(aten.split_with_sizes.default)
+def _split(x: Tensor, lengths: Sequence[int], dim: int = 0) -> list[Tensor]:
+    """PyTorch's goes through `as_strided`, whose bounds cannot be proved where the lengths are open."""
+    torch._check(sum(lengths) == x.shape[dim], lambda: f"split lengths {lengths} do not add up to {x.shape[dim]}")
+    return [x.narrow(dim, start, length) for start, length in zip(itertools.accumulate(lengths, initial=0), lengths)]
 
 
 @rewrites(aten.as_strided_scatter.default)
@@ -46,6 +55,19 @@ def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, 
     return x.scatter_reduce(
         dim, index.long().reshape(shape).expand(source.shape), source, how, include_self=include_self
     )
+
+
+def _without_wrapping(operator: Any) -> None:
+    """PyTorch decomposes these into `index_put`, where a negative index counts from the end instead of failing."""
+
+    @rewrites(operator)
+    def rewrite(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Any:
+        beyond = x.shape[dim] if x.ndim else 1
+        return decomposition_table[operator](x, dim, torch.where(index < 0, beyond, index.long()), source, **options)
+
+
+_without_wrapping(aten.index_add.default)
+_without_wrapping(aten.index_copy.default)
 
 
 @rewrites(aten.put.default)
