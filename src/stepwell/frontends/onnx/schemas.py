@@ -26,9 +26,10 @@ def _check_attributes(node: NodeProto, schema: OpSchema, where: str) -> None:
     for name, formal in schema.attributes.items():
         if formal.required and name not in given:
             raise _invalid(where, f"lacks its attribute {name}")
-        if name in given and given[name] != formal.type.value:
-            found = AttributeProto.AttributeType.Name(given[name])
-            raise _invalid(where, f"has an attribute {name} of type {found}, which must be {formal.type.name}")
+        type = formal.type.value  # type: ignore[attr-defined]
+        if given.get(name, type) != type:
+            found, wanted = map(AttributeProto.AttributeType.Name, (given[name], type))
+            raise _invalid(where, f"has an attribute {name} of type {found}, which must be {wanted}")
 
 
 def _check_inputs(node: NodeProto, schema: OpSchema, types: Mapping[str, TypeProto], where: str) -> None:
