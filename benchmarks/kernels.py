@@ -8,9 +8,10 @@ import functools
 import statistics
 
 import stepwell
-from benchmarks import fma_limit, models
+from benchmarks import models
 from benchmarks.report import table
 from benchmarks.rounds import interleave
+from stepwell.diagnostics import fma_limit
 from stepwell.runtime.cores import available_cores
 
 LARGE = 100e6  # floating-point operations in one launch

@@ -42,7 +42,7 @@ def show(title, model, x):
     print(title)
     with tempfile.TemporaryDirectory() as folder:
         program = stepwell.compile(model.eval(), (x,), dump_dir=folder)
-        for dump in sorted(Path(folder).iterdir()):
+        for dump in sorted(Path(folder).glob("[0-9]-*")):
             print(f"  {dump.stem.partition('-')[2]:<14}ok {len(dump.read_text().splitlines()):>7} lines")
     expected = model(x)
     error = ((program(x) - expected).abs().max() / expected.abs().max()).item()

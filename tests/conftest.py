@@ -2,6 +2,9 @@ import os
 import tempfile
 
 import pytest
+
+# Test processes share the cores, and PyTorch's idle threads would spin on them. It reads this as it loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import torch
 
 

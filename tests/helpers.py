@@ -63,6 +63,20 @@ def kernels(program):
     return [launch.kernel.rpartition("_")[0] for launch in program._artifact.main.launches]
 
 
+def compile_here(monkeypatch):
+    """Run the compiler in this process and with no cache, so that a test's patches reach it."""
+
+    def run_jobs(jobs, announce=lambda step: None, done=lambda number, outcome: None):
+        outcomes = [job.run(announce) for job in jobs]
+        for item in enumerate(outcomes):
+            done(*item)
+        return outcomes
+
+    monkeypatch.setenv("STEPWELL_CACHE_MB", "0")
+    for module in ("driver", "diagnostics.check"):
+        monkeypatch.setattr(f"stepwell.{module}.run_jobs", run_jobs)
+
+
 def file_check(text, checks):
     with tempfile.NamedTemporaryFile("w") as file, redirect_stderr(io.StringIO()) as errors:
         file.write(checks)

@@ -150,12 +150,13 @@ def padded_to_four(x):
     return (torch.nn.functional.pad(x, (0, 4 - x.shape[0] % 4)) if x.shape[0] % 4 else x).reshape(-1, 4).sum(1)
 
 
-@pytest.mark.parametrize("saved", [False, True])
-def test_what_tracing_assumed_is_checked(saved, tmp_path):
-    source = torch.export.export(Function(padded_to_four), (torch.randn(12),), dynamic_shapes=({0: AUTO},))
-    if saved:
+@pytest.mark.parametrize("kind", ["module", "exported", "saved"])
+def test_what_tracing_assumed_is_checked(kind, tmp_path):
+    take = stepwell.compile if kind == "module" else torch.export.export
+    source = take(Function(padded_to_four), (torch.randn(12),), dynamic_shapes=({0: AUTO},))
+    if kind == "saved":
         torch.export.save(source, source := tmp_path / "model.pt2")
-    program, x = stepwell.compile(source), torch.randn(22)
+    program, x = source if kind == "module" else stepwell.compile(source), torch.randn(22)
     assert_same(program(x[:20]), padded_to_four(x[:20]))
     with pytest.raises(InputError, match=r"'x' has shape \(22,\): the model was traced for"):
         program(x)
@@ -276,7 +277,7 @@ def test_every_stage_can_be_read_and_dumped(tmp_path):
             rf'test_api.py":{Model.forward.__code__.co_firstlineno + 1}:', text
         )
     stepwell.compile(exported, dump_dir=tmp_path)
-    assert [path.stem for path in sorted(tmp_path.iterdir())] == [f"{n}-{stage}" for n, stage in enumerate(STAGES)]
+    assert [path.stem for path in sorted(tmp_path.glob("?-*"))] == [f"{n}-{stage}" for n, stage in enumerate(STAGES)]
     with pytest.raises(InputError, match="the stages of cpu are input, linalg, kernels"):
         stepwell.lower(exported, to="gpu")
 

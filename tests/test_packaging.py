@@ -9,6 +9,7 @@ import pytest
 from helpers import run_script
 
 ROOT = Path(__file__).parent.parent
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
 
 
 def run(*command):
@@ -22,7 +23,7 @@ def test_installed_package(source, tmp_path):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, project)
     if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, project)
+        run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, project)
         (requirement,) = tmp_path.glob("*.whl")
     else:
         for command in (
@@ -32,7 +33,7 @@ def test_installed_package(source, tmp_path):
         ):
             run("git", "-C", project, *command)
         requirement = f"git+{project.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    run(sys.executable, "-m", "pip", "install", *OFFLINE, "--no-compile", "--target", site, requirement)
     script = """
         import sys, torch
         model, x = torch.nn.Linear(40, 30).requires_grad_(False), torch.randn(20, 40)

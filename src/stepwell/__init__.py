@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from stepwell.errors import CompileError, InputError, StepwellError, UnsupportedError
-from stepwell.runtime.program import Program
+from stepwell.runtime.program import Program, load
 
 if TYPE_CHECKING:
     from stepwell.api import compile, lower
 
-__all__ = ["CompileError", "InputError", "Program", "StepwellError", "UnsupportedError", "compile", "lower"]
+__all__ = ["CompileError", "InputError", "Program", "StepwellError", "UnsupportedError", "compile", "load", "lower"]
 
 
 def __getattr__(name: str) -> Any:

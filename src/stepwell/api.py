@@ -31,8 +31,7 @@ def compile(source: Any, example_inputs: Any = None, target: str = "cpu", **opti
     find_target(target)
     warm_up()
     model = import_model(source, example_inputs, parsed)
-    artifact, stated, constants = driver.build(model.bytecode, target, parsed)
-    return Program(artifact, model.signature(stated), model.weights + constants, model.state, parsed.threads)
+    return Program(driver.compile_model(model, driver.settings_for(model, target, parsed)), parsed.threads)
 
 
 def lower(source: Any, example_inputs: Any = None, target: str = "cpu", to: str = "linalg", **options: Any) -> Lowered:
@@ -40,4 +39,5 @@ def lower(source: Any, example_inputs: Any = None, target: str = "cpu", to: str 
     parsed = Options.parse(options)
     driver.check_stage(target, to)
     warm_up()
-    return Lowered(to, driver.stage_text(import_model(source, example_inputs, parsed), target, parsed, to))
+    model = import_model(source, example_inputs, parsed)
+    return Lowered(to, driver.stage_text(model, driver.settings_for(model, target, parsed), to))

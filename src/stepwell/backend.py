@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from stepwell import driver
 from stepwell.errors import StepwellError
+from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import nodes, support
 from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.dropout import save_keys
@@ -21,6 +22,7 @@ from stepwell.frontends.pytorch.freezing import can_freeze
 from stepwell.frontends.pytorch.partition import Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
 from stepwell.options import BackendOptions
+from stepwell.runtime.artifact import Artifact
 from stepwell.targets import find_target
 from stepwell.workers.pool import warm_up
 
@@ -100,8 +102,11 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
         own = (
             replace(options, dump_dir=Path(options.dump_dir) / f"graph_{next(_dumps)}") if options.dump_dir else options
         )
-        return CompiledSegment(
-            segment, weights, lambda bytecode: driver.build(bytecode, options.target, own).artifact, options.threads
-        )
+
+        def build(bytecode: bytes) -> Artifact:
+            model = Model(bytecode)
+            return driver.build(model, driver.settings_for(model, options.target, own)).artifact
+
+        return CompiledSegment(segment, weights, build, options.threads)
 
     return make_boxed_func(partition.stitch(compile_segment).forward)

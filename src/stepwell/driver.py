@@ -1,47 +1,113 @@
-"""Take an imported module through the stages, in workers."""
+"""Take an imported module through the stages, in workers, unless the cache has the result."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from stepwell import pipeline
+from stepwell.cache import Cache
+from stepwell.diagnostics.dumps import make_folder
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.export.module import STABLEHLO, Interface
 from stepwell.frontends.model import Model
+from stepwell.frontends.weights_file import save_weights
 from stepwell.options import Options
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact
-from stepwell.runtime.signature import Signature
-from stepwell.targets import find_target
-from stepwell.workers.job import CODE, DESCRIBED, PARTS, Job
+from stepwell.runtime.description import Description
+from stepwell.runtime.saved import Saved
+from stepwell.targets import find_target, fingerprint
+from stepwell.workers.job import DESCRIBED, PART, PROGRAM, Job, Outcome
+from stepwell.workers.lowering import Settings, Step
+from stepwell.workers.parts import Part
 from stepwell.workers.pool import MOST_WORKERS, run_jobs, warm_up
 
 
-def _job(bytecode: bytes, target: str, options: Options, goal: str) -> Job:
-    return Job(
-        bytecode, target, options.opt_level, goal, Path(options.dump_dir).absolute() if options.dump_dir else None
-    )
+@dataclass
+class Progress:
+    """What a compilation has done so far. `changed` is called whenever that is more."""
+
+    changed: Callable[["Progress"], None] = lambda progress: None
+    step: Step | None = None
+    is_cached: bool = False  # whether the whole program was
+    parts: int = 0  # one for each kernel, and one for the host functions
+    parts_cached: int = 0
+    parts_compiled: int = 0
+    seconds: Counter[Step] = field(default_factory=Counter)  # summed over workers
+
+    def start(self, step: Step) -> None:
+        self.step = step
+        self.changed(self)
 
 
-class Built(NamedTuple):
+@dataclass(frozen=True)
+class Built:
     artifact: Artifact
-    signature: Signature  # empty unless the function names its inputs and outputs
+    description: Description
     constants: list[Bytes]  # weights that were in the IR; they follow the others
 
 
-def build(bytecode: bytes, target: str, options: Options) -> Built:
-    warm_up(MOST_WORKERS)
-    # A dump shows each stage whole, so then the module is not cut into parts.
-    (whole,) = run_jobs([_job(bytecode, target, options, CODE if options.dump_dir else PARTS)])
-    code = whole.pieces
-    if not options.dump_dir:
-        parts = [_job(part, target, options, CODE) for part in sorted(whole.pieces, key=len, reverse=True)]
-        code = [outcome.pieces[0] for outcome in run_jobs(parts)]
+def settings_for(model: Model, target: str, options: Options, text_folder: Path | None = None) -> Settings:
+    """Also writes the weights to the folders that the text of the IR goes to."""
+    dump_dir, name = Path(options.dump_dir).absolute() if options.dump_dir else None, ""
+    for folder in filter(None, (dump_dir, text_folder)):
+        make_folder(folder)
+        name = save_weights(model, folder)
+    return Settings(target, options.opt_level, options.verify_each, dump_dir, options.dump, name)
+
+
+def build(model: Model, settings: Settings, progress: Progress | None = None) -> Built:
+    progress, target = progress or Progress(), settings.target
+    is_watched = bool(settings.dump_dir or settings.verify_each)
+    salt = f"{fingerprint(target)} {settings.opt_level} {settings.without}"
+    programs, parts = Cache("program", salt), Cache("kernel", salt)
+    if not is_watched and (entry := programs.get(model.bytecode)):
+        manifest, blocks = entry
+        description, count, progress.is_cached = Description.from_data(manifest), manifest["code"], True
+        code, constants = list(map(bytes, blocks[:count])), blocks[count:]
+    else:
+        warm_up(MOST_WORKERS)
+        whole = run(Job(model.bytecode, settings, PROGRAM), progress)
+        assert whole.description
+        description, constants = whole.description, whole.constants
+        code = _compile(whole.parts, settings, None if is_watched else parts, progress) or [whole.code]
+        if not is_watched:
+            programs.put(model.bytecode, description.to_data() | {"code": len(code)}, [*code, *constants])
     found = find_target(target)
-    artifact = Artifact(
-        found.device, found.requirements, tuple(code), whole.entries["main"], whole.entries.get("prepare")
-    )
-    return Built(artifact, whole.signature, whole.constants)
+    imports = tuple(name for name in found.runtime_functions if any(name.encode() in piece for piece in code))
+    artifact = Artifact(found.device, found.requirements, imports, tuple(code), description.main, description.prepare)
+    return Built(artifact, description, constants)
+
+
+def compile_model(model: Model, settings: Settings, progress: Progress | None = None) -> Saved:
+    """The parts of a program. Its weights are still the source's own."""
+    built = build(model, settings, progress)
+    signature, weights = model.complete(built.description, built.constants)
+    return Saved(built.artifact, signature, weights, model.state, prepared=False)
+
+
+def run(job: Job, progress: Progress) -> Outcome:
+    outcome: Outcome = run_jobs([job], progress.start)[0]
+    progress.seconds.update(outcome.seconds)
+    return outcome
+
+
+def _compile(parts: list[Part], settings: Settings, cache: Cache | None, progress: Progress) -> list[bytes]:
+    code = {part.key: bytes(entry[1][0]) for part in parts if cache and (entry := cache.get(part.key))}
+    missing = sorted((part for part in parts if part.key not in code), key=lambda part: -len(part.bytecode))
+    progress.parts, progress.parts_cached = len(parts), len(code)
+
+    def keep(number: int, outcome: Outcome) -> None:
+        code[missing[number].key] = outcome.code
+        if cache:
+            cache.put(missing[number].key, {}, [outcome.code])
+        progress.parts_compiled += 1
+        progress.seconds.update(outcome.seconds)
+        progress.changed(progress)
+
+    run_jobs([Job(part.bytecode, settings, PART) for part in missing], progress.start, keep)
+    return [code[part.key] for part in parts]
 
 
 def check_stage(target: str, stage: str) -> None:
@@ -50,21 +116,21 @@ def check_stage(target: str, stage: str) -> None:
         raise InputError(f"unknown stage {stage!r}; the stages of {target} are {', '.join(names)}")
 
 
-def stage_text(model: Model, target: str, options: Options, stage: str) -> str:
-    if stage == STABLEHLO:
-        return _export(model, target, options)
-    return run_jobs([_job(model.bytecode, target, options, stage)])[0].text
+def stage_text(model: Model, settings: Settings, stage: str, progress: Progress | None = None) -> str:
+    progress = progress or Progress()
+    job = _export(model, settings, progress) if stage == STABLEHLO else Job(model.bytecode, settings, stage)
+    return run(job, progress).text
 
 
-def _export(model: Model, target: str, options: Options) -> str:
+def _export(model: Model, settings: Settings, progress: Progress) -> Job:
     """StableHLO has no state, so the new value of an input that is updated in place is one more result."""
     if model.state:
         raise UnsupportedError("cannot export a model that updates its own buffers as StableHLO; pass them as inputs")
-    (linalg,) = run_jobs([_job(model.bytecode, target, options, DESCRIBED)])
+    linalg = run(Job(model.bytecode, settings, DESCRIBED), progress)
     bytecode, interface = model.bytecode, Interface((), (), model.weights)
-    if linalg.pieces:
-        signature = model.signature(linalg.signature)
+    if linalg.bytecode:
+        signature = model.whole_signature(linalg.signature)
         updates = (replace(signature.inputs[n], name=f"updated_{signature.inputs[n].name}") for n in signature.updated)
-        bytecode = linalg.pieces[0]
+        bytecode = linalg.bytecode
         interface = Interface(signature.inputs, (*signature.outputs, *updates), model.weights + linalg.constants)
-    return run_jobs([replace(_job(bytecode, target, options, STABLEHLO), interface=interface)])[0].text
+    return Job(bytecode, settings, STABLEHLO, interface)

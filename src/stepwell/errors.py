@@ -13,8 +13,16 @@ class UnsupportedError(CompileError):
     """A model uses an operator or a type that Stepwell lacks."""
 
 
+class InvalidModelError(CompileError):
+    """A model breaks its framework's rules."""
+
+
 class InputError(StepwellError):
     """An input or an option is not what was expected."""
+
+
+class FileError(InputError, OSError):
+    """A file could not be written."""
 
 
 class RunError(StepwellError, RuntimeError):

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from stepwell.errors import InputError, UnsupportedError
 
+DUMPS = ("stages", "passes", "changes", "failure")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -16,6 +18,8 @@ class Options:
     dynamic_shapes: Any = None
     decompositions: Mapping[Any, Callable[..., Any]] | None = None
     dump_dir: str | Path | None = None
+    dump: str = "stages"
+    verify_each: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -35,6 +39,9 @@ class Options:
             "decompositions", isinstance(self.decompositions, Mapping | None), "a mapping from operators to functions"
         )
         self._require("dump_dir", isinstance(self.dump_dir, str | Path | None), "a path")
+        self._require("dump", self.dump in DUMPS, f"one of {', '.join(DUMPS)}")
+        self._require("dump", self.dump == "stages" or bool(self.dump_dir), "left out unless there is a `dump_dir`")
+        self._require("verify_each", isinstance(self.verify_each, bool), "True or False")
         if self.precision != "source":
             raise UnsupportedError(f"precision={self.precision!r} is not supported; use 'source'")
 

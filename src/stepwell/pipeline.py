@@ -1,28 +1,26 @@
 """The stages, in order."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
-from torch_mlir import ir
-
+from stepwell.errors import InputError
 from stepwell.frontends.convert import convert_to_linalg
-from stepwell.graph.form_kernels import form_plain_kernels, form_tuned_kernels
-from stepwell.ir.stage import Stage
+from stepwell.graph.form_kernels import plain_passes, tuned_passes
+from stepwell.ir.stage import ModulePass, Stage
 from stepwell.targets import Target
 
 _ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
 
 
-def stages(target: Target, opt_level: int) -> list[Stage]:
-    def form_kernels(module: ir.Module) -> None:
-        if opt_level:
-            form_tuned_kernels(module, target.device, target.preferences)
-        else:
-            form_plain_kernels(module, target.device)
-
+def stages(target: Target, opt_level: int, without: str = "") -> list[Stage]:
+    """`without` names one technique to leave out, in order to measure what it gives."""
+    target = target.without(without) if without else target
+    graph_passes = (
+        tuned_passes(target.device, target.preferences, without) if opt_level else plain_passes(target.device)
+    )
     return [
-        Stage("input", lambda module: None, None),
-        Stage("linalg", convert_to_linalg, _ON_TENSORS),
-        Stage("kernels", form_kernels, _ON_TENSORS),
+        Stage("input", [], None),
+        Stage("linalg", [ModulePass("convert-to-linalg", convert_to_linalg)], _ON_TENSORS),
+        Stage("kernels", graph_passes, _ON_TENSORS),
         *target.stages(opt_level),
     ]
 
@@ -31,10 +29,15 @@ def stage_names(target: Target) -> list[str]:
     return [stage.name for stage in stages(target, opt_level=0)] + list(target.listings)
 
 
-def remaining(module: ir.Module, target: Target, opt_level: int) -> Iterator[Stage]:
-    """The stages from the one that a module records onward, or else from `input`. That one is only checked."""
-    every = stages(target, opt_level)
-    marks = module.operation.attributes
-    first = [stage.name for stage in every].index(marks["stepwell.stage"].value) if "stepwell.stage" in marks else 0
-    yield Stage(every[first].name, lambda module: None, every[first].leaves)
-    yield from every[first + 1 :]
+def remaining(every: list[Stage], stage: str, step: str) -> list[Stage]:
+    """What follows a stage, which is itself only checked, or else what follows the pass `step` of the next one."""
+    names = [other.name for other in every]
+    if stage not in names:
+        raise InputError(f"a dump of stage `{stage}` cannot be compiled; the stages that can are {', '.join(names)}")
+    done, *rest = every[names.index(stage) :]
+    if not step:
+        return [replace(done, passes=[]), *rest]
+    steps = [other.name for other in rest[0].passes] if rest else []
+    if step not in steps:
+        raise InputError(f"no pass `{step}` follows stage `{stage}`; those that do are {', '.join(steps)}")
+    return [replace(rest[0], passes=rest[0].passes[steps.index(step) + 1 :]), *rest[1:]]

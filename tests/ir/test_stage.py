@@ -12,4 +12,4 @@ def test_leftover_operation_is_named_with_its_line():
         building(),
         pytest.raises(CompileError, match=r"`tensor.empty` is not legal at stage `buffers`, from model.py:7"),
     ):
-        Stage("buffers", lambda module: None, ("func", "memref")).check(ir.Module.parse(text))
+        Stage("buffers", [], ("func", "memref")).check(ir.Module.parse(text))

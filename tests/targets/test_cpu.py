@@ -3,16 +3,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import assert_same
+from helpers import assert_same, compile_here
 from torch import nn
 
 import stepwell
-from stepwell import driver
 from stepwell.lowering.description import Core
 from stepwell.lowering.tiling import register_tile
 from stepwell.runtime.cpu import linker
 from stepwell.targets.cpu import machine, target
-from stepwell.workers import job
 
 CORES = {
     "AVX-512": Core(64, 32, True, 48 << 10, 1 << 20),
@@ -36,7 +34,7 @@ def network():
 def test_tiles_of_other_machines_give_the_same_numbers(core, monkeypatch):
     """LLVM splits or widens their vectors for this machine."""
     monkeypatch.setattr(target, "find_machine", lambda name: replace(machine.find_machine(""), core=CORES[core]))
-    monkeypatch.setattr(driver, "run_jobs", lambda jobs: [job.run(each, lambda stage: None) for each in jobs])
+    compile_here(monkeypatch)
     model, x = network()
     assert_same(stepwell.compile(model, (x,))(x), model(x))
 
@@ -55,7 +53,12 @@ def test_register_tile_fits_and_hides_latency(core):
 
 @pytest.mark.parametrize(
     ("name", "instruction"),
-    [("x86-64-v3", r"vfmadd\w+\s+%ymm"), ("x86-64-v4", r"vfmadd\w+\s+%zmm"), ("aarch64", r"fmla\s+v\d+\.4s")],
+    [
+        ("x86-64-v3", r"vfmadd\w+\s+%ymm"),
+        ("x86-64-v4", r"vfmadd\w+\s+%zmm"),
+        ("aarch64", r"fmla\s+v\d+\.4s"),
+        ("neoverse-v1", r"fmla\s+z\d+\.s"),
+    ],
 )
 def test_instruction_sets(name, instruction):
     model, x = network()

@@ -3,7 +3,7 @@
 import ctypes
 import time
 
-from stepwell.ir.stage import Stage
+from stepwell.ir.stage import ModulePass, Stage
 from stepwell.targets.cpu.target import CpuTarget
 
 FAULTS = {
@@ -21,4 +21,4 @@ class FaultyTarget(CpuTarget):
 
     def stages(self, opt_level):
         first, *rest = super().stages(opt_level)
-        return [Stage(first.name, self.fault, first.leaves), *rest]
+        return [Stage(first.name, [ModulePass("faulty", self.fault)], first.leaves), *rest]

@@ -29,7 +29,7 @@ def faulty(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("crash", "crashed at stage `vector`: Segmentation fault"),
+        ("crash", "crashed at stage `vector`, in pass `faulty`: Segmentation fault"),
         ("hang", "hung at stage `vector`"),
         ("raise", "(?s)failed at stage `vector`.*ZeroDivisionError"),
         ("idle", "`linalg.yield` is not legal at stage `vector`"),

@@ -31,6 +31,7 @@ class Processor:
     name: str
     features: tuple[str, ...]
     absent: tuple[str, ...] = ()  # what the name implies but this one lacks, as under a hypervisor
+    least_sve_bits: int = 0
 
     @property
     def architecture(self) -> str:

@@ -1,1 +1,1 @@
-"""Dumps and reproducers."""
+"""Dumps, reproducers, and the reports that say what the compiler did."""

@@ -1,46 +1,42 @@
-"""Save a job that failed, and replay it in this process: `python -m stepwell.diagnostics.reproducer FILE ...`."""
+"""Save a job that failed, and replay it in this process: `python -m stepwell.diagnostics.reproducer FILE`."""
 
 import argparse
 import hashlib
-import os
+import pickle
 import shlex
 import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
-import platformdirs
-
-from stepwell.workers.job import Job, run
+from stepwell import cache
 
 
-def save_reproducer(job: Job) -> str:
+def save_reproducer(job: Any) -> str:
     """Return a line for the error message."""
-    folder = Path(os.environ.get("STEPWELL_CACHE_DIR") or platformdirs.user_cache_dir("stepwell")) / "reproducers"
-    path = folder / f"{hashlib.sha256(job.bytecode).hexdigest()[:16]}.mlirbc"
+    data = pickle.dumps(job)
+    name = f"{hashlib.sha256(data).hexdigest()[:16]}.job"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(job.bytecode)
-    except OSError as error:
-        return f"No reproducer could be written to {folder}: {error.strerror}. STEPWELL_CACHE_DIR sets that folder."
-    command = [
-        sys.executable,
-        "-m",
-        "stepwell.diagnostics.reproducer",
-        str(path),
-        job.target,
-        str(job.opt_level),
-        job.goal,
-    ]
-    return f"Reproduce it with: {shlex.join(command)}"
+        path = _write(cache.folder() / "reproducers" / name, data)
+    except OSError:
+        try:
+            path = _write(Path(tempfile.mkdtemp(prefix="stepwell-")) / name, data)
+        except OSError as error:
+            return f"No reproducer could be written: {error.strerror}. STEPWELL_CACHE_DIR sets their folder."
+    return f"Reproduce it with: {shlex.join([sys.executable, '-m', 'stepwell.diagnostics.reproducer', str(path)])}"
+
+
+def _write(path: Path, data: bytes) -> Path:
+    cache.make_private(path.parent)
+    path.write_bytes(data)
+    return path
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Replay a compilation that failed.")
+    parser = argparse.ArgumentParser(description="Replay a compilation that failed. Trust the file as you would code.")
     parser.add_argument("file", type=Path)
-    parser.add_argument("target")
-    parser.add_argument("opt_level", type=int)
-    parser.add_argument("goal")
-    given = parser.parse_args()
-    run(Job(given.file.read_bytes(), given.target, given.opt_level, given.goal), lambda stage: print(stage, flush=True))
+    sys.setrecursionlimit(10_000)
+    pickle.loads(parser.parse_args().file.read_bytes()).run(lambda step: print(step, flush=True))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.signature import TensorSpec
 
 STABLEHLO = "stablehlo"
-_LEGAL = Stage(STABLEHLO, lambda module: None, ("func", "stablehlo"))
+_LEGAL = Stage(STABLEHLO, [], ("func", "stablehlo"))
 _DECOMPOSE = "func.func(chlo-legalize-to-stablehlo,shape-legalize-to-stablehlo)"
 
 

@@ -1,12 +1,14 @@
 """What a front end hands to the compiler."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stepwell.errors import InputError
 from stepwell.runtime.arrays import Bytes, kind_of
+from stepwell.runtime.description import Description
 from stepwell.runtime.signature import Signature
+from stepwell.runtime.structure import tensors_in
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,55 @@ class Model:
     bytecode: bytes
     weights: list[Bytes] = field(default_factory=list)  # these and `state` may share memory with the source
     state: list[Bytes] = field(default_factory=list)
-    # Given the flat signature that the compiled function states, if it states one, the source's own.
-    signature: Callable[[Signature], Signature] = lambda stated: stated
+    # The source's own, if it has one. Unless it is whole, its tensors and symbols are those that the function states.
+    signature: Signature | None = None
+    is_whole: bool = False
+
+    def complete(self, description: Description, constants: list[Bytes]) -> tuple[Signature, list[Bytes]]:
+        """The signature and all the weights, given what the compiler found. Only a dump can disagree with that."""
+        weights, needed = self.weights + constants, description.weight_bytes
+        if len(weights) < len(needed):
+            raise InputError(
+                f"the dump lacks {len(needed) - len(weights)} of its weights: put the `weights-*.bin` that it names "
+                "beside it. The option `dump_dir` writes both."
+            )
+        if tuple(map(len, weights)) != needed:
+            raise InputError("the weights beside the dump do not have the sizes of its arguments")
+        return self.whole_signature(description.signature), weights
+
+    def whole_signature(self, stated: Signature) -> Signature:
+        """`stated` is the flat signature of the compiled function, which is empty if it does not name its ports."""
+        own = self.signature
+        if own is None or not self.is_whole:
+            for symbol in stated.symbols:
+                if symbol.input < 0:
+                    raise InputError(f"no dimension of an input gives the size {symbol.name}")
+        if own is None:
+            return stated
+        if not stated.inputs and not stated.outputs:
+            return own
+        count, results = len(stated.inputs) - len(self.state), len(stated.outputs) - len(own.updated)
+        expected = sum(len(tensors_in(part)) for part in own.parameters.values()), len(tensors_in(own.results))
+        if (count, results) != expected:
+            raise InputError(
+                f"the function has {count} inputs and {results} results, but the file beside it is of a model with "
+                f"{expected[0]} and {expected[1]}"
+            )
+        inputs, outputs, state = stated.inputs[:count], stated.outputs[:results], stated.inputs[count:]
+        if not self.is_whole:
+            return replace(own, inputs=inputs, outputs=outputs, state=state, symbols=stated.symbols)
+        updates = [(own.inputs + own.state)[number] for number in own.updated]
+        for spec, edited in (*zip(own.inputs + own.state, stated.inputs), *zip(updates, stated.outputs[results:])):
+            if (spec.dtype, _fixed(spec.shape)) != (edited.dtype, _fixed(edited.shape)):
+                raise InputError(f"{spec.name!r} is {edited} in the function, but {spec} in the file beside it")
+        same = (
+            a if (a.dtype, _fixed(a.shape)) == (b.dtype, _fixed(b.shape)) else b for a, b in zip(own.outputs, outputs)
+        )
+        return replace(own, outputs=tuple(same))
+
+
+def _fixed(shape: Sequence[int | str]) -> list[int | None]:
+    return [size if isinstance(size, int) else None for size in shape]
 
 
 def example_shapes(examples: Any, names: Sequence[str]) -> dict[str, tuple[int, ...]]:

@@ -43,13 +43,21 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     return model
 
 
+def is_pytorch(source: Any, example_inputs: Any) -> bool:
+    return _front_end(source, example_inputs) == _PYTORCH
+
+
 def _front_end(source: Any, example_inputs: Any) -> tuple[str, str]:
     if isinstance(source, Path):
         if source.suffix.lower() not in _BY_SUFFIX:
             if source.is_dir():
                 require_saved_model(source)
                 return _TENSORFLOW
-            raise UnsupportedError(f"cannot compile {source}: the files supported are {', '.join(_BY_SUFFIX)}")
+            if source.suffix.lower() == ".stepwell":
+                raise InputError(f"{source} is compiled already: open it with `stepwell.load`")
+            raise UnsupportedError(
+                f"cannot compile {source}: the files supported are {', '.join(_BY_SUFFIX)}, and a SavedModel's folder"
+            )
         return _BY_SUFFIX[source.suffix.lower()]
     if _is_a(source, "onnx", "ModelProto"):
         return _ONNX

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from stepwell.errors import InputError, UnsupportedError
-from stepwell.frontends.files import read_source
 from stepwell.frontends.linalg_dialect.tflite_operators import MARK
 from stepwell.frontends.mlir.source import import_bytes
 from stepwell.frontends.model import Model
 from stepwell.options import Options
+from stepwell.runtime.files import read_source
 
 _CONVERTER = "tosa_converter_for_tflite"
 _IDENTIFIER = b"TFL3"  # after the offset of the root table
@@ -97,7 +97,7 @@ def _converted(source: Path, data: bytes) -> bytes:
     except subprocess.TimeoutExpired:
         raise InputError(f"{source} was not converted to TOSA in {CONVERTER_SECONDS} s") from None
     if done.returncode:
-        errors = re.findall(r"error: (.{1,300})", done.stderr.decode(errors="replace"))
+        errors = re.findall(r"error: (.{1,300})", done.stderr.decode(errors="replace").replace("<stdin>", str(source)))
         detail = "; ".join(errors[:3]) or "the converter failed on it"
         if "legaliz" in detail:
             raise UnsupportedError(f"{source} has an operator that cannot be converted to TOSA: {detail}")

@@ -1,6 +1,7 @@
 """The `kernels` stage: the shared passes, in order."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch_mlir import ir
 
@@ -17,48 +18,55 @@ from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.ir.function import Function, Node, regions_of
 from stepwell.ir.rewriting import rewrite_hosts
+from stepwell.ir.stage import GraphPass, ModulePass, Pass
 
 
-def form_tuned_kernels(module: ir.Module, device: str, preferences: Preferences) -> None:
-    def optimize(function: Function) -> None:
-        lift_from_regions(function, optimize)
-        simplify(function)
-        fuse_elementwise(function)
-        lay_out(function, preferences)
-        transpose_operands(function, preferences)
-        pack_weights(function, preferences)  # after layout, which decides the loop that the panels run along
+def tuned_passes(device: str, preferences: Preferences, without: str = "") -> list[Pass]:
+    """`without` may leave out "fusion" or "layout", to measure what it gives."""
+    fusion = [GraphPass("fuse-elementwise", fuse_elementwise)]
+    layout = [
+        GraphPass("lay-out", partial(lay_out, preferences=preferences)),
+        GraphPass("transpose-operands", partial(transpose_operands, preferences=preferences)),
+        # After layout, which decides the loop that the panels run along.
+        GraphPass("pack-weights", partial(pack_weights, preferences=preferences)),
+    ]
+    optimizations = [GraphPass("simplify", simplify), *fusion * (without != "fusion"), *layout * (without != "layout")]
 
-    def hoist(main: Function) -> list[Function]:
-        optimize(main)
-        return [main, hoist_weights(main)]
+    def optimize(region: Function) -> None:
+        lift_from_regions(region, optimize)
+        for step in optimizations:
+            step.run(region)
 
     def group(function: Function) -> list[list[Node]]:
         scatter_in_place(function)
-        return group_kernels(function, preferences)
+        return [[node] for node in function.nodes] if without == "fusion" else group_kernels(function, preferences)
 
-    rewrite_hosts(module, hoist)
-    _outline(module, device, group)
+    return [
+        GraphPass("lift-from-regions", partial(lift_from_regions, optimize=optimize)),
+        *optimizations,
+        GraphPass("hoist-weights", hoist_weights),
+        ModulePass("outline", partial(_outline, device=device, group=group)),
+    ]
 
 
-def form_plain_kernels(module: ir.Module, device: str) -> None:
+def plain_passes(device: str) -> list[Pass]:
     """One kernel for each operation, just as the front end left it."""
 
     def group(function: Function) -> list[list[Node]]:
         widen_sums(function)
         return [[node] for node in function.nodes]
 
-    _outline(module, device, group)
+    return [ModulePass("outline", partial(_outline, device=device, group=group))]
 
 
 def _outline(module: ir.Module, device: str, group: Callable[[Function], list[list[Node]]]) -> None:
     outliner = Outliner(module, device)
 
-    def outline(function: Function) -> list[Function]:
+    def outline(function: Function) -> None:
         separate_outputs(function)
         for node in function.nodes:
             for region in regions_of(node):
                 outline(region)
         outliner.outline(function, group(function))
-        return [function]
 
     rewrite_hosts(module, outline)

@@ -11,7 +11,7 @@ MOST_NESTS = 12  # bounds the time to compile one kernel
 
 def group_kernels(function: Function, preferences: Preferences) -> list[list[Node]]:
     """Return the groups in an order in which they can run."""
-    groups: list[list[Nest | Opaque]] = []
+    groups: dict[int, list[Nest | Opaque]] = {}  # by identity
     # A group runs where its last member stood, so it takes no more members once anything else has read from it.
     growing: dict[Tensor, list[Nest | Opaque]] = {}
     for item in nests_of(function):
@@ -19,15 +19,21 @@ def group_kernels(function: Function, preferences: Preferences) -> list[list[Nod
         sources = {id(growing[tensor]): growing[tensor] for tensor in inputs if tensor in growing}
         group: list[Nest | Opaque] = [item]
         for source in sorted(sources.values(), key=len, reverse=True):
-            growing = {tensor: other for tensor, other in growing.items() if other is not source}
+            for tensor in _stored(source):
+                del growing[tensor]
             if _fuses([*source, *group], preferences):
-                groups = [other for other in groups if other is not source]
+                del groups[id(source)]
                 group = [*source, *group]
-        groups.append(group)
-        growing.update((store.tensor, group) for nest in group if isinstance(nest, Nest) for store in nest.stores)
+        groups[id(group)] = group
+        growing.update(dict.fromkeys(_stored(group), group))
     return [
-        [node for item in group for node in (item.sources if isinstance(item, Nest) else [item])] for group in groups
+        [node for item in group for node in (item.sources if isinstance(item, Nest) else [item])]
+        for group in groups.values()
     ]
+
+
+def _stored(group: list[Nest | Opaque]) -> list[Tensor]:
+    return [store.tensor for nest in group if isinstance(nest, Nest) for store in nest.stores]
 
 
 def _fuses(items: list[Nest | Opaque], preferences: Preferences) -> bool:

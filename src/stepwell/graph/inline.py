@@ -1,7 +1,10 @@
 """Compute an elementwise operation inside an operation that reads it."""
 
+from dataclasses import replace
+
 from stepwell.graph.reindex import redirect
 from stepwell.ir import expr, poly
+from stepwell.ir.context import fused
 from stepwell.ir.expr import Expr, Load
 from stepwell.ir.function import Generic
 
@@ -23,7 +26,8 @@ def inline(producer: Generic, consumer: Generic) -> Generic | None:
             return Load(inner.tensor, inner.shape, inner.index, None, load.args)
         return inner
 
-    return redirect(consumer, producer.results[0], producer.shape, change)
+    result = redirect(consumer, producer.results[0], producer.shape, change)
+    return result and replace(result, location=fused(consumer.location, producer.location))
 
 
 def _padded_view(producer: Generic, load: Load) -> Load | None:

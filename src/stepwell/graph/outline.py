@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from stepwell.ir import expr, idioms, poly
+from stepwell.ir.context import fused
 from stepwell.ir.expr import Tensor
 from stepwell.ir.function import (
     CHECK,
@@ -86,9 +87,8 @@ class Outliner:
         if isinstance(heaviest, Opaque) and IN_PLACE in heaviest.attributes:
             attributes[IN_PLACE] = True
         operands = tuple(View(tensor, tensor.shape) for tensor in inputs)
-        return Opaque(
-            LAUNCH, operands, tuple(outputs), tuple(atom.poly for atom in atoms), attributes, heaviest.location
-        )
+        location = fused(heaviest.location, *(node.location for node in group))
+        return Opaque(LAUNCH, operands, tuple(outputs), tuple(atom.poly for atom in atoms), attributes, location)
 
     def _define(self, kernel: Function, family: str, heaviest: Node) -> str:
         with ir.InsertionPoint(self._module.body), heaviest.location or ir.Location.unknown():

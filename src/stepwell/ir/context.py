@@ -77,6 +77,22 @@ def run_passes(module: ir.Module, *passes: str) -> None:
         raise CompileError(str(error)) from None
 
 
+def fused(*locations: Any) -> Any:
+    """The location of an operation that does the work of several. The first stays the one that messages name."""
+    known = [location for location in locations if location is not None]
+    return ir.Location.fused(known) if len(known) > 1 else next(iter(known), None)
+
+
+def origins(location: Any) -> list[tuple[str, str]]:
+    """The name and the `file:line` of each operator or node in a location. Either may be empty."""
+    if isinstance(location, ir.FusedLoc):
+        return list(dict.fromkeys(origin for part in location.locations for origin in origins(part)))
+    places = list(_places(location))
+    names = [place.name_str for place in places if isinstance(place, ir.NameLoc)]
+    has_line = any(isinstance(place, ir.FileLineColLoc) for place in places)
+    return [(names[-1] if names else "", source_line(location) if has_line else "")] if places else []
+
+
 def source_line(location: Any) -> str:
     """The user's `file:line` or node that an operation came from, or an empty string."""
     places = list(_places(location))

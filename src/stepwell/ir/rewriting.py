@@ -19,11 +19,14 @@ def kernels(module: ir.Module) -> list[Any]:
     return [func for func in functions(module) if is_kernel(func)]
 
 
-def rewrite_hosts(module: ir.Module, change: Callable[[Function], Iterable[Function]]) -> None:
-    """Replace each host function by those that `change` makes of it."""
+def replace_function(func: Any, views: Iterable[Function]) -> None:
+    with ir.InsertionPoint(func), func.location:
+        for function in views:
+            write(function)
+    func.erase()
+
+
+def rewrite_hosts(module: ir.Module, change: Callable[[Function], None]) -> None:
     for func in hosts(module):
-        changed = list(change(read(func)))
-        with ir.InsertionPoint(func), func.location:
-            for function in changed:
-                write(function)
-        func.erase()
+        change(function := read(func))
+        replace_function(func, [function])

@@ -1,12 +1,36 @@
-"""A stage of lowering, and the check of what it leaves."""
+"""A stage of lowering: its passes, and the check of what they leave."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch_mlir import ir
 
 from stepwell.errors import CompileError
-from stepwell.ir.context import all_operations, source_line
+from stepwell.ir.context import all_operations, run_passes, source_line
+from stepwell.ir.function import Function
+
+
+@dataclass(frozen=True)
+class ModulePass:
+    name: str
+    run: Callable[[ir.Module], None]
+
+
+@dataclass(frozen=True)
+class GraphPass:
+    """It changes the `Function` view of `main`, and may return another host function to go beside it."""
+
+    name: str
+    run: Callable[[Function], Function | None]
+
+
+Pass: TypeAlias = ModulePass | GraphPass
+
+
+def upstream(pipeline: str) -> ModulePass:
+    """One of MLIR's passes, with its options."""
+    return ModulePass(pipeline.partition("{")[0], lambda module: run_passes(module, pipeline))
 
 
 @dataclass(frozen=True)
@@ -14,7 +38,7 @@ class Stage:
     """A stage accepts what the one before leaves."""
 
     name: str
-    run: Callable[[ir.Module], None]
+    passes: Sequence[Pass]  # each with a name of its own
     leaves: tuple[str, ...] | None  # dialects, and single operations by their full names; None for any
 
     def check(self, module: ir.Module) -> None:
@@ -24,7 +48,11 @@ class Stage:
             if op.name not in allowed and op.name.partition(".")[0] not in allowed:
                 where = f", from {line}" if (line := source_line(op.location)) else ""
                 raise CompileError(f"`{op.name}` is not legal at stage `{self.name}`{where}")
-        try:
-            module.operation.verify()
-        except ir.MLIRError as error:
-            raise CompileError(f"the IR is not valid at stage `{self.name}`: {error}") from None
+        verify(module, f"at stage `{self.name}`")
+
+
+def verify(module: ir.Module, when: str) -> None:
+    try:
+        module.operation.verify()
+    except ir.MLIRError as error:
+        raise CompileError(f"the IR is not valid {when}: {error}") from None

@@ -6,19 +6,19 @@ from torch_mlir import ir
 
 from stepwell.errors import CompileError
 from stepwell.ir import affine, build, expr, poly
-from stepwell.ir.context import all_operations, run_passes
+from stepwell.ir.context import all_operations
 from stepwell.ir.poly import Size
 from stepwell.ir.rewriting import kernels
 from stepwell.ir.sizes import Sizes, argument_attributes
+from stepwell.ir.stage import ModulePass, upstream
 from stepwell.lowering.arena import aligned
 from stepwell.lowering.code import PREFETCH
 from stepwell.lowering.kernel import write_query
 
-_ONE_SHOT = "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map}"
+ONE_SHOT = "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map}"
 
 
-def bufferize_kernels(module: ir.Module) -> None:
-    run_passes(module, _ONE_SHOT, "canonicalize")
+def _take_scratch(module: ir.Module) -> None:
     for func in kernels(module):
         with func.location:
             allocations = []
@@ -31,7 +31,14 @@ def bufferize_kernels(module: ir.Module) -> None:
                     allocations.append(op)
             _drop_results(func)
             _allocate_from_scratch(func, allocations)
-    run_passes(module, "convert-linalg-to-loops")
+
+
+BUFFERIZE_KERNELS = (
+    upstream(ONE_SHOT),
+    upstream("canonicalize"),
+    ModulePass("take-scratch", _take_scratch),
+    upstream("convert-linalg-to-loops"),
+)
 
 
 def _spell_out_copy(op: Any) -> None:

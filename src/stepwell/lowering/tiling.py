@@ -44,7 +44,7 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
         for vectors in range(1, min(needed, core.latency * core.issue) + 1)
         if (height + (3 if is_window else 1)) * vectors + 1 <= core.registers
     ]
-    return min(tiles, key=cost)
+    return min(tiles, key=cost, default=(1, 1))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The kinds of array that a program takes and returns. A framework is used only if the caller has imported it."""
 
+import ctypes
 import math
 import mmap
 import sys
@@ -16,6 +17,8 @@ from stepwell.errors import InputError
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
+_DATA_FIELD = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 
 
 def allocate(size: int) -> Bytes:
@@ -42,34 +45,45 @@ def allocate_together(sizes: Sequence[int]) -> list[Bytes]:
     return [memory[start : start + size] for start, size in zip(starts, sizes)]
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Also for bfloat16 and the small types, which NumPy lacks."""
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
 class NumPyKind:
     def dtype(self, array: Any) -> str:
         return str(array.dtype.name)
 
     def dense(self, array: Any, name: str) -> Any:
         array = np.asarray(array)
-        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        flags = array.flags
+        if flags.c_contiguous and flags.aligned and array.dtype.isnative:
             return array
         return array.astype(array.dtype.newbyteorder("="), order="C")
 
     def address(self, array: Any) -> int:
-        return int(array.ctypes.data)
+        # What `PyArray_DATA` reads, which NumPy's binary interface fixes. `array.ctypes.data` is far slower.
+        return _word_at(id(array) + _DATA_FIELD).value
 
     def span(self, array: Any) -> tuple[int, int]:
         """The addresses that an array's elements lie between."""
         return np.lib.array_utils.byte_bounds(np.asarray(array))
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
-        if dtype == "bfloat16" and "ml_dtypes" not in sys.modules:
-            raise InputError("a result is bfloat16, which NumPy lacks: pass PyTorch tensors, or import ml_dtypes")
-        return np.empty(shape, dtype)
+        try:
+            return np.empty(shape, dtype)
+        except TypeError:
+            return np.empty(shape, numpy_dtype(dtype))
 
     def finish(self, array: Any) -> Any:
         return array
 
-    def update(self, array: Any, value: Any, name: str) -> None:
-        if not isinstance(array, np.ndarray) or not array.flags.writeable:
-            raise InputError(f"input {name!r} is updated in place, so it must be writable")
+    def is_writable(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and array.flags.writeable
+
+    def update(self, array: Any, value: Any) -> None:
         array[...] = value
 
 
@@ -130,7 +144,10 @@ class TorchKind(NumPyKind):
             raise InputError(f"a result is {dtype}, which PyTorch lacks: pass NumPy arrays")
         return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
 
-    def update(self, array: Any, value: Any, name: str) -> None:
+    def is_writable(self, array: Any) -> bool:
+        return all(stride or size < 2 for size, stride in zip(array.shape, array.stride()))
+
+    def update(self, array: Any, value: Any) -> None:
         array.detach().copy_(value)
 
 

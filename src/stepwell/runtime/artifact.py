@@ -39,6 +39,7 @@ class Entry:
 class Artifact:
     device: str
     requirements: tuple[str, ...]
+    imports: tuple[str, ...]  # the runtime's functions that the code calls
     code: tuple[bytes, ...]
     main: Entry
     prepare: Entry | None

@@ -1,10 +1,12 @@
 """What a target's runtime must provide, and how one is found."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, Protocol, TypeAlias
 
+from stepwell.errors import RunError
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact
 
@@ -26,27 +28,45 @@ Allocate: TypeAlias = Callable[[int, tuple[int, ...]], int]  # from an output's 
 
 class Weights(Protocol):
     @property
-    def nbytes(self) -> int: ...
+    def blocks(self) -> Sequence[Bytes]:
+        """What a saved program holds."""
 
 
 class Executable(Protocol):
     """An entry point in the group `stepwell.runtimes`, called with an `Artifact`."""
 
+    def __init__(self, artifact: Artifact) -> None:
+        """A `RunError` if this machine cannot run it."""
+
+    @staticmethod
+    def missing(requirements: Sequence[str]) -> list[str]:
+        """Those of a target's requirements that this machine lacks."""
+
     def prepare(self, weights: Sequence[Bytes], snapshot: bool, threads: int) -> Weights:
         """Do the weight-only work. Without `snapshot`, the result may refer to the given memory."""
+
+    def restore(self, blocks: Sequence[Bytes]) -> Weights:
+        """From the `blocks` of weights that were prepared before. The result may refer to their memory."""
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
         """Symbols that depend on data come last, and may be left out. What follows from them is then a guess."""
 
     def run(
-        self, sizes: Sizes, inputs: Sequence[int], allocate: Allocate, weights: Any, threads: int, times: Any = None
+        self, sizes: Sizes, addresses: list[int], allocate: Allocate, weights: Any, threads: int, times: Any = None
     ) -> Sizes:
-        """Return the final sizes. An output whose shape was a wrong guess is allocated again.
+        """Return the final sizes. An output whose shape was a wrong guess is replaced through `allocate`.
 
-        `inputs` are addresses. Each launch adds its nanoseconds to `times`.
+        `addresses` are the inputs' and then the outputs'. Each launch adds its nanoseconds to `times`.
         """
 
 
 def load_executable(artifact: Artifact) -> Executable:
-    executable: Executable = entry_points(group="stepwell.runtimes")[artifact.device].load()(artifact)
-    return executable
+    return find_runtime(artifact.device)(artifact)
+
+
+@functools.cache
+def find_runtime(device: str) -> type[Executable]:
+    for entry in entry_points(group="stepwell.runtimes", name=device):
+        runtime: type[Executable] = entry.load()
+        return runtime
+    raise RunError(f"this program needs the runtime for {device!r}, which is not installed")

@@ -14,6 +14,16 @@ from stepwell.runtime.artifact import Launch
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 200, 1.0
 
 
+def launch_seconds(count: int, call: Callable[[Any], Any]) -> list[float]:
+    """Each launch's median over calls. `call` fills an array with each launch's nanoseconds."""
+    samples: list[Any] = []
+    end = time.perf_counter() + SECONDS
+    while len(samples) < LEAST_CALLS or (len(samples) < MOST_CALLS and time.perf_counter() < end):
+        samples.append(np.zeros(count, np.int64))
+        call(samples[-1])
+    return [max(float(nanoseconds), 1) * 1e-9 for nanoseconds in np.median(samples, axis=0)]
+
+
 @dataclass(frozen=True)
 class KernelTime:
     launch: Launch  # its first
@@ -34,15 +44,9 @@ class Profile:
 
     @staticmethod
     def measure(launches: Sequence[Launch], call: Callable[[Any], Any]) -> "Profile":
-        """Take each launch's median over calls. `call` fills an array with each launch's nanoseconds."""
-        samples: list[Any] = []
-        end = time.perf_counter() + SECONDS
-        while len(samples) < LEAST_CALLS or (len(samples) < MOST_CALLS and time.perf_counter() < end):
-            samples.append(np.zeros(len(launches), np.int64))
-            call(samples[-1])
         grouped: dict[str, list[tuple[Launch, float]]] = {}
-        for launch, nanoseconds in zip(launches, np.median(samples, axis=0)):
-            grouped.setdefault(launch.kernel, []).append((launch, max(float(nanoseconds), 1) * 1e-9))
+        for launch, seconds in zip(launches, launch_seconds(len(launches), call)):
+            grouped.setdefault(launch.kernel, []).append((launch, seconds))
         kernels = [
             KernelTime(times[0][0], len(times), sum(seconds for _, seconds in times)) for times in grouped.values()
         ]

@@ -1,24 +1,24 @@
 """A compiled model, with its weights."""
 
-import functools
-import itertools
+import os
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stepwell.errors import InputError, RunError
-from stepwell.runtime import arrays
+from stepwell.errors import RunError
+from stepwell.options import Options
+from stepwell.runtime import container
 from stepwell.runtime.arrays import Bytes
-from stepwell.runtime.artifact import Artifact
+from stepwell.runtime.caller import Caller
 from stepwell.runtime.cores import available_cores
-from stepwell.runtime.executable import Sizes, load_executable
+from stepwell.runtime.executable import load_executable
 from stepwell.runtime.profile import Profile
-from stepwell.runtime.signature import Signature
-
-REMEMBERED_SHAPES = 256
+from stepwell.runtime.saved import Saved
 
 
 @dataclass(frozen=True)
@@ -33,125 +33,104 @@ class Memory:
 class Program:
     """Call it by position, or by the names in `signature`. Calls from several threads run side by side."""
 
-    def __init__(
-        self,
-        artifact: Artifact,
-        signature: Signature,
-        weights: Sequence[Bytes],
-        state: Sequence[Bytes],
-        threads: int | None,
-    ) -> None:
-        self.signature = signature
-        self.threads = threads or available_cores()
-        self._artifact = artifact
-        self._state = [block.copy() for block in state]
+    def __init__(self, parts: Saved, threads: int | None) -> None:
+        """Weights that are not prepared yet are copied."""
+        self.signature = signature = parts.signature
+        self.threads = threads
+        self._artifact = parts.artifact
+        self._state = parts.typed_state()
         self._state_lock = threading.Lock()
-        self._known_sizes: dict[tuple[tuple[int, ...], ...], Sizes] = {}
-        self._cannot_run: str | None = None
+        self._caller: Caller | None = None
+        self._direct = -1  # how many arguments a call has if they are the tensor inputs as they stand
         try:
-            self._executable = load_executable(artifact)
-        except RunError as error:  # compiling for another machine works; only calling does not
+            executable = load_executable(parts.artifact)
+        except RunError as error:  # a program for another machine can be saved; only calling it fails
             self._cannot_run = str(error)
+            self._parts = replace(parts, weights=[block.copy() for block in parts.weights], state=())
+            return
+        if parts.prepared:
+            weights = executable.restore(parts.weights)
         else:
-            self._weights = self._executable.prepare(weights, snapshot=True, threads=self.threads)
+            weights = executable.prepare(parts.weights, snapshot=True, threads=self._threads)
+        self._parts = replace(parts, weights=(), state=(), prepared=True)
+        self._caller = Caller(signature, executable, weights)
+        self._call_directly = self._caller.call
+        if not self._state and list(signature.parameters.values()) == list(range(len(signature))):
+            self._direct = len(signature)
+
+    @property
+    def threads(self) -> int:
+        """How many a call uses. Setting None gives the cores that this process may use."""
+        return self._threads
+
+    @threads.setter
+    def threads(self, count: int | None) -> None:
+        self._chosen_threads = Options(threads=count).threads
+        self._threads = count or available_cores()
 
     def __repr__(self) -> str:
         return f"<stepwell.Program {self.signature}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == self._direct and not kwargs:
+            return self._call_directly(args, self._threads)
         return self._call(args, kwargs, None)
 
+    def __reduce__(self) -> Any:
+        return _unpickle, (b"".join(container.chunks(*self.parts().pack())), self._chosen_threads)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `stepwell.load` opens. If that fails, what the path held before is still there."""
+        container.write(Path(path), *self.parts().pack())
+
+    def state(self) -> dict[str, Any]:
+        """A copy of each buffer that the model changes. A call that is given these by name changes them instead."""
+        with self._state_lock:
+            return {name: array.copy() for name, array in self._state.items()}
+
+    def parts(self) -> Saved:
+        weights = self._caller.weights.blocks if self._caller else self._parts.weights
+        state: list[Bytes] = [array.reshape(-1).view(np.uint8) for array in self.state().values()]
+        return replace(self._parts, weights=weights, state=state)
+
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Call the program several times, and time each kernel."""
-        return Profile.measure(self._artifact.main.launches, functools.partial(self._call, args, kwargs))
+        """Call the program several times, and time each kernel. Its own state stays as it is."""
+        kwargs = self.state() | kwargs
+        return Profile.measure(self._artifact.main.launches, lambda times: self._call(args, kwargs, times))
 
     def memory(self, /, *args: Any, **kwargs: Any) -> Memory:
         """What the program holds for a call with these inputs."""
-        sizes = self._check(self.signature.flatten(args, kwargs))[1]
-        return Memory(
-            self._weights.nbytes + sum(map(len, self._state)), sizes.arena_bytes, sizes.scratch_bytes * self.threads
-        )
+        caller = self._ready()
+        sizes = caller.plan(self._flatten(args, kwargs))[1].sizes
+        held = sum(block.nbytes for block in (*caller.weights.blocks, *self._state.values()))
+        return Memory(held, sizes.arena_bytes, sizes.scratch_bytes * self._threads)
 
-    def _check(self, values: list[Any]) -> tuple[list[arrays.NumPyKind], Sizes]:
-        if self._cannot_run:
+    def _ready(self) -> Caller:
+        if not self._caller:
             raise RunError(self._cannot_run)
-        kinds = []
-        for spec, value in zip(self.signature.inputs, values):
-            kind = arrays.kind_of(value)
-            if kind is None:
-                raise InputError(
-                    f"input {spec.name!r} must be a NumPy, PyTorch, JAX or TensorFlow array of {spec}, "
-                    f"not a {type(value).__name__}"
-                )
-            if kind.dtype(value) != spec.dtype:
-                raise InputError(f"input {spec.name!r} must have dtype {spec.dtype}, not {kind.dtype(value)}")
-            kinds.append(kind)
-        shapes = tuple(tuple(value.shape) for value in values)
-        return kinds, self._known_sizes.get(shapes) or self._new_sizes(shapes)
+        return self._caller
 
-    def _new_sizes(self, shapes: tuple[tuple[int, ...], ...]) -> Sizes:
-        sizes = self._executable.sizes(self.signature.solve(shapes))
-        for spec, shape, expected in zip(self.signature.inputs, shapes, sizes.inputs):
-            if shape != expected:
-                raise InputError(
-                    f"input {spec.name!r} must have shape {spec.shape}, which is {expected} in this call, not {shape}"
-                )
-        if len(self._known_sizes) >= REMEMBERED_SHAPES:
-            self._known_sizes.clear()
-        self._known_sizes[shapes] = sizes
-        return sizes
-
-    def _refuse_overlaps(self, spans: list[tuple[int, int]]) -> None:
-        for number, other in itertools.permutations(range(len(spans)), 2):
-            if number in self.signature.updated and max(spans[number][0], spans[other][0]) < min(
-                spans[number][1], spans[other][1]
-            ):
-                updated, read = (self.signature.inputs[n].name for n in (number, other))
-                raise InputError(
-                    f"input {updated!r} is updated in place, so it must not share memory with input {read!r}"
-                )
+    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        if not self._state:
+            return self.signature.flatten(args, kwargs)
+        others = {name: value for name, value in kwargs.items() if name not in self._state}
+        return self.signature.flatten(args, others) + [kwargs.get(name, own) for name, own in self._state.items()]
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any], times: Any) -> Any:
+        values, caller = self._flatten(args, kwargs), self._ready()
         if not self._state:
-            return self._run(args, kwargs, times)
-        with self._state_lock:
-            return self._run(args, kwargs, times)
+            return caller.call(values, self._threads, times)
+        with nullcontext() if self._state.keys() <= kwargs.keys() else self._state_lock:
+            return caller.call(values, self._threads, times)
 
-    def _run(self, args: Sequence[Any], kwargs: dict[str, Any], times: Any) -> Any:
-        signature = self.signature
-        values = signature.flatten(args, kwargs)
-        kinds, sizes = self._check(values)
-        dense = [kind.dense(value, spec.name) for kind, value, spec in zip(kinds, values, signature.inputs)]
-        kind = kinds[0] if kinds else arrays.default_kind()
-        everything = [*zip(kinds, dense), *((arrays.NUMPY, block) for block in self._state)]
-        updates = [
-            (kinds[number], kinds[number].empty(dense[number].shape, signature.inputs[number].dtype))
-            if number < len(kinds)
-            else (arrays.NUMPY, np.empty_like(everything[number][1]))
-            for number in signature.updated
-        ]
-        outputs: list[Any] = [None] * len(signature.outputs)
 
-        def allocate(number: int, shape: tuple[int, ...]) -> int:
-            if number >= len(outputs):
-                its, array = updates[number - len(outputs)]
-                return its.address(array)
-            outputs[number] = kind.empty(shape, signature.outputs[number].dtype)
-            return kind.address(outputs[number])
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
+    """Open a saved program. The file holds machine code, so trust it as you would a shared library."""
+    program = Program(Saved.unpack(*container.read(Path(path)), str(path)), threads)
+    program._ready()
+    return program
 
-        addresses = [its.address(array) for its, array in everything]
-        if signature.updated:
-            self._refuse_overlaps([its.span(value) for its, value in zip(kinds, values)])
-        try:
-            sizes = self._executable.run(sizes, addresses, allocate, self._weights, self.threads, times)
-        except InputError as error:
-            shapes = ", ".join(
-                f"{spec.name!r} has shape {shape}" for spec, shape in zip(signature.inputs, sizes.inputs)
-            )
-            raise InputError(f"input {shapes}: {error}") from None
-        for number, (its, value) in zip(signature.updated, updates):
-            if number < len(kinds):
-                its.update(values[number], value, signature.inputs[number].name)
-            else:
-                self._state[number - len(kinds)] = value
-        return signature.assemble([kind.finish(output) for output in outputs], sizes.symbols)
+
+def _unpickle(data: bytes, threads: int | None) -> Program:
+    name = "the pickled program"
+    return Program(Saved.unpack(*container.parse(container.aligned(data), name), name), threads)

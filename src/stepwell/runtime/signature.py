@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from stepwell.errors import InputError
+from stepwell.runtime.formula import ComputedSize, extend
+from stepwell.runtime.structure import Nested, Part, collect, tensors_in
 
 
 @dataclass(frozen=True)
@@ -34,64 +36,27 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Constant:
-    """An argument that is not a tensor, and was compiled in."""
-
-    value: Any
-
-    def matches(self, given: Any) -> bool:
-        return type(given) is type(self.value) and repr(given) == repr(self.value)  # by text, for NaN and -0.0
-
-    def require(self, given: Any, name: str) -> None:
-        if not self.matches(given):
-            raise InputError(f"input {name!r} was compiled in as {self.value!r}, not {given!r}: compile again for that")
-
-
-@dataclass(frozen=True)
-class Nested:
-    """An argument that holds others, as items or as attributes."""
-
-    children: dict[Any, Parameter]
-    by_attribute: bool = False
-
-
-@dataclass(frozen=True)
-class Tree:
-    """An argument that its framework takes apart."""
-
-    inputs: tuple[int, ...]
-    arrays: Callable[[Any], Sequence[Any]] = field(repr=False)  # checks a value, and gives those inputs
-
-
-Parameter: TypeAlias = "int | Constant | Nested | Tree"  # an integer is the number of a tensor input
-
-
-@dataclass(frozen=True)
 class Signature:
     """Iterating gives the names of the arguments, in order."""
 
-    parameters: dict[str, Parameter]
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    symbols: tuple[Symbol, ...]
-    updated: tuple[int, ...]  # the inputs that are changed in place; numbers past the inputs are of the state
-    assemble: Callable[[list[Any], Sequence[int]], Any] = field(repr=False)  # the result, from outputs and symbols
-    extend: Callable[[Sequence[int]], tuple[int, ...]] = field(repr=False)  # the symbols, then sizes computed from them
+    parameters: dict[str, Part]
+    results: Part
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    symbols: tuple[Symbol, ...] = ()
+    computed: tuple[ComputedSize, ...] = ()
+    state: tuple[TensorSpec, ...] = ()  # buffers that the model changes; a call may bring its own, by name
+    updated: tuple[int, ...] = ()  # the inputs that are changed in place; numbers past the inputs are of the state
+    # From outputs and sizes to the result in its framework's own classes. A saved program goes by `results`.
+    assemble: Callable[[list[Any], Sequence[int]], Any] | None = field(default=None, repr=False, compare=False)
 
     @staticmethod
     def flat(
         inputs: tuple[TensorSpec, ...] = (), outputs: tuple[TensorSpec, ...] = (), symbols: tuple[Symbol, ...] = ()
     ) -> Signature:
         """Of a function that takes arrays, and returns one or a tuple."""
-        return Signature(
-            {spec.name: number for number, spec in enumerate(inputs)},
-            inputs,
-            outputs,
-            symbols,
-            (),
-            _one_or_tuple,
-            tuple,
-        )
+        results = 0 if len(outputs) == 1 else Nested("tuple", {number: number for number in range(len(outputs))})
+        return Signature({spec.name: number for number, spec in enumerate(inputs)}, results, inputs, outputs, symbols)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.parameters)
@@ -116,16 +81,16 @@ class Signature:
         found: list[Any] = [None] * len(self.inputs)
         for name, parameter in self.parameters.items():
             if name in given:
-                _collect(parameter, given[name], name, found)
-            elif _holds_tensors(parameter):
+                collect(parameter, given[name], name, found)
+            elif tensors_in(parameter):
                 raise InputError(
                     f"input {name!r} is missing: expected {len(self)} inputs ({', '.join(self)}), but got {len(given)}"
                 )
         return found
 
     def solve(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-        """The values of the symbols."""
-        for spec, shape in zip(self.inputs, shapes):
+        """The values of the symbols, and then the sizes that are computed from them."""
+        for spec, shape in zip(self.inputs + self.state, shapes):
             if len(shape) != len(spec.shape) or any(isinstance(a, int) and a != b for a, b in zip(spec.shape, shape)):
                 hint = "; `dynamic_shapes` leaves a dimension open" if len(shape) == len(spec.shape) else ""
                 raise InputError(f"input {spec.name!r} must have shape {spec.shape}, not {shape}{hint}")
@@ -140,40 +105,4 @@ class Signature:
                     f"{spec.shape[symbol.dim]}, with {symbol.name} {limit}"
                 )
             values.append(value)
-        return self.extend(values)
-
-
-def _one_or_tuple(outputs: list[Any], sizes: Sequence[int]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def _holds_tensors(parameter: Parameter) -> bool:
-    if isinstance(parameter, Tree):
-        return bool(parameter.inputs)
-    return (
-        any(map(_holds_tensors, parameter.children.values()))
-        if isinstance(parameter, Nested)
-        else isinstance(parameter, int)
-    )
-
-
-def _collect(parameter: Parameter, value: Any, name: str, found: list[Any]) -> None:
-    if isinstance(parameter, int):
-        found[parameter] = value
-    elif isinstance(parameter, Constant):
-        parameter.require(value, name)
-    elif isinstance(parameter, Tree):
-        for number, array in zip(parameter.inputs, parameter.arrays(value)):
-            found[number] = array
-    else:
-        keys = list(parameter.children)
-        if parameter.by_attribute:
-            fits = all(hasattr(value, key) for key in keys)
-        else:
-            fits = isinstance(value, Mapping | list | tuple) and set(keys) == set(
-                value if isinstance(value, Mapping) else range(len(value))
-            )
-        if not fits:
-            raise InputError(f"input {name!r} must hold exactly the items {keys}, as the example did")
-        for key, child in parameter.children.items():
-            _collect(child, getattr(value, key) if parameter.by_attribute else value[key], f"{name}.{key}", found)
+        return extend(values, self.computed)

@@ -1,7 +1,11 @@
 """Targets: what a compiler for one kind of hardware must provide, and how one is found by name."""
 
+import functools
+import hashlib
+import inspect
 from collections.abc import Sequence
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Protocol
 
 from torch_mlir import ir
@@ -12,7 +16,10 @@ from stepwell.ir.stage import Stage
 
 
 class Target(Protocol):
-    """An entry point in the group `stepwell.targets`, called with what follows the colon in the target's name."""
+    """An entry point in the group `stepwell.targets`, called with what follows the colon in the target's name.
+
+    Its `repr` goes into the cache's keys, so it must show all that the code depends on.
+    """
 
     @property
     def device(self) -> str:
@@ -21,6 +28,10 @@ class Target(Protocol):
     @property
     def requirements(self) -> tuple[str, ...]:
         """What the runtime must find on a machine before it runs the code."""
+
+    @property
+    def runtime_functions(self) -> Sequence[str]:
+        """The names of the runtime's functions that its code may call."""
 
     @property
     def preferences(self) -> Preferences: ...
@@ -32,16 +43,46 @@ class Target(Protocol):
     def stages(self, opt_level: int) -> Sequence[Stage]:
         """The stages after `kernels`. They may be given any subset of the module's functions."""
 
+    def without(self, technique: str) -> "Target":
+        """The same target with no "tiling" or no "vectorization". Any other technique is not its own."""
+
     def listing(self, module: ir.Module, name: str) -> str: ...
 
     def emit(self, module: ir.Module) -> bytes:
         """Code that the runtime loads."""
 
 
+_known: dict[str, EntryPoint] = {}
+
+
+def _entry(family: str) -> EntryPoint | None:
+    if family not in _known:  # looking takes milliseconds
+        _known.update((entry.name, entry) for entry in entry_points(group="stepwell.targets"))
+    return _known.get(family)
+
+
 def find_target(name: str) -> Target:
-    known = entry_points(group="stepwell.targets")
     family, _, variant = str(name).partition(":")
-    if family not in known.names:
-        raise InputError(f"unknown target {name!r}; the targets are {', '.join(sorted(known.names))}")
-    target: Target = known[family].load()(variant)
+    if not (entry := _entry(family)):
+        raise InputError(f"unknown target {name!r}; the targets are {', '.join(sorted(_known))}")
+    target: Target = entry.load()(variant)
     return target
+
+
+def target_names() -> list[str]:
+    """A target's class may list, in `variants`, what can follow the colon."""
+    entries = sorted(entry_points(group="stepwell.targets"), key=lambda entry: entry.name)
+    return [f"{e.name}:{variant}".rstrip(":") for e in entries for variant in ("", *getattr(e.load(), "variants", ()))]
+
+
+def fingerprint(name: str) -> str:
+    """What tells a target's code from any other's, on this machine or another that shares its cache."""
+    return f"{name} {find_target(name)!r} {_origin(name.partition(':')[0])}"
+
+
+@functools.cache
+def _origin(family: str) -> str:
+    """The version of a target's package, and a hash of the file that defines it."""
+    entry = _known[family]
+    source = Path(inspect.getfile(entry.load())).read_bytes()
+    return f"{entry.dist and entry.dist.version} {hashlib.sha256(source).hexdigest()}"

@@ -13,12 +13,16 @@ from stepwell.lowering.arena import bytes_of, largest_live_set
 from stepwell.lowering.lifetimes import Lifetimes
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Check, Entry, Launch
+from stepwell.runtime.description import Description
 from stepwell.runtime.signature import Signature, Symbol, TensorSpec
 
 
-def describe_entries(module: ir.Module) -> tuple[dict[str, Entry], Signature]:
+def describe(module: ir.Module) -> Description:
     found = {function.name: function for function in map(read, hosts(module))}
-    return {name: _describe(function) for name, function in found.items()}, _signature(found.get("main"))
+    main, prepare = found["main"], found.get("prepare")
+    first = prepare or main
+    weights = tuple(poly.estimate(bytes_of(tensor)) for tensor in first.inputs if tensor in first.weights)
+    return Description(_describe(main), _describe(prepare) if prepare else None, _signature(main), weights)
 
 
 def signature_of(module: ir.Module) -> Signature:
@@ -30,8 +34,8 @@ def constants_of(module: ir.Module) -> list[Bytes]:
     return [np.array(data).view(np.uint8) for data in attributes[CONSTANTS]] if CONSTANTS in attributes else []
 
 
-def _signature(main: Function | None) -> Signature:
-    if not main or PORTS not in main.attributes:
+def _signature(main: Function) -> Signature:
+    if PORTS not in main.attributes:
         return Signature.flat()
     ports = main.attributes[PORTS]
     names = {symbol: name.value for symbol, name in zip(main.symbols, ports["symbols"])}
@@ -44,11 +48,25 @@ def _signature(main: Function | None) -> Signature:
         )
 
     inputs = [tensor.shape for tensor in main.inputs]
-    places = {
-        size: (number, dim) for number, shape in reversed(list(enumerate(inputs))) for dim, size in enumerate(shape)
-    }
-    symbols = tuple(Symbol(name, s.low, s.high, *places[s.poly]) for s, name in names.items())
+    symbols = tuple(Symbol(name, s.low, s.high, *_place(s, inputs)) for s, name in names.items())
     return Signature.flat(specs("inputs", inputs), specs("outputs", [view.shape for view in main.outputs]), symbols)
+
+
+def _place(symbol: poly.Atom, inputs: list[Shape]) -> tuple[int, ...]:
+    """The input and the dimension that give a symbol, with its scale and offset there. The input is -1 if none does."""
+    found: list[tuple[int, ...]] = []
+    for number, shape in enumerate(inputs):
+        for dim, size in enumerate(shape):
+            offset = poly.substitute(size, {symbol: 0})
+            scale = poly.substitute(size, {symbol: 1}) - offset
+            if (
+                isinstance(scale, int)
+                and isinstance(offset, int)
+                and scale > 0
+                and size - offset == symbol.poly * scale
+            ):
+                found.append((number, dim, scale, offset))
+    return min(found, key=lambda place: place[2:] != (1, 0), default=(-1, 0))
 
 
 def _describe(function: Function) -> Entry:

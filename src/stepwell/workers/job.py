@@ -1,119 +1,85 @@
 """What a worker is asked to do: take a module to a later stage."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from torch_mlir import ir
 
-from stepwell import pipeline
-from stepwell.diagnostics.dumps import dump
 from stepwell.errors import InputError
 from stepwell.export.module import STABLEHLO, Interface, stablehlo_text
 from stepwell.export.own import is_stablehlo_alone
 from stepwell.frontends.mlir.load import load_module
 from stepwell.frontends.mlir.source import Source
-from stepwell.ir import build
-from stepwell.ir.context import building, functions, to_bytecode, to_text
-from stepwell.ir.function import CONSTANTS
-from stepwell.ir.rewriting import hosts
+from stepwell.ir.context import building, to_bytecode, to_text
 from stepwell.runtime.arrays import Bytes
-from stepwell.runtime.artifact import Entry
+from stepwell.runtime.description import Description
 from stepwell.runtime.signature import Signature
-from stepwell.targets import Target, find_target
-from stepwell.workers.entries import constants_of, describe_entries, signature_of
+from stepwell.workers.entries import constants_of, signature_of
+from stepwell.workers.lowering import Announce, Lowering, Settings, Step
+from stepwell.workers.parts import Part, split
 
-CODE = "code"  # as a goal: what the runtime loads
-PARTS = "parts"  # as a goal: the `kernels` stage, cut into modules that can be compiled side by side
+PROGRAM = "program"  # as a goal: the description, and the code or else the parts to make it from
+PART = "part"  # as a goal: the code of one of those parts
 DESCRIBED = "described"  # as a goal: the `linalg` stage with its signature and constants; nothing for StableHLO
-KERNELS_IN_A_PART = 3  # each part has a fixed cost of about one small kernel
-
-
-@dataclass(frozen=True)
-class Job:
-    bytecode: bytes  # or a packed `Source`
-    target: str
-    opt_level: int
-    goal: str  # a stage, whose text is wanted, or one of those above
-    dump_dir: Path | None = None
-    interface: Interface | None = None  # with this, the goal is the module's text as StableHLO
 
 
 @dataclass
 class Outcome:
     text: str = ""
-    pieces: list[bytes] = field(default_factory=list)  # code, or parts
-    entries: dict[str, Entry] = field(default_factory=dict)
+    bytecode: bytes = b""
+    code: bytes = b""
+    parts: list[Part] = field(default_factory=list)
+    description: Description | None = None
     signature: Signature = field(default_factory=Signature.flat)
     constants: list[Bytes] = field(default_factory=list)
+    seconds: dict[Step, float] = field(default_factory=dict)
 
 
-def run(job: Job, announce: Callable[[str], None]) -> Outcome:
-    """`announce` is told of each stage as it starts."""
-    target, outcome = find_target(job.target), Outcome()
-    names = pipeline.stage_names(target)
-    with building():
-        if source := Source.unpack(job.bytecode):
-            announce(f"reading {source.name}")
-        module = load_module(source) if source else ir.Module.parse(job.bytecode)
-        module.operation.attributes["stepwell.target"] = build.attribute(job.target)
-        stages = list(pipeline.remaining(module, target, job.opt_level))
-        if job.goal in names[: names.index(stages[0].name)]:
-            raise InputError(f"a dump of stage `{stages[0].name}` cannot go back to stage `{job.goal}`")
-        if job.interface:
-            announce(STABLEHLO)
-            return Outcome(stablehlo_text(module, job.interface))
-        if job.goal == DESCRIBED and is_stablehlo_alone(module):
-            return outcome
-        for stage in stages:
-            if job.goal == DESCRIBED and names.index(stage.name) > names.index("linalg"):
-                raise InputError(f"a dump of stage `{stage.name}` cannot be exported as StableHLO")
-            announce(stage.name)
-            stage.run(module)
-            module.operation.attributes["stepwell.stage"] = build.attribute(stage.name)
-            if job.dump_dir:
-                dump(job.dump_dir, names.index(stage.name), f"{stage.name}.mlir", to_text(module))
-            stage.check(module)
-            if stage.name == job.goal:
+def parse_module(bytecode: bytes, announce: Announce) -> ir.Module:
+    """From bytecode, or a packed `Source`."""
+    if source := Source.unpack(bytecode):
+        announce(Step(f"reading {source.name}"))
+    return load_module(source) if source else ir.Module.parse(bytecode)
+
+
+@dataclass(frozen=True)
+class Job:
+    bytecode: bytes
+    settings: Settings
+    goal: str  # a stage, whose text is wanted, or one of those above
+    interface: Interface | None = None  # with this, the goal is the module's text as StableHLO
+
+    def run(self, announce: Announce) -> Outcome:
+        """`announce` is told of each step as it starts."""
+        with building():
+            module = parse_module(self.bytecode, announce)
+            lowering = Lowering(module, self.settings, announce, is_shown=self.goal not in (PROGRAM, PART, DESCRIBED))
+            first, names = lowering.stages[0].name, lowering.names
+            if self.goal in names[: names.index(first)]:
+                raise InputError(f"a dump of stage `{first}` cannot go back to stage `{self.goal}`")
+            if self.interface:
+                announce(Step(STABLEHLO))
+                return Outcome(stablehlo_text(module, self.interface))
+            if self.goal == DESCRIBED and names.index(first) > names.index("linalg"):
+                raise InputError(f"a dump of stage `{first}` cannot be exported as StableHLO")
+            if self.goal == DESCRIBED and is_stablehlo_alone(module):
+                return Outcome()
+            return replace(self._lower(lowering), description=lowering.description, seconds=lowering.seconds)
+
+    def _lower(self, lowering: Lowering) -> Outcome:
+        module, dumps = lowering.module, self.settings.dump_dir
+        for stage in lowering.stages:
+            lowering.run(stage, describes=self.goal != PART)
+            if stage.name == self.goal:
                 return Outcome(to_text(module))
-            if stage.name == "linalg" and job.goal == DESCRIBED:
-                return Outcome("", [to_bytecode(module)], {}, signature_of(module), constants_of(module))
-            if stage.name == "kernels":
-                outcome.entries, outcome.signature = describe_entries(module)
-                outcome.constants = constants_of(module)
-                if job.goal == PARTS:
-                    outcome.pieces = _split(module)
-                    return outcome
-        return _generate(job, module, target, outcome, announce)
-
-
-def _generate(
-    job: Job, module: ir.Module, target: Target, outcome: Outcome, announce: Callable[[str], None]
-) -> Outcome:
-    for name in target.listings:
-        if job.dump_dir or name == job.goal:
-            announce(name)
-            outcome.text = target.listing(module, name)
-            if job.dump_dir:
-                dump(job.dump_dir, pipeline.stage_names(target).index(name), f"{name}.txt", outcome.text)
-        if name == job.goal:
-            return outcome
-    announce(CODE)
-    return replace(outcome, text="", pieces=[target.emit(module)])
-
-
-def _split(module: ir.Module) -> list[bytes]:
-    host = hosts(module)
-    others = [func for func in functions(module) if func not in host]
-    parts = []
-    for group in [
-        host,
-        *(others[start : start + KERNELS_IN_A_PART] for start in range(0, len(others), KERNELS_IN_A_PART)),
-    ]:
-        part = ir.Module.create()
-        for name in set(module.operation.attributes) - {CONSTANTS}:
-            part.operation.attributes[name] = module.operation.attributes[name]
-        for func in group:
-            part.body.append(func)
-        parts.append(to_bytecode(part))
-    return parts
+            if stage.name == "linalg" and self.goal == DESCRIBED:
+                return Outcome("", to_bytecode(module), signature=signature_of(module), constants=constants_of(module))
+            # A dump shows each stage whole, so then the module is not cut into parts.
+            if stage.name == "kernels" and self.goal == PROGRAM and not dumps:
+                return Outcome(constants=constants_of(module), parts=split(module))
+            lowering.record_description()
+        for name in lowering.target.listings:
+            if dumps or name == self.goal:
+                text = lowering.listing(name)
+            if name == self.goal:
+                return Outcome(text, constants=constants_of(module))
+        return Outcome(constants=constants_of(module), code=lowering.emit())

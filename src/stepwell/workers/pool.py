@@ -7,19 +7,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
+from typing import Any, Protocol
 
 from stepwell.diagnostics.reproducer import save_reproducer
 from stepwell.errors import CompileError, InputError
 from stepwell.runtime.cores import available_cores
-from stepwell.workers.job import Job, Outcome
+from stepwell.workers.lowering import Announce, Step
 
 MOST_WORKERS = 8  # each holds a copy of MLIR and LLVM
 IDLE_SECONDS = 60  # after which a worker exits and gives its memory back
 STAGE_SECONDS = 120
 
+_START = Step("start")
 _idle: list["_Worker"] = []
+
+
+class Task(Protocol):
+    """It is pickled, for a worker to run."""
+
+    def run(self, announce: Announce) -> Any: ...
 
 
 class _Worker:
@@ -39,11 +47,11 @@ class _Worker:
                 start_new_session=True,  # Ctrl-C goes to the caller alone
             )
         self.connection = Connection(ours.detach())
-        self.stage = "start"
+        self.step = _START
         self.heard = time.monotonic()
 
     def deadline(self, limit: float) -> float:
-        return self.heard + (max(limit, STAGE_SECONDS) if self.stage == "start" else limit)
+        return self.heard + (max(limit, STAGE_SECONDS) if self.step == _START else limit)
 
     def is_usable(self) -> bool:
         return self._process.poll() is None and time.monotonic() - self.heard < IDLE_SECONDS / 2
@@ -97,23 +105,23 @@ def _stage_limit() -> float:
     return float(text)
 
 
-def run_jobs(jobs: Sequence[Job]) -> list[Outcome]:
-    """Run jobs side by side."""
+def run_jobs(
+    jobs: Sequence[Task], announce: Announce = lambda step: None, done: Callable[[int, Any], None] = lambda *_: None
+) -> list[Any]:
+    """Run jobs side by side. `done` is given each one's number and outcome as it comes."""
     limit, waiting = _stage_limit(), list(enumerate(jobs))[::-1]
     busy: dict[_Worker, int] = {}
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, Any] = {}
 
     def failure(worker: _Worker, what: str, detail: str = "") -> CompileError:
         job, ending = jobs[busy.pop(worker)], worker.stop()
-        return CompileError(
-            f"the compiler {what} at stage `{worker.stage}`: {detail or ending}\n{save_reproducer(job)}"
-        )
+        return CompileError(f"the compiler {what} at {worker.step}: {detail or ending}\n{save_reproducer(job)}")
 
     try:
         while waiting or busy:
             if waiting and len(busy) < _width():
                 worker, (number, job) = _take(), waiting.pop()
-                busy[worker], worker.stage, worker.heard = number, "start", time.monotonic()
+                busy[worker], worker.step, worker.heard = number, _START, time.monotonic()
                 message = (job, limit)
             else:
                 worker, message = min(busy, key=lambda other: other.deadline(limit)), None
@@ -131,15 +139,17 @@ def run_jobs(jobs: Sequence[Job]) -> list[Outcome]:
             except (EOFError, OSError):
                 raise failure(worker, "crashed") from None
             worker.heard = time.monotonic()
-            if kind == "stage":
-                worker.stage = content
+            if kind == "step":
+                worker.step = content
+                announce(content)
             elif kind == "failed":
                 raise failure(worker, "failed", content)
             else:
-                outcomes[busy.pop(worker)] = content
+                outcomes[number := busy.pop(worker)] = content
                 _idle.append(worker)
                 if kind == "refused":
                     raise content
+                done(number, content)
     finally:
         for worker in busy:
             worker.stop()

@@ -8,24 +8,24 @@ import traceback
 from multiprocessing.connection import Connection
 
 from stepwell.codegen.llvm import configure_process
-from stepwell.errors import InputError, StepwellError, UnsupportedError
+from stepwell.errors import InputError, InvalidModelError, StepwellError, UnsupportedError
 from stepwell.ir.context import context
-from stepwell.workers.job import run
+from stepwell.workers.lowering import Step
 
 
 def serve(connection: Connection, idle_seconds: float) -> None:
-    """Answer each job with the names of its stages as they start, and then its outcome or its error."""
+    """Answer each job with its steps as they start, and then its outcome or its error."""
     while connection.poll(idle_seconds):
         job, limit = connection.recv()
 
-        def announce(stage: str) -> None:
+        def announce(step: Step) -> None:
             # The caller enforces the limit. This ends a worker that hangs after its caller is gone.
             faulthandler.dump_traceback_later(limit + 5, exit=True)
-            connection.send(("stage", stage))
+            connection.send(("step", step))
 
         try:
-            connection.send(("done", run(job, announce)))
-        except (InputError, UnsupportedError) as error:
+            connection.send(("done", job.run(announce)))
+        except (InputError, InvalidModelError, UnsupportedError) as error:
             connection.send(("refused", error))
         except Exception as error:
             connection.send(

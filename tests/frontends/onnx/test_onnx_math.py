@@ -113,6 +113,16 @@ def test_fourier_transforms(length):
     np.testing.assert_allclose(back, np.pad(signal, [(0, 0), (0, 3), (0, 0)]), atol=1e-5)
 
 
+def test_log_softmax_that_is_spelled_out_keeps_a_small_logarithm():
+    g, x = Graph(), np.array([[0, -18], [-18, 0], [1, 2]], np.float32)
+    given = g.input("x", "float32", 3, 2)
+    shifted = g.Sub(given, g.ReduceMax(given, np.array([1])))
+    along_rows, along_columns = (g.Sub(shifted, g.Log(g.ReduceSum(g.Exp(shifted), np.array([n])))) for n in (1, 0))
+    results, wide = g.compile(along_rows, along_columns)(x), (x - x.max(1, keepdims=True)).astype(np.float64)
+    np.testing.assert_allclose(results[0], wide - np.log(np.exp(wide).sum(1, keepdims=True)), rtol=1e-5)
+    np.testing.assert_allclose(results[1], wide - np.log(np.exp(wide).sum(0, keepdims=True)), rtol=1e-5)
+
+
 def test_determinants():
     g, x = Graph(), normal(3, 5, 5)
     x[1, :, 2], x[2, 0, 0] = 0, 0
@@ -125,9 +135,16 @@ def test_determinants():
     ("build", "error", "message"),
     [
         (lambda g, x: g.MatMul(x, normal(4, 2)), stepwell.CompileError, "MatMul"),
-        (lambda g, x: g.Add(x, np.int64(1)), stepwell.CompileError, "Add"),
+        (lambda g, x: g.Add(x, np.int64(1)), stepwell.InputError, "Add.*float32 and int64"),
         (lambda g, x: g.Einsum(x, equation="ijk"), stepwell.CompileError, "Einsum"),
         (lambda g, x: g.Dropout(x, np.float32(0.5), True), stepwell.UnsupportedError, "Dropout.*random"),
+        (
+            lambda g, x: g.AveragePool(
+                normal(1, 1, 11), kernel_shape=[5], strides=[3], dilations=[2], ceil_mode=1, count_include_pad=1
+            ),
+            stepwell.UnsupportedError,
+            "AveragePool.*runtimes disagree",
+        ),
         (lambda g, x: g.Cast(x, to=TensorProto.STRING), stepwell.UnsupportedError, "Cast.*strings"),
     ],
 )

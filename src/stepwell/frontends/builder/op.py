@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
-from stepwell.errors import CompileError, UnsupportedError
+from stepwell.errors import CompileError, InvalidModelError, UnsupportedError
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.evaluate import Evaluator
 from stepwell.ir import expr, poly
@@ -156,7 +156,7 @@ class Op:
         return UnsupportedError(f"{self.where} {what}")
 
     def invalid(self, what: str) -> CompileError:
-        return CompileError(f"the model is not valid: {self.where} {what}")
+        return InvalidModelError(f"the model is not valid: {self.where} {what}")
 
     def result(self, value: Callable[[Shape], Expr], number: int = 0) -> Array:
         """One of the operator's results, from a function of its index. Floats are rounded to the result's type."""
@@ -239,5 +239,9 @@ class Op:
         idle = expr.before(poly.product(node.sizes), 1)
         for load in node.loads:
             for dim, (index, size) in enumerate(zip(load.index, load.shape)):
-                if dim not in load.padded_dims and (bounds := poly.extent(index, node.sizes)):
+                if dim in load.padded_dims:
+                    continue
+                if bounds := poly.extent(index, node.sizes):
                     self.require(idle | (expr.before(-1, bounds[0]) & expr.before(bounds[1], size)))
+                elif not load.args:  # a quotient or an extremum, which keeps inside any dimension that has elements
+                    self.require(idle | expr.before(0, size))

@@ -10,7 +10,9 @@ import numpy as np
 
 from stepwell.errors import InputError
 from stepwell.runtime.arrays import kind_of
-from stepwell.runtime.signature import Constant, Parameter, Tree
+from stepwell.runtime.structure import Constant, Part, Tree, describe, pytree_children
+
+children = pytree_children(jax.tree.flatten_with_path)
 
 
 def is_key(value: Any) -> bool:
@@ -73,8 +75,12 @@ class Call:
         self._arguments = {name: _Argument(name, example) for name, example in examples.items()}
         self.inputs = [item for argument in self._arguments.values() for item in argument.inputs]
         numbers = itertools.count()
-        self.parameters: dict[str, Parameter] = {
-            name: Tree(tuple(next(numbers) for _ in argument.inputs), argument.arrays)
+
+        def leaf(value: Any, path: Any) -> Part:
+            return spec if isinstance(spec := _spec(value), Constant) else next(numbers)
+
+        self.parameters: dict[str, Part] = {
+            name: Tree(describe(examples[name], children, leaf), argument.arrays)
             for name, argument in self._arguments.items()
         }
 

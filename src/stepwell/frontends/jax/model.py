@@ -1,18 +1,19 @@
 """Import a JAX function or a `jax.export.Exported` for `stepwell.compile`."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from stepwell.errors import CompileError, InputError, StepwellError, UnsupportedError
-from stepwell.frontends.jax.arguments import Call, is_key, stored_spec
+from stepwell.frontends.jax.arguments import Call, children, is_key, stored_spec
 from stepwell.frontends.jax.importer import import_exported
 from stepwell.frontends.model import Model
 from stepwell.options import Options
 from stepwell.runtime.signature import Signature
+from stepwell.runtime.structure import Constant, describe
 
 
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
@@ -25,12 +26,13 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     exported = _export(call)
     bytecode, weights = import_exported(exported, [(name, stored_spec(spec).shape) for name, spec in call.inputs])
     assemble = _assembler(exported.out_tree, exported.out_avals, has_inputs=bool(call.inputs))
-
-    def signature(stated: Signature) -> Signature:
-        return replace(stated, parameters=parameters, assemble=assemble)
-
-    parameters = call.parameters  # and not the call, which holds the source and its weights
-    return Model(bytecode, weights, signature=signature)
+    numbers = itertools.count()
+    results = describe(
+        jax.tree.unflatten(exported.out_tree, exported.out_avals),
+        children,
+        lambda value, path: Constant(None) if value is None else next(numbers),
+    )
+    return Model(bytecode, weights, signature=Signature(call.parameters, results, assemble=assemble))
 
 
 def _export(call: Call) -> jax.export.Exported:

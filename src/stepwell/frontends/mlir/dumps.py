@@ -7,41 +7,47 @@ from torch_mlir import ir
 from stepwell.errors import InputError
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.entry import as_dict
+from stepwell.frontends.linalg_dialect.convert import DIALECT
 from stepwell.frontends.linalg_dialect.lowering import dtype_of
+from stepwell.frontends.mlir.source import Source
 from stepwell.frontends.torch_dialect.convert import MEASURED, tensor_type
-from stepwell.ir import build
+from stepwell.ir import build, marks
 from stepwell.ir.context import all_operations
 from stepwell.ir.function import CONSTANTS, MEASURE, PORTS
+from stepwell.ir.marks import mark
+from stepwell.ir.rewriting import hosts
 from stepwell.ir.sizes import argument_attributes
 
-_STAGES = ("input", "linalg", "kernels")  # what the runtime must know of a program is read from the last
 _WEIGHT = "stepwell.weight"
 
 
-def resume_dump(name: str, module: ir.Module, callees: dict[str, Any]) -> None:
-    """Weights that the dump does not hold become its last inputs."""
-    marks = module.operation.attributes
-    stage = getattr(marks["stepwell.stage"], "value", None)
-    if stage not in _STAGES or "main" not in callees:
-        raise InputError(f"{name} is a dump of stage `{stage}`; the dumps that compile are {', '.join(_STAGES)}")
-    main, held = callees["main"], len(marks[CONSTANTS]) if CONSTANTS in marks else 0
-    arguments = [as_dict(its) for its in argument_attributes(callees.get("prepare", main))]
+def resume_dump(source: Source, module: ir.Module) -> None:
+    """Until the weights are laid out, those that neither the dump nor a file beside it holds become its last inputs."""
+    stage, step, attributes = mark(module, marks.STAGE), mark(module, marks.PASS), module.operation.attributes
+    if stage not in ("input", "linalg", "kernels") or marks.DESCRIPTION in attributes:
+        return
+    found = {func.attributes["sym_name"].value: func for func in hosts(module)}
+    if "main" not in found:
+        raise InputError(f"{source.name} is a dump of stage `{stage}`, but has no function `main`")
+    arguments = [as_dict(its) for its in argument_attributes(found["main"])]
     weights = [its for its in arguments if _WEIGHT in its]
-    missing = weights[: len(weights) - held]
-    if missing and stage == "kernels":
-        raise InputError(
-            f"{name} lacks {len(missing)} of its weights, which are laid out for the kernels by then: "
-            "compile the dump of stage `linalg`, which takes them as inputs"
-        )
-    if missing:
+    missing = weights[: len(weights) - len(attributes.get(CONSTANTS, ()))]
+    if missing and not source.has_weights and stage != "kernels" and not step and marks.WEIGHTS not in attributes:
         for its in missing:
             del its[_WEIGHT]
-        main.attributes["arg_attrs"] = build.attribute(arguments)
-    main.attributes[PORTS] = build.attribute(_ports(main))
+        found["main"].attributes["arg_attrs"] = build.attribute(arguments)
+    _number(found["main"])
 
 
-def _ports(main: Any) -> dict[str, Any]:
-    """The ports that `main` states, and then numbered ones for the rest."""
+def number_ports(module: ir.Module) -> None:
+    """Name the inputs and outputs of a graph from PyTorch, whose signature is otherwise not in its IR."""
+    for func in hosts(module):
+        if "!torch." in str(func.attributes["function_type"]) and DIALECT not in module.operation.attributes:
+            _number(func)
+
+
+def _number(main: Any) -> None:
+    """Keep the ports that `main` states, and give numbered ones to the rest."""
     ports = {kind: list(items) for kind, items in as_dict(main.attributes.get(PORTS, ())).items()}
     measured = {operand for op in all_operations(main) if op.name == MEASURE for operand in op.operands}
     arguments = list(zip(main.regions[0].blocks[0].arguments, argument_attributes(main)))
@@ -49,10 +55,19 @@ def _ports(main: Any) -> dict[str, Any]:
     inputs = [value.type for value, its in arguments if "stepwell.range" not in its and _WEIGHT not in its]
     numbered: dict[str, list[Any]] = {"symbols": [f"s{n}" for n, value in enumerate(symbols) if value not in measured]}
     for kind, types in (("input", inputs), ("output", main.attributes["function_type"].value.results)):
-        numbered[f"{kind}s"] = [{"name": f"{kind}_{n}", "dtype": _dtype(type)} for n, type in enumerate(types)]
-    return {kind: ports.get(kind, []) + items[len(ports.get(kind, [])) :] for kind, items in numbered.items()}
+        stated = [*ports.get(f"{kind}s", ()), *[None] * len(types)]
+        numbered[f"{kind}s"] = [_port(f"{kind}_{n}", type, its) for n, (type, its) in enumerate(zip(types, stated))]
+    numbered["symbols"][: len(ports.get("symbols", ()))] = ports.get("symbols", ())
+    main.attributes[PORTS] = build.attribute(numbered)
 
 
-def _dtype(type: Any) -> str:
+def _port(name: str, type: Any, stated: Any) -> dict[str, str]:
+    """A stated dtype, which knows of signs, holds unless the type has been edited."""
     parsed = tensor_type(type)
-    return dtypes.NAMES.get(parsed[1] if parsed else dtype_of(type) or "", "")
+    dtype = parsed[1] if parsed else dtype_of(type) or ""
+    fitting = [its for key, its in dtypes.NAMES.items() if dtype and dtypes.storage(key) == dtypes.storage(dtype)]
+    keeps = stated is not None and stated["dtype"].value in fitting
+    return {
+        "name": name if stated is None else stated["name"].value,
+        "dtype": stated["dtype"].value if keeps else dtypes.NAMES.get(dtype, ""),
+    }

@@ -11,12 +11,14 @@ from stepwell.frontends.linalg_dialect.convert import DIALECT
 from stepwell.frontends.mlir.dumps import resume_dump
 from stepwell.frontends.mlir.limits import check_limits
 from stepwell.frontends.mlir.parse import parse
+from stepwell.frontends.mlir.scalar_function import wrap_scalar_function
 from stepwell.frontends.mlir.source import Source
 from stepwell.frontends.model import example_shapes
 from stepwell.frontends.stablehlo.convert import DIALECTS
 from stepwell.frontends.torch_dialect.convert import tensor_type
 from stepwell.ir import build
 from stepwell.ir.context import functions, position
+from stepwell.ir.marks import DESCRIPTION, STAGE
 from stepwell.ir.sizes import argument_attributes
 
 _SAVED_MODEL_NAME = "tf_saved_model.index_path"
@@ -26,8 +28,12 @@ def load_module(source: Source) -> ir.Module:
     module, operations = parse(source)
     callees = {func.attributes["sym_name"].value: func for func in functions(module)}
     marks = module.operation.attributes
-    if "stepwell.stage" in marks:
-        resume_dump(source.name, module, callees)
+    written = [op for op in module.body.operations if op.operation.name == "llvm.func"]
+    if written and not callees and DESCRIPTION not in marks:
+        main = _entry_point(source.name, module, {func.attributes["sym_name"].value: func for func in written})
+        wrap_scalar_function(module, main)
+    if STAGE in marks:
+        resume_dump(source, module)
         return module
     main = _entry_point(source.name, module, callees)
     check_limits(main, callees, operations)
@@ -58,7 +64,8 @@ def _entry_point(name: str, module: ir.Module, callees: dict[str, Any]) -> Any:
 
 
 def _is_public(func: Any) -> bool:
-    return "sym_visibility" not in func.attributes or func.attributes["sym_visibility"].value == "public"
+    is_local = str(func.attributes.get("linkage")) in ("#llvm.linkage<internal>", "#llvm.linkage<private>")
+    return not is_local and getattr(func.attributes.get("sym_visibility"), "value", "public") == "public"
 
 
 def _names(marks: list[Any], default: str) -> list[str]:

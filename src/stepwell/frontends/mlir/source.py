@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepwell.frontends.files import read_source
 from stepwell.frontends.model import Model, example_shapes
+from stepwell.frontends.weights_file import weights_beside, with_weights
 from stepwell.options import Options
 from stepwell.runtime.arrays import kind_of
+from stepwell.runtime.files import read_source
 
 _MAGIC = b"stepwell-source "
 
@@ -21,17 +22,18 @@ class Source:
     name: str
     shapes: dict[str, list[int]] | list[list[int]] | None  # of the example inputs, by name or by position
     data: bytes
+    has_weights: bool = False  # whether it is a dump, with its weights beside it
 
     def pack(self) -> bytes:
-        return b"".join([_MAGIC, json.dumps([self.name, self.shapes]).encode(), b"\n", self.data])
+        return b"".join([_MAGIC, json.dumps([self.name, self.shapes, self.has_weights]).encode(), b"\n", self.data])
 
     @staticmethod
     def unpack(packed: bytes) -> "Source | None":
         if not packed.startswith(_MAGIC):
             return None
         header, _, data = packed.partition(b"\n")
-        name, shapes = json.loads(header.removeprefix(_MAGIC))
-        return Source(name, shapes, data)
+        name, shapes, has_weights = json.loads(header.removeprefix(_MAGIC))
+        return Source(name, shapes, data, has_weights)
 
 
 def import_model(source: Path, example_inputs: Any, options: Options) -> Model:
@@ -46,4 +48,6 @@ def import_bytes(path: Path, data: bytes, examples: Any) -> Model:
         given = example_shapes(examples, list(examples) if by_name else [str(number) for number in range(count)])
         named = {key: list(shape) for key, shape in given.items()}
         shapes = named if by_name else list(named.values())
-    return Model(Source(name, shapes, data).pack())
+    weights = weights_beside(path, data)
+    model = Model(Source(name, shapes, data, bool(weights)).pack())
+    return with_weights(model, weights) if weights else model

@@ -18,6 +18,7 @@ from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.entry import DIMS, DTYPE, NAME
 from stepwell.frontends.onnx.functions import Functions, types_in
+from stepwell.frontends.onnx.recompose import SINCE_OPSET, with_log_softmax
 from stepwell.frontends.onnx.schemas import check_node
 from stepwell.frontends.onnx.structure import MOST_INLINE, in_order, inputs_of
 from stepwell.frontends.onnx.tensors import Tensors
@@ -122,7 +123,8 @@ class _Importer:
             )
         for tensor in graph.initializer:
             names.values[tensor.name] = self._constant(tensor, f"initializer {tensor.name!r}")
-        for node in in_order(graph):
+        nodes = in_order(graph)
+        for node in with_log_softmax(graph, nodes) if names.opsets.get("", 1) >= SINCE_OPSET else nodes:
             self._node(node, names)
         return [names.value(value.name, "an output") for value in graph.output]
 

@@ -11,9 +11,9 @@ from onnx import TensorProto
 
 from stepwell.errors import InputError
 from stepwell.frontends.builder import dtypes
-from stepwell.frontends.files import open_source
 from stepwell.frontends.onnx_dialect.lowering import DTYPES
 from stepwell.runtime.arrays import Bytes
+from stepwell.runtime.files import open_source
 
 
 class Tensors:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.constants import sizes
@@ -64,6 +65,14 @@ def average_pool(
 ) -> Array:
     window = Window.of(op, x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     op = _pooled(op, x, window)
+    # What `ceil_mode` adds past the padding counts in ONNX's reference, but not in ONNX Runtime or PyTorch, whose
+    # exported models mean the latter. They have no dilation, so with one nothing says which is meant.
+    if (
+        count_include_pad
+        and set(window.dilations) != {1}
+        and op.shape[2:] != replace(window, ceil_mode=False).counts(op)
+    ):
+        raise op.unsupported("counts the padding of dilated windows that overhang it, on which runtimes disagree")
     total = op.reduce("sum", op.shape, window.size, op.compute, lambda i, taps: window.read(x, i, taps, 0, op.compute))
 
     def covered(axis: int, start: Size) -> Size:

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stepwell.errors import InputError, UnsupportedError
-from stepwell.runtime.signature import Constant, Nested, Parameter
+from stepwell.runtime.structure import Constant, Part, describe, pytree_children
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,10 @@ def widen_examples(examples: Examples, dynamic_shapes: Any) -> Examples:
             return {key: widen(item, spec.get(key)) for key, item in value.items()}
         if type(value) in (tuple, list) and isinstance(spec, tuple | list) and len(spec) == len(value):
             return type(value)(map(widen, value, spec))
+        if isinstance(spec, list):  # for an object that PyTorch can take apart
+            parts, structure = pytree.tree_flatten(value, is_leaf=lambda part: part is not value)
+            if len(parts) == len(spec) and not structure.is_leaf():
+                return pytree.tree_unflatten(map(widen, parts, spec), structure)
         return value
 
     # Export takes all of `*args` for one argument.
@@ -89,22 +93,15 @@ def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
     return names[:count]
 
 
-def describe_parameters(names: list[str], values: list[Any]) -> tuple[dict[str, Parameter], list[str]]:
+def describe_parameters(names: list[str], values: list[Any]) -> tuple[dict[str, Part], list[str]]:
     """The structure of each argument, and a name for each tensor in them."""
     tensor_names: list[str] = []
 
-    def describe(name: str, value: Any) -> Parameter:
-        if isinstance(value, torch.Tensor):
-            tensor_names.append(name)
-            return len(tensor_names) - 1
-        children = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)[0]
-        if not children or not children[0][0]:
+    def leaf(value: Any, path: tuple[Any, ...]) -> Part:
+        if not isinstance(value, torch.Tensor):
             return Constant(value)
-        if isinstance(value, tuple | list):
-            keys, by_attribute = list(range(len(value))), False
-        else:
-            by_attribute = isinstance(children[0][0][0], pytree.GetAttrKey)
-            keys = [getattr(path[0], "name" if by_attribute else "key") for path, _ in children]
-        return Nested({key: describe(f"{name}.{key}", child) for key, (_, child) in zip(keys, children)}, by_attribute)
+        tensor_names.append(".".join(map(str, path)))
+        return len(tensor_names) - 1
 
-    return {name: describe(name, value) for name, value in zip(names, values)}, tensor_names
+    children = pytree_children(pytree.tree_flatten_with_path)
+    return {name: describe(value, children, leaf, (name,)) for name, value in zip(names, values)}, tensor_names

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -20,6 +19,7 @@ from stepwell.frontends.pytorch import nodes, support, symbolic
 from stepwell.frontends.pytorch.arguments import describe_parameters
 from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
 from stepwell.frontends.pytorch.importer import Port, Ranges, import_graph, ranges_in
+from stepwell.frontends.pytorch.results import describe_results
 from stepwell.frontends.pytorch.tracing import trace
 from stepwell.options import Options
 from stepwell.runtime.signature import Signature, Symbol, TensorSpec
@@ -62,14 +62,18 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
 
     conditions = _conditions(inputs, symbols, tensor_names)
     computed = ComputedSizes(symbols, body, (condition for condition, _ in conditions))
+    leaves, sizes = [nodes.value_of(result) for result in returned], [*symbols, *computed.ranges, *measured]
+    structure, assemble = describe_results(leaves, program.call_spec.out_spec, sizes)
     signature = Signature(
         parameters,
+        structure,
         tuple(map(_spec, tensor_names, inputs)),
         tuple(_spec(f"output_{number}", node) for number, node in enumerate(outputs)),
         tuple(symbols.values()),
+        computed.sizes,
+        tuple(_spec(placeholders[node].target, node) for node in state),
         tuple((inputs + state).index(node) for node in updates),
-        _Assembler(returned, [*symbols, *computed.ranges, *measured], program.call_spec.out_spec),
-        computed.extend,
+        assemble,
     )
     ranges = {key: (symbol.low, symbol.high) for key, symbol in symbols.items()} | computed.ranges
     entering, fixed, leaving = (
@@ -80,7 +84,8 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         bytecode,
         [nodes.as_bytes(stored[node]) for node in weights],
         [nodes.as_bytes(stored[node]) for node in state],
-        lambda _: signature,
+        signature,
+        is_whole=True,
     )
 
 
@@ -179,31 +184,3 @@ def _body(program: ExportedProgram, symbols: dict[Any, Symbol]) -> tuple[list[No
     if obstacles:
         raise support.refuse(obstacles, 'use torch.compile(model, backend="stepwell"), which runs it in PyTorch')
     return body, {symbol: bounds for symbol, bounds in ranges_in(body).items() if symbol not in symbols}
-
-
-class _Assembler:
-    """Puts outputs into the structure that the model returns, with the numbers and Nones that are in it."""
-
-    def __init__(self, returned: Sequence[Any], symbols: list[Any], structure: Any) -> None:
-        values = [nodes.value_of(result) for result in returned]
-        self._leaves = [
-            torch.Tensor
-            if isinstance(v, torch.Tensor)
-            else (v.node.pytype, v.node.expr)
-            if isinstance(v, nodes.SYMBOLIC)
-            else v
-            for v in values
-        ]
-        self._symbols, self._structure = symbols, structure
-
-    def __call__(self, outputs: list[Any], sizes: Sequence[int]) -> Any:
-        rest = iter(outputs)
-        leaves = [
-            next(rest)
-            if leaf is torch.Tensor
-            else leaf[0](leaf[1].subs(zip(self._symbols, sizes)))
-            if isinstance(leaf, tuple)
-            else leaf
-            for leaf in self._leaves
-        ]
-        return pytree.tree_unflatten(leaves, self._structure)

@@ -138,7 +138,7 @@ class _Importer:
             self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
             return
         line = nodes.source_line(node)
-        with ir.Location.file(*line, 0) if line else ir.Location.unknown():
+        with ir.Location.name(nodes.operator_name(node.target), ir.Location.file(*line, 0) if line else None):
             found = nodes.value_of(node)
             if nodes.is_number(node):
                 self._read_number(found, self.values[node.all_input_nodes[0]])

@@ -13,7 +13,8 @@ from stepwell.frontends.pytorch.freezing import FrozenWeights
 from stepwell.frontends.pytorch.importer import Port, import_graph
 from stepwell.frontends.pytorch.partition import Segment
 from stepwell.runtime.artifact import Artifact
-from stepwell.runtime.executable import Executable, load_executable
+from stepwell.runtime.executable import Executable, Sizes, load_executable
+from stepwell.runtime.formula import extend
 
 
 def _port(node: Node) -> Port:
@@ -39,7 +40,7 @@ class CompiledSegment:
         )
         outputs = [_port(node) for node in segment.outputs]
         self._computed = ComputedSizes(segment.symbols, segment.body)
-        self._bytecode = import_graph(
+        self.bytecode = import_graph(
             segment.symbols | self._computed.ranges,
             segment.measured,
             [p for _, p in live],
@@ -50,6 +51,7 @@ class CompiledSegment:
         self._live, self._fixed = ([(number, port.order) for number, port in part] for part in (live, fixed))
         self._outputs = [(port.tensor.dtype, port.order, port.inverse) for port in outputs]
         self._build, self._threads = build, threads
+        self.last_sizes: Sizes | None = None
         self._lock = threading.Lock()
         self._executable: Executable | None = None
         self._frozen = FrozenWeights(self._prepare)
@@ -57,7 +59,7 @@ class CompiledSegment:
     def _load(self) -> Executable:
         with self._lock:
             if self._executable is None:
-                executable = load_executable(self._build(self._bytecode))
+                executable = load_executable(self._build(self.bytecode))
                 self._no_weights = None if self._fixed else executable.prepare([], snapshot=False, threads=1)
                 self._static_sizes = None if self._symbols else executable.sizes(())
                 self._executable = executable
@@ -67,10 +69,10 @@ class CompiledSegment:
         blocks = [nodes.as_bytes(_dense(weight, order)) for weight, (_, order) in zip(weights, self._fixed)]
         return self._load().prepare(blocks, snapshot=False, threads=self._threads or torch.get_num_threads())
 
-    def __call__(self, *args: Any) -> list[torch.Tensor]:
+    def __call__(self, *args: Any, times: Any = None) -> list[torch.Tensor]:
         executable = self._executable or self._load()
         weights = self._no_weights or self._frozen.prepared([args[number] for number, _ in self._fixed])
-        sizes = self._static_sizes or executable.sizes(self._computed.extend(args[: self._symbols]))
+        sizes = self._static_sizes or executable.sizes(extend(args[: self._symbols], self._computed.sizes))
         inputs = [_dense(args[number], order) for number, order in self._live]
         outputs: list[Any] = [None] * len(self._outputs)
 
@@ -85,5 +87,7 @@ class CompiledSegment:
             return tensor.data_ptr()
 
         threads = self._threads or torch.get_num_threads()
-        executable.run(sizes, [tensor.data_ptr() for tensor in inputs], allocate, weights, threads)
+        addresses = [tensor.data_ptr() for tensor in inputs]
+        addresses += [allocate(number, shape) for number, shape in enumerate(sizes.outputs)]
+        self.last_sizes = executable.run(sizes, addresses, allocate, weights, threads, times)
         return outputs

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from stepwell.errors import CompileError, InputError, StepwellError, UnsupportedError
-from stepwell.frontends.pytorch import nodes
+from stepwell.frontends.pytorch import key_values, nodes
 from stepwell.frontends.pytorch.arguments import Examples, bind_examples, widen_examples
 from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.support import describe
@@ -32,8 +32,9 @@ class _Function(torch.nn.Module):
 def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedProgram, list[str] | None]:
     """Also returns the names of the arguments, unless the source was exported already."""
     table, names = decomposition_table(options.decompositions), None
+    key_values.register()
     if isinstance(source, Path):
-        source = _load(source)
+        source = load_exported(source)
     if is_loaded := isinstance(source, ExportedProgram):
         if options.dynamic_shapes is not None:
             raise InputError("option 'dynamic_shapes' cannot change a program that is already exported")
@@ -49,11 +50,15 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
             if not isinstance(source, ExportedProgram):
                 source = getattr(source, "_orig_mod", source)
                 module = source if isinstance(source, torch.nn.Module) else _Function(source)
-                examples = widen_examples(bind_examples(module.forward, example_inputs), options.dynamic_shapes)
-                source, names = _export(module, examples, options.dynamic_shapes), examples.names
+                examples = bind_examples(module.forward, example_inputs)
+                shapes = key_values.spread_shapes(examples, options.dynamic_shapes)
+                examples = widen_examples(examples, shapes)
+                source, names = _export(module, examples, shapes), examples.names
             _refuse_training(source)
             if is_loaded:
                 _restore_guards(source)
+            else:  # its symbols have recorded these, and the code that PyTorch writes fails on an argument's fields
+                source._guards_code = []
             return source.run_decompositions(table), names
     except StepwellError:
         raise
@@ -66,7 +71,7 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
         ) from error
 
 
-def _load(path: Path) -> ExportedProgram:
+def load_exported(path: Path) -> ExportedProgram:
     try:
         with path.open("rb") as file:  # as a stream, since PyTorch wants a lower-case extension
             return torch.export.load(file)

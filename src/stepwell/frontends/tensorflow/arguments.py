@@ -1,6 +1,6 @@
 """One argument as a nested structure: the tensors among its leaves are inputs, and the rest are compiled in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -8,7 +8,7 @@ import tensorflow as tf
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.builder import dtypes
 from stepwell.runtime.arrays import kind_of
-from stepwell.runtime.signature import Constant
+from stepwell.runtime.structure import Constant, Part, describe
 
 
 def is_tensor(value: Any) -> bool:
@@ -37,12 +37,33 @@ def _spec(name: str, leaf: Any) -> Any:
     return tf.TensorSpec(shape, dtype)
 
 
+def _children(value: Any) -> list[tuple[Any, Any]] | None:
+    """In the order of `tf.nest.flatten`."""
+    if not tf.nest.is_nested(value):
+        return None
+    if isinstance(value, Mapping):
+        return sorted(value.items())
+    if hasattr(value, "__attrs_attrs__"):
+        return [(field.name, getattr(value, field.name)) for field in value.__attrs_attrs__]
+    return list(enumerate(value.__tf_flatten__()[1] if hasattr(value, "__tf_flatten__") else value))
+
+
+def describe_nest(structure: Any, leaves: Iterable[Part]) -> Part:
+    rest = iter(leaves)
+    return describe(structure, _children, lambda value, path: next(rest))
+
+
 class Argument:
     def __init__(self, name: str, example: Any) -> None:
         self._name = name
         self._leaves = [(path, _spec(path, leaf)) for path, leaf in _paths(name, example)]
         self._structure = tf.nest.pack_sequence_as(example, [None] * len(self._leaves))
         self.inputs = [(path, spec) for path, spec in self._leaves if not isinstance(spec, Constant)]
+
+    def plain(self, numbers: Iterator[int]) -> Part:
+        return describe_nest(
+            self._structure, [s if isinstance(s, Constant) else next(numbers) for _, s in self._leaves]
+        )
 
     def filled(self, tensors: Iterator[Any]) -> Any:
         leaves = [spec.value if isinstance(spec, Constant) else next(tensors) for _, spec in self._leaves]

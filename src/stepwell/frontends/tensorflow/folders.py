@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stepwell.errors import InputError
-from stepwell.frontends.files import open_source
+from stepwell.runtime.files import open_source
 
 _GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 

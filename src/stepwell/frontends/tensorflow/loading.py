@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepwell.errors import InputError
-from stepwell.frontends.files import open_source
+from stepwell.runtime.files import open_source
 
 
 def load(path: Path) -> Any:

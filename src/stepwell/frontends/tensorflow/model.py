@@ -1,8 +1,7 @@
 """Import a TensorFlow function, a Keras model or a SavedModel for `stepwell.compile`."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,14 @@ import tensorflow as tf
 
 from stepwell.errors import InputError
 from stepwell.frontends.model import Model
-from stepwell.frontends.tensorflow.arguments import Argument
+from stepwell.frontends.tensorflow.arguments import Argument, describe_nest
 from stepwell.frontends.tensorflow.calls import call_of
 from stepwell.frontends.tensorflow.importer import import_traced
 from stepwell.frontends.tensorflow.loading import load
 from stepwell.frontends.tensorflow.tracing import trace
 from stepwell.options import Options
-from stepwell.runtime.signature import Parameter, Signature, Tree
+from stepwell.runtime.signature import Signature
+from stepwell.runtime.structure import Constant, Part, Tree
 
 
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
@@ -37,24 +37,15 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     return Model(imported.bytecode, imported.weights, imported.state, signature)
 
 
-def _signature(arguments: dict[str, Argument], structure: Any, variables: int) -> Callable[[Signature], Signature]:
+def _signature(arguments: dict[str, Argument], structure: Any, variables: int) -> Signature:
     """The compiled function states the `variables` that it assigns as its last inputs and outputs."""
-    numbers = itertools.count()
-    parameters: dict[str, Parameter] = {
-        name: Tree(tuple(next(numbers) for _ in argument.inputs), argument.arrays)
-        for name, argument in arguments.items()
-    }
+    numbers, tensors = itertools.count(), itertools.count()
+    parameters: dict[str, Part] = {name: Tree(its.plain(numbers), its.arrays) for name, its in arguments.items()}
     count, leaves = next(numbers), tf.nest.flatten(structure)
+    results = describe_nest(structure, (Constant(None) if leaf is None else next(tensors) for leaf in leaves))
 
     def assemble(outputs: list[Any], sizes: Sequence[int]) -> Any:
         rest = iter(outputs if count else (tf.convert_to_tensor(output) for output in outputs))
         return tf.nest.pack_sequence_as(structure, [None if leaf is None else next(rest) for leaf in leaves])
 
-    return lambda stated: replace(
-        stated,
-        parameters=parameters,
-        inputs=stated.inputs[:count],
-        outputs=stated.outputs[: len(stated.outputs) - variables],
-        updated=tuple(range(count, count + variables)),
-        assemble=assemble,
-    )
+    return Signature(parameters, results, updated=tuple(range(count, count + variables)), assemble=assemble)

@@ -27,3 +27,12 @@ MEASURE = "stepwell_measure_v1"  # (frame, values, first word of the frame to wr
 COPY = "stepwell_copy_v1"  # (frame, bytes, source, destination)
 TEST = "stepwell_test_v1"  # (frame, i8 flag) -> i1: whether the flag is set and the call has not stopped
 FUNCTIONS = (LAUNCH, CHECK, MEASURE, COPY, TEST)
+
+# A team is groups of words: some of its own, and then one for each seat. `threads.ll` has the fields.
+GROUP_WORDS = 16
+HEADER_GROUPS = 4
+SCRATCH_ALIGNMENT = 4096  # between threads' scratch, so that no prefetcher strays from one into the next
+
+# Linux's numbers.
+FUTEX_CALLS = {"x86_64": 202, "aarch64": 98}
+SVE_GET_LENGTH = 51  # for `prctl`

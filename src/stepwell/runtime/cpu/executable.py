@@ -1,49 +1,55 @@
 """Call a program's host functions."""
 
 import ctypes
+import functools
 import itertools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stepwell.errors import RunError
 from stepwell.runtime import arrays
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact, Entry
 from stepwell.runtime.cpu import abi, linker, team
 from stepwell.runtime.executable import Allocate, Sizes
 
-_PAGE = 4096  # between threads' scratch, so that no prefetcher strays from one into the next
-
 
 @dataclass(frozen=True)
 class CpuWeights:
     blocks: Sequence[Bytes]
     table: Any
+    address: int  # of the table
 
     @staticmethod
     def of(blocks: Sequence[Bytes]) -> "CpuWeights":
-        return CpuWeights(blocks, (ctypes.c_int64 * len(blocks))(*(block.ctypes.data for block in blocks)))
-
-    @property
-    def nbytes(self) -> int:
-        return sum(map(len, self.blocks))
+        table = (ctypes.c_int64 * len(blocks))(*(block.ctypes.data for block in blocks))
+        return CpuWeights(blocks, table, ctypes.addressof(table))
 
 
 class _Workspace:
     """What one call needs to itself."""
 
-    def __init__(self, words: int) -> None:
+    def __init__(self, words: int, addresses: int) -> None:
         self.frame: Any = (ctypes.c_int64 * words)()
+        self.words = memoryview(self.frame).cast("B").cast("q")  # quicker to index
+        start = 8 * (words - addresses)
+        self.set_addresses = functools.partial(struct.Struct(f"{addresses}q").pack_into, self.frame, start)
+        self.sizes: Sizes | None = None
+        self.width = 0
         self._memory = arrays.allocate(0)
-        self._address = 0
 
-    def reserve(self, size: int, kept: int) -> int:
-        """The address of at least `size` bytes, of which the first `kept` are as they were."""
-        if size > len(self._memory):
-            old, self._memory = self._memory, arrays.allocate(size)
+    def fit(self, sizes: Sizes, width: int, kept: int) -> None:
+        """Set the frame up for some sizes and threads. The first `kept` bytes of the arena stay as they were."""
+        self.sizes = None
+        if (needed := sizes.arena_bytes + width * sizes.scratch_bytes) > len(self._memory):
+            old, self._memory = self._memory, arrays.allocate(needed)
             self._memory[:kept] = old[:kept]
-            self._address = self._memory.ctypes.data
-        return self._address
+        arena = self._memory.ctypes.data
+        self.frame[abi.ARENA : abi.SCRATCH_STRIDE + 1] = arena, arena + sizes.arena_bytes, sizes.scratch_bytes
+        self.frame[abi.ARGUMENTS : abi.ARGUMENTS + len(sizes.symbols)] = sizes.symbols
+        self.sizes, self.width = sizes, width
 
 
 class _HostFunction:
@@ -66,59 +72,65 @@ class _HostFunction:
             tuple(tuple(itertools.islice(dims, rank)) for rank in ranks)
             for ranks in (entry.input_ranks, entry.output_ranks)
         )
-        return Sizes(symbols, inputs, outputs, arena, scratch + -scratch % _PAGE, tiles)
+        return Sizes(symbols, inputs, outputs, arena, scratch + -scratch % abi.SCRATCH_ALIGNMENT, tiles)
 
     def run(
-        self, sizes: Sizes, inputs: Sequence[int], allocate: Allocate, weights: CpuWeights, threads: int, times: Any
+        self,
+        sizes: Sizes,
+        addresses: list[int],
+        allocate: Allocate,
+        weights: CpuWeights,
+        threads: int,
+        times: Any = None,
     ) -> Sizes:
-        outputs = [allocate(number, shape) for number, shape in enumerate(sizes.outputs)]
         try:
             workspace = self._workspaces.pop()
         except IndexError:
-            workspace = _Workspace(abi.ARGUMENTS + len(sizes.symbols) + len(inputs) + len(outputs))
-        frame, status, kept = workspace.frame, 0, 0
+            workspace = _Workspace(abi.ARGUMENTS + len(sizes.symbols) + len(addresses), len(addresses))
+            workspace.words[abi.ENTRY] = self._address
+        words, kept = workspace.words, 0
+        words[abi.WEIGHTS] = weights.address
+        words[abi.TIMES] = 0 if times is None else times.ctypes.data
+        words[abi.STATUS] = 0
         try:
             while True:
                 width = threads if sizes.most_tiles > 1 else 1
-                memory = workspace.reserve(sizes.arena_bytes + width * sizes.scratch_bytes, kept)
-                helpers = team.borrow(width)
-                frame[:] = (
-                    self._address,
-                    helpers.address if helpers else 0,
-                    ctypes.addressof(weights.table),
-                    memory,
-                    memory + sizes.arena_bytes,
-                    sizes.scratch_bytes,
-                    0 if times is None else times.ctypes.data,
-                    status,
-                    *sizes.symbols,
-                    *inputs,
-                    *outputs,
-                )
-                self._run(frame)
+                if workspace.sizes is not sizes or workspace.width != width:
+                    workspace.fit(sizes, width, kept)
+                workspace.set_addresses(*addresses)
+                helpers = team.borrow(width) if width > 1 else None
+                words[abi.TEAM] = helpers.address if helpers else 0
+                self._run(workspace.frame)
                 if helpers:
                     team.give_back(helpers)
-                if not (status := frame[abi.STATUS]):
+                if not (status := words[abi.STATUS]):
                     return sizes
+                workspace.sizes = None  # a measurement writes over the symbols
                 if failed := self._entry.stops[status - 1]:
                     raise failed.exception()
-                guess, sizes = sizes, self.sizes(tuple(frame[abi.ARGUMENTS : abi.ARGUMENTS + len(sizes.symbols)]))
+                guess, sizes = sizes, self.sizes(tuple(words[abi.ARGUMENTS : abi.ARGUMENTS + len(sizes.symbols)]))
                 kept = min(guess.arena_bytes, sizes.arena_bytes)
                 for number, (old, new) in enumerate(zip(guess.outputs, sizes.outputs)):
                     if old != new:
-                        outputs[number] = allocate(number, new)
+                        addresses[len(sizes.inputs) + number] = allocate(number, new)
         finally:
             self._workspaces.append(workspace)
 
 
 class CpuExecutable:
+    missing = staticmethod(linker.missing)
+
     def __init__(self, artifact: Artifact) -> None:
-        linker.require(artifact.requirements)
+        if lacking := ", ".join(self.missing(artifact.requirements)):
+            raise RunError(f"this program needs a processor with {lacking}; compile it for target 'cpu' to run it here")
+        if unknown := [name for name in artifact.imports if name not in abi.FUNCTIONS]:
+            raise RunError(f"this program calls {', '.join(unknown)}, which this runtime lacks: upgrade Stepwell")
         self._artifact = artifact
         names = ["main", *(["prepare"] if artifact.prepare else [])]
-        imports = {name: linker.runtime_library()[name] for name in abi.FUNCTIONS}
+        imports = {name: linker.runtime_library()[name] for name in artifact.imports}
         self._library = linker.link(artifact.code, [*names, *(f"{name}_query" for name in names)], imports)
-        self._main = _HostFunction(self._library, "main", artifact.main)
+        main = _HostFunction(self._library, "main", artifact.main)
+        self.sizes, self.run = main.sizes, main.run
 
     def prepare(self, weights: Sequence[Bytes], snapshot: bool, threads: int) -> CpuWeights:
         entry = self._artifact.prepare
@@ -131,26 +143,9 @@ class CpuExecutable:
             copy[:] = original
         if entry:
             function = _HostFunction(self._library, "prepare", entry)
-            function.run(
-                function.sizes(()),
-                [],
-                lambda number, _: prepared[number].ctypes.data,
-                CpuWeights.of(weights),
-                threads,
-                None,
-            )
+            places = [block.ctypes.data for block in prepared]
+            function.run(function.sizes(()), places, lambda number, _: places[number], CpuWeights.of(weights), threads)
         return CpuWeights.of([*(copies if snapshot else kept), *prepared])
 
-    def sizes(self, symbols: tuple[int, ...]) -> Sizes:
-        return self._main.sizes(symbols)
-
-    def run(
-        self,
-        sizes: Sizes,
-        inputs: Sequence[int],
-        allocate: Allocate,
-        weights: CpuWeights,
-        threads: int,
-        times: Any = None,
-    ) -> Sizes:
-        return self._main.run(sizes, inputs, allocate, weights, threads, times)
+    def restore(self, blocks: Sequence[Bytes]) -> CpuWeights:
+        return CpuWeights.of(blocks)

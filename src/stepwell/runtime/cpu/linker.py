@@ -24,14 +24,13 @@ def architecture() -> str:
     return str(llvm.get_process_triple().partition("-")[0])
 
 
-def require(requirements: Sequence[str]) -> None:
+def missing(requirements: Sequence[str]) -> list[str]:
     wanted, *features = requirements
-    present = llvm.get_host_cpu_features()
-    missing = [wanted] if wanted != architecture() else [name for name in features if not present.get(name)]
-    if missing:
-        raise RunError(
-            f"this program needs a processor with {', '.join(missing)}; compile it for target 'cpu' to run it here"
-        )
+    present = dict(llvm.get_host_cpu_features())
+    if present.get("sve"):
+        bits = 8 * (ctypes.CDLL(None).prctl(abi.SVE_GET_LENGTH) & 0xFFFF)
+        present |= {f"sve{least}": True for least in range(128, bits + 1, 128)}
+    return [wanted] if wanted != architecture() else [name for name in features if not present.get(name)]
 
 
 @functools.cache
@@ -64,12 +63,14 @@ def link(objects: Sequence[bytes], exports: Sequence[str], imports: dict[str, in
         raise RunError(f"the program's code cannot be loaded: {error}") from None
 
 
+def runtime_ir(architecture: str) -> str:
+    text = resources.files(__package__).joinpath("threads.ll").read_text()
+    return f"{text}\ndefine internal void @relax() {{\n{_RELAX.get(architecture, '')}\nret void\n}}"
+
+
 @functools.cache
 def runtime_library() -> Any:
     _jit()
-    text = resources.files(__package__).joinpath("threads.ll").read_text()
-    module = llvm.parse_assembly(
-        f"{text}\ndefine internal void @relax() {{\n{_RELAX.get(architecture(), '')}\nret void\n}}"
-    )
+    module = llvm.parse_assembly(runtime_ir(architecture()))
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(reloc="pic", codemodel="small")
     return _immortal(link([machine.emit_object(module)], [*abi.FUNCTIONS, "stepwell_run", "stepwell_help"], {}))

@@ -10,21 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from stepwell.runtime.arrays import allocate
+from stepwell.runtime.cpu.abi import FUTEX_CALLS, GROUP_WORDS, HEADER_GROUPS
 from stepwell.runtime.cpu.linker import architecture, runtime_library
 
-_FUTEX_CALLS = {"x86_64": 202, "aarch64": 98}
-_GROUP_WORDS = 16
-_HEADER_GROUPS = 4
 _FORKED_WITHOUT_EXEC = 0x40
 
 
 class Team:
     def __init__(self, threads: int, openmp: tuple[int, int] | None) -> None:
         self.key = (threads, openmp)
-        self._words = allocate((_HEADER_GROUPS + threads) * _GROUP_WORDS * 8).view(np.int64).reshape(-1, _GROUP_WORDS)
+        self._words = allocate((HEADER_GROUPS + threads) * GROUP_WORDS * 8).view(np.int64).reshape(-1, GROUP_WORDS)
         self.address = self._words.ctypes.data
-        self._words[0, :4] = threads, *(openmp or (0, 0)), _FUTEX_CALLS[architecture()]
-        seats = self._words[_HEADER_GROUPS:]
+        self._words[0, :4] = threads, *(openmp or (0, 0)), FUTEX_CALLS[architecture()]
+        seats = self._words[HEADER_GROUPS:]
         seats[:, 1], seats[:, 2] = self.address, range(threads)
         if not openmp:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))  # its threads never end
@@ -39,7 +37,7 @@ _free: defaultdict[tuple[int, tuple[int, int] | None], list[Team]] = defaultdict
 
 def borrow(threads: int) -> Team | None:
     """PyTorch's own threads if it is loaded, since two pools that spin would starve each other."""
-    if threads == 1 or sys.platform != "linux" or architecture() not in _FUTEX_CALLS:
+    if sys.platform != "linux" or architecture() not in FUTEX_CALLS:
         return None
     openmp = _pytorch_openmp() if "torch._C" in sys.modules else None
     try:

@@ -10,7 +10,7 @@
 %frame = type { ptr, ptr, ptr, ptr, ptr, i64, ptr, i64 }
 ; A counter that threads wait on, and how many of them sleep.
 %signal = type { i32, i32, [120 x i8] }
-; The range, as first | last << 32; the team; the seat's number.
+; The range, as first | last << 32; the team; the seat's number. A C program keeps the thread after that.
 %seat = type { i64, ptr, i64, [104 x i8] }
 %team = type {
   { i64, ptr, ptr, i64, [96 x i8] },  ; threads, GOMP_parallel, omp_get_thread_num, the futex system call
@@ -312,6 +312,14 @@ done:
   ret ptr null
 }
 
+define void @stepwell_dismiss(ptr %team) {
+  %dismissed = getelementptr %team, ptr %team, i32 0, i32 1, i32 3
+  store atomic i64 1, ptr %dismissed release, align 8
+  %launches = getelementptr %team, ptr %team, i32 0, i32 2
+  call void @post(ptr %team, ptr %launches, i32 1)
+  ret void
+}
+
 ; What each thread of an OpenMP region does.
 define internal void @region(ptr %frame) {
   %team.field = getelementptr %frame, ptr %frame, i32 0, i32 1
@@ -324,10 +332,7 @@ define internal void @region(ptr %frame) {
 lead:
   %entry = load ptr, ptr %frame
   call void %entry(ptr %frame)
-  %dismissed = getelementptr %team, ptr %team, i32 0, i32 1, i32 3
-  store atomic i64 1, ptr %dismissed release, align 8
-  %launches = getelementptr %team, ptr %team, i32 0, i32 2
-  call void @post(ptr %team, ptr %launches, i32 1)
+  call void @stepwell_dismiss(ptr %team)
   ret void
 help:
   %seat = getelementptr %team, ptr %team, i32 0, i32 4, i32 %me

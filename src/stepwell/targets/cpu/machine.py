@@ -21,17 +21,22 @@ class Machine:
 
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-_NAMED = {
-    "x86-64-v3": ("x86_64-unknown-linux-gnu", "x86-64-v3", _V3),
-    "x86-64-v4": ("x86_64-unknown-linux-gnu", "x86-64-v4", _V4),
-    "aarch64": ("aarch64-unknown-linux-gnu", "generic", ("neon",)),
+NAMED = {
+    "x86-64-v3": Processor("x86_64-unknown-linux-gnu", "x86-64-v3", _V3),
+    "x86-64-v4": Processor("x86_64-unknown-linux-gnu", "x86-64-v4", _V4),
+    "aarch64": Processor("aarch64-unknown-linux-gnu", "generic", ("neon",)),
+    "neoverse-v1": Processor("aarch64-unknown-linux-gnu", "generic", ("neon", "sve"), least_sve_bits=256),
 }
+# Of an x86-64 host's features, those that its code may use. A program that needed the rest, such as one maker's
+# instructions for hashing or for power, would be refused by machines that can run it.
+_USEFUL = {*_V4, *"64bit cmov crc32 cx8 cx16 fxsr mmx popcnt sahf sse sse2 sse3 sse4.1 sse4.2 ssse3 xsave".split()}
+_USEFUL |= {"avxvnni", "avx512vnni", "avx512bf16"}
 
 
 def describe(processor: Processor, l1_bytes: int = 32 * KIB, l2_bytes: int = 512 * KIB) -> Machine:
     features = processor.features
     if processor.architecture != "x86_64":
-        vector_bytes, registers = 16, 32
+        vector_bytes, registers = max(16, processor.least_sve_bits // 8), 32
     else:
         vector_bytes, registers = (64, 32) if "avx512vl" in features else (32 if "avx" in features else 16, 16)
     has_fma = processor.architecture != "x86_64" or "fma" in features
@@ -40,14 +45,16 @@ def describe(processor: Processor, l1_bytes: int = 32 * KIB, l2_bytes: int = 512
 
 @functools.cache
 def find_machine(name: str) -> Machine:
-    if name in _NAMED:
-        return describe(Processor(*_NAMED[name]))
+    if name in NAMED:
+        return describe(NAMED[name])
     if name:
         raise InputError(
-            f"unknown target 'cpu:{name}'; the CPU targets are cpu, {', '.join(f'cpu:{n}' for n in _NAMED)}"
+            f"unknown target 'cpu:{name}'; the CPU targets are cpu, {', '.join(f'cpu:{n}' for n in NAMED)}"
         )
     features = llvm.get_host_cpu_features()
-    present, absent = (tuple(sorted(name for name in features if features[name] == wanted)) for wanted in (True, False))
+    is_x86 = llvm.get_process_triple().startswith("x86_64")
+    present = tuple(sorted(name for name in features if features[name] and (name in _USEFUL or not is_x86)))
+    absent = tuple(sorted(set(features) - set(present)))
     return describe(Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, absent), **_cache_sizes())
 
 

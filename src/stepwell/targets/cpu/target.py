@@ -1,38 +1,43 @@
 """The CPU target: the shared lowering steps, driven by a description of the machine."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
 from stepwell.codegen import llvm
-from stepwell.ir.context import run_passes
+from stepwell.ir import build
 from stepwell.ir.function import CHECK, LAUNCH, MEASURE
 from stepwell.ir.poly import Size
-from stepwell.ir.stage import Stage
-from stepwell.lowering.bufferize import bufferize_kernels
+from stepwell.ir.stage import ModulePass, Stage, upstream
+from stepwell.lowering.bufferize import BUFFERIZE_KERNELS
 from stepwell.lowering.description import Core
 from stepwell.lowering.plan_memory import COPY, TEST, plan_memory
 from stepwell.lowering.schedule import schedule_kernels
 from stepwell.lowering.tiling import register_tile
+from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
-from stepwell.targets.cpu.machine import find_machine
+from stepwell.targets.cpu.machine import NAMED, find_machine
 
 _SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
+_TO_BUFFERS = (ModulePass("plan-memory", plan_memory), *BUFFERIZE_KERNELS)
 _TO_LLVM = (
-    "expand-strided-metadata",
-    "lower-affine",
-    "arith-expand{include-bf16=true}",  # without it x86-64-v3 calls a helper that the process lacks
-    "convert-scf-to-cf",
-    "convert-vector-to-llvm",
-    "convert-math-to-llvm",
-    "convert-ub-to-llvm",
-    "finalize-memref-to-llvm",
-    "convert-arith-to-llvm",
-    "convert-func-to-llvm",
-    "convert-cf-to-llvm",
-    "reconcile-unrealized-casts",
+    ModulePass("calling-convention", apply_calling_convention),
+    ModulePass("call-libm", call_libm),
+    upstream("expand-strided-metadata"),
+    upstream("lower-affine"),
+    upstream("arith-expand{include-bf16=true}"),  # without it x86-64-v3 calls a helper that the process lacks
+    upstream("convert-scf-to-cf"),
+    upstream("convert-vector-to-llvm"),
+    upstream("convert-math-to-llvm"),
+    upstream("convert-ub-to-llvm"),
+    upstream("finalize-memref-to-llvm"),
+    upstream("convert-arith-to-llvm"),
+    upstream("convert-func-to-llvm"),
+    upstream("convert-cf-to-llvm"),
+    upstream("reconcile-unrealized-casts"),
 )
 
 
@@ -53,13 +58,20 @@ class _Preferences:
 class CpuTarget:
     device = "cpu"
     listings = ("llvm-ir", "asm")
+    variants = tuple(NAMED)
+    runtime_functions = abi.FUNCTIONS
 
     def __init__(self, variant: str = "") -> None:
         self.machine = find_machine(variant)
 
+    def __repr__(self) -> str:
+        return f"CpuTarget({self.machine})"
+
     @property
     def requirements(self) -> tuple[str, ...]:
-        return (self.machine.processor.architecture, *self.machine.processor.features)
+        processor = self.machine.processor
+        length = [f"sve{processor.least_sve_bits}"] if processor.least_sve_bits else []
+        return (processor.architecture, *processor.features, *length)
 
     @property
     def preferences(self) -> _Preferences:
@@ -68,18 +80,35 @@ class CpuTarget:
     def stages(self, opt_level: int) -> Sequence[Stage]:
         core = self.machine.core if opt_level else None
         on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", *(() if opt_level else ("linalg",)))
+        layout = ModulePass("set-data-layout", self._set_data_layout)
+        length = ModulePass("set-vector-length", self._set_vector_length)
         return [
-            Stage("vector", lambda module: schedule_kernels(module, core), on_tensors),
-            Stage("buffers", _to_buffers, (*_SCALAR, "memref", COPY, TEST)),
-            Stage("llvm-dialect", self._to_llvm, ("llvm",)),
+            Stage("vector", [ModulePass("schedule", lambda module: schedule_kernels(module, core))], on_tensors),
+            # The llvm dialect is for a function that is written by hand.
+            Stage("buffers", _TO_BUFFERS, (*_SCALAR, "memref", "llvm", COPY, TEST)),
+            Stage("llvm-dialect", [layout, *_TO_LLVM, length], ("llvm",)),
         ]
 
-    def _to_llvm(self, module: ir.Module) -> None:
+    def without(self, technique: str) -> "CpuTarget":
+        changes = {
+            "vectorization": {"vector_bytes": 4},
+            "tiling": {"registers": 0, "l1_bytes": 1 << 40, "l2_bytes": 1 << 40},
+        }
+        other = copy.copy(self)
+        other.machine = replace(self.machine, core=replace(self.machine.core, **changes.get(technique, {})))  # type: ignore[arg-type]
+        return other
+
+    def _set_data_layout(self, module: ir.Module) -> None:
         module.operation.attributes["llvm.target_triple"] = ir.StringAttr.get(self.machine.processor.triple)
         module.operation.attributes["llvm.data_layout"] = ir.StringAttr.get(llvm.data_layout(self.machine.processor))
-        apply_calling_convention(module)
-        call_libm(module)
-        run_passes(module, *_TO_LLVM)
+
+    def _set_vector_length(self, module: ir.Module) -> None:
+        """LLVM uses SVE for vectors of a fixed length only in a function that states the least length of a register."""
+        if bits := self.machine.processor.least_sve_bits:
+            lengths = build.parse_attribute(f"#llvm.vscale_range<minRange = {bits // 128} : i32, maxRange = 16 : i32>")
+            for op in module.body.operations:
+                if op.operation.name == "llvm.func":
+                    op.attributes["vscale_range"] = lengths
 
     def listing(self, module: ir.Module, name: str) -> str:
         optimized = llvm.optimize(llvm.translate(module), self.machine.processor)
@@ -87,8 +116,3 @@ class CpuTarget:
 
     def emit(self, module: ir.Module) -> bytes:
         return llvm.object_code(llvm.optimize(llvm.translate(module), self.machine.processor), self.machine.processor)
-
-
-def _to_buffers(module: ir.Module) -> None:
-    plan_memory(module)
-    bufferize_kernels(module)

@@ -5,17 +5,18 @@ import functools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from stepwell.codegen import llvm
 from stepwell.runtime.cpu.linker import link
 from stepwell.targets.cpu.machine import find_machine
 
 # Bursts about as long as a large kernel, of which the median counts, as it does for kernels.
-ITERATIONS, BURSTS = 500_000, 200
+ITERATIONS = 500_000
 
 
 @functools.cache
-def _loop():
+def _loop() -> tuple[Any, Any, int]:
     machine = find_machine("")
     lanes, chains = machine.core.lanes("f32"), range(machine.core.registers * 3 // 4)
     vector = f"<{lanes} x float>"
@@ -36,13 +37,13 @@ def _loop():
     return library, ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(library["spin"]), 2 * lanes * len(chains)
 
 
-def gflops(threads):
+def gflops(threads: int, bursts: int = 200) -> float:
     _, spin, flops = _loop()
 
-    def burst():
+    def burst() -> float:
         start = time.perf_counter()
         spin(ITERATIONS, (ctypes.c_float * 16)(*[1e-3] * 16))
         return ITERATIONS * flops / (time.perf_counter() - start) / 1e9
 
     with ThreadPoolExecutor(threads) as pool:
-        return sum(pool.map(lambda _: statistics.median(burst() for _ in range(BURSTS)), range(threads)))
+        return sum(pool.map(lambda _: statistics.median(burst() for _ in range(bursts)), range(threads)))

@@ -1,0 +1,137 @@
+"""Inputs and results in NumPy's files, and inputs that are made up."""
+
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stepwell.errors import InputError
+from stepwell.runtime.arrays import numpy_dtype
+from stepwell.runtime.files import open_source, replacing
+from stepwell.runtime.signature import Signature, TensorSpec
+
+Arrays = dict[int | str, Any]  # by position or by name
+
+
+def read_inputs(given: Sequence[str]) -> Arrays:
+    found: Arrays = {}
+    for text in given:
+        name, _, path = ("", "", text) if Path(text).exists() or "=" not in text else text.partition("=")
+        loaded = _load(Path(path))
+        if name and len(loaded) != 1:
+            raise InputError(f"{path} holds {len(loaded)} arrays, so it cannot be the input {name!r}")
+        for key, array in loaded.items():
+            is_unnamed = re.fullmatch(r"(arr_\d+)?", key)  # as `np.savez` numbers them
+            place = name or (sum(isinstance(other, int) for other in found) if is_unnamed else key)
+            if place in found:
+                raise InputError(f"input {place!r} is given twice")
+            found[place] = array
+    return found
+
+
+def _load(path: Path) -> dict[str, Any]:
+    with open_source(path) as file:
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (ValueError, EOFError, zipfile.BadZipFile, SyntaxError) as error:
+            reason = "it is another kind of file, or holds Python objects" if "pickle" in str(error) else error
+            raise InputError(f"{path} cannot be read as a .npy or .npz file: {reason}") from None
+
+
+def as_examples(arrays: Arrays) -> Any:
+    if not all(isinstance(key, str) for key in arrays) and not all(isinstance(key, int) for key in arrays):
+        raise InputError("give a model's example inputs all by name, or all by position")
+    return None if not arrays else tuple(arrays.values()) if 0 in arrays else arrays
+
+
+def flat_inputs(signature: Signature, arrays: Arrays) -> list[Any]:
+    """Positions count tensors, and a tensor inside an argument has its name in the signature."""
+    names = [spec.name for spec in signature.inputs]
+    named = {}
+    for key, array in arrays.items():
+        name = names[key] if isinstance(key, int) and key < len(names) else key
+        if name not in names or name in named:
+            problem = f"input {name!r} is given twice" if name in named else f"there is no input {key!r}"
+            raise InputError(f"{problem}; the inputs are {', '.join(names)}")
+        named[name] = array
+    if missing := [str(spec.name) for spec in signature.inputs if spec.name not in named]:
+        raise InputError(f"input {missing[0]!r} is missing; the inputs are {', '.join(names)}")
+    return [_typed(named[spec.name], spec) for spec in signature.inputs]
+
+
+def _typed(array: Any, spec: TensorSpec) -> Any:
+    """NumPy's files keep only the size of a type that NumPy lacks, such as bfloat16."""
+    dtype = numpy_dtype(spec.dtype)
+    is_bits = array.dtype == np.dtype((np.void, dtype.itemsize)) and dtype.isbuiltin != 1
+    return array.view(dtype) if is_bits else array
+
+
+def made_up(signature: Signature, given: Sequence[str]) -> list[Any]:
+    """Floats are normal, booleans true, and integers 0 or 1, which most tables have room for."""
+    sizes = {symbol.name: int(min(max(symbol.low, 1), symbol.high)) for symbol in signature.symbols}
+    for name, _, number in (text.rpartition("=") for text in given):
+        if name not in sizes or not number.isdecimal():
+            raise InputError(
+                f"--size must be NAME=N, with one of the open sizes: {', '.join(sizes) or 'there are none'}"
+            )
+        sizes[name] = int(number)
+    random = np.random.default_rng(0)
+
+    def make(number: int, spec: TensorSpec) -> Any:
+        own = {s.dim: s.scale * sizes[s.name] + s.offset for s in signature.symbols if s.input == number}
+        shape = [
+            size if isinstance(size, int) else own.get(dim, sizes.get(size)) for dim, size in enumerate(spec.shape)
+        ]
+        if None in shape:
+            raise InputError(f"input {spec.name!r}, {spec}, cannot be made up: give the inputs in files")
+        dims: Any = shape
+        values = (
+            random.standard_normal(dims) if "float" in spec.dtype else random.integers(spec.dtype == "bool", 2, dims)
+        )
+        return np.array(values).astype(numpy_dtype(spec.dtype))
+
+    return [make(number, spec) for number, spec in enumerate(signature.inputs)]
+
+
+def named_results(result: Any, signature: Signature) -> dict[str, Any]:
+    """Of a program that has no `assemble`. A result is named by the fields that lead to it, if any do."""
+
+    def leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        if isinstance(value, dict | tuple | list):
+            items = (
+                value.items() if isinstance(value, dict) else zip(getattr(value, "_fields", range(len(value))), value)
+            )
+            for key, item in items:
+                yield from leaves(item, (*path, key))
+        elif value is not None:
+            yield path, value
+
+    found = list(leaves(result, ()))
+    is_flat = len(found) == len(signature.outputs) and not any(
+        isinstance(key, str) for path, _ in found for key in path
+    )
+    names = (
+        [spec.name for spec in signature.outputs] if is_flat else [".".join(map(str, p)) or "output" for p, _ in found]
+    )
+    unique = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names)]
+    return {name: np.asarray(value) for name, (_, value) in zip(unique, found)}
+
+
+def write_results(path: Path, results: dict[str, Any]) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in (".npy", ".npz") or (suffix == ".npy" and len(results) != 1):
+        raise InputError(
+            f"there are {len(results)} results, so {path} must end in .npz{' or .npy' * (len(results) == 1)}"
+        )
+    with replacing(path) as file:
+        if suffix == ".npy":
+            np.save(file, *results.values())
+            return
+        with zipfile.ZipFile(file, "w") as archive:  # `np.savez` cannot take the name "file"
+            for name, array in results.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)

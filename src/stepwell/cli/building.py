@@ -1,0 +1,122 @@
+"""The commands that compile: `compile`, `lower` and `opt`."""
+
+import enum
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from stepwell.cli import display
+from stepwell.cli import parameters as p
+from stepwell.cli.subject import Subject
+from stepwell.errors import InputError
+from stepwell.runtime.files import read_source, replacing
+from stepwell.runtime.program import Program
+
+
+class Emit(enum.StrEnum):
+    PROGRAM = "program"
+    OBJECT = "object"
+
+
+def compile(
+    source: p.Source,
+    inputs: p.Inputs = None,
+    output: p.Output = None,
+    emit: Annotated[
+        Emit, Option(help="A .stepwell file, or an object file with a C header and weights.")
+    ] = Emit.PROGRAM,
+    target: p.Target = "cpu",
+    opt_level: p.OptLevel = 2,
+    dump_dir: p.DumpDir = None,
+    dump: p.Dump = p.AFTER_STAGES,
+    verify_each: p.VerifyEach = False,
+    time_passes: p.TimePasses = False,
+    json: p.Json = False,
+) -> None:
+    """Compile a model and save it. Example inputs fix its shapes."""
+    from stepwell.driver import compile_model
+    from stepwell.objects import write_object
+
+    start = time.perf_counter()
+    options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
+    subject = Subject(source, inputs, target, **options)
+    default = subject.path.absolute().stem + (".o" if emit is Emit.OBJECT else ".stepwell")
+    path = output / default if output and output.is_dir() else output or Path(default)
+    if path.exists() and subject.path.exists() and path.samefile(subject.path) and not subject.is_saved:
+        raise InputError(f"{path} is the model itself; write the program to another file")
+    with display.progress_bar() as progress:
+        if emit is Emit.OBJECT:
+            files = write_object(subject.model, subject.settings, path, progress)
+        else:
+            Program(compile_model(subject.model, subject.settings, progress), None).save(path)
+            files = [path]
+    seconds, written = time.perf_counter() - start, {str(file): file.stat().st_size for file in files}
+    if json:
+        counts = {"cached": progress.is_cached, "parts": progress.parts, "parts_compiled": progress.parts_compiled}
+        display.print_json({"files": written, "seconds": seconds, **counts, "passes": display.pass_times(progress)})
+        return
+    if time_passes:
+        display.print_pass_times(progress)
+    listed = ", ".join(f"{file} ({display.size(size)})" for file, size in written.items())
+    print(f"Wrote {listed} in {seconds:.1f} s{', from the cache' * progress.is_cached}")
+
+
+def lower(
+    source: p.Source,
+    inputs: p.Inputs = None,
+    to: Annotated[str, Option(metavar="STAGE", help="A stage that `stepwell targets` lists, or stablehlo.")] = "linalg",
+    output: p.Output = None,
+    target: p.Target = "cpu",
+    opt_level: p.OptLevel = 2,
+    dump_dir: p.DumpDir = None,
+    dump: p.Dump = p.AFTER_STAGES,
+    verify_each: p.VerifyEach = False,
+    time_passes: p.TimePasses = False,
+) -> None:
+    """Print one stage of a model. A file gets the weights beside it, so that it can be edited and compiled."""
+    from stepwell import driver
+    from stepwell.export.module import STABLEHLO
+    from stepwell.targets import find_target
+
+    driver.check_stage(target, to)
+    options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
+    subject = Subject(source, inputs, target, **options)
+    needs_weights = to not in (STABLEHLO, *find_target(target).listings)
+    with display.progress_bar() as progress:
+        settings = driver.settings_for(
+            subject.model, target, subject.options, output.parent if output and needs_weights else None
+        )
+        text = driver.stage_text(subject.model, settings, to, progress)
+    _write(text, output)
+    if time_passes:
+        display.print_pass_times(progress)
+
+
+def opt(
+    file: Annotated[Path, Argument(help="MLIR, as text or bytecode.", show_default=False)],
+    passes: Annotated[
+        list[str] | None,
+        Option("--pass", "--pass-pipeline", "-p", help="A pass or stage of Stepwell's, or a pipeline of MLIR's."),
+    ] = None,
+    output: p.Output = None,
+    target: p.Target = "cpu",
+    opt_level: p.OptLevel = 2,
+    locations: Annotated[bool, Option("--locations", help="Print where each operation came from.")] = False,
+) -> None:
+    """Run passes on an MLIR file, in the order given, and print the result."""
+    from stepwell.frontends.mlir.source import Source
+    from stepwell.workers.opt import OptJob
+    from stepwell.workers.pool import run_jobs
+
+    job = OptJob(Source(str(file), None, read_source(file)), tuple(passes or ()), target, opt_level, locations)
+    _write(run_jobs([job])[0], output)
+
+
+def _write(text: str, path: Path | None) -> None:
+    if path is None:
+        print(text.rstrip("\n"))
+        return
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -1,0 +1,106 @@
+"""The commands that say what the compiler did: `explain`, `check` and `inspect`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import typer
+
+from stepwell.cli import display
+from stepwell.cli import parameters as p
+from stepwell.cli.subject import Subject
+from stepwell.errors import CompileError
+from stepwell.runtime import container, manifest
+from stepwell.runtime.files import replacing
+
+
+def explain(
+    source: p.Source,
+    inputs: p.Inputs = None,
+    sizes: p.Sizes = None,
+    output: p.Output = None,
+    target: p.Target = "cpu",
+    threads: p.Threads = None,
+    opt_level: p.OptLevel = 2,
+) -> None:
+    """Write one HTML page that follows each source line to its kernel, and that through every stage."""
+    from stepwell.diagnostics.explain.graphs import whole_graph
+    from stepwell.diagnostics.explain.page import page
+    from stepwell.frontends.sources import is_pytorch
+    from stepwell.workers.lowering import Settings
+
+    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
+    try:
+        model = subject.model
+    except CompileError:
+        if "torch" not in sys.modules or not is_pytorch(*subject.source):
+            raise
+        from stepwell.diagnostics.explain.fallback import partial_graphs
+
+        graphs, fallbacks = partial_graphs(*subject.source, Settings(target, opt_level), subject.threads)
+    else:
+        graph = whole_graph(model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
+        graphs, fallbacks = [graph], []
+    path = output or Path(f"{subject.path.absolute().stem}.html")
+    text = page(Path(source).name, target, subject.threads, graphs, fallbacks)
+    with replacing(path) as file:
+        file.write(text.encode(errors="replace"))
+    print(f"Wrote {path}")
+
+
+def check(
+    source: p.Source,
+    inputs: p.Inputs = None,
+    sizes: p.Sizes = None,
+    target: p.Target = "cpu",
+    threads: p.Threads = None,
+    json: p.Json = False,
+) -> None:
+    """Compare the tuned program with the plain path, and name the first kernel that differs. Fails if one does."""
+    from stepwell.diagnostics.check import check
+
+    subject = Subject(source, inputs, target, threads=threads)
+    verdict = check(subject.model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
+    if json:
+        display.print_json(asdict(verdict))
+    else:
+        relation = "matches" if verdict.agrees else "differs from"
+        print(f"The tuned program {relation} the plain path: its error is {verdict.error:.1e} of the largest value.")
+        if first := verdict.first:
+            where = f", from {first.source}" if first.source else ""
+            print(
+                f"The first kernel that differs is {first.kernel}{where}, by {first.error:.1e}. Suspect {first.cause}."
+            )
+        elif not verdict.agrees:
+            print("No kernel's values differ by themselves, so a result is in the wrong order, or small errors add up.")
+    raise typer.Exit(0 if verdict.agrees else 1)
+
+
+def inspect(source: p.Source, inputs: p.Inputs = None, target: p.Target = "cpu", json: p.Json = False) -> None:
+    """Describe a program: its signature, what it needs, and its size. A saved one's code is not loaded."""
+    subject = Subject(source, inputs, target)
+    parts = subject.parts
+    artifact, signature = parts.artifact, parts.signature
+    facts = {
+        "format": container.VERSION,
+        "device": artifact.device,
+        "requirements": artifact.requirements,
+        "runtime_functions": artifact.imports,
+        "kernels": len({launch.kernel for launch in artifact.main.launches}),
+        "launches": len(artifact.main.launches),
+        "code_bytes": sum(map(len, artifact.code)),
+        "weight_bytes": sum(map(len, parts.weights)),
+    }
+    if json:
+        display.print_json(facts | manifest.write_signature(signature))
+        return
+    kinds = {"input": signature.inputs, "state": signature.state, "output": signature.outputs}
+    rows = [(kind, f"{spec.name}: {spec}") for kind, specs in kinds.items() for spec in specs]
+    rows += [("size", f"{symbol.name}, from {symbol.low} to {symbol.high}") for symbol in signature.symbols]
+    for name, value in facts.items():
+        text = " ".join(value) if isinstance(value, tuple) else value
+        is_size = isinstance(value, int) and name.endswith("_bytes")
+        rows.append(
+            (name.removesuffix("_bytes").replace("_", " "), display.size(int(str(value))) if is_size else str(text))
+        )
+    display.print_table(["", ""], rows)

@@ -1,0 +1,96 @@
+"""The commands that call a program: `run`, `bench` and `profile`."""
+
+import functools
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from stepwell.cli import arrays, display
+from stepwell.cli import parameters as p
+from stepwell.cli.subject import Subject
+from stepwell.runtime.timing import time_calls
+
+
+def run(
+    source: p.Source,
+    inputs: p.Inputs = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="A .npz file, or a .npy for one result.")] = None,
+    threads: p.Threads = None,
+    opt_level: p.OptLevel = 2,
+    json: p.Json = False,
+) -> None:
+    """Run a program or a model once. Without --output, the results are printed."""
+    subject = Subject(source, inputs, threads=threads, opt_level=opt_level)
+    program, values = subject.program(), subject.inputs(may_make_up=False)
+    results = arrays.named_results(program(*values), program.signature)
+    updated = (number for number in program.signature.updated if number < len(values))
+    results |= {f"updated_{program.signature.inputs[number].name}": values[number] for number in updated}
+    if output:
+        arrays.write_results(output, results)
+    if json:
+        described = {name: {"dtype": a.dtype.name, "shape": a.shape} for name, a in results.items()}
+        values_of = {name: {} if output else {"values": a.tolist()} for name, a in results.items()}
+        display.print_json({name: described[name] | values_of[name] for name in results})
+        return
+    for name, array in results.items():
+        print(f"{name}: {array.dtype.name}{list(array.shape)}" + ("" if output else f"\n{array}"))
+
+
+def bench(
+    source: p.Source,
+    inputs: p.Inputs = None,
+    sizes: p.Sizes = None,
+    ablate: Annotated[bool, Option("--ablate", help="Also time it without each technique in turn.")] = False,
+    rounds: Annotated[int, Option(min=1)] = 5,
+    seconds: Annotated[float, Option(min=0, help="How long to time each program for.")] = 2.0,
+    target: p.Target = "cpu",
+    threads: p.Threads = None,
+    opt_level: p.OptLevel = 2,
+    json: p.Json = False,
+) -> None:
+    """Time a call. Inputs that are not given are made up."""
+    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
+    programs = {"": subject.program()}
+    if ablate:
+        from stepwell.diagnostics.ablate import ablations
+
+        programs |= {name: subject.program(parts) for name, parts in ablations(subject.model, subject.settings)}
+        programs["threads"] = subject.program(threads=1)
+    values = subject.inputs(sizes)
+    times = time_calls({name: functools.partial(its, *values) for name, its in programs.items()}, rounds, seconds)
+    ms = {name: 1e3 * statistics.median(its) for name, its in times.items()}
+    whole, each = ms.pop(""), [1e3 * took for took in times[""]]
+    if json:
+        without = {name: {"ms": its, "contribution": its / whole} for name, its in ms.items()}
+        display.print_json({"ms": whole, "rounds_ms": each, "threads": subject.threads, "without": without})
+        return
+    spread = f"the median of {rounds} rounds, from {min(each):.4g} to {max(each):.4g}"
+    print(f"{whole:.4g} ms on {subject.threads} thread(s): {spread}")
+    if ablate:
+        rows = [(name, f"{its:.4g}", f"{its / whole:.2f}x") for name, its in ms.items()]
+        display.print_table(["Without", ">ms", ">It contributes"], rows)
+
+
+def profile(
+    source: p.Source,
+    inputs: p.Inputs = None,
+    sizes: p.Sizes = None,
+    target: p.Target = "cpu",
+    threads: p.Threads = None,
+    opt_level: p.OptLevel = 2,
+    json: p.Json = False,
+) -> None:
+    """Time each kernel. Inputs that are not given are made up."""
+    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
+    measured = subject.program().profile(*subject.inputs(sizes))
+    if not json:
+        print(measured)
+        return
+    kernels = [
+        asdict(its.launch) | {"launches": its.launches, "ms": its.seconds * 1e3, "gflops": its.gflops}
+        for its in measured.kernels
+    ]
+    display.print_json({"ms": measured.seconds * 1e3, "kernels": kernels})

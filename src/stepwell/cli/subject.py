@@ -1,0 +1,124 @@
+"""What a command works on: a model or a saved program, and its inputs."""
+
+import runpy
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stepwell.cli import arrays, display
+from stepwell.errors import InputError, StepwellError
+from stepwell.options import Options
+from stepwell.runtime import container
+from stepwell.runtime.arrays import TORCH, kind_of, numpy_dtype
+from stepwell.runtime.cores import available_cores
+from stepwell.runtime.files import open_source
+from stepwell.runtime.program import Program
+from stepwell.runtime.saved import Saved
+
+if TYPE_CHECKING:
+    from stepwell.driver import Progress
+    from stepwell.frontends.model import Model
+    from stepwell.workers.lowering import Settings
+
+
+class Subject:
+    def __init__(self, source: str, inputs: Sequence[str] | None, target: str = "cpu", **options: Any) -> None:
+        self.target, self.options = target, Options(**options)
+        self.threads = self.options.threads or available_cores()
+        self.given = arrays.read_inputs(inputs or ())
+        file, _, function = source.rpartition(":")
+        self._function = function if file.lower().endswith(".py") else ""
+        self.path = Path(file if self._function else source)
+        self.progress: Progress | None = None
+
+    @cached_property
+    def is_saved(self) -> bool:
+        if self.path.is_dir():
+            return False
+        with open_source(self.path) as file:
+            return self.path.suffix.lower() == ".stepwell" or file.read(len(container.MAGIC)) == container.MAGIC
+
+    @cached_property
+    def source(self) -> tuple[Any, Any]:
+        """With its example inputs."""
+        if self.is_saved:
+            raise InputError(f"{self.path} is compiled already, and this needs the model that it was compiled from")
+        if self.path.suffix.lower() == ".py" and not self._function:
+            raise InputError(f"name the function that returns the model, as in {self.path}:build")
+        found = _call(self.path, self._function) if self._function else self.path
+        model, examples = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
+        # A `.pt2` states its own inputs.
+        return model, examples if not self.given or self.path.suffix.lower() == ".pt2" else arrays.as_examples(
+            self.given
+        )
+
+    @cached_property
+    def model(self) -> "Model":
+        from stepwell.frontends.sources import import_model
+        from stepwell.targets import find_target
+        from stepwell.workers.pool import warm_up
+
+        find_target(self.target)
+        warm_up()
+        return import_model(*self.source, self.options)
+
+    @cached_property
+    def settings(self) -> "Settings":
+        from stepwell.driver import settings_for
+
+        return settings_for(self.model, self.target, self.options)
+
+    @cached_property
+    def parts(self) -> Saved:
+        if self.is_saved:
+            return Saved.unpack(*container.read(self.path), str(self.path))
+        from stepwell.driver import compile_model
+
+        with display.progress_bar() as self.progress:
+            return compile_model(self.model, self.settings, self.progress)
+
+    def program(self, parts: Saved | None = None, threads: int | None = None) -> Program:
+        """It takes its tensors flat, and gives results as a loaded program does."""
+        parts = parts or self.parts
+        flat = {f"input {number}": number for number in range(len(parts.signature.inputs))}
+        signature = replace(parts.signature, parameters=dict(flat), assemble=None)
+        return Program(replace(parts, signature=signature), threads or self.threads)
+
+    def inputs(self, sizes: Sequence[str] | None = None, may_make_up: bool = True) -> list[Any]:
+        """Flat: those that were given, or else the examples that came with the model, or else made-up ones."""
+        signature, examples = self.parts.signature, None if self.is_saved else self.source[1]
+        if sizes and self.given:
+            raise InputError("--size is for inputs that are made up, so it does not go with inputs from files")
+        if not self.given and not sizes and examples is not None:
+            args = () if hasattr(examples, "keys") else (examples,) if kind_of(examples) else examples
+            values = signature.flatten(args, examples if hasattr(examples, "keys") else {})
+            if all(map(kind_of, values)):
+                return [_as_numpy(value, spec.dtype) for value, spec in zip(values, signature.inputs)]
+        if self.given or not may_make_up:
+            return arrays.flat_inputs(signature, self.given)
+        return arrays.made_up(signature, sizes or ())
+
+
+def _as_numpy(value: Any, dtype: str) -> Any:
+    if kind_of(value) is not TORCH:
+        return np.array(value)
+    data = value.detach().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+    return data.view(numpy_dtype(dtype)).reshape(value.shape).copy()
+
+
+def _call(path: Path, name: str) -> Any:
+    sys.path.insert(0, str(path.absolute().parent))  # as when Python runs it
+    try:
+        defined = runpy.run_path(str(path.absolute()))
+        if not callable(defined.get(name)):
+            raise InputError(f"{path} defines no function {name!r}")
+        return defined[name]()
+    except StepwellError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path}:{name} raised {type(error).__name__}: {error}") from None

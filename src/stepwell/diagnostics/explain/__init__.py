@@ -1,0 +1,1 @@
+"""One HTML page that shows what the compiler did with a model."""

@@ -1,0 +1,66 @@
+"""The copies that putting tensors into buffers costs, and their causes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.ir.context import all_operations, run_passes, source_line
+from stepwell.ir.function import IF, IN_PLACE, LAUNCH, WHILE, Function, Opaque
+from stepwell.lowering.bufferize import ONE_SHOT
+from stepwell.lowering.lifetimes import Lifetimes
+
+
+@dataclass(frozen=True)
+class Copy:
+    where: str
+    type: str
+    source: str
+    why: str
+
+
+def kernel_copies(name: str, module: ir.Module) -> list[Copy]:
+    """Bufferizes the module. A copy takes the location of its cause, so every operation is given one of its own."""
+    run_passes(module, ONE_SHOT.replace("}", " test-analysis-only print-conflicts}"))
+    causes = []
+    for number, op in enumerate(all_operations(module)):
+        causes.append((source_line(op.location), _cause(op)))
+        op.location = ir.Location.name(str(number))
+    run_passes(module, ONE_SHOT, "canonicalize")
+    copies = (op for op in all_operations(module) if op.name == "memref.copy")
+    return [Copy(name, str(op.operands[0].type), *causes[int(source_line(op.location))]) for op in copies]
+
+
+def _cause(op: Any) -> str:
+    if any("CONFL-WRITE" in name for name in op.attributes):
+        return f"`{op.name}` writes to a tensor whose old contents are read later, so it gets a copy."
+    if op.name in ("tensor.pad", "tensor.insert_slice"):
+        return f"`{op.name}` places a tensor inside a larger one, which is another buffer."
+    if op.name in ("tensor.collapse_shape", "tensor.expand_shape"):
+        return f"`{op.name}` needs contiguous elements, and its operand is a strided view."
+    return f"`{op.name}` cannot work in place on its operand."
+
+
+def host_copies(main: Function) -> list[Copy]:
+    """As `plan_memory` and the expansion of a scatter make them."""
+    lifetimes, found = Lifetimes(main), []
+    for node in (node for node in main.walk() if isinstance(node, Opaque)):
+        moves: list[tuple[Any, str]] = []
+        if node.name == WHILE:
+            moves = [(node.operands, "A loop changes its values in place, so it starts from a copy.")]
+            moves += [(node.regions[1].outputs, "The loop's body still reads the old value while it writes the new.")]
+        elif node.name == IF:
+            moves = [(branch.outputs, "Both branches must end in one buffer.") for branch in node.regions]
+        elif (
+            node.name == LAUNCH
+            and node.attributes["kernel"].value.startswith("scatter")
+            and IN_PLACE not in node.attributes
+        ):
+            moves = [(node.operands[:1], "The tensor that it scatters into is the caller's, or is read later.")]
+        for views, why in moves:
+            for view, result in zip(views, node.results):
+                if lifetimes.home(view.tensor) is not lifetimes.home(result):
+                    where = node.attributes["kernel"].value if node.name == LAUNCH else node.name
+                    type = f"{result.type}[{', '.join(map(str, result.shape))}]"
+                    found.append(Copy(where, type, source_line(node.location), why))
+    return found

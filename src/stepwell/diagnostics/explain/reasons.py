@@ -1,0 +1,42 @@
+"""Why kernels begin and end where they do, by the rules of `fuse_elementwise` and `group_kernels`."""
+
+from collections.abc import Sequence
+
+from stepwell.ir.context import origins
+from stepwell.ir.function import LAUNCH, Function, Opaque
+
+_WHOLE = ("scan", "sort", "scatter")
+
+
+def family_of(node: Opaque) -> str:
+    return str(node.attributes["kernel"].value.rpartition("_")[0]) if node.name == LAUNCH else node.name
+
+
+def why_together(launch: Opaque, kernel: Function) -> str:
+    if len(kernel.nodes) == 1 and len(origins(launch.location)) <= 1:
+        return "Nothing: it is one operation."
+    if len(kernel.nodes) == 1:
+        return "Views fold into its indices, and an elementwise operation moves into the one operation that reads it."
+    if family_of(launch) == "rows":
+        return "Each operation needs only its own row of the others, so a row goes through all of them in cache."
+    return "What follows the reduction reads each of its results in place, so it runs while they are in registers."
+
+
+def why_alone(launch: Opaque, readers: Sequence[Opaque], is_returned: bool) -> str:
+    """Why a kernel is not one with what reads its result."""
+    own, others = family_of(launch), [family_of(reader) for reader in dict.fromkeys(readers)]
+    if is_returned:
+        return "It is a result of the program."
+    if not others:
+        return "It is a result of a branch or of a loop's body."
+    if len(others) > 1:
+        return f"{len(others)} operations read it, and each would have to compute it again."
+    if readers[0].name != LAUNCH:
+        return f"The host function reads it, for `{others[0]}`."
+    if whole := next((family for family in (own, *others) if family in _WHOLE), None):
+        return f"A {whole} is a kernel of its own, with its operands and its result in memory."
+    if others[0] in ("contraction", "window"):
+        return f"Its reader is a {others[0]}, which reads each element several times, or in another order."
+    if own not in ("elementwise", "gather"):
+        return "Its reader needs many of its results at once, or needs them in another order than they are made in."
+    return "Its reader takes elements more than once or out of order, or the two together would be too large."

@@ -1,0 +1,88 @@
+"""Make the key-value caches of transformers into named tensors that the caller owns, by teaching PyTorch their parts.
+
+A cache is `layers`, each with `keys` and `values`, or two such caches. What else it holds is compiled in.
+"""
+
+import copy
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stepwell.errors import UnsupportedError
+from stepwell.frontends.pytorch.arguments import Examples
+
+_MODULE = "transformers.cache_utils"
+_PARTS = {
+    "DynamicCache": ("layers",),
+    "StaticCache": ("layers",),
+    "EncoderDecoderCache": ("self_attention_cache", "cross_attention_cache"),
+    "DynamicLayer": ("keys", "values"),
+    "StaticLayer": ("keys", "values", "cumulative_length"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class _Shell:
+    """An object without its parts."""
+
+    rest: Any
+    names: tuple[str, ...]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Shell) and type(self.rest) is type(other.rest)
+
+    def __hash__(self) -> int:
+        return hash(type(self.rest))
+
+
+def register() -> None:
+    """Classes that someone else has registered stay as they are."""
+    for name in _PARTS:
+        kind = getattr(sys.modules.get(_MODULE), name, None)
+        if kind and kind not in pytree.SUPPORTED_NODES:
+            pytree.register_pytree_node(kind, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys)
+
+
+def _flatten(value: Any) -> tuple[list[Any], _Shell]:
+    names, rest = _PARTS[type(value).__name__], copy.copy(value)
+    for layer in getattr(value, "layers", ()) if "layers" in names else ():
+        if type(layer).__name__ not in _PARTS:  # it keeps a count in Python, which would be compiled in
+            raise UnsupportedError(f"a key-value cache with a {type(layer).__name__} is not supported")
+    for name in names:
+        vars(rest).pop(name, None)
+    return [getattr(value, name) for name in names], _Shell(rest, names)
+
+
+def _flatten_with_keys(value: Any) -> tuple[list[tuple[Any, Any]], _Shell]:
+    parts, shell = _flatten(value)
+    return [(pytree.GetAttrKey(name), part) for name, part in zip(shell.names, parts)], shell
+
+
+def _unflatten(parts: Any, shell: _Shell) -> Any:
+    value = copy.copy(shell.rest)
+    vars(value).update({name: dict(item) for name, item in vars(value).items() if isinstance(item, dict)})
+    vars(value).update(zip(shell.names, parts))
+    return value
+
+
+def spread_shapes(examples: Examples, dynamic_shapes: Any) -> Any:
+    """Let one `{dimension: Dim}` stand for all the keys and values of a cache."""
+
+    def spread(value: Any, spec: Any) -> Any:
+        return walk(value, spec) if type(value).__module__ == _MODULE and not isinstance(spec, list | tuple) else spec
+
+    def walk(value: Any, spec: Any) -> Any:
+        if type(value).__module__ == _MODULE or isinstance(value, list):
+            return [walk(part, spec) for part in (value if isinstance(value, list) else _flatten(value)[0])]
+        return spec if isinstance(value, torch.Tensor) and value.ndim else None
+
+    given = dict(zip(examples.names, (*examples.args, *examples.kwargs.values())))
+    if isinstance(dynamic_shapes, Mapping):
+        return {name: spread(given.get(name), spec) for name, spec in dynamic_shapes.items()}
+    if isinstance(dynamic_shapes, tuple | list) and len(dynamic_shapes) == len(given):
+        return tuple(map(spread, given.values(), dynamic_shapes))
+    return dynamic_shapes

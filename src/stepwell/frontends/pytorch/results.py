@@ -1,0 +1,33 @@
+"""The structure that a model returns, with the numbers and Nones that are in it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stepwell.frontends.pytorch import nodes
+from stepwell.frontends.pytorch.formulas import formula_of
+from stepwell.runtime.structure import Constant, Number, Part, assemble, describe, pytree_children
+
+Assemble = Callable[[list[Any], Sequence[int]], Any]
+
+
+def describe_results(values: Sequence[Any], structure: Any, sizes: Sequence[Any]) -> tuple[Part, Assemble | None]:
+    """From the traced leaves. Also gives what builds the model's own classes, unless it returns just one leaf."""
+    leaves: list[Part] = []
+
+    def leaf(value: Any, path: Any) -> Part:
+        if isinstance(value, torch.Tensor):
+            leaves.append(sum(isinstance(other, int) for other in leaves))
+        elif isinstance(value, nodes.SYMBOLIC):
+            leaves.append(Number([value.node.pytype.__name__, formula_of(value.node.expr, sizes)]))
+        else:
+            leaves.append(Constant(value))
+        return leaves[-1]
+
+    def own(outputs: list[Any], sizes: Sequence[int]) -> Any:
+        return pytree.tree_unflatten([assemble(part, outputs, sizes) for part in leaves], structure)
+
+    results = describe(pytree.tree_unflatten(values, structure), pytree_children(pytree.tree_flatten_with_path), leaf)
+    return results, None if structure.is_leaf() else own

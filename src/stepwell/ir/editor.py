@@ -1,0 +1,35 @@
+"""Run passes on a module. Graph passes in a row share one reading of `main`, which is written back once."""
+
+from torch_mlir import ir
+
+from stepwell.ir.context import to_bytecode
+from stepwell.ir.function import Function
+from stepwell.ir.reader import read
+from stepwell.ir.rewriting import hosts, replace_function
+from stepwell.ir.stage import GraphPass, Pass
+
+
+class Editor:
+    def __init__(self, module: ir.Module) -> None:
+        self._module = module
+        self._views: list[Function] = []  # `main`, and what the passes put beside it
+
+    def apply(self, step: Pass) -> None:
+        if isinstance(step, GraphPass):
+            self._views = self._views or [read(hosts(self._module)[0])]
+            self._views += filter(None, [step.run(self._views[0])])
+        else:
+            step.run(self.module())
+
+    def module(self) -> ir.Module:
+        if self._views:
+            replace_function(hosts(self._module)[0], self._views)
+            self._views = []
+        return self._module
+
+    def snapshot(self) -> ir.Module:
+        """A copy of the IR as it stands. Taking one does not change what later passes see."""
+        copy = ir.Module.parse(to_bytecode(self._module))
+        if self._views:
+            replace_function(hosts(copy)[0], self._views)
+        return copy

@@ -1,0 +1,139 @@
+"""Check a call's arrays against a signature, and run an executable on them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepwell.errors import InputError
+from stepwell.runtime import arrays
+from stepwell.runtime.arrays import NumPyKind
+from stepwell.runtime.executable import Executable, Sizes, Weights
+from stepwell.runtime.signature import Signature, TensorSpec
+from stepwell.runtime.structure import assemble
+
+REMEMBERED_PLANS = 256
+
+
+class Plan(NamedTuple):
+    """What follows from the classes, dtypes and shapes of a call's arrays, once they are checked."""
+
+    inputs: tuple[tuple[NumPyKind, str], ...]  # with their names
+    outputs: tuple[tuple[NumPyKind, tuple[int, ...], str], ...]  # then the new values of what is updated
+    sizes: Sizes
+    finishes: bool  # whether the outputs must be converted
+
+
+class Caller:
+    """It takes the inputs and then the state, flat."""
+
+    def __init__(self, signature: Signature, executable: Executable, weights: Weights) -> None:
+        self.weights = weights
+        self._signature, self._executable = signature, executable
+        self._specs = signature.inputs + signature.state
+        self._is_bare = signature.results == 0 and not signature.assemble
+        self._plans: dict[Any, Plan] = {}
+
+    def plan(self, values: Sequence[Any]) -> tuple[Sequence[Any], Plan]:
+        """Also gives the values, with Python's numbers as arrays."""
+        values = [_as_array(value, spec) for value, spec in zip(values, self._specs)]
+        kinds = [_kind(value, spec) for value, spec in zip(values, self._specs)]
+        shapes = tuple(tuple(value.shape) for value in values)
+        sizes = self._executable.sizes(self._signature.solve(shapes))
+        for spec, shape, expected in zip(self._specs, shapes, sizes.inputs):
+            if shape != expected:
+                raise InputError(
+                    f"input {spec.name!r} must have shape {spec.shape}, which is {expected} in this call, not {shape}"
+                )
+        first = kinds[0] if self._signature.inputs else arrays.default_kind()
+        made = [(first, spec) for spec in self._signature.outputs]
+        made += [(kinds[number], self._specs[number]) for number in self._signature.updated]
+        plan = Plan(
+            tuple((kind, spec.name) for kind, spec in zip(kinds, self._specs)),
+            tuple((kind, shape, spec.dtype) for (kind, spec), shape in zip(made, sizes.outputs)),
+            sizes,
+            first not in (arrays.NUMPY, arrays.TORCH),
+        )
+        if len(self._plans) >= REMEMBERED_PLANS:
+            self._plans.clear()
+        self._plans[tuple((type(value), value.dtype, value.shape) for value in values)] = plan
+        return values, plan
+
+    def call(self, values: Sequence[Any], threads: int, times: Any = None) -> Any:
+        """A tiny program spends most of its time here, hence the plain loops."""
+        try:
+            key = []
+            for value in values:
+                key.append((type(value), value.dtype, value.shape))
+            plan = self._plans.get(tuple(key))
+        except Exception:  # it is not an array, which `plan` explains
+            plan = None
+        if plan is None:
+            values, plan = self.plan(values)
+        inputs, made, sizes, finishes = plan
+        dense, outputs, addresses = [], [], []
+        for (kind, name), value in zip(inputs, values):
+            dense.append(value := kind.dense(value, name))
+            addresses.append(kind.address(value))
+        for kind, shape, dtype in made:
+            outputs.append(value := kind.empty(shape, dtype))
+            addresses.append(kind.address(value))
+
+        def allocate(number: int, shape: tuple[int, ...]) -> int:
+            kind, _, dtype = made[number]
+            outputs[number] = kind.empty(shape, dtype)
+            return kind.address(outputs[number])
+
+        signature = self._signature
+        if signature.updated:
+            self._check_updates(plan, values)
+        try:
+            sizes = self._executable.run(sizes, addresses, allocate, self.weights, threads, times)
+        except InputError as error:
+            shapes = (f"{spec.name!r} has shape {shape}" for spec, shape in zip(signature.inputs, sizes.inputs))
+            raise InputError(f"input {', '.join(shapes)}: {error}") from None
+        if signature.updated:
+            for number in reversed(signature.updated):
+                inputs[number][0].update(values[number], outputs.pop())
+        if finishes:
+            outputs = [kind.finish(output) for (kind, _, _), output in zip(made, outputs)]
+        if self._is_bare:
+            return outputs[0]
+        if signature.assemble:
+            return signature.assemble(outputs, sizes.symbols)
+        return assemble(signature.results, outputs, sizes.symbols)
+
+    def _check_updates(self, plan: Plan, values: Sequence[Any]) -> None:
+        spans = [kind.span(value) for (kind, _), value in zip(plan.inputs, values)]
+        for number in self._signature.updated:
+            if not plan.inputs[number][0].is_writable(values[number]):
+                raise InputError(f"input {self._specs[number].name!r} is updated in place, so it must be writable")
+        for number, other in itertools.product(self._signature.updated, range(len(spans))):
+            if number != other and max(spans[number][0], spans[other][0]) < min(spans[number][1], spans[other][1]):
+                updated, read = (self._specs[n].name for n in (number, other))
+                raise InputError(
+                    f"input {updated!r} is updated in place, so it must not share memory with input {read!r}"
+                )
+
+
+def _as_array(value: Any, spec: TensorSpec) -> Any:
+    fitting = {bool: "bool", int: ("int", "uint", "float"), float: "float"}.get(type(value))
+    if spec.shape or not fitting or not spec.dtype.startswith(fitting):  # type: ignore[arg-type]
+        return value
+    try:
+        return np.array(value, arrays.numpy_dtype(spec.dtype))[()]
+    except OverflowError:
+        raise InputError(f"input {spec.name!r} must fit {spec.dtype}, and {value} does not") from None
+
+
+def _kind(value: Any, spec: TensorSpec) -> NumPyKind:
+    kind = arrays.kind_of(value)
+    if kind is None:
+        raise InputError(
+            f"input {spec.name!r} must be a NumPy, PyTorch, JAX or TensorFlow array of {spec}, "
+            f"not a {type(value).__name__}"
+        )
+    if kind.dtype(value) != spec.dtype:
+        raise InputError(f"input {spec.name!r} must have dtype {spec.dtype}, not {kind.dtype(value)}")
+    return kind

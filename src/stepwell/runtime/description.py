@@ -1,0 +1,38 @@
+"""What the compiler reads from the `kernels` stage for the runtime."""
+
+import ast
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from stepwell.runtime import manifest
+from stepwell.runtime.artifact import Entry
+from stepwell.runtime.signature import Signature
+
+
+@dataclass(frozen=True)
+class Description:
+    main: Entry
+    prepare: Entry | None
+    signature: Signature  # flat, and empty unless the function names its inputs and outputs
+    weight_bytes: tuple[int, ...]  # of each of the source's weights
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "main": asdict(self.main),
+            "prepare": self.prepare and asdict(self.prepare),
+            "signature": manifest.write_signature(self.signature),
+            "weight_bytes": self.weight_bytes,
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        main, prepare = (data[name] and manifest.read_entry(data[name]) for name in ("main", "prepare"))
+        return cls(main, prepare, manifest.read_signature(data["signature"]), tuple(data["weight_bytes"]))
+
+    def to_text(self) -> str:
+        """As a Python literal, which reads better than JSON inside MLIR's quotes."""
+        return repr(self.to_data())
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        return cls.from_data(ast.literal_eval(text))

@@ -1,0 +1,22 @@
+"""Time calls in interleaved rounds."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def time_calls(calls: Mapping[str, Callable[[], Any]], rounds: int, seconds: float) -> dict[str, list[float]]:
+    """For each, the median call of every round. It has `seconds` in all, or else one call a round."""
+    medians: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()
+    for _ in range(rounds):
+        for name, call in calls.items():
+            marks = [time.perf_counter()]
+            while len(marks) < 2 or marks[-1] - marks[0] < seconds / rounds:
+                call()
+                marks.append(time.perf_counter())
+            medians[name].append(statistics.median(end - start for start, end in itertools.pairwise(marks)))
+    return medians

@@ -1,0 +1,1 @@
+"""A program as one object file, which C calls without Python."""

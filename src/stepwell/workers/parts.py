@@ -1,0 +1,44 @@
+"""Cut the `kernels` stage into modules that are compiled side by side, and cached, one by one."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from torch_mlir import ir
+
+from stepwell.ir.context import all_operations, functions, to_bytecode
+from stepwell.ir.function import LAUNCH
+from stepwell.ir.marks import STAGE
+from stepwell.ir.rewriting import hosts
+
+
+class Part(NamedTuple):
+    key: bytes  # a hash of its IR without locations
+    bytecode: bytes
+
+
+def split(module: ir.Module) -> list[Part]:
+    """A kernel is renamed after its hash, so that its code does not depend on the rest of the model."""
+    host, names, groups = hosts(module), {}, {}
+    for func in functions(module):
+        if func not in host:
+            old = func.attributes["sym_name"].value
+            func.attributes["sym_name"] = ir.StringAttr.get(family := old.rpartition("_")[0] or old)
+            names[old] = f"{family}_{(key := _hash([func])).hex()[:24]}"
+            func.attributes["sym_name"] = ir.StringAttr.get(names[old])
+            groups[key] = [func]
+    for op in (op for func in host for op in all_operations(func) if op.name == LAUNCH):
+        name = op.attributes["kernel"].value
+        op.attributes["kernel"] = ir.FlatSymbolRefAttr.get(names.get(name, name))
+    parts = []
+    for key, group in {_hash(host): host, **groups}.items():
+        part = ir.Module.create()
+        part.operation.attributes[STAGE] = module.operation.attributes[STAGE]
+        for func in group:
+            part.body.append(func)
+        parts.append(Part(key, to_bytecode(part)))
+    return parts
+
+
+def _hash(group: list[Any]) -> bytes:
+    text = "".join(func.get_asm(use_local_scope=True, assume_verified=True) for func in group)
+    return hashlib.sha256(text.encode()).digest()

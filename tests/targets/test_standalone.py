@@ -1,0 +1,144 @@
+"""Object files, linked into C programs. Those for another architecture run under QEMU."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from stepwell.driver import Progress
+from stepwell.frontends.sources import import_model
+from stepwell.objects import write_object
+from stepwell.options import Options
+from stepwell.workers.lowering import Settings
+
+STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
+CALLER = r"""
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include "net.h"
+
+static float image[3 * 3 * 17 * 21], scores[2][3 * 37 * 131];
+
+static void *serve(void *results) {
+    net_model *model;
+    int status = net_open("net.weights", 3, &model);
+    for (int64_t batch = 1; batch <= 3 && !status; batch++) status = net_run(model, batch, image, results);
+    net_close(model);
+    if (status) fputs(net_error(status), stderr), exit(2);
+    return NULL;
+}
+
+int main(void) {
+    int64_t shape[3];
+    pthread_t other;
+    if (fread(image, sizeof image, 1, stdin) != 1) return 3;
+    pthread_create(&other, NULL, serve, scores[1]);
+    serve(scores[0]);
+    pthread_join(other, NULL);
+    if (net_shapes(3, shape) || shape[0] != 3 || shape[2] != 131 || net_shapes(10, shape) != NET_BAD_SIZE) return 4;
+    return memcmp(scores[0], scores[1], sizeof scores[0]) || fwrite(scores[0], sizeof scores[0], 1, stdout) != 1;
+}
+"""
+
+
+def linked(folder, source, *objects, architecture=None):
+    """The command that runs it."""
+    is_native = architecture in (None, platform.machine())
+    compiler, emulator = ["cc"] if is_native else [f"{architecture}-linux-gnu-gcc", "-static"], f"qemu-{architecture}"
+    if not shutil.which(compiler[0]) or not (is_native or shutil.which(emulator)):
+        pytest.skip(f"needs {compiler[0]} and QEMU")
+    (folder / "main.c").write_text(source)
+    subprocess.run([*compiler, *STRICT, "main.c", *objects, "-lm", "-pthread", "-o", "main"], cwd=folder, check=True)
+    return ["./main"] if is_native else [emulator, "./main"]
+
+
+@pytest.fixture(scope="module")
+def network():
+    layers = nn.Conv2d(3, 35, 3, padding=1), nn.GELU(), nn.Conv2d(35, 35, 3, 2, 1, groups=35), nn.Conv2d(35, 37, 3)
+    model = nn.Sequential(*layers, nn.Flatten(2), nn.LayerNorm(63), nn.Linear(63, 131), nn.Softmax(-1))
+    x, options = torch.randn(3, 3, 17, 21), Options(dynamic_shapes=({0: torch.export.Dim("n", max=9)},))
+    return import_model(model, (x,), options), x.numpy().tobytes(), model(x).detach().numpy()
+
+
+@pytest.mark.parametrize(
+    ("target", "architecture", "lesser"),
+    [
+        ("cpu:x86-64-v3", "x86_64", "Nehalem"),
+        ("cpu:aarch64", "aarch64", ""),
+        ("cpu:neoverse-v1", "aarch64", "max,sve128=on"),
+    ],
+)
+def test_a_c_program_gets_the_same_answers(network, tmp_path, target, architecture, lesser):
+    model, image, expected = network
+    write_object(model, Settings(target, 2), tmp_path / "net.o", Progress())
+    command = linked(tmp_path, CALLER, "net.o", architecture=architecture)
+    emulator = shutil.which(f"qemu-{architecture}")
+    if emulator and architecture == "aarch64":  # whatever an Arm host has
+        command = [emulator, "./main"]
+
+    def run(command):
+        return subprocess.run(command, cwd=tmp_path, input=image, capture_output=True, timeout=120)
+
+    done = run(command)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(np.frombuffer(done.stdout, np.float32), expected.ravel(), atol=1e-6)
+    if lesser and emulator and (architecture == "aarch64" or platform.machine() == architecture):
+        assert b"needs a processor with" in run([emulator, "-cpu", lesser, "./main"]).stderr
+    weights = tmp_path / "net.weights"
+    for data in (weights.read_bytes()[:-1] + b"??", weights.read_bytes()[:5000], weights.read_bytes()[::-1]):
+        weights.write_bytes(data)
+        assert b"truncated, or was not written with this object" in run(command).stderr
+    weights.unlink()
+    assert b"cannot be read" in run(command).stderr
+
+
+def test_state_checks_and_sizes_from_data_in_two_programs(tmp_path):
+    class Tally(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.arange(4.0))
+
+        def forward(self, int):
+            self.total.add_(1)
+            return self.total[int][int > 0]
+
+    for name, source in (("1st tally", Tally()), ("negate", lambda x: -x)):
+        model = import_model(source, (torch.tensor([1, 0, 3]),), Options())
+        write_object(model, Settings("cpu", 2), tmp_path / f"{name}.o", Progress())
+    source = r"""
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include <string.h>
+        #include "1st tally.h"
+        #include "negate.h"
+        int main(void) {
+            model_1st_tally_model *tally;
+            negate_model *negate;
+            float total[4], *picked;
+            int64_t good[] = {3, 0, 1}, bad[3], count;
+            if (model_1st_tally_open("1st tally.weights", 0, &tally)) return 1;
+            if (negate_open("negate.weights", 1, &negate)) return 1;
+            memcpy(total, model_1st_tally_state(tally, 0), sizeof total);
+            for (int step = 0; step < 2; step++) {
+                if (model_1st_tally_run(tally, good, total, &picked, &count)) return 2;
+                printf("%d %g %g\n", (int)count, picked[0], picked[1]);
+                free(picked);
+            }
+            good[0] = -9;
+            if (negate_run(negate, good, bad)) return 3;
+            puts(model_1st_tally_error(model_1st_tally_run(tally, bad, total, &picked, &count)));
+            printf("%g\n", total[0]);
+        }"""
+    done = subprocess.run(
+        linked(tmp_path, source, "1st tally.o", "negate.o"), cwd=tmp_path, capture_output=True, text=True
+    )
+    first, second, error, total = done.stdout.splitlines()
+    assert (first, second, total) == ("2 4 2", "2 5 3", "2")
+    assert "out of range" in error and Path(__file__).name in error
