@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models conformance check bench bench-kernels profile clean
+.PHONY: demo test test-models conformance check bench bench-shipping bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
-# The six benchmark models, which this downloads, and small models of many other architectures.
+# Pretrained models, which this downloads, and small models of many other architectures.
 test-models: .venv/.dev
 	$(BIN)/pytest -m models
 
@@ -26,6 +26,9 @@ check: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
+bench-shipping: .venv/.bench
+	$(BIN)/python -m benchmarks.shipping $(ARGS)
+
 bench-kernels: .venv/.bench
 	$(BIN)/python -m benchmarks.kernels $(ARGS)
 
@@ -36,10 +39,14 @@ profile: .venv/.bench
 clean:
 	rm -rf .venv build
 
+# So that a test which starts an interpreter does not compile the frameworks' source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# A stamp for each extra.
+# A stamp for each extra. Each includes `torch`. Most of the frameworks' modules are never imported, so none is
+# compiled ahead.
 .venv/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
-	@touch $@
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	@touch $@ .venv/.torch
