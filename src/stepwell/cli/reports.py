@@ -32,12 +32,15 @@ def explain(
     subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
     try:
         model = subject.model
-    except CompileError:
+    except CompileError as refusal:
         if "torch" not in sys.modules or not is_pytorch(*subject.source):
             raise
         from stepwell.diagnostics.explain.fallback import partial_graphs
 
-        graphs, fallbacks = partial_graphs(*subject.source, Settings(target, opt_level), subject.threads)
+        try:
+            graphs, fallbacks = partial_graphs(*subject.source, Settings(target, opt_level), subject.threads)
+        except Exception:  # it does not run under `torch.compile` either
+            raise refusal from None
     else:
         graph = whole_graph(model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
         graphs, fallbacks = [graph], []

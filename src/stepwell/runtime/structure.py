@@ -143,9 +143,8 @@ def _named(keys: tuple[Any, ...], values: Sequence[Any]) -> Any:
 def _named_tuple(keys: tuple[Any, ...]) -> Any:
     if not all(isinstance(k, str) and k.isidentifier() and k[0] != "_" and not keyword.iskeyword(k) for k in keys):
         return None
-    base: Any = collections.namedtuple("Result", keys)
 
-    class Result(base):  # type: ignore[misc]
+    class Result(collections.namedtuple("Result", keys)):  # type: ignore[misc]
         __slots__ = ()
 
         def __getitem__(self, key: Any) -> Any:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from stepwell.errors import UnsupportedError
 from stepwell.frontends.pytorch.arguments import Examples
 
 _MODULE = "transformers.cache_utils"
+# Other layers keep a count in Python, which would be compiled in. They stay unknown to PyTorch, and so are refused.
 _PARTS = {
     "DynamicCache": ("layers",),
     "StaticCache": ("layers",),
@@ -49,9 +49,6 @@ def register() -> None:
 
 def _flatten(value: Any) -> tuple[list[Any], _Shell]:
     names, rest = _PARTS[type(value).__name__], copy.copy(value)
-    for layer in getattr(value, "layers", ()) if "layers" in names else ():
-        if type(layer).__name__ not in _PARTS:  # it keeps a count in Python, which would be compiled in
-            raise UnsupportedError(f"a key-value cache with a {type(layer).__name__} is not supported")
     for name in names:
         vars(rest).pop(name, None)
     return [getattr(value, name) for name in names], _Shell(rest, names)
@@ -76,7 +73,7 @@ def spread_shapes(examples: Examples, dynamic_shapes: Any) -> Any:
         return walk(value, spec) if type(value).__module__ == _MODULE and not isinstance(spec, list | tuple) else spec
 
     def walk(value: Any, spec: Any) -> Any:
-        if type(value).__module__ == _MODULE or isinstance(value, list):
+        if type(value).__name__ in _PARTS or isinstance(value, list):
             return [walk(part, spec) for part in (value if isinstance(value, list) else _flatten(value)[0])]
         return spec if isinstance(value, torch.Tensor) and value.ndim else None
 
