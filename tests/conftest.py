@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -9,6 +10,7 @@ import torch
 
 
 def pytest_configure():
+    gc.set_threshold(100_000)  # with four frameworks loaded, a full collection takes a second
     os.environ.setdefault("STEPWELL_CACHE_DIR", tempfile.mkdtemp(prefix="stepwell-tests-"))
 
 

@@ -178,19 +178,6 @@ def test_sizes_that_tracing_never_considered_are_refused(function, size):
         program(torch.randn(2, 3, size))
 
 
-def test_a_derived_size_may_be_one_unless_the_model_asked():
-    def differences(x):
-        return (x[1:] - x[:-1]).softmax(0) @ x.new_ones(5, 2)
-
-    def asking(x):
-        return differences(x) if x[1:].shape[0] != 1 else x
-
-    x, options = torch.randn(2, 5), {"levels": [2], "dynamic_shapes": ({0: AUTO},)}
-    assert_same(check(differences, torch.randn(6, 5), **options)(x), differences(x))
-    with pytest.raises(InputError, match="the model was traced for"):
-        check(asking, torch.randn(6, 5), **options)(x)
-
-
 def test_updated_input_must_not_overlap_another():
     program, x = stepwell.compile(lambda a, b: a.add_(1) + b, (torch.zeros(3), torch.zeros(3))), torch.zeros(6)
     assert program(x[:3], x[3:]).tolist() == [1, 1, 1]

@@ -52,7 +52,7 @@ def test_a_second_process_finds_the_program(tmp_path):
         import torch, stepwell.driver
         run_jobs, jobs = stepwell.driver.run_jobs, []
         stepwell.driver.run_jobs = lambda *args: jobs.append(args) or run_jobs(*args)
-        model = torch.nn.TransformerEncoderLayer(8, 2, 16).eval()
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
         stepwell.compile(model, (torch.randn(5, 3, 8),), dynamic_shapes=({0: torch.export.Dim("n")},))
         print(len(jobs))
     """

@@ -14,7 +14,8 @@ from stepwell.graph.lay_out import lay_out
 from stepwell.graph.pack_weights import pack_weights
 from stepwell.graph.simplify import simplify
 from stepwell.ir.context import building, run_passes
-from stepwell.ir.rewriting import rewrite_hosts
+from stepwell.ir.editor import Editor
+from stepwell.ir.stage import GraphPass
 from stepwell.targets import find_target
 
 AVX2 = find_target("cpu:x86-64-v3").preferences
@@ -42,14 +43,13 @@ func.func @main(%x: tensor<1x4x9x9xf32>, %w: tensor<16x4x3x3xf32>) -> tensor<1x1
 
 
 def after(text, *passes):
-    def change(main):
-        return [main, *filter(None, [run(main) for run in passes])]
-
     with building():
         module = ir.Module.parse(text)
         run_passes(module, "linalg-generalize-named-ops")
-        rewrite_hosts(module, change)
-        module.operation.verify()
+        editor = Editor(module)
+        for run in passes:
+            editor.apply(GraphPass("", run))
+        editor.module().operation.verify()
         return module.operation.get_asm(use_local_scope=True)
 
 

@@ -147,7 +147,7 @@ def test_reflection_that_is_longer_than_its_input():
     program = g.compile(g.Pad(g.input("x", "float32", "n"), [7, 9], mode="reflect"))
     for x in (floats(1), floats(3), floats(11)):
         np.testing.assert_array_equal(program(x), np.pad(x, (7, 9), "reflect"))
-    with pytest.raises(stepwell.InputError, match="no elements to extend"):
+    with pytest.raises(stepwell.InputError, match=r"has shape \(0,\).*Pad at node"):
         program(floats(0))
 
 

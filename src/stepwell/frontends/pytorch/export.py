@@ -154,7 +154,7 @@ def _conditions(inputs: list[Node], symbols: dict[Any, Symbol], names: list[str]
     # Retracing a saved program asks whether sizes are 0 or 1, for the sake of strides, which mean nothing here.
     usual = {key: ValueRanges(2, int_oo) for key in symbols}
     found = []
-    for guard in dict.fromkeys(shape_env.replace(g.expr) for g in shape_env.guards if not _is_about_strides(g)):
+    for guard in dict.fromkeys(shape_env.replace(guard.expr) for guard in shape_env.guards):
         if guard.free_symbols <= symbols.keys() and bound_sympy(guard, usual).lower is not sympy.true:
             legend = ", ".join(
                 f"{key} from dimension {symbols[key].dim} of {names[symbols[key].input]!r}"
@@ -172,16 +172,6 @@ def _conditions(inputs: list[Node], symbols: dict[Any, Symbol], names: list[str]
                     f"the model was traced for {guard}, which cannot be checked; fix the size of {legend}"
                 ) from None
     return found
-
-
-def _is_about_strides(guard: Any) -> bool:
-    """To tell whether a tensor is contiguous, PyTorch asks if each size, such as `n - 1`, is 1."""
-    is_not_one = isinstance(guard.expr, sympy.Ne) and guard.expr.rhs == 1
-    return (
-        is_not_one
-        and "_prims_common" in str(guard.sloc.framework_loc)
-        and "contiguous" in str(guard.sloc.framework_loc)
-    )
 
 
 def _body(program: ExportedProgram, symbols: dict[Any, Symbol]) -> tuple[list[Node], Ranges]:
