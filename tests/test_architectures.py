@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.utils import _pytree as pytree
 
-IN_CI = ("llama", "segformer")
+IN_CI = ("llama",)
 
 
 def image(size=64):

@@ -39,6 +39,7 @@ def test_pretrained_gpt2(cache):
     check_greedy_tokens(model, tokenizer("A stepwell is a well that", return_tensors="pt").input_ids, cache)
 
 
+@pytest.mark.models
 def test_t5_serves_mixed_batches_with_every_step_compiled():
     sizes = {"vocab_size": 97, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(**sizes, initializer_factor=3.0, decoder_start_token_id=0, eos_token_id=None)
