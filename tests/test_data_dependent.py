@@ -75,6 +75,14 @@ def test_bincount_checks_its_weights_and_bins():
             program(*bad)
 
 
+def test_selecting_more_elements_than_the_tensor_has():
+    x, mask = torch.randn(4), torch.ones(3, 4, dtype=torch.bool)
+    with pytest.raises(stepwell.UnsupportedError, match="broadcast to its mask"):
+        stepwell.compile(torch.masked_select, (x, mask))
+    program = stepwell.compile(lambda x, mask: x.expand_as(mask).masked_select(mask), (x, mask))
+    assert_same(program(x, mask), x.repeat(3))
+
+
 def test_float_read_from_a_tensor():
     x = torch.randn(4)
     assert_same(stepwell.compile(lambda x: x * x.max().item(), (x,))(x), x * x.max())

@@ -1,5 +1,6 @@
 """Which nodes of an FX graph can be compiled."""
 
+import itertools
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -123,6 +124,11 @@ def _argument_obstacle(name: str, node: Node) -> str | None:
     if name.endswith(("index.Tensor", "index_put")):
         indices = [nodes.value_of(index) for index in given["indices"] if index]
         return "with a mask of no dimensions" if any(i.element_size() == 1 and not i.ndim for i in indices) else None
+    if name == "aten.masked_select":  # PyTorch bounds its size by the tensor's, as if the mask could not be larger
+        own, mask = (nodes.value_of(given[part]).shape for part in ("self", "mask"))
+        pairs = itertools.zip_longest(own[::-1], mask[::-1], fillvalue=1)
+        if any(statically_known_true(a == 1) and not statically_known_true(b == 1) for a, b in pairs):
+            return "of a tensor that is broadcast to its mask"
     if name == "aten.unique_consecutive" and given["dim"] is not None:
         return "along a dimension"
     if name == "aten._grouped_mm" and [nodes.value_of(given[part]).ndim for part in ("self", "mat2")] != [2, 3]:
