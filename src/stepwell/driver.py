@@ -18,7 +18,7 @@ from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.description import Description
 from stepwell.runtime.saved import Saved
 from stepwell.targets import find_target, fingerprint
-from stepwell.workers.job import DESCRIBED, PART, PROGRAM, Job, Outcome
+from stepwell.workers.job import DESCRIBED, PART, PROGRAM, UNTUNED, Job, Outcome
 from stepwell.workers.lowering import Settings, Step
 from stepwell.workers.parts import Part
 from stepwell.workers.pool import MOST_WORKERS, run_jobs, warm_up
@@ -108,6 +108,11 @@ def _compile(parts: list[Part], settings: Settings, cache: Cache | None, progres
 
     run_jobs([Job(part.bytecode, settings, PART) for part in missing], progress.start, keep)
     return [code[part.key] for part in parts]
+
+
+def require_untuned(model: Model, settings: Settings) -> None:
+    """Before two ways of compiling are compared: a late dump would give the same program for both."""
+    run(Job(model.bytecode, settings, UNTUNED), Progress())
 
 
 def check_stage(target: str, stage: str) -> None:

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -30,6 +31,18 @@ def build():
     torch.manual_seed(0)
     shapes = {0: torch.export.Dim("batch")}, None
     return torch.export.export(Net().eval(), (torch.randn(2, 3, 9, 9), torch.randn(5)), dynamic_shapes=shapes)
+
+def nested():
+    print("building")
+    return lambda pair, scale: print("tracing") or pair["a"] * scale, ({"a": torch.ones(5)}, 3)
+
+def half():
+    return lambda x: x * 2, (torch.ones(1, dtype=torch.bfloat16),)
+
+def of_jax():
+    import jax.numpy as jnp
+
+    return lambda x: jnp.tile(x, 2), (jnp.ones(1),)
 """
 ADD = """llvm.func @add(%a: i32, %b: i32) -> i32 {
   %zero = llvm.mlir.constant(0 : i32) : i32
@@ -52,6 +65,7 @@ def folder(tmp_path_factory):
     np.save(folder / "expected.npy", exported.module()(image, shift)["scores"].detach())
     np.save(folder / "objects.npy", np.array([{}]), allow_pickle=True)
     (folder / "add.mlir").write_text(ADD)
+    (folder / "header.npy").write_bytes((folder / "shift.npy").read_bytes().replace(b"}", b"(", 1))
     return folder
 
 
@@ -79,6 +93,14 @@ def test_run(stepwell, inputs):
     assert stepwell(f"run net.stepwell {inputs} --json")["file"]["values"] == np.load("OUT.NPZ")["file"].tolist()
 
 
+def test_files_stand_in_for_a_functions_examples(stepwell):
+    shift = np.load("shift.npy")
+    np.save("half.npy", np.array([1, 2, 3], ml_dtypes.bfloat16))
+    assert stepwell("run net.py:nested shift.npy --json")["output_0"]["values"] == (shift * 3).tolist()
+    assert stepwell("run net.py:half half.npy --json")["output_0"]["values"] == [2, 4, 6]
+    assert stepwell("run net.py:of_jax shift.npy --json")["output_0"]["values"] == shift.tolist() * 2
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -88,6 +110,10 @@ def test_run(stepwell, inputs):
         ("run net.stepwell x=image.npy", "there is no input 'x'"),
         ("run net.stepwell shift.npy image.npy", "input 'image' must have shape"),
         ("run net.stepwell objects.npy", "objects.npy cannot be read"),
+        ("run net.stepwell header.npy", "header.npy cannot be read"),
+        ("run net.stepwell net.pt2", "in it is not an array"),
+        ("run net.stepwell both.npz -O 0", "--opt-level cannot change it"),
+        ("bench net.stepwell --target cpu:aarch64", "--opt-level cannot change it"),
         ("run net.stepwell add.mlir", "add.mlir cannot be read"),
         ("run net.stepwell both.npz -o out.npy", "there are 2 results"),
         ("run net.stepwell both.npz -o missing/out.npz", "cannot write missing/out.npz"),
@@ -116,6 +142,10 @@ def test_a_stage_is_lowered_changed_by_passes_and_compiled_onward(stepwell):
     stepwell("run fused.mlir both.npz -o out.npz")
     np.testing.assert_allclose(np.load("out.npz")["scores"], np.load("expected.npy"), atol=1e-6)
     assert "stepwell.launch" in stepwell("opt early.mlir -p kernels")
+    assert "matches the plain path" in stepwell("check early.mlir")
+    stepwell("lower early.mlir --to vector -o late.mlir")
+    for command in ("check", "bench --ablate"):
+        assert "is past the choices" in stepwell(f"{command} late.mlir", fails=True)
     assert "constant" in stepwell("opt add.mlir")
     assert "constant" not in stepwell("opt add.mlir --pass-pipeline builtin.module(llvm.func(cse),canonicalize)")
 
@@ -127,6 +157,7 @@ def test_inspect_profile_and_bench(stepwell):
     assert "shift: float32[5]" in stepwell("inspect net.stepwell")
     profile = stepwell(f"profile net.stepwell --size {facts['symbols'][0]['name']}=4 --json")
     assert sum(kernel["launches"] for kernel in profile["kernels"]) == facts["launches"]
+    assert "too large" in stepwell(f"bench net.stepwell --size {facts['symbols'][0]['name']}={10**20}", fails=True)
     timed = stepwell("bench net.pt2 both.npz --ablate --seconds 0.01 --rounds 2 --json")
     assert list(timed["without"]) == ["fusion", "layout", "tiling", "vectorization", "threads"]
     assert len(timed["rounds_ms"]) == 2

@@ -1,6 +1,8 @@
 """Inputs and results in NumPy's files, and inputs that are made up."""
 
+import math
 import re
+import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.errors import InputError
-from stepwell.runtime.arrays import numpy_dtype
+from stepwell.runtime.arrays import NUMPY, kind_of, numpy_dtype
 from stepwell.runtime.files import open_source, replacing
 from stepwell.runtime.signature import Signature, TensorSpec
 
@@ -36,16 +38,31 @@ def _load(path: Path) -> dict[str, Any]:
     with open_source(path) as file:
         try:
             loaded = np.load(file, allow_pickle=False)
-            return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile, SyntaxError) as error:
+            found = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except Exception as error:  # a damaged file gets those of the zip, compression and header parsers
             reason = "it is another kind of file, or holds Python objects" if "pickle" in str(error) else error
             raise InputError(f"{path} cannot be read as a .npy or .npz file: {reason}") from None
+    for name, array in found.items():
+        if not isinstance(array, np.ndarray):
+            raise InputError(f"{path} cannot be read as a .npz file: {name!r} in it is not an array")
+    return found
 
 
-def as_examples(arrays: Arrays) -> Any:
+def as_examples(arrays: Arrays, own: Any) -> Any:
+    """In place of a model's `own` examples, unless those are nested or hold constants, which files cannot say."""
+    items = own.values() if hasattr(own, "keys") else own if isinstance(own, tuple | list) else [own]
+    kinds = [kind_of(item) for item in items]
+    if not arrays or (own is not None and None in kinds):
+        return own
     if not all(isinstance(key, str) for key in arrays) and not all(isinstance(key, int) for key in arrays):
         raise InputError("give a model's example inputs all by name, or all by position")
-    return None if not arrays else tuple(arrays.values()) if 0 in arrays else arrays
+    kind = next(filter(None, kinds), NUMPY)  # which tells whose a plain function is
+    examples = {key: _typed(array, "bfloat16") for key, array in arrays.items()}
+    for key, array in examples.items():
+        if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+            raise InputError(f"input {key!r} is an array of {array.dtype}, and not of numbers or booleans")
+        examples[key] = kind.finish(NUMPY.dense(array, str(key)))
+    return tuple(examples.values()) if 0 in examples else examples
 
 
 def flat_inputs(signature: Signature, arrays: Arrays) -> list[Any]:
@@ -60,12 +77,12 @@ def flat_inputs(signature: Signature, arrays: Arrays) -> list[Any]:
         named[name] = array
     if missing := [str(spec.name) for spec in signature.inputs if spec.name not in named]:
         raise InputError(f"input {missing[0]!r} is missing; the inputs are {', '.join(names)}")
-    return [_typed(named[spec.name], spec) for spec in signature.inputs]
+    return [_typed(named[spec.name], spec.dtype) for spec in signature.inputs]
 
 
-def _typed(array: Any, spec: TensorSpec) -> Any:
+def _typed(array: Any, name: str) -> Any:
     """NumPy's files keep only the size of a type that NumPy lacks, such as bfloat16."""
-    dtype = numpy_dtype(spec.dtype)
+    dtype = numpy_dtype(name)
     is_bits = array.dtype == np.dtype((np.void, dtype.itemsize)) and dtype.isbuiltin != 1
     return array.view(dtype) if is_bits else array
 
@@ -89,6 +106,8 @@ def made_up(signature: Signature, given: Sequence[str]) -> list[Any]:
         if None in shape:
             raise InputError(f"input {spec.name!r}, {spec}, cannot be made up: give the inputs in files")
         dims: Any = shape
+        if math.prod(size or 1 for size in dims) > sys.maxsize // 8:
+            raise InputError(f"input {spec.name!r} is too large to make up, with shape {shape}")
         values = (
             random.standard_normal(dims) if "float" in spec.dtype else random.integers(spec.dtype == "bool", 2, dims)
         )

@@ -3,6 +3,7 @@
 import runpy
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -53,9 +54,7 @@ class Subject:
         found = _call(self.path, self._function) if self._function else self.path
         model, examples = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
         # A `.pt2` states its own inputs.
-        return model, examples if not self.given or self.path.suffix.lower() == ".pt2" else arrays.as_examples(
-            self.given
-        )
+        return model, None if self.path.suffix.lower() == ".pt2" else arrays.as_examples(self.given, examples)
 
     @cached_property
     def model(self) -> "Model":
@@ -65,7 +64,8 @@ class Subject:
 
         find_target(self.target)
         warm_up()
-        return import_model(*self.source, self.options)
+        with redirect_stdout(sys.stderr):
+            return import_model(*self.source, self.options)
 
     @cached_property
     def settings(self) -> "Settings":
@@ -76,6 +76,8 @@ class Subject:
     @cached_property
     def parts(self) -> Saved:
         if self.is_saved:
+            if self.target != "cpu" or self.options.opt_level != Options().opt_level:
+                raise InputError(f"{self.path} is compiled already, so --target and --opt-level cannot change it")
             return Saved.unpack(*container.read(self.path), str(self.path))
         from stepwell.driver import compile_model
 
@@ -114,10 +116,11 @@ def _as_numpy(value: Any, dtype: str) -> Any:
 def _call(path: Path, name: str) -> Any:
     sys.path.insert(0, str(path.absolute().parent))  # as when Python runs it
     try:
-        defined = runpy.run_path(str(path.absolute()))
-        if not callable(defined.get(name)):
-            raise InputError(f"{path} defines no function {name!r}")
-        return defined[name]()
+        with redirect_stdout(sys.stderr):  # what a model prints is no part of the JSON or the IR
+            defined = runpy.run_path(str(path.absolute()))
+            if not callable(defined.get(name)):
+                raise InputError(f"{path} defines no function {name!r}")
+            return defined[name]()
     except StepwellError:
         raise
     except Exception as error:

@@ -12,5 +12,6 @@ TECHNIQUES = ("fusion", "layout", "tiling", "vectorization")
 
 
 def ablations(model: Model, settings: Settings) -> Iterator[tuple[str, Saved]]:
+    driver.require_untuned(model, settings)
     for name in TECHNIQUES:
         yield name, driver.compile_model(model, replace(settings, without=name))

@@ -37,6 +37,7 @@ class Verdict:
 
 def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any], threads: int) -> Verdict:
     """`inputs` are NumPy arrays, flat."""
+    driver.require_untuned(model, settings)
     plain = replace(settings, opt_level=0, dump_dir=None)
     inputs = [*inputs, *tuned.typed_state().values()]
 

@@ -9,7 +9,9 @@ from stepwell.export.module import STABLEHLO, Interface, stablehlo_text
 from stepwell.export.own import is_stablehlo_alone
 from stepwell.frontends.mlir.load import load_module
 from stepwell.frontends.mlir.source import Source
+from stepwell.ir import marks
 from stepwell.ir.context import building, to_bytecode, to_text
+from stepwell.ir.marks import mark
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.description import Description
 from stepwell.runtime.signature import Signature
@@ -20,6 +22,7 @@ from stepwell.workers.parts import Part, split
 PROGRAM = "program"  # as a goal: the description, and the code or else the parts to make it from
 PART = "part"  # as a goal: the code of one of those parts
 DESCRIBED = "described"  # as a goal: the `linalg` stage with its signature and constants; nothing for StableHLO
+UNTUNED = "untuned"  # as a goal: nothing, but a dump that can be compiled in only one way is refused
 
 
 @dataclass
@@ -56,6 +59,13 @@ class Job:
             first, names = lowering.stages[0].name, lowering.names
             if self.goal in names[: names.index(first)]:
                 raise InputError(f"a dump of stage `{first}` cannot go back to stage `{self.goal}`")
+            if self.goal == UNTUNED:
+                if names.index(first) > names.index("linalg") or mark(module, marks.PASS):
+                    raise InputError(
+                        "this file is past the choices that would be compared: "
+                        "give the model, or a dump of the whole stage `input` or `linalg`"
+                    )
+                return Outcome()
             if self.interface:
                 announce(Step(STABLEHLO))
                 return Outcome(stablehlo_text(module, self.interface))

@@ -38,6 +38,8 @@ def bind_examples(forward: Any, given: Any) -> Examples:
 
     def as_tensor(value: Any) -> Any:
         if isinstance(value, np.ndarray):
+            if value.dtype.name == "bfloat16":
+                return torch.empty(value.shape, dtype=torch.bfloat16)
             if value.dtype.kind not in "biufc":
                 raise UnsupportedError(
                     f"an example input is an array of {value.dtype}; only numbers and booleans are supported"
