@@ -161,7 +161,7 @@ def test_training_with_open_sizes():
 def test_few_rows_of_two_open_sizes_still_give_threads_blocks_to_share():
     model, x = nn.Linear(384, 384), torch.randn(1, 100, 384)
     program = stepwell.compile(model, (x,), dynamic_shapes=({0: Dim("batch"), 1: Dim("length")},))
-    assert program._caller.plan([x])[1].most_tiles >= 12
+    assert program._caller.plan([x])[1].sizes.most_tiles >= 12
     assert_same(program(x), model(x).detach())
 
 
