@@ -1,5 +1,6 @@
 """What a front end hands to the compiler."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -70,6 +71,18 @@ class Model:
 
 def _fixed(shape: Sequence[int | str]) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in shape]
+
+
+def fitting_arguments(signature: inspect.Signature, examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Example inputs as the positional and the keyword arguments of a function that must take them."""
+    args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"example_inputs do not fit the model's parameters ({', '.join(signature.parameters)}): {error}"
+        ) from None
+    return args, kwargs
 
 
 def example_shapes(examples: Any, names: Sequence[str]) -> dict[str, tuple[int, ...]]:

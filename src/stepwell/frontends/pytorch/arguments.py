@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stepwell.errors import InputError, UnsupportedError
+from stepwell.frontends.model import fitting_arguments
 from stepwell.runtime.structure import Constant, Part, describe, pytree_children
 
 
@@ -27,13 +28,7 @@ def bind_examples(forward: Any, given: Any) -> Examples:
     if not isinstance(given, tuple | list | Mapping):
         raise InputError(f"example_inputs must be a tuple or a mapping by name, not {type(given).__name__}")
     signature = inspect.signature(forward)
-    args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (tuple(given), {})
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise InputError(
-            f"example_inputs do not fit the model's parameters ({', '.join(signature.parameters)}): {error}"
-        ) from None
+    args, kwargs = fitting_arguments(signature, given)
     kwargs = {name: kwargs[name] for name in (*signature.parameters, *kwargs) if name in kwargs}
 
     def as_tensor(value: Any) -> Any:

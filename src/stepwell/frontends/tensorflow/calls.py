@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepwell.errors import InputError
+from stepwell.frontends.model import fitting_arguments
 from stepwell.frontends.tensorflow.arguments import is_tensor
 
 _SERVING = "serving_default"
@@ -47,13 +48,7 @@ def call_of(source: Any, examples: Any) -> Call:
 
 
 def _bound(function: Callable[..., Any], signature: inspect.Signature, examples: Any) -> Call:
-    args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise InputError(
-            f"example_inputs do not fit the model's parameters ({', '.join(signature.parameters)}): {error}"
-        ) from None
+    args, kwargs = fitting_arguments(signature, examples)
     names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD][: len(args)]
     names += [f"input_{number}" for number in range(len(names), len(args))]
     named = {name: kwargs[name] for name in (*signature.parameters, *kwargs) if name in kwargs}
