@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models conformance check bench bench-shipping bench-kernels profile clean
+.PHONY: demo test test-models conformance check gpu-check bench bench-shipping bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,11 @@ check: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For a machine with a GPU: the results first, and then the speed. It downloads no model.
+gpu-check: .venv/.dev
+	$(BIN)/pytest -n 4 -m "(hardware or vulkan) and not models" tests/gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)

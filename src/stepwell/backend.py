@@ -8,9 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from functorch.compile import default_partition, make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
 
 from stepwell import driver
 from stepwell.errors import StepwellError
@@ -19,11 +21,11 @@ from stepwell.frontends.pytorch import nodes, support
 from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.dropout import save_keys
 from stepwell.frontends.pytorch.freezing import can_freeze
-from stepwell.frontends.pytorch.partition import Partition, Segment
+from stepwell.frontends.pytorch.partition import HOST, Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
 from stepwell.options import BackendOptions
 from stepwell.runtime.artifact import Artifact
-from stepwell.targets import find_target
+from stepwell.targets import find_target, full_name
 from stepwell.workers.pool import warm_up
 
 _dumps = itertools.count()
@@ -39,7 +41,8 @@ def backend(
     """`mode` chooses among Inductor's settings, and means nothing here."""
     try:
         parsed = BackendOptions.parse(options or {})
-        find_target(parsed.target)
+        if parsed.target is not None:
+            find_target(parsed.target)
         decompositions = decomposition_table(parsed.decompositions)
     except StepwellError as error:
         return _raising(error)
@@ -82,8 +85,20 @@ def _raising(error: StepwellError) -> Callable[..., Any]:
     return call
 
 
+def _placement(graph: GraphModule, target: str | None) -> tuple[torch.device, str]:
+    """The device whose tensors are compiled for, and the target. Those of a GPU select it, and are used in place."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+    gpu = next((value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda), None)
+    family = "rocm" if torch.version.hip else "cuda"
+    if gpu is None or (target is not None and find_target(target).device != family):
+        return HOST, target or "cpu"
+    with torch.cuda.device(gpu):
+        return gpu, full_name(target or family)
+
+
 def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int]) -> Any:
-    partition = Partition(graph)
+    device, target = _placement(graph, options.target)
+    partition = Partition(graph, device)
     if partition.obstacles and options.strict:
         return make_boxed_func(_raising(support.refuse(partition.obstacles, "leave out `strict` to run it in PyTorch")))
     if partition.obstacles:
@@ -105,7 +120,7 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
 
         def build(bytecode: bytes) -> Artifact:
             model = Model(bytecode)
-            return driver.build(model, driver.settings_for(model, options.target, own)).artifact
+            return driver.build(model, driver.settings_for(model, target, own)).artifact
 
         return CompiledSegment(segment, weights, build, options.threads)
 

@@ -17,7 +17,7 @@ from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.description import Description
 from stepwell.runtime.saved import Saved
-from stepwell.targets import find_target, fingerprint
+from stepwell.targets import find_target, fingerprint, full_name
 from stepwell.workers.job import DESCRIBED, PART, PROGRAM, UNTUNED, Job, Outcome
 from stepwell.workers.lowering import Settings, Step
 from stepwell.workers.parts import Part
@@ -54,7 +54,7 @@ def settings_for(model: Model, target: str, options: Options, text_folder: Path 
     for folder in filter(None, (dump_dir, text_folder)):
         make_folder(folder)
         name = save_weights(model, folder)
-    return Settings(target, options.opt_level, options.verify_each, dump_dir, options.dump, name)
+    return Settings(full_name(target), options.opt_level, options.verify_each, dump_dir, options.dump, name)
 
 
 def build(model: Model, settings: Settings, progress: Progress | None = None) -> Built:

@@ -54,7 +54,7 @@ class Options:
 class BackendOptions(Options):
     """The options under `torch.compile`."""
 
-    target: str = "cpu"
+    target: str | None = None  # by default, the device of the tensors
     freeze: bool = False
     strict: bool = False
 

@@ -53,21 +53,29 @@ def _machine(processor: Processor) -> Any:
     return target.create_target_machine(cpu=processor.name, features=features, opt=2, reloc="pic", codemodel="small")
 
 
-def data_layout(processor: Processor) -> str:
-    return str(_machine(processor).target_data)
+def set_data_layout(module: Any, processor: Processor) -> None:
+    module.operation.attributes["llvm.target_triple"] = ir.StringAttr.get(processor.triple)
+    module.operation.attributes["llvm.data_layout"] = ir.StringAttr.get(str(_machine(processor).target_data))
 
 
 def translate(module: ir.Module) -> str:
     """The module must hold the llvm dialect alone: anything else crashes the translation."""
     run_passes(module, "strip-debuginfo")
-    text = as_hexadecimal(translate_module_to_llvmir(module.operation))
+    return with_helpers(text_of(module))
+
+
+def with_helpers(text: str) -> str:
     return text + _NARROW_TO_BF16 if "bfloat" in text else text
 
 
-def optimize(text: str, processor: Processor) -> Any:
+def text_of(module: Any) -> str:
+    return as_hexadecimal(translate_module_to_llvmir(module.operation))
+
+
+def optimize(text: str, processor: Processor, level: int = 1) -> Any:
     module = llvm.parse_assembly(text)
     # The schedule has already vectorized and unrolled, and the plain path is meant to stay plain.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=level)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(_machine(processor), tuning)
     builder.getModulePassManager().run(module, builder)

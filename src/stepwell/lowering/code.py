@@ -134,19 +134,22 @@ class Code:
 
     def read(self, tensor: Tensor, offset: Size, width: int = 1, mask: Value | None = None) -> Value:
         """One element, or a vector of neighbouring ones."""
-        source, element = (self.written if tensor in self.written else self._arguments)[tensor], stored_type(tensor)
-        if width == 1:
-            value = build.value("tensor.extract", [source, self.index(offset)], element)
-        else:
-            operands = [source, self.index(offset), self.constant(0, element)]
-            value = self._transfer(
-                "vector.transfer_read", operands, mask, build.parse_type(vector_type(width, element))
-            )
-        return value if element == tensor.type else build.value("arith.trunci", [value], vector_type(width, "i1"))
+        value = self._load(tensor, offset, width, mask)
+        return build.value("arith.trunci", [value], vector_type(width, "i1")) if tensor.type == "i1" else value
 
     def write(self, tensor: Tensor, offset: Size, value: Value, width: int = 1, mask: Value | None = None) -> None:
         if tensor.type == "i1":
             value = build.value("arith.extui", [value], vector_type(width, "i8"))
+        self._store(tensor, offset, value, width, mask)
+
+    def _load(self, tensor: Tensor, offset: Size, width: int, mask: Value | None) -> Value:
+        source, element = (self.written if tensor in self.written else self._arguments)[tensor], stored_type(tensor)
+        if width == 1:
+            return build.value("tensor.extract", [source, self.index(offset)], element)
+        operands = [source, self.index(offset), self.constant(0, element)]
+        return self._transfer("vector.transfer_read", operands, mask, build.parse_type(vector_type(width, element)))
+
+    def _store(self, tensor: Tensor, offset: Size, value: Value, width: int, mask: Value | None) -> None:
         operands = [value, self.written[tensor], self.index(offset)]
         if width == 1:
             self.written[tensor] = build.value("tensor.insert", operands, flat_type(tensor))

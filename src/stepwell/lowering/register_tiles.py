@@ -170,7 +170,7 @@ class RegisterSchedule:
                 is_kept = self._blocks[-1] == tiling.passes == 1
                 unless_kept(lambda: panels.copy(code, source, outer, first_panel, last_panel), is_kept, row_block)
                 operands[tiling.panel] = panels.load(first_panel)
-            update = tuple(fused(part, self._core) for part in expr.replace(nest.update, operands))
+            update = tuple(fused(part, self._core.has_fma) for part in expr.replace(nest.update, operands))
             reduction = Nest(self._pass_sizes, nest.parallel, (), update).coalesced(nest.parallel)
             block = _Pass(outer, first_tile, first_panel, last_panel, counter, reduction)
             code.repeat(first_tile, last_tile, lambda tile: self._row_tile(code, block, tile))

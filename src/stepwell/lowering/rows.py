@@ -128,7 +128,7 @@ def _reduce_row(code: Code, nest: Nest, core: Core) -> None:
     """Reduce in several vectors side by side, then across their lanes, and finish the one result."""
     (combiner,) = nest.update
     assert isinstance(combiner, Apply)
-    neutral, update, type = idioms.identity(combiner), fused(combiner, core), combiner.type
+    neutral, update, type = idioms.identity(combiner), fused(combiner, core.has_fma), combiner.type
     assert neutral is not None
     loop, width, count = poly.loop(len(nest.sizes) - 1), core.lanes(type), nest.sizes[-1]
     if isinstance(count, int):

@@ -39,15 +39,15 @@ _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
-def _fma(a: Expr, b: Expr | Number, c: Expr | Number) -> Expr:
+def fma(a: Expr, b: Expr | Number, c: Expr | Number) -> Expr:
     return apply("math.fma", a, a.like(b), a.like(c))
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    return functools.reduce(lambda total, c: _fma(total, x, c), coefficients[-2::-1], x.like(coefficients[-1]))
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    return functools.reduce(lambda total, c: fma(total, x, c), coefficients[-2::-1], x.like(coefficients[-1]))
 
 
-def _clamp(x: Expr, low: float, high: float) -> Expr:
+def clamp(x: Expr, low: float, high: float) -> Expr:
     """Keeps a NaN."""
     x = select(compare("lt", x, low), low, x)
     return select(compare("gt", x, high), high, x)
@@ -62,16 +62,16 @@ def _shift(name: str, x: Expr, amount: int) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    held = _clamp(x, -104, 89)
-    rounded = _fma(held, 1 / math.log(2), _ROUNDER)
+    held = clamp(x, -104, 89)
+    rounded = fma(held, 1 / math.log(2), _ROUNDER)
     whole = rounded - _ROUNDER
-    rest = _fma(whole, -_LN2_LOW, _fma(whole, -_LN2_HIGH, held))
+    rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, held))
     # The power of two is applied in halves, so that overflow and denormal results come out of the multiplication.
     power = _bits(rounded) + (2 * 127 - _ROUNDER_BITS)
     half = _shift("shrsi", power, 1)
     first, second = (_bits(_shift("shli", part, 23)) for part in (half, power - half))
     # An exact zero for masked scores: one that came from underflow would be slow on Intel processors.
-    return _polynomial(rest, _EXP) * select(compare("le", held, -104), 0, first) * second
+    return polynomial(rest, _EXP) * select(compare("le", held, -104), 0, first) * second
 
 
 def log(x: Expr) -> Expr:
@@ -79,7 +79,7 @@ def log(x: Expr) -> Expr:
     shifted = _bits(select(is_denormal, x * 2.0**23, x)) - _SQRT_HALF_BITS
     power = apply("arith.sitofp", _shift("shrsi", shifted, 23), type="f32") - select(is_denormal, x.like(23), 0)
     f = _bits((shifted & 0x7FFFFF) + _SQRT_HALF_BITS) - 1
-    result = _fma(power, _LN2_HIGH, _fma(f * f, _polynomial(f, _LOG), power * _LN2_LOW) + f)
+    result = fma(power, _LN2_HIGH, fma(f * f, polynomial(f, _LOG), power * _LN2_LOW) + f)
     result = select(compare("lt", x, math.inf), result, x)
     return select(compare("le", x, 0), select(compare("eq", x, 0), x.like(-math.inf), math.nan), result)
 
@@ -90,14 +90,14 @@ def _saturating(limit: float, top: Sequence[float], bottom: Sequence[float]) -> 
     def function(x: Expr) -> Expr:
         size = abs(x)
         square = x * x
-        value = size * _polynomial(square, top) / _polynomial(square, bottom)
+        value = size * polynomial(square, top) / polynomial(square, bottom)
         value = select(compare("ge", size, limit), 1, select(compare("gt", value, 1), 1, value))
         return apply("math.copysign", value, x)
 
     return function
 
 
-_FUNCTIONS = {
+FUNCTIONS = {
     "math.exp": exp,
     "math.log": log,
     "math.tanh": _saturating(9, *_TANH),
@@ -108,8 +108,8 @@ _FUNCTIONS = {
 def expand(roots: Sequence[Expr], core: Core) -> tuple[Expr, ...]:
     def approximate(part: Expr) -> Expr:
         return (
-            _FUNCTIONS[part.name](*part.args)
-            if isinstance(part, Apply) and part.name in _FUNCTIONS and part.type == "f32"
+            FUNCTIONS[part.name](*part.args)
+            if isinstance(part, Apply) and part.name in FUNCTIONS and part.type == "f32"
             else part
         )
 
@@ -122,10 +122,10 @@ def expand(roots: Sequence[Expr], core: Core) -> tuple[Expr, ...]:
     return roots if core.has_fma else expr.rewrite(roots, unfuse)
 
 
-def fused(update: Expr, core: Core) -> Expr:
+def fused(update: Expr, has_fma: bool = True) -> Expr:
     """Fuse a product into its accumulation. Nothing else is fused: `x * y - max(x * y)` must be able to reach 0."""
-    if core.has_fma and isinstance(update, Apply) and update.name == "arith.addf":
+    if has_fma and isinstance(update, Apply) and update.name == "arith.addf":
         for total, term in (update.args, update.args[::-1]):
             if isinstance(total, Accumulator) and isinstance(term, Apply) and term.name == "arith.mulf":
-                return _fma(*term.args, total)  # type: ignore[call-arg]
+                return fma(*term.args, total)  # type: ignore[call-arg]
     return update

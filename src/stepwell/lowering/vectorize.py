@@ -5,7 +5,7 @@ alone gives the outer product: one operand is loaded once for each row and broad
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch_mlir import ir
 
 from stepwell.ir import build, expr, poly
 from stepwell.ir.build import Value
-from stepwell.ir.expr import Accumulator, Apply, Const, Expr, Index, Load
+from stepwell.ir.expr import Accumulator, Apply, Const, Expr, Index, Load, Tensor
 from stepwell.ir.nest import Store
 from stepwell.ir.poly import Atom, Size
 from stepwell.lowering.code import Code, vector_type
@@ -48,6 +48,14 @@ class Point:
         )
 
 
+ANYWHERE = Point({}, Lanes(poly.loop(0), 0, 1))  # for an expression that depends on no loop
+
+
+def placeholder(type: str) -> Expr:
+    """A new expression, to stand for a value that a `Vectorizer` is given."""
+    return expr.load(Tensor(type, ()), (), ())
+
+
 def shuffle(a: Value, b: Value, lanes: Sequence[int], element: str) -> Value:
     return build.value(
         "vector.shuffle", [a, b], f"vector<{len(lanes)}x{element}>", mask=ir.DenseI64ArrayAttr.get(list(lanes))
@@ -65,8 +73,9 @@ def is_vector(value: Value) -> bool:
 class Vectorizer:
     """Remembers what it has computed, so it must not outlive its block or a write to what it read."""
 
-    def __init__(self, code: Code) -> None:
-        self._code = code
+    def __init__(self, code: Code, given: Mapping[Expr, Value] = {}) -> None:
+        """`given` has expressions that need not be computed, such as those of `placeholder`."""
+        self._code, self.given = code, dict(given)
         self._known: dict[Any, Value] = {}
 
     def vector(self, part: Expr, point: Point) -> Value:
@@ -103,6 +112,8 @@ class Vectorizer:
 
     def _value(self, part: Expr, point: Point) -> Value:
         """A scalar if the value is the same in every lane, and a vector otherwise."""
+        if part in self.given:
+            return self.given[part]
         if isinstance(part, Const):
             return self._code.constant(part.value, part.type)
         if isinstance(part, Accumulator):

@@ -116,11 +116,16 @@ class TensorFlowKind(NumPyKind):
 
 
 class TorchKind(NumPyKind):
+    device: Any = "cpu"
+
+    def holds(self, array: Any) -> bool:
+        return bool(array.is_cpu)
+
     def dtype(self, array: Any) -> str:
         return str(array.dtype)[len("torch.") :]
 
     def dense(self, array: Any, name: str) -> Any:
-        if not array.is_cpu or array.layout is not sys.modules["torch"].strided or array.is_nested:
+        if not self.holds(array) or array.layout is not sys.modules["torch"].strided or array.is_nested:
             raise InputError(
                 f"input {name!r} must be a dense tensor on the CPU, not a {array.layout} one on {array.device}"
             )
@@ -142,7 +147,7 @@ class TorchKind(NumPyKind):
         torch = sys.modules["torch"]
         if not hasattr(torch, dtype):
             raise InputError(f"a result is {dtype}, which PyTorch lacks: pass NumPy arrays")
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def is_writable(self, array: Any) -> bool:
         return all(stride or size < 2 for size, stride in zip(array.shape, array.stride()))

@@ -28,8 +28,11 @@ class Plan(NamedTuple):
 class Caller:
     """It takes the inputs and then the state, flat."""
 
-    def __init__(self, signature: Signature, executable: Executable, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(
+        self, signature: Signature, executable: Executable, weights: Weights, kinds: Sequence[NumPyKind | None] = ()
+    ) -> None:
+        """`kinds` may say what some of the values are, where their classes do not."""
+        self.weights, self._kinds = weights, dict(enumerate(kinds))
         self._signature, self._executable = signature, executable
         self._specs = signature.inputs + signature.state
         self._is_bare = signature.results == 0 and not signature.assemble
@@ -38,7 +41,7 @@ class Caller:
     def plan(self, values: Sequence[Any]) -> tuple[Sequence[Any], Plan]:
         """Also gives the values, with Python's numbers as arrays."""
         values = [_as_array(value, spec) for value, spec in zip(values, self._specs)]
-        kinds = [_kind(value, spec) for value, spec in zip(values, self._specs)]
+        kinds = [_kind(*pair, self._kinds.get(number)) for number, pair in enumerate(zip(values, self._specs))]
         shapes = tuple(tuple(value.shape) for value in values)
         sizes = self._executable.sizes(self._signature.solve(shapes))
         for spec, shape, expected in zip(self._specs, shapes, sizes.inputs):
@@ -53,7 +56,7 @@ class Caller:
             tuple((kind, spec.name) for kind, spec in zip(kinds, self._specs)),
             tuple((kind, shape, spec.dtype) for (kind, spec), shape in zip(made, sizes.outputs)),
             sizes,
-            first not in (arrays.NUMPY, arrays.TORCH),
+            first in (arrays.JAX, arrays.TENSORFLOW),
         )
         if len(self._plans) >= REMEMBERED_PLANS:
             self._plans.clear()
@@ -127,8 +130,8 @@ def _as_array(value: Any, spec: TensorSpec) -> Any:
         raise InputError(f"input {spec.name!r} must fit {spec.dtype}, and {value} does not") from None
 
 
-def _kind(value: Any, spec: TensorSpec) -> NumPyKind:
-    kind = arrays.kind_of(value)
+def _kind(value: Any, spec: TensorSpec, known: NumPyKind | None) -> NumPyKind:
+    kind = known or arrays.kind_of(value)
     if kind is None:
         raise InputError(
             f"input {spec.name!r} must be a NumPy, PyTorch, JAX or TensorFlow array of {spec}, "

@@ -53,7 +53,7 @@ class Program:
         else:
             weights = executable.prepare(parts.weights, snapshot=True, threads=self._threads)
         self._parts = replace(parts, weights=(), state=(), prepared=True)
-        self._caller = Caller(signature, executable, weights)
+        self._caller = getattr(executable, "caller", Caller)(signature, executable, weights)
         self._call_directly = self._caller.call
         if not self._state and list(signature.parameters.values()) == list(range(len(signature))):
             self._direct = len(signature)

@@ -69,6 +69,11 @@ def find_target(name: str) -> Target:
     return target
 
 
+def full_name(name: str) -> str:
+    """A target that picks a variant for this machine says which in its `name`, so that workers need not look."""
+    return str(getattr(find_target(name), "name", name))
+
+
 def target_names() -> list[str]:
     """A target's class may list, in `variants`, what can follow the colon."""
     entries = sorted(entry_points(group="stepwell.targets"), key=lambda entry: entry.name)

@@ -127,6 +127,7 @@ def as_bytes(tensor: torch.Tensor) -> Bytes:
         tensor.detach()
         .resolve_neg()
         .contiguous()
+        .cpu()
         .reshape(-1)
         .as_strided([tensor.numel()], [1])
         .view(torch.uint8)

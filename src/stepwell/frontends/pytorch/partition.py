@@ -20,6 +20,7 @@ from stepwell.frontends.pytorch.importer import Ranges, ranges_in
 
 @dataclass(eq=False)
 class Segment:
+    device: torch.device
     body: list[Node] = field(default_factory=list)
     inputs: list[Node] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
@@ -27,6 +28,7 @@ class Segment:
     measured: Ranges = field(default_factory=dict)  # the symbols that it computes from data
 
 
+HOST = torch.device("cpu")
 # These compute nothing that is worth compiling, so they run in PyTorch without being obstacles.
 _IN_PYTORCH = (DRAW_KEY, torch.ops.aten._local_scalar_dense.default)
 _ASSERT = torch.ops.aten._assert_scalar.default
@@ -40,8 +42,8 @@ def _within(number: int, low: float, high: float) -> int:
 
 
 class Partition:
-    def __init__(self, module: GraphModule) -> None:
-        self._module = module
+    def __init__(self, module: GraphModule, device: torch.device = HOST) -> None:
+        self._module, self._device = module, device
         self.obstacles: dict[Node, str] = {}
         self._sources: dict[Any, tuple[Node, int | None]] = {}  # the number or the dimension that gives each symbol
         # Segments run in even phases, and PyTorch in odd ones. A node joins the earliest that its operands allow.
@@ -65,7 +67,7 @@ class Partition:
             if node.all_input_nodes[0] in self._compiled:
                 self._compiled[node] = None
             self._offer_symbols(node)
-        elif (obstacle := support.obstacle(node, self._sources)) or self._stays_in_pytorch(node):
+        elif (obstacle := self._obstacle(node)) or self._stays_in_pytorch(node):
             if obstacle and node.target not in (*_IN_PYTORCH, _ASSERT):
                 self.obstacles[node] = obstacle
             # In their original order, since some draw random numbers or have other effects.
@@ -82,6 +84,9 @@ class Partition:
                 self._phase[node] = after + after % 2
                 self._compiled[node] = None
             self._offer_symbols(node)
+
+    def _obstacle(self, node: Node) -> str | None:
+        return support.obstacle(node, self._sources) or support.device_obstacle(node, self._device)
 
     def _stays_in_pytorch(self, node: Node) -> bool:
         """Tracing takes an assertion for a fact, so only PyTorch can test one about a number that it computes."""
@@ -107,7 +112,7 @@ class Partition:
     def _segments(self) -> dict[int, Segment]:
         segments: dict[int, Segment] = {}
         for node in self._compiled:
-            segments.setdefault(self._phase[node], Segment()).body.append(node)
+            segments.setdefault(self._phase[node], Segment(self._device)).body.append(node)
         for segment in segments.values():
             inside, pending, inputs = set(segment.body), list(segment.body), set()
             while pending:

@@ -11,7 +11,7 @@ from stepwell.frontends.pytorch import nodes
 from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
 from stepwell.frontends.pytorch.freezing import FrozenWeights
 from stepwell.frontends.pytorch.importer import Port, import_graph
-from stepwell.frontends.pytorch.partition import Segment
+from stepwell.frontends.pytorch.partition import HOST, Segment
 from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.executable import Executable, Sizes, load_executable
 from stepwell.runtime.formula import extend
@@ -50,7 +50,7 @@ class CompiledSegment:
         )
         self._live, self._fixed = ([(number, port.order) for number, port in part] for part in (live, fixed))
         self._outputs = [(port.tensor.dtype, port.order, port.inverse) for port in outputs]
-        self._build, self._threads = build, threads
+        self._build, self._threads, self._device = build, threads, segment.device
         self.last_sizes: Sizes | None = None
         self._lock = threading.Lock()
         self._executable: Executable | None = None
@@ -59,11 +59,19 @@ class CompiledSegment:
     def _load(self) -> Executable:
         with self._lock:
             if self._executable is None:
-                executable = load_executable(self._build(self.bytecode))
+                executable = self._on_device(self._build(self.bytecode))
                 self._no_weights = None if self._fixed else executable.prepare([], snapshot=False, threads=1)
                 self._static_sizes = None if self._symbols else executable.sizes(())
                 self._executable = executable
             return self._executable
+
+    def _on_device(self, artifact: Artifact) -> Executable:
+        if self._device == HOST:
+            return load_executable(artifact)
+        with torch.cuda.device(self._device):
+            loaded: Any = load_executable(artifact)
+        in_place: Executable = loaded.taking([True] * (len(self._live) + len(self._outputs)))
+        return in_place
 
     def _prepare(self, weights: Sequence[torch.Tensor]) -> Any:
         blocks = [nodes.as_bytes(_dense(weight, order)) for weight, (_, order) in zip(weights, self._fixed)]
@@ -80,9 +88,9 @@ class CompiledSegment:
             dtype, order, inverse = self._outputs[number]
             # A strided layout is made as such: a permuted view could not be changed in place by the caller's autograd.
             tensor = outputs[number] = (
-                torch.empty_permuted([shape[dim] for dim in inverse], order, dtype=dtype, device="cpu")
+                torch.empty_permuted([shape[dim] for dim in inverse], order, dtype=dtype, device=self._device)
                 if order
-                else torch.empty(shape, dtype=dtype, device="cpu")
+                else torch.empty(shape, dtype=dtype, device=self._device)
             )
             return tensor.data_ptr()
 

@@ -60,7 +60,14 @@ def tensor_obstacle(tensor: torch.Tensor) -> str | None:
         return "on lazily negated tensors"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "on sparse or nested tensors"
-    return None if tensor.device.type == "cpu" else f"on device {tensor.device}"
+    return None if tensor.device.type in ("cpu", "cuda") else f"on device {tensor.device}"
+
+
+def device_obstacle(node: Node, device: torch.device) -> str | None:
+    """Under `torch.compile`, compiled code takes and gives the tensors of one device."""
+    values = pytree.tree_leaves([nodes.value_of(part) for part in (node, *node.all_input_nodes)])
+    others = (value.device for value in values if isinstance(value, torch.Tensor) and value.device != device)
+    return next((f"{nodes.operator_name(node.target)} on device {other}" for other in others), None)
 
 
 def obstacle(node: Node, symbols: Collection[Any], data: Collection[Any] | None = None) -> str | None:

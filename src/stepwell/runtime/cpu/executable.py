@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,14 +52,12 @@ class _Workspace:
         self.sizes, self.width = sizes, width
 
 
-class _HostFunction:
+class HostFunction:
+    """The entry points of a linked host function."""
+
     def __init__(self, library: Any, name: str, entry: Entry) -> None:
         self._library, self._entry, self._address = library, entry, library[name]
         self._query = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library[f"{name}_query"])
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
-            linker.runtime_library()["stepwell_run"]
-        )  # releases the GIL
-        self._workspaces: list[_Workspace] = []
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
         entry = self._entry
@@ -73,6 +71,25 @@ class _HostFunction:
             for ranks in (entry.input_ranks, entry.output_ranks)
         )
         return Sizes(symbols, inputs, outputs, arena, scratch + -scratch % abi.SCRATCH_ALIGNMENT, tiles)
+
+
+def link_host(artifact: Artifact, objects: Sequence[bytes], functions: Callable[[str], int | None]) -> Any:
+    """`functions` gives the address of each of the runtime's, or None for one that it lacks."""
+    imports = {name: functions(name) for name in artifact.imports}
+    if unknown := [name for name, address in imports.items() if address is None]:
+        raise RunError(f"this program calls {', '.join(unknown)}, which this runtime lacks: upgrade Stepwell")
+    names = ["main", *(["prepare"] if artifact.prepare else [])]
+    exports = [*names, *(f"{name}_query" for name in names)]
+    return linker.link(objects, exports, {name: address for name, address in imports.items() if address})
+
+
+class _HostFunction(HostFunction):
+    def __init__(self, library: Any, name: str, entry: Entry) -> None:
+        super().__init__(library, name, entry)
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
+            linker.runtime_library()["stepwell_run"]
+        )  # releases the GIL
+        self._workspaces: list[_Workspace] = []
 
     def run(
         self,
@@ -123,14 +140,13 @@ class CpuExecutable:
     def __init__(self, artifact: Artifact) -> None:
         if lacking := ", ".join(self.missing(artifact.requirements)):
             raise RunError(f"this program needs a processor with {lacking}; compile it for target 'cpu' to run it here")
-        if unknown := [name for name in artifact.imports if name not in abi.FUNCTIONS]:
-            raise RunError(f"this program calls {', '.join(unknown)}, which this runtime lacks: upgrade Stepwell")
         self._artifact = artifact
-        names = ["main", *(["prepare"] if artifact.prepare else [])]
-        imports = {name: linker.runtime_library()[name] for name in artifact.imports}
-        self._library = linker.link(artifact.code, [*names, *(f"{name}_query" for name in names)], imports)
+        self._library = link_host(artifact, artifact.code, self._function)
         main = _HostFunction(self._library, "main", artifact.main)
         self.sizes, self.run = main.sizes, main.run
+
+    def _function(self, name: str) -> int | None:
+        return linker.runtime_library()[name] if name in abi.FUNCTIONS else None
 
     def prepare(self, weights: Sequence[Bytes], snapshot: bool, threads: int) -> CpuWeights:
         entry = self._artifact.prepare

@@ -24,25 +24,22 @@ def apply_calling_convention(module: ir.Module) -> None:
     for func in kernels(module):
         with func.location:
             _unpack_kernel_arguments(func)
-    linker = _Linker(module)
-    for func in hosts(module):
-        with func.location:
-            _Host(func, linker).lower()
+    Host.lower_all(module)
 
 
-def _step(pointer: Value, offset: int | Value, element: str = "i64") -> Value:
+def advance(pointer: Value, offset: int | Value, element: str = "i64") -> Value:
     fixed = isinstance(offset, int)
     return build.value(
         "llvm.getelementptr",
         [pointer] if fixed else [pointer, offset],
-        POINTER,
+        pointer.type,
         rawConstantIndices=ir.DenseI32ArrayAttr.get([offset if fixed else _DYNAMIC_INDEX]),
         elem_type=ir.TypeAttr.get(build.parse_type(element)),
     )
 
 
 def _load(words: Value, slot: int, type: str) -> Value:
-    value = build.value("llvm.load", [_step(words, slot)], "i64" if type == "index" else type)
+    value = build.value("llvm.load", [advance(words, slot)], "i64" if type == "index" else type)
     return build.value("arith.index_cast", [value], type) if type == "index" else value
 
 
@@ -52,7 +49,7 @@ def _word(value: Value) -> Value:
 
 def _store(words: Value, values: Sequence[Value]) -> None:
     for slot, value in enumerate(values):
-        build.operation("llvm.store", [_word(value), _step(words, slot)])
+        build.operation("llvm.store", [_word(value), advance(words, slot)])
 
 
 def _call(name: str, arguments: Sequence[Value], results: Sequence[Any]) -> list[Value]:
@@ -134,7 +131,18 @@ class _Linker:
         return ir.InsertionPoint(self._module.body)
 
 
-class _Host:
+class Host:
+    """A host function, as it comes to take a frame and to call the runtime. A device's target overrides the calls."""
+
+    check, measure, copy, test = abi.CHECK, abi.MEASURE, abi.COPY, abi.TEST
+
+    @classmethod
+    def lower_all(cls, module: ir.Module) -> None:
+        linker = _Linker(module)
+        for func in hosts(module):
+            with func.location:
+                cls(func, linker).lower()
+
     def __init__(self, func: Any, linker: _Linker) -> None:
         self._func, self._linker = func, linker
         self._name = func.attributes["sym_name"].value
@@ -169,17 +177,17 @@ class _Host:
                 if op.name == LAUNCH:
                     self._launch(op, next(launches))
                 elif op.name == CHECK:
-                    self._runtime(abi.CHECK, self._flag(op), build.constant(next(stops), "i64"))
+                    self._runtime(self.check, self._flag(op), build.constant(next(stops), "i64"))
                 elif op.name == MEASURE:
                     *symbols, values = op.operands
                     numbers = (
                         build.constant(n, "i64") for n in (self._slots[symbols[0]][1], len(symbols), next(stops))
                     )
-                    self._runtime(abi.MEASURE, self._address(values), *numbers)
+                    self._runtime(self.measure, self._address(values), *numbers)
                 elif op.name == COPY:
-                    self._runtime(abi.COPY, op.operands[0], *map(self._address, op.operands[1:]))
+                    self._runtime(self.copy, op.operands[0], *map(self._address, op.operands[1:]))
                 elif op.name == TEST:
-                    op.result.replace_all_uses_with(*self._linker.call(abi.TEST, [self._frame, self._flag(op)], ["i1"]))
+                    op.result.replace_all_uses_with(*self._linker.call(self.test, [self._frame, self._flag(op)], ["i1"]))
         for op in reversed(operations):
             op.erase()
         _set_arguments(self._func, len(self._old), [])
@@ -194,23 +202,29 @@ class _Host:
         """Loaded where it is used: hundreds of pointers that are live at once would be slow to compile."""
         if buffer not in self._slots:
             arena, offset, *_ = buffer.owner.operands
-            return _step(self._address(arena), _word(offset), "i8")
+            return advance(self._address(arena), _word(offset), "i8")
         is_weight, slot = self._slots[buffer]
         return _load(_load(self._frame, abi.WEIGHTS, POINTER) if is_weight else self._frame, slot, POINTER)
 
     def _launch(self, op: Any, number: int) -> None:
-        name = op.attributes["kernel"].value
         symbols = [operand for operand in op.operands if str(operand.type) == "index"]
         _store(self._words, symbols + [self._address(operand) for operand in list(op.operands)[len(symbols) :]])
-        (tiles,) = self._linker.call(f"{name}_tiles", symbols, ["index"])
-        self._runtime(abi.LAUNCH, self._linker.kernel(name), self._words, tiles, build.constant(number, "i64"))
+        self._start(op.attributes["kernel"].value, symbols, build.constant(number, "i64"))
+
+    def _start(self, kernel: str, symbols: list[Value], number: Value) -> None:
+        (tiles,) = self._linker.call(f"{kernel}_tiles", symbols, ["index"])
+        self._runtime(abi.LAUNCH, self._linker.kernel(kernel), self._words, tiles, number)
+
+    def _on_threads(self) -> list[Any]:
+        """The launches that need the host's threads and scratch."""
+        return self._launches
 
     def _write_query(self) -> None:
         """Write `<name>_query`, which gathers what the caller must know before the call."""
         sizes, pointer = Sizes(self._func), build.parse_type(POINTER)
         launched = {
             (op.attributes["kernel"].value, *(sizes(v) for v in op.operands if str(v.type) == "index")): None
-            for op in self._launches
+            for op in self._on_threads()
         }
         (planned,) = (
             f for f in functions(self._func.operation.parent) if f.attributes["sym_name"].value == f"{self._name}_sizes"

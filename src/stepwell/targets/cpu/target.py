@@ -23,9 +23,7 @@ from stepwell.targets.cpu.machine import NAMED, find_machine
 
 _SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
 _TO_BUFFERS = (ModulePass("plan-memory", plan_memory), *BUFFERIZE_KERNELS)
-_TO_LLVM = (
-    ModulePass("calling-convention", apply_calling_convention),
-    ModulePass("call-libm", call_libm),
+TO_LLVM = (
     upstream("expand-strided-metadata"),
     upstream("lower-affine"),
     upstream("arith-expand{include-bf16=true}"),  # without it x86-64-v3 calls a helper that the process lacks
@@ -80,13 +78,14 @@ class CpuTarget:
     def stages(self, opt_level: int) -> Sequence[Stage]:
         core = self.machine.core if opt_level else None
         on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", *(() if opt_level else ("linalg",)))
-        layout = ModulePass("set-data-layout", self._set_data_layout)
+        layout = ModulePass("set-data-layout", lambda module: llvm.set_data_layout(module, self.machine.processor))
+        calls = ModulePass("calling-convention", apply_calling_convention), ModulePass("call-libm", call_libm)
         length = ModulePass("set-vector-length", self._set_vector_length)
         return [
             Stage("vector", [ModulePass("schedule", lambda module: schedule_kernels(module, core))], on_tensors),
             # The llvm dialect is for a function that is written by hand.
             Stage("buffers", _TO_BUFFERS, (*_SCALAR, "memref", "llvm", COPY, TEST)),
-            Stage("llvm-dialect", [layout, *_TO_LLVM, length], ("llvm",)),
+            Stage("llvm-dialect", [layout, *calls, *TO_LLVM, length], ("llvm",)),
         ]
 
     def without(self, technique: str) -> "CpuTarget":
@@ -97,10 +96,6 @@ class CpuTarget:
         other = copy.copy(self)
         other.machine = replace(self.machine, core=replace(self.machine.core, **changes.get(technique, {})))  # type: ignore[arg-type]
         return other
-
-    def _set_data_layout(self, module: ir.Module) -> None:
-        module.operation.attributes["llvm.target_triple"] = ir.StringAttr.get(self.machine.processor.triple)
-        module.operation.attributes["llvm.data_layout"] = ir.StringAttr.get(llvm.data_layout(self.machine.processor))
 
     def _set_vector_length(self, module: ir.Module) -> None:
         """LLVM uses SVE for vectors of a fixed length only in a function that states the least length of a register."""

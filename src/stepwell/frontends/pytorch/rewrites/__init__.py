@@ -7,6 +7,7 @@ Each module holds one family of operators, and registers them when it is importe
 from stepwell.frontends.pytorch.rewrites import (  # noqa: F401
     arithmetic,
     embedding,
+    gpu_attention,
     grid_sample,
     layers,
     lstm,

@@ -1,0 +1,66 @@
+"""What a kind of GPU must provide to the one runtime that serves them all."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from stepwell.runtime.gpu.kernel import Kernel
+
+
+class Dispatch(NamedTuple):
+    kernel: Kernel
+    function: Any  # as the device loaded it
+    blocks: int
+    words: Sequence[int]  # its symbols, and then the addresses of its operands
+    operand_bytes: Sequence[int]
+    number: int  # of the launch in its host function
+
+
+class Copy(NamedTuple):
+    destination: int
+    source: int
+    size: int
+
+
+Command: TypeAlias = Dispatch | Copy
+
+
+class Block:
+    """Memory on a device, which is freed with this object."""
+
+    def __init__(self, address: int, size: int, free: Callable[[int], None]) -> None:
+        self.address, self.size = address, size
+        weakref.finalize(self, free, address).atexit = False
+
+
+class Queue(Protocol):
+    """It does its work in order."""
+
+    def upload(self, address: int, host_address: int, size: int) -> None: ...
+
+    def download(self, host_address: int, address: int, size: int) -> None:
+        """Waits for all that came before."""
+
+    def submit(self, commands: Sequence[Command]) -> None: ...
+
+    def record(self, commands: Sequence[Command]) -> Callable[[], None]:
+        """A quicker way to submit the same commands again and again."""
+
+    def nanoseconds(self, command: Command) -> int:
+        """Run a command alone, and time it."""
+
+    def finish(self) -> None: ...
+
+
+class Device(Protocol):
+    def entered(self) -> AbstractContextManager[Any]:
+        """Every use is inside this, which one thread has at a time."""
+
+    def allocate(self, size: int) -> Block: ...
+
+    def load(self, modules: Sequence[tuple[bytes, Sequence[Kernel]]]) -> dict[str, Any]:
+        """Each kernel's function, by name."""
+
+    def queue(self, stream: int | None) -> Queue:
+        """Always the same object for a stream. None is the runtime's own."""

@@ -1,0 +1,152 @@
+"""A GPU behind CUDA's driver interface, or HIP's, which mirrors it."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from stepwell.errors import RunError
+from stepwell.runtime.cores import available_cores
+from stepwell.runtime.gpu.device import Block, Command, Copy
+from stepwell.runtime.gpu.kernel import Kernel
+
+_NON_BLOCKING = 1  # a stream that does not wait for the default one
+_CAPTURE_THREAD_LOCAL = 1
+LEAST_RECORDED = 3  # commands: fewer are launched sooner than a graph of them is
+
+
+class Driver(Protocol):
+    def __call__(self, name: str, *arguments: Any) -> Any:
+        """Call CUDA's function of that name, less `cu`. What it writes through a pointer is returned, not passed."""
+
+    def load(self, code: bytes) -> Any:
+        """A module."""
+
+    def allow_shared(self, function: Any, size: int) -> None: ...
+
+
+class DriverDevice:
+    def __init__(self, call: Driver, ordinal: int) -> None:
+        self.call, self.ordinal = call, ordinal
+        self._context = call("DevicePrimaryCtxRetain", call("DeviceGet", ordinal))  # the one that PyTorch uses
+        self._lock = threading.RLock()
+        self._queues: dict[int | None, _Stream] = {}
+        self._garbage: list[tuple[str, Any]] = []
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        self.call("CtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self.call("CtxPopCurrent")
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with self._lock, self._current():
+            yield
+
+    def release(self, function: str, handle: Any) -> None:
+        """For a finalizer. It waits for queued work, which may use the handle, and so is put off during a capture."""
+        self._garbage.append((function, handle))
+        with suppress(RunError), self.entered():  # a context that is lost has released everything
+            while self._garbage and not self.is_capturing:
+                self.call("CtxSynchronize")
+                self.call(*self._garbage.pop())
+
+    is_capturing = False
+
+    def allocate(self, size: int) -> Block:
+        return Block(int(self.call("MemAlloc", max(size, 1))), size, lambda address: self.release("MemFree", address))
+
+    def load(self, modules: Sequence[tuple[bytes, Sequence[Kernel]]]) -> dict[str, Any]:
+        def load_one(code: bytes) -> Any:
+            with self._current():
+                return self.call.load(code)
+
+        with ThreadPoolExecutor(available_cores()) as pool:  # the driver assembles or links each
+            loaded = list(pool.map(load_one, [code for code, _ in modules]))
+        functions = {}
+        for module, (_, kernels) in zip(loaded, modules):
+            owner = Handle(self, "ModuleUnload", module)
+            for kernel in kernels:
+                function = self.call("ModuleGetFunction", module, kernel.name.encode())
+                self.call.allow_shared(function, kernel.shared_bytes)
+                functions[kernel.name] = function, owner
+        return functions
+
+    def queue(self, stream: int | None) -> "_Stream":
+        if stream not in self._queues:
+            self._queues[stream] = _Stream(self, self.call("StreamCreate", _NON_BLOCKING) if stream is None else stream)
+        if stream and self.call("StreamIsCapturing", stream):
+            raise RunError("a program cannot run while its stream is being captured: it records graphs of its own")
+        return self._queues[stream]
+
+
+class Handle:
+    """It is released with this object."""
+
+    def __init__(self, device: DriverDevice, release: str, value: Any) -> None:
+        self.value = value
+        weakref.finalize(self, device.release, release, value).atexit = False
+
+
+class _Stream:
+    def __init__(self, device: DriverDevice, stream: Any) -> None:
+        self._device, self._call, self._stream = device, device.call, stream
+
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        if size:
+            self._call("MemcpyHtoDAsync", address, host_address, size, self._stream)
+            self.finish()  # pinned memory would be read later
+
+    def download(self, host_address: int, address: int, size: int) -> None:
+        if size:
+            self._call("MemcpyDtoHAsync", host_address, address, size, self._stream)
+        self.finish()
+
+    def finish(self) -> None:
+        self._call("StreamSynchronize", self._stream)
+
+    def submit(self, commands: Sequence[Command]) -> None:
+        for command in commands:
+            if isinstance(command, Copy):
+                self._call("MemcpyDtoDAsync", *command, self._stream)
+                continue
+            kernel, count = command.kernel, len(command.words)
+            values = (ctypes.c_int64 * (2 * count))(*command.words)  # and then a pointer to each
+            start = ctypes.addressof(values)
+            values[count:] = range(start, start + 8 * count, 8)  # type: ignore[call-overload]
+            shape = command.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes
+            self._call("LaunchKernel", command.function[0], *shape, self._stream, start + 8 * count, 0)
+
+    def record(self, commands: Sequence[Command]) -> Callable[[], None]:
+        if len(commands) < LEAST_RECORDED:
+            return lambda: self.submit(commands)
+        own = self._device.queue(None)  # the default stream cannot be captured
+        self._device.is_capturing = True
+        try:
+            self._call("StreamBeginCapture", own._stream, _CAPTURE_THREAD_LOCAL)
+            try:
+                own.submit(commands)
+            finally:
+                graph = self._call("StreamEndCapture", own._stream)
+        finally:
+            self._device.is_capturing = False
+        ready = Handle(self._device, "GraphExecDestroy", self._call("GraphInstantiate", graph, 0))
+        self._call("GraphDestroy", graph)
+        return lambda: self._call("GraphLaunch", ready.value, self._stream)
+
+    def nanoseconds(self, command: Command) -> int:
+        start, stop = events = [self._call("EventCreate", 0) for _ in range(2)]
+        self._call("EventRecord", start, self._stream)
+        self.submit([command])
+        self._call("EventRecord", stop, self._stream)
+        self.finish()
+        milliseconds = self._call("EventElapsedTime", start, stop)
+        for event in events:
+            self._call("EventDestroy", event)
+        return int(milliseconds * 1e6)

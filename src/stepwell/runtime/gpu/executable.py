@@ -1,0 +1,106 @@
+"""A program's code, loaded onto a GPU."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from stepwell.errors import RunError
+from stepwell.runtime import container
+from stepwell.runtime.arrays import Bytes
+from stepwell.runtime.artifact import Artifact
+from stepwell.runtime.cpu.executable import link_host
+from stepwell.runtime.cpu.linker import architecture
+from stepwell.runtime.executable import Allocate, Sizes
+from stepwell.runtime.gpu.abi import Interface
+from stepwell.runtime.gpu.calls import DeviceFunction, GpuWeights
+from stepwell.runtime.gpu.device import Block, Device
+from stepwell.runtime.gpu.kernel import Kernel
+from stepwell.runtime.gpu.recorder import runtime_function
+
+
+class GpuExecutable:
+    """It takes the host's addresses, and copies in and out, unless it is made by `taking`."""
+
+    @staticmethod
+    def open(need: str) -> Device:
+        """The device that meets a target's requirement, or a `RunError` that says why there is none."""
+        raise NotImplementedError
+
+    @classmethod
+    def missing(cls, requirements: Sequence[str]) -> list[str]:
+        host, need = requirements
+        try:
+            cls.open(need)
+        except RunError:
+            return [need]
+        return [host] * (host != architecture())
+
+    @classmethod
+    def best_of(cls, needs: Sequence[str]) -> str:
+        """The last that this machine meets, or else the first."""
+        return next((need for need in reversed(needs) if not cls.missing([architecture(), need])), needs[0])
+
+    def __init__(self, artifact: Artifact) -> None:
+        host, need = artifact.requirements
+        try:
+            self.device = self.open(need)
+        except RunError as error:
+            raise RunError(f"this program needs a GPU with {need}, but {error}") from None
+        if host != architecture():
+            raise RunError(f"this program's host code is for {host}; compile it on this machine to run it here")
+        pieces = [container.parse(np.frombuffer(code, np.uint8), "the program's code") for code in artifact.code]
+        modules = [(bytes(blocks[1]), [Kernel(**data) for data in listed["kernels"]]) for listed, blocks in pieces]
+        library = link_host(artifact, [bytes(blocks[0]) for _, blocks in pieces if len(blocks[0])], runtime_function)
+        with self.device.entered():
+            functions = self.device.load([module for module in modules if module[1]])
+        kernels = {kernel.name: (kernel, functions[kernel.name]) for _, listed in modules for kernel in listed}
+        interfaces = {name: Interface(**data) for listed, _ in pieces for name, data in listed["hosts"].items()}
+        self._functions = {
+            name: DeviceFunction(library, name, entry, interfaces[name], self.device, kernels)
+            for name, entry in (("main", artifact.main), ("prepare", artifact.prepare))
+            if entry
+        }
+        self._artifact, self.sizes = artifact, self._functions["main"].sizes
+        self._resident: Sequence[bool] = [False] * len(interfaces["main"].element_bytes)
+
+    def taking(self, resident: Sequence[bool]) -> Self:
+        """The same code, for inputs and outputs of which these are on the device already."""
+        other = copy.copy(self)
+        other._resident = resident
+        return other
+
+    def stream(self) -> int | None:
+        """Where the caller's own work on its tensors is queued."""
+        return None
+
+    def run(
+        self, sizes: Sizes, addresses: list[int], allocate: Allocate, weights: Any, threads: int, times: Any = None
+    ) -> Sizes:
+        with self.device.entered():
+            queue = self.device.queue(self.stream() if any(self._resident) else None)
+            return self._functions["main"].run(sizes, addresses, allocate, weights, queue, self._resident, times)
+
+    def _upload(self, blocks: Sequence[Bytes]) -> list[Block]:
+        held = [self.device.allocate(len(block)) for block in blocks]
+        for place, block in zip(held, blocks):
+            self.device.queue(None).upload(place.address, block.ctypes.data, len(block))
+        return held
+
+    def prepare(self, weights: Sequence[Bytes], snapshot: bool, threads: int) -> GpuWeights:
+        with self.device.entered():
+            given, queue, entry = self._upload(weights), self.device.queue(None), self._artifact.prepare
+            made = [self.device.allocate(size) for size in entry.output_bytes] if entry else []
+            if entry:
+                function, places = self._functions["prepare"], [block.address for block in made]
+                table, resident = GpuWeights(self.device, given), [True] * len(made)
+                function.run(function.sizes(()), places, lambda number, _: places[number], table, queue, resident)
+            queue.finish()
+        return GpuWeights(self.device, [*(given[number] for number in self._artifact.main.kept), *made])
+
+    def restore(self, blocks: Sequence[Bytes]) -> GpuWeights:
+        with self.device.entered():
+            held = self._upload(blocks)
+            self.device.queue(None).finish()
+        return GpuWeights(self.device, held)

@@ -1,0 +1,1 @@
+"""Matmuls and convolutions, staged through shared memory."""

@@ -1,0 +1,246 @@
+"""The ways in which a group of threads multiplies two tiles in shared memory into its registers.
+
+Each matrix instruction fixes which thread holds which element. Those layouts are in the vendors' manuals: the PTX ISA
+for `mma.sync`, `ldmatrix` and `wgmma`, and the CDNA instruction set references for MFMA.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeAlias
+
+from stepwell.ir import build, expr
+from stepwell.ir.build import Value
+from stepwell.ir.expr import byte_width
+from stepwell.ir.poly import Size
+from stepwell.lowering.vector_math import fused
+from stepwell.lowering.vectorize import ANYWHERE, Vectorizer, placeholder
+from stepwell.targets.gpu.code import ThreadCode, lanes_of, pack
+from stepwell.targets.gpu.contraction.product import Product
+from stepwell.targets.gpu.contraction.staging import Staged
+from stepwell.targets.gpu.description import VECTOR_BYTES, Gpu
+
+LOAD_MATRICES = "stepwell.load_matrices"  # (place) {transposed} -> four i32: `ldmatrix`
+MMA = "stepwell.mma"  # (four i32, two i32, four f32) {element} -> four f32
+MFMA = "stepwell.mfma"  # (vector of four, another, vector of four f32) -> the same
+WGMMA = "stepwell.wgmma"  # (place, place, totals...) {left_transposed, right_transposed, depth} -> totals
+BEGIN_PRODUCTS = "stepwell.begin_products"  # orders the registers' earlier use before a `wgmma`
+COMMIT_PRODUCTS = "stepwell.commit_products"
+AWAIT_PRODUCTS = "stepwell.await_products"  # (totals...) {pending} -> totals
+PUBLISH = "stepwell.publish"  # lets `wgmma` see what this thread has written to shared memory
+
+Results: TypeAlias = Iterator[tuple[Size, Size, Sequence[Value]]]  # a row, a column, and the totals from there on
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """It covers `rows` by `columns` of the result."""
+
+    rows: int
+    columns: int
+
+    shapes: ClassVar[tuple[tuple[int, int], ...]]
+    depths: ClassVar[tuple[int, ...]]  # how much of a step one group may take
+    threads: ClassVar[int] = 32
+    is_async: ClassVar[bool] = False  # whether it reads shared memory by itself, swizzled, while the threads go on
+
+    @property
+    def totals(self) -> int:
+        """In each thread."""
+        return self.rows * self.columns // self.threads
+
+    def reads(self) -> int:
+        """The elements that it takes from shared memory for each one of depth."""
+        return self.rows + self.columns
+
+    def operand_registers(self) -> int:
+        return (self.rows + self.columns) * 16 // self.threads
+
+    def start(self, code: ThreadCode, type: str) -> list[Value]:
+        return [code.constant(0, type)] * self.totals
+
+    def multiply(self, at: "Work", totals: list[Value]) -> list[Value]:
+        raise NotImplementedError
+
+    def settled(self, totals: list[Value]) -> list[Value]:
+        return totals
+
+    def results(self, product: Product, lane: Size, totals: list[Value]) -> Results:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Work:
+    """One group's part of a step."""
+
+    code: ThreadCode
+    product: Product
+    lane: Size
+    left: Staged
+    right: Staged
+    depth: int
+
+
+class Scalar(Multiplier):
+    """Four by eight threads, each with a register tile, run the contraction's own body."""
+
+    shapes = ((8, 16), (16, 16), (16, 32), (32, 32), (32, 64))
+    depths = (8, 16)
+
+    def reads(self) -> int:
+        return 16 * (self.rows // 4 + self.columns // 8)  # a vector that many threads read still takes two passes
+
+    def operand_registers(self) -> int:
+        return 4 * (self.rows // 4 + self.columns // 8)
+
+    def start(self, code: ThreadCode, type: str) -> list[Value]:
+        return [pack([code.constant(0, type)] * (self.columns // 8))] * (self.rows // 4)
+
+    def _places(self, lane: Size, along_depth: bool, is_left: bool, type: str) -> tuple[list[Size], int]:
+        """A thread's rows or columns, which neighbouring threads interleave in runs, and the length of a run."""
+        across, position, extent = (4, lane // 8, self.rows) if is_left else (8, lane % 8, self.columns)
+        run = 1 if along_depth else min(4, extent // across, VECTOR_BYTES // byte_width(type))
+        return [(n // run * across + position) * run + n % run for n in range(extent // across)], run
+
+    def _fragment(self, at: Work, tile: Staged, first: int) -> list[list[Value]]:
+        """For each of four depths, a thread's elements."""
+        places, run = self._places(at.lane, tile.layout.along_depth, tile is at.left, tile.tensor.type)
+        if tile.layout.along_depth:
+            lines = [lanes_of(at.code.read(tile.tensor, tile.offset(place, first), 4)) for place in places]
+            return [list(elements) for elements in zip(*lines)]
+        return [
+            [e for place in places[::run] for e in lanes_of(at.code.read(tile.tensor, tile.offset(place, depth), run))]
+            for depth in range(first, first + 4)
+        ]
+
+    def multiply(self, at: Work, totals: list[Value]) -> list[Value]:
+        loads, update = (at.product.left.load, at.product.right.load), fused(at.product.nest.update[0])
+        point = replace(ANYWHERE, lanes=replace(ANYWHERE.lanes, width=self.columns // 8))
+        flat = {load: placeholder(load.type) for load in loads}
+        (update,) = expr.replace([update], flat)
+        for first in range(0, at.depth, 4):
+            for lefts, rights in zip(self._fragment(at, at.left, first), self._fragment(at, at.right, first)):
+                right = pack(rights)
+                totals = [
+                    Vectorizer(at.code, dict(zip(flat.values(), (left, right)))).vector(
+                        update, replace(point, accumulators=(total,))
+                    )
+                    for left, total in zip(lefts, totals)
+                ]
+        return totals
+
+    def results(self, product: Product, lane: Size, totals: list[Value]) -> Results:
+        rows, _ = self._places(lane, product.left.along_depth, True, product.left.load.type)
+        columns, run = self._places(lane, product.right.along_depth, False, product.right.load.type)
+        for row, elements in zip(rows, map(lanes_of, totals)):
+            yield from ((row, columns[n], elements[n : n + run]) for n in range(0, len(columns), run))
+
+
+def _in_pairs(top: Size, lane: Size, totals: Sequence[Value]) -> Results:
+    """Sixteen rows as NVIDIA's tensor cores hold them: of each eight columns, a thread has two in two rows."""
+    for number in range(0, len(totals), 2):
+        yield top + lane // 4 + number % 4 * 4, number // 4 * 8 + lane % 4 * 2, totals[number : number + 2]
+
+
+class Mma(Multiplier):
+    """`mma.sync` of 16 by 8 by 16, on fragments from `ldmatrix`."""
+
+    shapes = ((16, 16), (16, 32), (32, 32), (32, 64), (64, 32), (64, 64))
+    depths = (16, 32, 64)
+
+    def _matrices(self, at: Work, tile: Staged, own: Size, depth: Size) -> list[Value]:
+        """Four matrices of 8 by 8. Each eight threads name the lines of one, which starts at their `own` and `depth`."""
+        line, along_depth = at.lane % 8, tile.layout.along_depth
+        offset = tile.offset(own + line, depth) if along_depth else tile.offset(own, depth + line)
+        types = [build.parse_type("i32")] * 4
+        op = build.operation(LOAD_MATRICES, at.code.place(tile.tensor, offset), types, transposed=not along_depth)
+        return list(op.results)
+
+    def multiply(self, at: Work, totals: list[Value]) -> list[Value]:
+        odd, high, types = at.lane // 8 % 2 * 8, at.lane // 16 * 8, [total.type for total in totals[:4]]
+        for depth in range(0, at.depth, 16):
+            lefts = [self._matrices(at, at.left, row + odd, depth + high) for row in range(0, self.rows, 16)]
+            fours = [self._matrices(at, at.right, column + high, depth + odd) for column in range(0, self.columns, 16)]
+            pairs = [(left, four[half : half + 2]) for left in lefts for four in fours for half in (0, 2)]
+            totals = [
+                total
+                for n, (left, right) in enumerate(pairs)
+                for total in build.operation(
+                    MMA, [*left, *right, *totals[4 * n : 4 * n + 4]], types, element=at.left.tensor.type
+                ).results
+            ]
+        return totals
+
+    def results(self, product: Product, lane: Size, totals: list[Value]) -> Results:
+        share = self.columns // 2
+        for number in range(self.rows // 16):
+            yield from _in_pairs(16 * number, lane, totals[number * share : (number + 1) * share])
+
+
+class Wgmma(Multiplier):
+    """`wgmma` of 64 rows, by four warps. One step's products run while the next step's copies begin."""
+
+    shapes = ((64, 64), (64, 128), (64, 256))
+    depths = (64,)  # a swizzled panel
+    threads = 128
+    is_async = True
+
+    def operand_registers(self) -> int:
+        return 0
+
+    def multiply(self, at: Work, totals: list[Value]) -> list[Value]:
+        flags = {"left_transposed": not at.left.layout.along_depth, "right_transposed": not at.right.layout.along_depth}
+        types = [total.type for total in totals]
+        build.operation(BEGIN_PRODUCTS)
+        for depth in range(0, at.depth, 16):
+            places = [v for tile in (at.left, at.right) for v in at.code.place(tile.tensor, tile.offset(0, depth))]
+            totals = list(build.operation(WGMMA, [*places, *totals], types, depth=at.depth, **flags).results)
+        build.operation(COMMIT_PRODUCTS)
+        return totals
+
+    def settled(self, totals: list[Value]) -> list[Value]:
+        return list(build.operation(AWAIT_PRODUCTS, totals, [total.type for total in totals], pending=0).results)
+
+    def results(self, product: Product, lane: Size, totals: list[Value]) -> Results:
+        return _in_pairs(lane // 32 * 16, lane % 32, totals)
+
+
+class Mfma(Multiplier):
+    """MFMA of 16 by 16 by 16. Of each operand a thread has four depths, and of the result four rows."""
+
+    shapes = ((16, 16), (16, 32), (32, 32), (32, 64), (64, 32), (64, 64))
+    depths = (16, 32)
+    threads = 64
+
+    def start(self, code: ThreadCode, type: str) -> list[Value]:
+        return [pack([code.constant(0, type)] * 4)] * (self.totals // 4)
+
+    def _fragment(self, at: Work, tile: Staged, own: int, depth: int) -> Value:
+        offsets = [tile.offset(own + at.lane % 16, depth + at.lane // 16 * 4 + n) for n in range(4)]
+        if tile.layout.along_depth:
+            return at.code.read(tile.tensor, offsets[0], 4)
+        return pack([at.code.read(tile.tensor, offset) for offset in offsets])
+
+    def multiply(self, at: Work, totals: list[Value]) -> list[Value]:
+        for depth in range(0, at.depth, 16):
+            lefts = [self._fragment(at, at.left, row, depth) for row in range(0, self.rows, 16)]
+            rights = [self._fragment(at, at.right, column, depth) for column in range(0, self.columns, 16)]
+            pairs = ((left, right) for left in lefts for right in rights)
+            totals = [build.value(MFMA, [*pair, total], total.type) for pair, total in zip(pairs, totals)]
+        return totals
+
+    def results(self, product: Product, lane: Size, totals: list[Value]) -> Results:
+        for number, four in enumerate(totals):
+            top, left = (16 * position for position in divmod(number, self.columns // 16))
+            for row, total in enumerate(lanes_of(four)):
+                yield top + lane // 16 * 4 + row, left + lane % 16, [total]
+
+
+_BY_NAME: dict[str, type[Multiplier]] = {"mma": Mma, "wgmma": Wgmma, "mfma": Mfma}
+
+
+def multipliers_for(product: Product, gpu: Gpu) -> list[tuple[type[Multiplier], int]]:
+    """Each with the multiply-adds that a multiprocessor does with it in a cycle."""
+    left, right = product.left.load.type, product.right.load.type
+    if gpu.matrix and left == right and left in ("f16", "bf16") and product.type == "f32":
+        return [(_BY_NAME[name], rate) for name, rate in gpu.matrix]
+    return [(Scalar, gpu.multiply_adds)]

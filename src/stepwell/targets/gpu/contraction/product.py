@@ -1,0 +1,96 @@
+"""See a contraction as a batch of matrix products, whose rows, columns and depth are each some loops, flattened."""
+
+from dataclasses import dataclass, replace
+
+from stepwell.ir import expr, idioms, poly
+from stepwell.ir.expr import Apply, Load
+from stepwell.ir.nest import MIN_REUSE, Nest
+from stepwell.ir.poly import Atom
+from stepwell.targets.gpu.description import Gpu
+from stepwell.targets.gpu.units import Units
+
+
+@dataclass(frozen=True)
+class Operand:
+    """It is copied in vectors along whichever of `own` and `depth` it lies along in memory."""
+
+    load: Load
+    own: Units  # the rows or the columns
+    depth: Units
+    along_depth: bool
+
+    @property
+    def width(self) -> int:
+        return max(self.own.width, self.depth.width)
+
+    @property
+    def bytes(self) -> int:
+        return expr.byte_width(self.load.type)
+
+    def is_async(self, gpu: Gpu) -> bool:
+        """Such a copy moves at least four bytes, and can pad only with zeros."""
+        pads_with_zeros = not self.load.padding or self.load.padding.fill is expr.const(0, self.load.type)
+        return gpu.async_copies and self.width * self.bytes >= 4 and pads_with_zeros
+
+
+@dataclass(frozen=True)
+class Product:
+    nest: Nest
+    batch: Units
+    rows: Units
+    columns: Units
+    depth: Units
+    left: Operand
+    right: Operand
+
+    @property
+    def type(self) -> str:
+        return self.nest.update[0].type
+
+
+def product_of(nest: Nest, gpu: Gpu) -> Product | None:
+    """None unless each element is used often enough for a tile to pay."""
+    loads, update = idioms.factors(nest.update), nest.update[0] if nest.update else None
+    if not loads or not isinstance(update, Apply) or update.name not in ("arith.addf", "arith.addi"):
+        return None
+    if any(load.args or load.type == "i1" for load in loads) or nest.parallel == len(nest.sizes):
+        return None
+    last, parallel = poly.loop(nest.parallel - 1), range(nest.parallel)
+    left, right = sorted(loads, key=lambda load: last in load.loops)
+    if last in left.loops or last not in right.loops:
+        return None
+    batch = Units.of(nest, [n for n in parallel if poly.loop(n) in left.loops & right.loops])
+    rows = Units.of(nest, [n for n in parallel if poly.loop(n) not in right.loops])
+    columns = Units.of(nest, [n for n in parallel if poly.loop(n) in right.loops - left.loops])
+    depth = Units.of(nest, range(nest.parallel, len(nest.sizes)))
+    if min(poly.estimate(units.count) for units in (rows, columns, depth)) < MIN_REUSE:
+        return None
+    return Product(
+        nest, batch, rows, columns, depth, _operand(left, rows, depth, gpu), _operand(right, columns, depth, gpu)
+    )
+
+
+def _operand(load: Load, own: Units, depth: Units, gpu: Gpu) -> Operand:
+    across, deep = _width(load, own, gpu), _width(load, depth, gpu)
+    nearest = [idioms.spacing(load, units.loops[-1]) or 1 << 62 for units in (own, depth)]
+    if (deep, -nearest[1]) >= (across, -nearest[0]):
+        return Operand(load, own, replace(depth, width=deep), True)
+    return Operand(load, replace(own, width=across), depth, False)
+
+
+def _width(load: Load, units: Units, gpu: Gpu) -> int:
+    loop = units.loops[-1]
+    # A panel is filled out beyond the last column, so a vector may overrun that.
+    length = (idioms.panel_of(load, loop) if len(units.loops) == 1 else None) or units.sizes[-1]
+    width = gpu.width(length, load.type, most=16)
+    while width > 1 and not _is_aligned_run(load, loop, width):
+        width //= 2
+    return width
+
+
+def _is_aligned_run(load: Load, loop: Atom, width: int) -> bool:
+    if any(loop in poly.variables(load.index[dim]) for dim in load.padded_dims):
+        return False
+    first, *others = (poly.substitute(load.offset, {loop: loop.poly * width + lane}) for lane in range(width))
+    is_run = all(offset - first == lane for lane, offset in enumerate(others, 1))
+    return is_run and poly.exact_quotient(first, width) is not None

@@ -1,0 +1,153 @@
+"""Copy tiles of an operand to shared memory, one step of the depth at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from stepwell.ir import build, expr, poly
+from stepwell.ir.build import Value
+from stepwell.ir.expr import Tensor
+from stepwell.ir.poly import Atom, Size
+from stepwell.lowering.vectorize import ANYWHERE, Vectorizer, all_of
+from stepwell.targets.gpu.code import COPY_ASYNC, ThreadCode
+from stepwell.targets.gpu.contraction.product import Operand
+from stepwell.targets.gpu.description import LINE_BYTES, VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tile in shared memory, in lines that run the way that the operand does in global memory.
+
+    The same place in neighbouring lines must fall into different banks. So lines are one vector longer than their
+    contents; or else they are cut into panels of 128 bytes, in which a vector's place is XORed with its line's.
+    """
+
+    extent: int  # rows or columns
+    depth: int
+    along_depth: bool
+    bytes: int  # of an element
+    is_swizzled: bool
+
+    @property
+    def lines(self) -> int:
+        return self.extent if self.along_depth else self.depth
+
+    @property
+    def length(self) -> int:
+        return self.depth if self.along_depth else self.extent
+
+    @property
+    def pitch(self) -> int:
+        return LINE_BYTES // self.bytes if self.is_swizzled else self.length + VECTOR_BYTES // self.bytes
+
+    @property
+    def count(self) -> int:
+        return self.lines * (self.length if self.is_swizzled else self.pitch)
+
+    def unswizzled(self, own: Size, depth: Size) -> Size:
+        line, position = (own, depth) if self.along_depth else (depth, own)
+        panel, position = poly.divide(position, self.pitch) if self.is_swizzled else (0, position)
+        return (panel * self.lines + line) * self.pitch + position
+
+    def offset(self, code: ThreadCode, own: Size, depth: Size) -> Size:
+        offset, vector = self.unswizzled(own, depth), VECTOR_BYTES // self.bytes
+        if not self.is_swizzled:
+            return offset
+        line, position = (own, depth) if self.along_depth else (depth, own)
+        place = position % self.pitch // vector
+        moved = build.value("arith.xori", [code.index(place), code.index(line % 8)], "index")
+        return offset + (code.variable(moved, 0, 7) - place) * vector
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A part of a tile in shared memory."""
+
+    tensor: Tensor
+    layout: Layout
+    start: Size  # of the tile
+    own: Size = 0  # where the part begins
+    depth: Size = 0
+
+    def offset(self, own: Size, depth: Size) -> Size:
+        return self.start + self.layout.unswizzled(self.own + own, self.depth + depth)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One vector that a thread copies in each step. Its indices are in terms of the reduction loops alone."""
+
+    destination: Size
+    depth: Size  # in vectors, from the start of the step
+    offset: Size
+    bounds: tuple[tuple[Size, Size], ...]  # the indices that may lie in the padding, with their limits
+
+
+class Stager:
+    def __init__(
+        self, code: ThreadCode, operand: Operand, layout: Layout, tensor: Tensor, batch: dict[Atom, Size], first: Size
+    ) -> None:
+        """`first` is the tile's first row or column. Those beyond the last repeat it, and their results are unused."""
+        self._code, self._operand, self._layout, self._tensor = code, operand, layout, tensor
+        load, width, own = operand.load, operand.width, operand.own
+        count = layout.lines * layout.length // width
+        self._pieces = []
+        for turn in range(0, count, code.threads):
+            line, vector = poly.divide((turn + code.thread) % count, layout.length // width)
+            along, deep = (line, vector) if operand.along_depth else (vector, line)
+            counters = batch | own.counters(code, code.name(poly.minimum(first // own.width + along, own.count - 1)))
+            destination = layout.offset(code, along * own.width, deep * operand.depth.width)
+            bounds = tuple((self._hoisted(load.index[dim], counters, 1), load.shape[dim]) for dim in load.padded_dims)
+            self._pieces.append(_Piece(destination, deep, self._hoisted(load.offset, counters, width), bounds))
+
+    def _hoisted(self, index: Size, counters: dict[Atom, Size], multiple: int) -> Size:
+        """Compute now the terms that are the same in every step."""
+        index = poly.substitute(index, counters)
+        fixed = poly.from_terms({m: f for m, f in poly.terms(index).items() if not poly.loops_in(poly.from_terms({m: 1}))})
+        whole = poly.exact_quotient(fixed, multiple)
+        return index if whole is None else index - fixed + self._code.name(whole) * multiple
+
+    def tile(self, buffer: Size) -> Staged:
+        return Staged(self._tensor, self._layout, buffer * self._layout.count)
+
+    def begin(self, step: Size, buffer: Size) -> Callable[[], None]:
+        """Start to copy a step. Loads that go through registers are stored by the result, so that work can overlap."""
+        code, operand, load = self._code, self._operand, self._operand.load
+        depths: dict[Size, tuple[dict[Atom, Size], list[Value]]] = {}
+        loaded: list[tuple[Size, Value]] = []
+        for piece in self._pieces:
+            if piece.depth not in depths:
+                number = code.name(step * (self._layout.depth // operand.depth.width) + piece.depth)
+                within = [] if poly.at_most(number + 1, operand.depth.count) else [code.less(number, operand.depth.count)]
+                depths[piece.depth] = operand.depth.counters(code, number), within
+            counters, within = depths[piece.depth]
+            bounds = [(poly.substitute(index, counters), size) for index, size in piece.bounds]
+            inside = [code.in_bounds(i, size) for i, size in bounds if not (poly.at_most(0, i) and poly.at_most(i + 1, size))]
+            offset, destination = poly.substitute(piece.offset, counters), self.tile(buffer).start + piece.destination
+            if not operand.is_async(code.gpu):
+                loaded.append((destination, self._load(offset, within, inside)))
+                continue
+            reads, source = code.constant(1, "i1"), code.place(load.tensor, offset)
+            if within or inside:
+                reads = all_of([*within, *inside])
+                source[1] = build.value("arith.select", [reads, source[1], code.index(0)], "index")
+            operands = [*code.place(self._tensor, destination), *source, reads]
+            build.operation(COPY_ASYNC, operands, bytes=operand.width * operand.bytes)
+
+        def finish() -> None:
+            for destination, value in loaded:
+                code.write(self._tensor, destination, value, operand.width)
+
+        return finish
+
+    def _load(self, offset: Size, within: list[Value], inside: list[Value]) -> Value:
+        """Beyond the depth both operands are zero, whatever their padding."""
+        code, load, width = self._code, self._operand.load, self._operand.width
+        if not within and not inside:
+            return code.read(load.tensor, offset, width)
+        point, zero = replace(ANYWHERE, lanes=replace(ANYWHERE.lanes, width=width)), expr.const(0, load.type)
+        fill = other = Vectorizer(code).vector(zero, point)
+        if load.padding and load.padding.fill is not zero:
+            fill = Vectorizer(code).vector(load.padding.fill, point)
+            fill = build.value("arith.select", [*within, fill, other], fill.type) if within else fill
+        reads = all_of([*within, *inside])
+        return code.choose(reads, [fill.type], lambda: [code.read(load.tensor, offset, width)], lambda: [fill])[0]

@@ -1,0 +1,143 @@
+"""Choose a contraction's tiles: of all that fit the device, those that a simple model of it says are fastest."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from stepwell.ir import poly
+from stepwell.ir.expr import byte_width
+from stepwell.targets.gpu.contraction.multipliers import Multiplier, multipliers_for
+from stepwell.targets.gpu.contraction.product import Product
+from stepwell.targets.gpu.contraction.staging import Layout
+from stepwell.targets.gpu.description import Gpu
+
+LONGEST_SUM = 8192  # terms that are added in a row; longer sums take a second set of registers
+OPEN_EXTENT = 512  # what an open number of rows or columns, or an open depth, is planned for
+RESULT_PADDING = 8  # elements, which put the rows that a subgroup writes at once into different banks
+SPARE_REGISTERS = 56  # for addresses, and the assembler's own scheduling
+
+# A multiprocessor, in cycles.
+SHARED_BYTES_PER_CYCLE = 128
+GLOBAL_BYTES_PER_CYCLE = 40
+MEMORY_LATENCY = 500
+STEP_LATENCY = 100  # a barrier, and the first read after it
+SCHEDULERS = 4
+REGISTER_FILE = 65536
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A block's groups of threads lie `down` by `across` its tile, and `slices` of them share each step's depth."""
+
+    product: Product
+    multiplier: Multiplier
+    down: int
+    across: int
+    slices: int
+    slice_depth: int
+    stages: int  # steps that shared memory holds
+
+    @property
+    def rows(self) -> int:
+        return self.multiplier.rows * self.down
+
+    @property
+    def columns(self) -> int:
+        return self.multiplier.columns * self.across
+
+    @property
+    def depth(self) -> int:
+        return self.slice_depth * self.slices
+
+    @property
+    def threads(self) -> int:
+        return self.multiplier.threads * self.down * self.across * self.slices
+
+    @property
+    def ahead(self) -> int:
+        """How many steps are copied while one is multiplied."""
+        return self.stages - 1 - self.multiplier.is_async
+
+    @property
+    def is_long(self) -> bool:
+        return not poly.at_most(self.product.depth.count, LONGEST_SUM * self.slices) and self.product.type == "f32"
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        operands = ((self.product.left, self.rows), (self.product.right, self.columns))
+        return [Layout(extent, self.depth, o.along_depth, o.bytes, self.multiplier.is_async) for o, extent in operands]
+
+    @property
+    def shared_bytes(self) -> int:
+        """The results take the operands' place."""
+        results = self.slices * self.rows * (self.columns + RESULT_PADDING) * byte_width(self.product.type)
+        return max(results, self.stages * sum(layout.count * layout.bytes for layout in self.layouts))
+
+    @cached_property
+    def pieces(self) -> list[int]:
+        """For each operand, the vectors that a thread copies in a step."""
+        operands = zip((self.product.left, self.product.right), self.layouts)
+        return [math.ceil(layout.extent * self.depth / operand.width / self.threads) for operand, layout in operands]
+
+    def registers(self, gpu: Gpu) -> int:
+        words = max(1, byte_width(self.product.type) // 4)
+        count = (self.multiplier.totals * (1 + self.is_long) + self.multiplier.operand_registers()) * words
+        for operand, pieces in zip((self.product.left, self.product.right), self.pieces):
+            held = 0 if operand.is_async(gpu) else max(1, operand.width * operand.bytes // 4)
+            count += pieces * (2 + len(operand.load.padded_dims) + held)
+        return count + SPARE_REGISTERS
+
+
+def candidates(product: Product, gpu: Gpu) -> Iterator[tuple[Tiles, int]]:
+    """Each with the rate of its multiplier."""
+    operands = (product.left, product.right)
+    for kind, rate in multipliers_for(product, gpu):
+        stages = (4, 5) if kind.is_async else (3, 4) if any(o.is_async(gpu) for o in operands) else (2,)
+        slices = (1,) if kind.is_async else (1, 2, 4, 8)
+        for shape, *rest in itertools.product(kind.shapes, (1, 2, 4), (1, 2, 4), slices, kind.depths, stages):
+            tiles = Tiles(product, kind(*shape), *rest)
+            if (
+                64 <= tiles.threads <= 256
+                and all(layout.length % operand.width == 0 for operand, layout in zip(operands, tiles.layouts))
+                and tiles.shared_bytes <= gpu.shared_bytes
+                and tiles.registers(gpu) <= gpu.registers
+            ):
+                yield tiles, rate
+
+
+def planned(size: poly.Size) -> int:
+    return size if isinstance(size, int) else int(min(max(poly.estimate(size), OPEN_EXTENT), poly.interval(size)[1]))
+
+
+def cycles(tiles: Tiles, rate: int, gpu: Gpu) -> float:
+    product, multiplier = tiles.product, tiles.multiplier
+    operands, groups = (product.left, product.right), tiles.threads // multiplier.threads
+    blocks = poly.estimate(product.batch.count) * math.ceil(planned(product.rows.count) / tiles.rows)
+    blocks *= math.ceil(planned(product.columns.count) / tiles.columns)
+    steps, warps = math.ceil(planned(product.depth.count) / tiles.depth), tiles.threads / 32
+
+    copied = sum(layout.extent * tiles.depth * layout.bytes for layout in tiles.layouts)
+    read = groups * tiles.slice_depth * multiplier.reads() * max(operand.bytes for operand in operands)
+    multiplying = tiles.rows * tiles.columns * tiles.depth / rate
+    copying = sum(n * (6 + 4 * len(o.load.padded_dims)) for n, o in zip(tiles.pieces, operands)) + 20
+    busy = max(
+        multiplying + copying * warps / SCHEDULERS / (1 if rate == gpu.multiply_adds else 4),
+        (copied + read) / SHARED_BYTES_PER_CYCLE,
+        copied / GLOBAL_BYTES_PER_CYCLE,
+    )
+    waits = MEMORY_LATENCY / (tiles.ahead if all(operand.is_async(gpu) for operand in operands) else 1)
+    alone = multiplying * max(1, SCHEDULERS / warps) + (0 if multiplier.is_async else STEP_LATENCY + 2 * copying)
+    finishing = tiles.rows * tiles.columns * (tiles.slices * 8 + len(product.nest.parts)) / SHARED_BYTES_PER_CYCLE
+
+    each = math.ceil(blocks / gpu.multiprocessors)
+    room = min(gpu.shared_bytes // tiles.shared_bytes, REGISTER_FILE // (tiles.threads * tiles.registers(gpu)))
+    together = max(1, min(each, room))
+    turn = steps * max(together * busy, alone, waits) + 2 * MEMORY_LATENCY + together * finishing
+    return each / together * turn
+
+
+def choose_tiles(product: Product, gpu: Gpu) -> Tiles | None:
+    best = min(candidates(product, gpu), key=lambda pair: (cycles(*pair, gpu), pair[0].shared_bytes), default=None)
+    return best[0] if best else None

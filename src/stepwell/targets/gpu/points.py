@@ -1,0 +1,148 @@
+"""The floor under the other schedules: a thread takes one vector of results, and runs the reduction loops, if any.
+
+Where that would leave the device idle, several threads share each reduction.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from stepwell.ir import build, idioms, poly
+from stepwell.ir.build import Value
+from stepwell.ir.expr import Apply, byte_width
+from stepwell.ir.nest import Nest
+from stepwell.ir.poly import Shape, Size
+from stepwell.lowering.accumulate import Accumulation, Blocking, Step, is_float_sum
+from stepwell.lowering.vector_math import fused
+from stepwell.lowering.vectorize import Point, Vectorizer
+from stepwell.targets.gpu.code import ThreadCode
+from stepwell.targets.gpu.description import Gpu, power_of_two_below
+from stepwell.targets.gpu.units import Units, most_lanes
+
+THREADS = 128
+LEAST_SHARE = 16  # terms for each thread that shares a reduction: combining the shares costs about as much
+UNROLLED_OPERATIONS = 128
+
+
+def blocking_for(nest: Nest) -> Blocking | None:
+    """Totals are no wider than their terms, since many devices are slow at f64, or lack it."""
+    return Blocking(256, nest.update[0].type) if idioms.reduced_term(nest.update) and is_float_sum(nest.update) else None
+
+
+def combiner_of(nest: Nest) -> Apply:
+    (combiner,) = nest.update
+    assert isinstance(combiner, Apply)
+    return combiner
+
+
+def combine(combiner: Apply, a: Value, b: Value) -> Value:
+    return build.apply(combiner, [a, b], str(a.type))
+
+
+@dataclass(frozen=True)
+class PointSchedule:
+    nest: Nest
+    units: Units
+    sharers: int = 1  # of one reduction
+    threads: int = THREADS
+
+    @staticmethod
+    def plain(nest: Nest) -> "PointSchedule":
+        return PointSchedule(nest, Units.of(nest, range(nest.parallel)))
+
+    @staticmethod
+    def tuned(nest: Nest, gpu: Gpu) -> "PointSchedule":
+        most = min(most_lanes([nest]), 4 if nest.update else 8)
+        width = gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, most)
+        units = Units.of(nest, range(nest.parallel), width)
+        if not idioms.reduced_term(nest.update):
+            return PointSchedule(nest, units)
+        terms = poly.estimate(poly.product(nest.sizes[nest.parallel :]))
+        room = min(gpu.most_threads, gpu.shared_bytes // (byte_width(nest.update[0].type) * width))
+        side_by_side = min(8, power_of_two_below(poly.estimate(units.count)))  # a cache line of results
+        idle = gpu.threads // max(1, poly.estimate(units.count))
+        sharers = power_of_two_below(min(idle, terms // LEAST_SHARE, room // side_by_side))
+        return PointSchedule(nest, units, sharers, max(THREADS, sharers * side_by_side))
+
+    @property
+    def blocks(self) -> Size:
+        return poly.ceil_div(self.units.count, self.threads // self.sharers)
+
+    def describe(self) -> dict[str, int]:
+        return {"lanes": self.units.width, "sharers": self.sharers}
+
+    def emit(self, code: ThreadCode) -> None:
+        nest, count, across = self.nest, self.units.count, self.threads // self.sharers
+        number = code.name(code.block * across + code.thread % across)
+
+        def alone() -> None:
+            point = self.units.point(code, number)
+            if nest.update:
+                point = replace(point, accumulators=tuple(self._reduce(code, point)))
+            Vectorizer(code).store(nest.stores, [point])
+
+        if self.sharers == 1:
+            code.when_less(number, count, alone)
+            return
+        # Threads beyond the last result repeat it, since all must reach the barriers.
+        point, share = self.units.point(code, code.name(poly.minimum(number, count - 1))), code.thread // across
+        combiner = combiner_of(nest)
+        total = self._reduce_share(code, point, code.name(share))
+        total = code.combine_across(total, lambda a, b: combine(combiner, a, b), self.sharers, across)
+
+        def finish() -> None:
+            vectorizer = Vectorizer(code)
+            whole = combine(combiner, total, vectorizer.vector(nest.init[0], point))
+            vectorizer.store(nest.stores, [replace(point, accumulators=(whole,))])
+
+        code.when_less(share, 1, finish)
+
+    def _accumulation(self, code: ThreadCode, step: Step) -> Accumulation:
+        return Accumulation(code, step, max(1, min(9, UNROLLED_OPERATIONS // len(self.nest.parts))), blocking_for(self.nest))
+
+    def _reduce(self, code: ThreadCode, point: Point) -> list[Value]:
+        nest, updates = self.nest, [fused(update) for update in self.nest.update]
+        loops = [poly.loop(number) for number in range(nest.parallel, len(nest.sizes))]
+
+        def step(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
+            vectorizer = Vectorizer(code)
+            for position in positions:
+                here = Point(point.counters | dict(zip(loops, position)), point.lanes, tuple(totals))
+                totals = [vectorizer.vector(update, here) for update in updates]
+            return totals
+
+        start = [Vectorizer(code).vector(value, point) for value in nest.init]
+        sizes = nest.sizes[nest.parallel :]
+        return self._accumulation(code, step).run(sizes, start) if sizes else step([()], start)
+
+    def _reduce_share(self, code: ThreadCode, point: Point, share: Size) -> Value:
+        terms, combiner = Units.of(self.nest, range(self.nest.parallel, len(self.nest.sizes))), combiner_of(self.nest)
+
+        def step(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
+            vectorizer = Vectorizer(code)
+            for (turn,) in positions:
+                totals = [
+                    accumulate(
+                        code,
+                        turn * self.sharers + share,
+                        terms.count,
+                        totals[0],
+                        lambda number: vectorizer.vector(
+                            fused(combiner),
+                            Point(point.counters | terms.counters(code, number), point.lanes, tuple(totals)),
+                        ),
+                    )
+                ]
+            return totals
+
+        neutral = idioms.identity(combiner)
+        assert neutral is not None
+        turns = poly.ceil_div(terms.count, self.sharers)
+        return self._accumulation(code, step).run((turns,), [Vectorizer(code).vector(neutral, point)])[0]
+
+
+def accumulate(code: ThreadCode, number: Size, count: Size, total: Value, update: Callable[[Size], Value]) -> Value:
+    """`update(number)`, or `total` for a number beyond the last. With no branch, loads can be issued together."""
+    if poly.at_most(number + 1, count):
+        return update(number)
+    new = update(poly.minimum(number, count - 1))
+    return build.value("arith.select", [code.less(number, count), new, total], total.type)

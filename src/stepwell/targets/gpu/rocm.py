@@ -1,0 +1,72 @@
+"""AMD's CDNA GPUs, through ROCDL to an object file. None of this has run on one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.codegen import llvm
+from stepwell.errors import InputError
+from stepwell.ir import build
+from stepwell.ir.build import Value
+from stepwell.runtime.gpu.kernel import Kernel
+from stepwell.runtime.gpu.rocm import RocmExecutable
+from stepwell.targets.gpu.code import SHUFFLE
+from stepwell.targets.gpu.contraction.multipliers import MFMA
+from stepwell.targets.gpu.description import Gpu
+from stepwell.targets.gpu.to_llvm import LlvmGpuTarget, coordinate, plain
+
+WAVEFRONT = 64
+NAMED = {
+    "gfx90a": Gpu(WAVEFRONT, 64 << 10, 1024, 104, 64, (("mfma", 512),)),
+    "gfx942": Gpu(WAVEFRONT, 64 << 10, 1024, 304, 128, (("mfma", 1024),)),
+}
+
+
+def _shuffle(op: Any, operands: list[Value]) -> Sequence[Value]:
+    """The instruction takes a lane's number times four, and ignores the bits above."""
+    thread = build.value("rocdl.workitem.id.x", [], "i32")
+    other = build.value("arith.xori", [thread, build.constant(op.attributes["distance"].value, "i32")], "i32")
+    lane = build.value("arith.andi", [other, build.constant(WAVEFRONT - 1, "i32")], "i32")
+    address = build.value("arith.muli", [lane, build.constant(4, "i32")], "i32")
+    return [build.value("rocdl.ds_bpermute", [address, *operands], "i32")]
+
+
+def _mfma(op: Any, operands: list[Value]) -> Sequence[Value]:
+    name = "rocdl.mfma.f32.16x16x16f16"
+    if str(operands[0].type.element_type) == "bf16":
+        name = "rocdl.mfma.f32.16x16x16bf16.1k"
+        operands[:2] = [build.value("arith.bitcast", [operand], "vector<4xi16>") for operand in operands[:2]]
+    none = build.parse_attribute("0 : i32")
+    return plain(name, cbsz=none, abid=none, blgp=build.parse_attribute("#rocdl<mfma_perm_b none>"))(op, operands)
+
+
+_LOWERINGS = {
+    "gpu.thread_id": coordinate("rocdl.workitem.id.x"),
+    "gpu.block_id": coordinate("rocdl.workgroup.id.x"),
+    "gpu.barrier": plain("rocdl.barrier"),
+    SHUFFLE: _shuffle,
+    MFMA: _mfma,
+}
+
+
+class RocmTarget(LlvmGpuTarget):
+    device = "rocm"
+    dialect = "rocdl"
+    variants = tuple(NAMED)
+    lowerings = _LOWERINGS
+
+    def __init__(self, variant: str = "") -> None:
+        """With no variant, the one that this machine runs, or else the first."""
+        variant = variant or RocmExecutable.best_of(self.variants)
+        if variant not in NAMED:
+            raise InputError(f"unknown target 'rocm:{variant}'; the ROCm targets are rocm, rocm:{', rocm:'.join(NAMED)}")
+        super().__init__(NAMED[variant], [variant])
+        self.name, self.processor = f"rocm:{variant}", llvm.Processor("amdgcn-amd-amdhsa", variant, ())
+
+    def kernel_attributes(self, kernel: Kernel) -> dict[str, Any]:
+        return {"rocdl.kernel": ir.UnitAttr.get(), "rocdl.flat_work_group_size": f"{kernel.threads},{kernel.threads}"}
+
+    def device_code(self, module: ir.Module) -> bytes:
+        """Not linked yet: that takes `lld`, which comes with ROCm, so the runtime does it."""
+        return llvm.object_code(self.optimized(module), self.processor)

@@ -1,0 +1,154 @@
+"""Schedule reductions and norms of rows: a group of threads takes a row, and each thread some vectors of it.
+
+Only the results of reductions pass between threads. An intermediate row is computed again where it is read, and if
+the row is short enough to unroll, that is the same value and stays in registers.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stepwell.ir import expr, idioms, poly
+from stepwell.ir.build import Value
+from stepwell.ir.expr import Expr, Load, Tensor
+from stepwell.ir.nest import Nest
+from stepwell.ir.poly import Shape, Size
+from stepwell.lowering.accumulate import Accumulation
+from stepwell.lowering.vector_math import fused
+from stepwell.lowering.vectorize import ANYWHERE, Point, Vectorizer, placeholder
+from stepwell.targets.gpu.code import ThreadCode, lanes_of
+from stepwell.targets.gpu.description import Gpu, power_of_two_above
+from stepwell.targets.gpu.points import THREADS, accumulate, blocking_for, combine, combiner_of
+from stepwell.targets.gpu.units import Units, most_lanes
+
+UNROLLED_TURNS = 4
+
+
+class RowSchedule:
+    def __init__(self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], gpu: Gpu) -> None:
+        self._rows, self._outputs, self._gpu, self._lanes = rows, outputs, gpu, most_lanes(nests)
+        made = {store.tensor for nest in nests for store in nest.stores}
+        self._nests: list[tuple[Nest, int]] = []
+        for whole in nests:
+            split = whole.with_boundary(rows)
+            assert split, "the nests share their rows"
+            self._nests.append((_within_row(*split, made).coalesced(split[1]), split[1]))
+        self._type = min((load.type for nest in nests for load in nest.loads), key=expr.byte_width, default="f32")
+        longest = max(poly.estimate(self._units(nest.inside([0] * outer)).count) for nest, outer in self._nests)
+        turns = 1 if poly.estimate(rows) * longest <= gpu.threads else UNROLLED_TURNS
+        self._group = min(gpu.most_threads, power_of_two_above(max(-(-longest // turns), min(longest, 32))))
+        self.threads = max(THREADS, self._group)
+        self.blocks = poly.ceil_div(rows, self.threads // self._group)
+
+    def describe(self) -> dict[str, int]:
+        return {"threads_per_row": self._group}
+
+    def _units(self, nest: Nest) -> Units:
+        width = self._gpu.width(nest.sizes[-1], self._type, self._lanes) if nest.sizes else 1
+        return Units.of(nest, range(len(nest.sizes)), width)
+
+    def emit(self, code: ThreadCode) -> None:
+        # Threads beyond the last row repeat it, since all must reach the barriers.
+        number = code.block * (self.threads // self._group) + code.thread // self._group
+        row = _Row(code, self._group, code.name(code.thread % self._group))
+        number = code.name(poly.minimum(number, self._rows - 1))
+        outers: dict[Shape, list[Size]] = {}
+        known: dict[Tensor, tuple[Shape, Expr]] = {}
+        for whole, outer in self._nests:
+            sizes = whole.sizes[:outer]
+            if sizes not in outers:
+                outers[sizes] = [code.name(index) for index in poly.delinearize(number, sizes)]
+            nest = _recomputing(whole.inside(outers[sizes]), known)
+            if nest.update or not nest.sizes:
+                nest = row.settle(nest, row.reduce(nest, self._units(nest)) if nest.update else ())
+            known.update((store.tensor, (nest.sizes, store.value)) for store in nest.stores)
+            stores = tuple(store for store in nest.stores if store.tensor in self._outputs)
+            if stores:
+                row.store(replace(nest, stores=stores), self._units(nest))
+
+
+def _within_row(nest: Nest, outer: int, made: set[Tensor]) -> Nest:
+    """Count the loads of what the kernel makes from the start of their row."""
+    first_row = poly.bind_loops([0] * outer)
+
+    def rule(part: Expr) -> Expr:
+        if isinstance(part, Load) and part.tensor in made:
+            return expr.load(part.tensor, [part.tensor.count], [poly.substitute(part.offset, first_row)])
+        return part
+
+    return nest.with_expressions(expr.rewrite(nest.values + nest.update + nest.init, rule))
+
+
+def _recomputing(nest: Nest, known: dict[Tensor, tuple[Shape, Expr]]) -> Nest:
+    def rule(part: Expr) -> Expr:
+        if isinstance(part, Load) and part.tensor in known:
+            sizes, value = known[part.tensor]
+            return expr.substitute([value], poly.bind_loops(poly.delinearize(part.offset, sizes)))[0]
+        return part
+
+    return nest.with_expressions(expr.rewrite(nest.values + nest.update + nest.init, rule))
+
+
+class _Row:
+    def __init__(self, code: ThreadCode, group: int, member: Size) -> None:
+        self._code, self._group, self._member = code, group, member
+        self._unrolled = Vectorizer(code)  # for all that is outside loops
+        self._points: dict[tuple[Units, Size], Point] = {}
+
+    def _is_unrolled(self, units: Units) -> bool:
+        return isinstance(units.count, int) and units.count <= UNROLLED_TURNS * self._group
+
+    def _vectorizer(self, units: Units) -> Vectorizer:
+        return self._unrolled if self._is_unrolled(units) else Vectorizer(self._code, self._unrolled.given)
+
+    def _point(self, units: Units, number: Size) -> Point:
+        if not self._is_unrolled(units):
+            return units.point(self._code, number)
+        if (units, number) not in self._points:
+            self._points[units, number] = units.point(self._code, number)
+        return self._points[units, number]
+
+    def reduce(self, nest: Nest, units: Units) -> tuple[Value]:
+        code, combiner = self._code, combiner_of(nest)
+        neutral, join = idioms.identity(combiner), functools.partial(combine, combiner)
+        assert neutral is not None
+
+        def step(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
+            vectorizer, (total,) = self._vectorizer(units), totals
+
+            def update(number: Size) -> Value:
+                return vectorizer.vector(fused(combiner), replace(self._point(units, number), accumulators=(total,)))
+
+            for (turn,) in positions:
+                total = accumulate(code, turn * self._group + self._member, units.count, total, update)
+            return [total]
+
+        start = Vectorizer(code).spread(self._unrolled.vector(neutral, ANYWHERE), units.width, neutral.type)
+        unroll = UNROLLED_TURNS * (1 if self._is_unrolled(units) else 2)
+        turns = poly.ceil_div(units.count, self._group)
+        (total,) = Accumulation(code, step, unroll, blocking_for(nest)).run((turns,), [start])
+        total = code.combine_across(functools.reduce(join, lanes_of(total)), join, self._group)
+        return (total if nest.init[0] is neutral else join(total, self._unrolled.vector(nest.init[0], ANYWHERE)),)
+
+    def settle(self, nest: Nest, totals: tuple[Value, ...]) -> Nest:
+        """Compute a nest that has one result for the row, and return one that merely stores those."""
+        stores = [replace(store, value=placeholder(store.value.type)) for store in nest.stores]
+        for old, new in zip(nest.stores, stores):
+            self._unrolled.given[new.value] = self._unrolled.vector(old.value, replace(ANYWHERE, accumulators=totals))
+        return Nest((), 0, tuple(stores))
+
+    def store(self, nest: Nest, units: Units) -> None:
+        code = self._code
+
+        def turn(number: Size) -> None:
+            last = poly.minimum(number * self._group + self._member, units.count - 1)
+            self._vectorizer(units).store(nest.stores, [self._point(units, last)])
+
+        turns = poly.ceil_div(units.count, self._group)
+        if not nest.sizes:
+            code.when_less(self._member, 1, lambda: Vectorizer(code, self._unrolled.given).store(nest.stores, [ANYWHERE]))
+        elif self._is_unrolled(units):
+            for number in range(poly.estimate(turns)):
+                turn(number)
+        else:
+            code.repeat(0, turns, turn)
