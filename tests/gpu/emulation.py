@@ -40,7 +40,6 @@ _HELPERS = {
 }
 
 
-@functools.cache
 def _library():
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name("emulator.c"), Path(folder, "emulator.so")
@@ -112,7 +111,7 @@ def _for_host(text):
 
 class EmulatedDriver:
     def __init__(self):
-        self.calls, self._memory, self._captured = [], {}, None
+        self.calls, self._memory, self._captured, self._library = [], {}, None, _library()
 
     def __call__(self, name, *arguments):
         self.calls.append(name)
@@ -124,7 +123,7 @@ class EmulatedDriver:
         text, names = _for_host(code.decode())
         processor = find_machine("").processor
         module = llvm.parse_assembly(codegen.with_helpers(text))
-        library, wanted = _library(), {"shared_memory", *re.findall(r"@(emulated_\w+)", text)}
+        library, wanted = self._library, {"shared_memory", *re.findall(r"@(emulated_\w+)", text)}
         imports = {name: ctypes.cast(library[name], ctypes.c_void_p).value for name in wanted}
         counts = {name: len(list(module.get_function(name.removeprefix("run_")).arguments)) for name in names}
         machine = llvm.Target.from_triple(processor.triple).create_target_machine(
@@ -166,7 +165,7 @@ class EmulatedDriver:
 
         def run():
             pointers = (ctypes.c_void_p * count)(*map(ctypes.addressof, values))
-            if fault := _library().emulate(ctypes.c_void_p(address), blocks, threads, shared_bytes, pointers):
+            if fault := self._library.emulate(ctypes.c_void_p(address), blocks, threads, shared_bytes, pointers):
                 raise RunError(fault.decode())
 
         self._enqueue(run)

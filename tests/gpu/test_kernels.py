@@ -143,6 +143,7 @@ def test_the_plain_path(target):
 
 
 UNARY = "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc".split()
+UNARY += ["floor", "ceil", "round", "trunc"]
 
 
 @pytest.mark.emulated("cuda:sm_80")

@@ -112,11 +112,32 @@ def _on_floats(name: str, part: Apply, args: list[Expr]) -> Expr:
         return bits_of(bits_of(a) ^ _sign(a))
     if name in ("absf", "copysign"):
         return _with_sign(a, a.like(0) if name == "absf" else b)
-    if name in ("trunc", "round"):
-        size = _with_sign(a, a.like(0))
-        whole = apply("math.floor", size)
-        return _with_sign(whole if name == "trunc" else select(compare("ge", size - whole, 0.5), whole + 1, whole), a)
+    if name in ("trunc", "round") or (a.type == "f64" and name in ("floor", "ceil", "roundeven")):
+        return _rounded(name, a)
     return 1 / apply("math.sqrt", a) if name == "rsqrt" else apply(part.name, *args)
+
+
+def _whole_part(size: Expr) -> Expr:
+    """Mesa's software driver leaves an f64 beyond 2**24 as it is, whichever way it is asked to round."""
+    if size.type == "f32":
+        return apply("math.floor", size)
+    spare = 1023 + 52 - shifted("shrui", bits_of(size), 52)
+    cut = bits_of(shifted("shli", shifted("shrui", bits_of(size), spare & 63), spare & 63))
+    return select(compare("gt", spare, 52), 0, select(compare("lt", spare, 0), size, cut))
+
+
+def _rounded(name: str, x: Expr) -> Expr:
+    size = _with_sign(x, x.like(0))
+    whole = _whole_part(size)
+    is_odd, is_negative = compare("gt", whole * 0.5, _whole_part(whole * 0.5)), compare("lt", bits_of(x), 0)
+    goes_up = {
+        "trunc": expr.const(0, "i1"),
+        "floor": compare("gt", size, whole) & is_negative,
+        "ceil": compare("gt", size, whole) & ~is_negative,
+        "round": compare("ge", size - whole, 0.5),
+        "roundeven": compare("gt", size - whole, 0.5) | (compare("eq", size - whole, 0.5) & is_odd),
+    }
+    return _with_sign(select(goes_up[name], whole + 1, whole), x)
 
 
 def _converted(x: Expr, source: str, type: str) -> Expr:
