@@ -36,7 +36,10 @@ def engines_for(name, dtype, given):
     else:
         model, inputs = models.load(name, pretrained=False)
         inputs = tuple(torch.cat([x] * given.batch) for x in inputs)
-    model, inputs = model.to("cuda", dtype), tuple(x.to("cuda", dtype if x.is_floating_point() else x.dtype) for x in inputs)
+    model, inputs = (
+        model.to("cuda", dtype),
+        tuple(x.to("cuda", dtype if x.is_floating_point() else x.dtype) for x in inputs),
+    )
     exact = copy.deepcopy(model).double()(*(x.double() if x.is_floating_point() else x for x in inputs))
     engines = {"eager": model, "stepwell": stepwell.compile(model, inputs, target=given.target)}
     if not name.isdecimal() and not given.quick:
@@ -84,7 +87,9 @@ def run(name, dtype, given, compiled, alone):
     is_right = all(error <= max(TOLERANCES[dtype], 2 * errors["eager"]) for error in ours)
     with alone:
         seconds = timed(engines, inputs)
-        times = "  ".join(f"{engine} {1e3 * its:.3f} ms ({its / seconds['stepwell']:.2f}x)" for engine, its in seconds.items())
+        times = "  ".join(
+            f"{engine} {1e3 * its:.3f} ms ({its / seconds['stepwell']:.2f}x)" for engine, its in seconds.items()
+        )
         rate = f"  {2e-12 * int(name) ** 3 / seconds['stepwell']:.0f} TFLOP/s" if name.isdecimal() else ""
         verdict = f"error {max(ours):.1e} (eager {errors['eager']:.1e}){'' if is_right else ' WRONG'}"
         print(f"{name:<12}{dtype:<9}{verdict}  {times}{rate}", flush=True)
@@ -104,8 +109,15 @@ def main():
     given = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch sees no GPU, so there is nothing to compare with")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; a ratio above 1 is in Stepwell's favour", flush=True)
-    cases, context, outcomes = [(n, d) for n in given.cases for d in given.dtypes], multiprocessing.get_context("spawn"), []
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; a ratio above 1 is in Stepwell's favour",
+        flush=True,
+    )
+    cases, context, outcomes = (
+        [(n, d) for n in given.cases for d in given.dtypes],
+        multiprocessing.get_context("spawn"),
+        [],
+    )
     with context.Manager() as manager:
         for first in range(0, len(cases), available_cores()):
             group = cases[first : first + available_cores()]

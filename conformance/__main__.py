@@ -14,6 +14,7 @@ from conformance.outcomes import CRASH, FAULTS
 from stepwell.runtime.cores import available_cores
 
 CASE_SECONDS = 180
+ANY = re.compile("")
 
 
 def opinfo_jobs(given):
@@ -21,7 +22,7 @@ def opinfo_jobs(given):
     from conformance import opinfo
 
     return {
-        (dtype, name): (opinfo.run_on_one_thread, (name, dtype, given.samples, given.opt_level))
+        (dtype, name): (opinfo.run_on_one_thread, (name, dtype, given.samples, given.opt_level, given.target))
         for dtype in given.dtypes
         for name in opinfo.database()
     }
@@ -31,7 +32,7 @@ def onnx_jobs(given):
     from conformance import onnx_nodes
 
     cases = onnx_nodes.cases()
-    return {(report.OURS, case.name): (onnx_nodes.run, (case, given.opt_level)) for case in cases} | {
+    return {(report.OURS, case.name): (onnx_nodes.run, (case, given.opt_level, given.target)) for case in cases} | {
         (report.PEER, case.name): (onnx_nodes.run_on_onnx_runtime, (case,)) for case in cases
     }
 
@@ -64,7 +65,10 @@ def run_suite(suite, given):
     """Return whether Stepwell had a fault."""
     (make_jobs, section), path = SUITES[suite], given.out / f"{suite}.json"
     everything = make_jobs(given)
-    jobs = {key: job for key, job in everything.items() if not given.match or given.match.search(key[1])}
+    names = {
+        name for name in sorted({name for _, name in everything})[:: given.every] if (given.match or ANY).search(name)
+    }
+    jobs = {key: job for key, job in everything.items() if key[1] in names}
     results = collections.defaultdict(dict, json.loads(path.read_text()) if given.match and path.exists() else {})
     try:
         run(jobs, results, given.processes)
@@ -86,10 +90,14 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["float32", "int64", "bool", "bfloat16"], help="for OpInfo")
     parser.add_argument("--samples", type=int, default=6, help="the most for each OpInfo operator")
     parser.add_argument("--opt-level", type=int, default=2)
+    parser.add_argument("--target", default="cpu", help="any other keeps its outcomes apart, and writes no page")
+    parser.add_argument("--every", type=int, default=1, help="run only one name in so many")
     parser.add_argument("--processes", type=int, default=available_cores())
     parser.add_argument("--out", type=Path, default=Path("build/conformance"), help="a folder for the outcomes")
     parser.add_argument("--page", type=Path, help="the page in which to rewrite each suite's section")
     given = parser.parse_args()
+    if given.target != "cpu":
+        given.out, given.page = given.out / given.target, None
     given.out.mkdir(parents=True, exist_ok=True)
     faults = [run_suite(suite, given) for suite in ([given.suite] if given.suite else SUITES)]
     raise SystemExit(any(faults))

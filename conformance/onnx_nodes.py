@@ -34,8 +34,9 @@ def _arrays(values):
     return [onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value for value in values]
 
 
-def _stepwell(case, opt_level):
-    return onnx_backend.prepare(onnx.ModelProto.FromString(case.model), opt_level=opt_level, threads=1).run
+def _stepwell(case, opt_level, target):
+    model = onnx.ModelProto.FromString(case.model)
+    return onnx_backend.prepare(model, target=target, opt_level=opt_level, threads=1).run
 
 
 def _onnx_runtime(case):
@@ -86,9 +87,9 @@ def _outcome(case, prepare):
     return PASS, ""
 
 
-def run(case, opt_level):
+def run(case, opt_level, target="cpu"):
     """Return the outcome, and a line of detail."""
-    prepare = functools.partial(_stepwell, case, opt_level)
+    prepare = functools.partial(_stepwell, case, opt_level, target)
     outcome, detail = _outcome(case, prepare)
     if outcome == WRONG:
         with contextlib.suppress(Exception):  # the reference does not take every model in float64

@@ -89,7 +89,7 @@ def _compare(model, actual, expected):
                 _assert_close(got, model(*wide)[number][position].to(want.dtype))
 
 
-def run(name, dtype_name, count, opt_level):
+def run(name, dtype_name, count, opt_level, target="cpu"):
     """Return the outcome, and a line of detail."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
@@ -103,7 +103,7 @@ def run(name, dtype_name, count, opt_level):
     except Exception as error:
         return NOT_CAPTURED, first_line(error)
     try:
-        actual = stepwell.compile(exported, opt_level=opt_level, threads=1)(*model.fresh_inputs())
+        actual = stepwell.compile(exported, target=target, opt_level=opt_level, threads=1)(*model.fresh_inputs())
     except stepwell.UnsupportedError as error:
         return UNSUPPORTED, first_line(error)
     except Exception as error:

@@ -19,12 +19,17 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def target(request, monkeypatch):
+def emulated(monkeypatch):
+    compile_here(monkeypatch)
+    emulation.emulate(monkeypatch)
+
+
+@pytest.fixture
+def target(request):
     how, _, name = request.param.rpartition(" ")
     found = find_target(name)
     if how:
-        compile_here(monkeypatch)
-        emulation.emulate(monkeypatch)
+        request.getfixturevalue("emulated")
     elif name in HARDWARE and find_runtime(found.device).missing(found.requirements):
         pytest.skip(f"no GPU here runs {name}")
     return name

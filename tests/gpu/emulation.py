@@ -43,7 +43,9 @@ _HELPERS = {
 def _library():
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name("emulator.c"), Path(folder, "emulator.so")
-        subprocess.run(["gcc", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC", source, "-o", built], check=True)
+        subprocess.run(
+            ["gcc", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC", source, "-o", built], check=True
+        )
         library = ctypes.CDLL(built)
     library.emulate.restype = ctypes.c_char_p
     return library
@@ -53,7 +55,10 @@ def _spilled(name, types, first=0):
     """Store some of a function's arguments side by side, at `%name`."""
     lines = [f"%{name} = alloca [1024 x i8], align 16"]
     for n, type in enumerate(types):
-        lines += [f"%{name}{n} = getelementptr {type}, ptr %{name}, i32 {n}", f"store {type} %a{first + n}, ptr %{name}{n}"]
+        lines += [
+            f"%{name}{n} = getelementptr {type}, ptr %{name}, i32 {n}",
+            f"store {type} %a{first + n}, ptr %{name}{n}",
+        ]
     return lines
 
 
@@ -64,7 +69,11 @@ def _body(name, result, types):
         read = "%a2" if len(types) == 3 else size[1]
         return [f"call void @emulated_copy(ptr %a0, ptr %a1, i32 {read}, i32 {size[1]})", "ret void"]
     if "ldmatrix" in name and ".x4." in name:
-        return [*_spilled("out", []), f"call void @emulated_ldmatrix(ptr %out, ptr %a0, i32 {int('trans' in name)})", *load]
+        return [
+            *_spilled("out", []),
+            f"call void @emulated_ldmatrix(ptr %out, ptr %a0, i32 {int('trans' in name)})",
+            *load,
+        ]
     for helper, count in (("mma.m16n8k16.row.col", 6), ("mfma.f32.16x16x16", 2)):
         if helper in name:
             spills = [*_spilled("in", types[:count]), *_spilled("out", types[count : 10 if count == 6 else 3], count)]
@@ -80,8 +89,15 @@ def _body(name, result, types):
 
 def _for_host(text):
     """The same IR with calls of the emulator, and for each kernel `run_<name>`, which takes an array of parameters."""
-    text = re.sub(r" addrspace\(\d\)|(ptx|amdgpu)_kernel | #\d+|, !\w[\w.]* !\d+|^(attributes|target|!| *fence) ?.*$", "", text, flags=re.M)
-    text = re.sub(r" (immarg|noundef|noalias|readonly|writeonly|captures\(\w+\)|range\(.*?\)|dso_local)(?=[ ,)])", "", text)
+    text = re.sub(
+        r" addrspace\(\d\)|(ptx|amdgpu)_kernel | #\d+|, !\w[\w.]* !\d+|^(attributes|target|!| *fence) ?.*$",
+        "",
+        text,
+        flags=re.M,
+    )
+    text = re.sub(
+        r" (immarg|noundef|noalias|readonly|writeonly|captures\(\w+\)|range\(.*?\)|dso_local)(?=[ ,)])", "", text
+    )
     added = {f"declare void @emulated_{name}({types})": None for name, types in _HELPERS.items()}
     bodies = {}
 
@@ -93,16 +109,26 @@ def _for_host(text):
             return f"call {result} @emulated_{_RENAMED[name]}({arguments})"
         number = bodies.setdefault(name, len(bodies))
         parameters = ", ".join(f"{type} %a{n}" for n, type in enumerate(types))
-        added["\n".join([f"define internal {result} @stand_in_{number}({parameters}) {{", *_body(name, result, types), "}"])] = None
+        added[
+            "\n".join(
+                [f"define internal {result} @stand_in_{number}({parameters}) {{", *_body(name, result, types), "}"]
+            )
+        ] = None
         return f"call {result} @stand_in_{number}({arguments})"
 
-    text = re.sub(r'call ([^@\n]*?) (?:@llvm\.((?:nvvm|amdgcn)[\w.]+)|asm sideeffect "(.*?)", ".*?")\((.*)\)', replace, text)
+    text = re.sub(
+        r'call ([^@\n]*?) (?:@llvm\.((?:nvvm|amdgcn)[\w.]+)|asm sideeffect "(.*?)", ".*?")\((.*)\)', replace, text
+    )
     text = re.sub(r"^declare .*@llvm\.(nvvm|amdgcn).*$", "", text, flags=re.M)
     names = []
     for name, parameters in re.findall(r"^define void @(\w+)\((.*)\)", text, re.M):
         types, lines = [parameter.split()[0] for parameter in parameters.split(", ")], []
         for n, type in enumerate(types):
-            lines += [f"%s{n} = getelementptr ptr, ptr %all, i32 {n}", f"%p{n} = load ptr, ptr %s{n}", f"%a{n} = load {type}, ptr %p{n}"]
+            lines += [
+                f"%s{n} = getelementptr ptr, ptr %all, i32 {n}",
+                f"%p{n} = load ptr, ptr %s{n}",
+                f"%a{n} = load {type}, ptr %p{n}",
+            ]
         call = f"call void @{name}({', '.join(f'{type} %a{n}' for n, type in enumerate(types))})"
         added["\n".join([f"define void @run_{name}(ptr %all) {{", *lines, call, "ret void", "}"])] = None
         names.append(f"run_{name}")
@@ -116,7 +142,9 @@ class EmulatedDriver:
     def __call__(self, name, *arguments):
         self.calls.append(name)
         if self._captured is not None and name != "StreamEndCapture":
-            assert name in ("LaunchKernel", "MemcpyDtoDAsync", "CtxPushCurrent", "CtxPopCurrent"), f"{name} in a capture"
+            assert name in ("LaunchKernel", "MemcpyDtoDAsync", "CtxPushCurrent", "CtxPopCurrent"), (
+                f"{name} in a capture"
+            )
         return getattr(self, name, lambda *_: 0)(*arguments)
 
     def load(self, code):
@@ -161,7 +189,10 @@ class EmulatedDriver:
 
     def LaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, shared_bytes, stream, parameters, extra):
         address, count = function
-        values = [ctypes.c_int64(ctypes.c_int64.from_address(p).value) for p in (ctypes.c_void_p * count).from_address(parameters)]
+        values = [
+            ctypes.c_int64(ctypes.c_int64.from_address(p).value)
+            for p in (ctypes.c_void_p * count).from_address(parameters)
+        ]
 
         def run():
             pointers = (ctypes.c_void_p * count)(*map(ctypes.addressof, values))
@@ -197,6 +228,8 @@ def emulate(monkeypatch):
     """The compiler must run in this process."""
     monkeypatch.setattr("stepwell.runtime.gpu.in_place.DriverExecutable.best_of", lambda needs: needs[0])
     for vendor in ("cuda", "rocm"):
-        monkeypatch.setattr(f"stepwell.runtime.gpu.{vendor}.{vendor.title()}Executable.open", staticmethod(lambda need: device()))
+        monkeypatch.setattr(
+            f"stepwell.runtime.gpu.{vendor}.{vendor.title()}Executable.open", staticmethod(lambda need: device())
+        )
         target = f"stepwell.targets.gpu.{vendor}.{vendor.title()}Target"
         monkeypatch.setattr(f"{target}.device_code", lambda self, module: self.listing(module, "llvm-ir").encode())

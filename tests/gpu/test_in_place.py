@@ -49,7 +49,10 @@ def test_training_matches_eager():
     twin, x, labels = copy.deepcopy(model), torch.randn(6, 3, 8, 8, device="cuda"), torch.arange(6, device="cuda") % 5
     for call in (model, strict(twin)):
         F.cross_entropy(call(x), labels).backward()
-    assert_same([layer.weight.grad for layer in twin if hasattr(layer, "weight")], [layer.weight.grad for layer in model if hasattr(layer, "weight")])
+    assert_same(
+        [layer.weight.grad for layer in twin if hasattr(layer, "weight")],
+        [layer.weight.grad for layer in model if hasattr(layer, "weight")],
+    )
     assert_same(twin[1].running_var, model[1].running_var)
 
 

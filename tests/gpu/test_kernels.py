@@ -87,7 +87,14 @@ def columns():
 @case
 def elementwise():
     def run(a, b, i, empty, one):
-        moved = a.T * 2, torch.cat([a, b], 1), F.pad(a, (1, 2, 3, 0)), a[1:, 1:] + b[:-1, :1], a[i], a.gather(0, i[:, None])
+        moved = (
+            a.T * 2,
+            torch.cat([a, b], 1),
+            F.pad(a, (1, 2, 3, 0)),
+            a[1:, 1:] + b[:-1, :1],
+            a[i],
+            a.gather(0, i[:, None]),
+        )
         small = a > 0, (a * 99).to(torch.int8) * 3, (a.abs() * 50).to(torch.uint8) // 7, a.bfloat16(), (a * 1e-5).half()
         return *moved, *small, i * 2**33 // -5, torch.arange(0, 10**12, 10**11), empty.sum(0), empty + 1, one.exp()
 
@@ -142,7 +149,9 @@ def test_the_plain_path(target):
     assert_same(stepwell.compile(exported, target=target, opt_level=0)(*inputs), expected)
 
 
-UNARY = "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc".split()
+UNARY = (
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc".split()
+)
 UNARY += ["floor", "ceil", "round", "trunc"]
 
 
@@ -159,8 +168,15 @@ def test_math_functions(dtype, target):
 
     actual = stepwell.compile(run, (x, a, b), target=target)(x, a, b)
     limits = torch.finfo(dtype)
-    for name, got, want in zip([*UNARY, "pow", "atan2", "fmod", "maximum"], actual, run(x.double(), a.double(), b.double())):
+    for name, got, want in zip(
+        [*UNARY, "pow", "atan2", "fmod", "maximum"], actual, run(x.double(), a.double(), b.double())
+    ):
         units = 256 if name == "pow" and dtype == torch.float64 else 8
         torch.testing.assert_close(
-            got, want.to(dtype), rtol=units * limits.eps, atol=limits.tiny, equal_nan=True, msg=lambda text: f"{name}: {text}"
+            got,
+            want.to(dtype),
+            rtol=units * limits.eps,
+            atol=limits.tiny,
+            equal_nan=True,
+            msg=lambda text: f"{name}: {text}",
         )

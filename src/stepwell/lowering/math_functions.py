@@ -250,7 +250,9 @@ def _tail_coefficients(degree: int) -> list[float]:
     x, coefficients = (2 * t + 4) / (1 - t), np.zeros(degree + 1)
     tail = x / functools.reduce(lambda rest, n: x + n / 2 / rest, range(400, 0, -1), x) / math.sqrt(math.pi)
     for _ in range(2):
-        coefficients += np.polynomial.chebyshev.chebfit(t, tail - np.polynomial.chebyshev.chebval(t, coefficients), degree)
+        coefficients += np.polynomial.chebyshev.chebfit(
+            t, tail - np.polynomial.chebyshev.chebval(t, coefficients), degree
+        )
     return list(np.polynomial.chebyshev.cheb2poly(coefficients))
 
 

@@ -78,7 +78,13 @@ class _Replay:
 
 class DeviceFunction(HostFunction):
     def __init__(
-        self, library: Any, name: str, entry: Entry, interface: Interface, device: Device, kernels: dict[str, tuple[Kernel, Any]]
+        self,
+        library: Any,
+        name: str,
+        entry: Entry,
+        interface: Interface,
+        device: Device,
+        kernels: dict[str, tuple[Kernel, Any]],
     ) -> None:
         super().__init__(library, name, entry)
         self._device, self._element_bytes = device, interface.element_bytes

@@ -18,7 +18,9 @@ class CudaDriver:
         try:
             self("Init", 0)
         except RuntimeError as error:
-            raise RunError(f"there is no NVIDIA GPU with a working driver here ({str(error).splitlines()[0]})") from None
+            raise RunError(
+                f"there is no NVIDIA GPU with a working driver here ({str(error).splitlines()[0]})"
+            ) from None
 
     def __call__(self, name: str, *arguments: Any) -> Any:
         if name == "StreamBeginCapture":
@@ -38,7 +40,9 @@ class CudaDriver:
     def capability(self, ordinal: int) -> int:
         names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
         device = self("DeviceGet", ordinal)
-        major, minor = (self("DeviceGetAttribute", getattr(self.api.CUdevice_attribute, name), device) for name in names)
+        major, minor = (
+            self("DeviceGetAttribute", getattr(self.api.CUdevice_attribute, name), device) for name in names
+        )
         return int(10 * major + minor)
 
 

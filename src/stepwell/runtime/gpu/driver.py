@@ -35,6 +35,7 @@ class DriverDevice:
         self._lock = threading.RLock()
         self._queues: dict[int | None, _Stream] = {}
         self._garbage: list[tuple[str, Any]] = []
+        self.is_capturing = False
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -56,8 +57,6 @@ class DriverDevice:
             while self._garbage and not self.is_capturing:
                 self.call("CtxSynchronize")
                 self.call(*self._garbage.pop())
-
-    is_capturing = False
 
     def allocate(self, size: int) -> Block:
         return Block(int(self.call("MemAlloc", max(size, 1))), size, lambda address: self.release("MemFree", address))

@@ -47,7 +47,9 @@ CALLS = {
     "EventDestroy": ("hipEventDestroy", "p"),
     "DeviceGetProperties": ("hipGetDevicePropertiesR0600", "pi"),
 }
-_TYPES: dict[str, Any] = dict(zip("piuzf", (ctypes.c_void_p, ctypes.c_int, ctypes.c_uint, ctypes.c_size_t, ctypes.c_float)))
+_TYPES: dict[str, Any] = dict(
+    zip("piuzf", (ctypes.c_void_p, ctypes.c_int, ctypes.c_uint, ctypes.c_size_t, ctypes.c_float))
+)
 PROPERTIES_BYTES, ARCHITECTURE_OFFSET = 1472, 1160  # of `hipDeviceProp_tR0600`, and of its `gcnArchName`
 _LINKERS = ("ld.lld-22", "ld.lld")  # an old one does not know the object's version
 
@@ -64,7 +66,9 @@ def link(code: bytes) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "kernels.o"), Path(folder, "kernels.hsaco")
         source.write_bytes(code)
-        done = subprocess.run([linker, "-shared", "--no-undefined", source, "-o", result], capture_output=True, text=True)
+        done = subprocess.run(
+            [linker, "-shared", "--no-undefined", source, "-o", result], capture_output=True, text=True
+        )
         if done.returncode:
             raise RunError(f"{linker} cannot link the program's kernels: {done.stderr.strip()}")
         return result.read_bytes()

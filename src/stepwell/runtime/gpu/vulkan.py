@@ -35,7 +35,9 @@ class VulkanDevice:
             import wgpu
         except ImportError:
             raise RunError("`wgpu` is not installed; Stepwell's extra `vulkan` has it") from None
-        adapters = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] == "Vulkan"]
+        adapters = [
+            adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] == "Vulkan"
+        ]
         if not adapters:
             raise RunError("there is no Vulkan driver here")
         adapter = min(adapters, key=lambda a: (*_KINDS, a.info["adapter_type"]).index(a.info["adapter_type"]))
@@ -62,7 +64,9 @@ class VulkanDevice:
     def _buffer(self, size: int) -> Any:
         self._within("max-buffer-size", size, "a tensor, or the arena of intermediates, has too many bytes")
         usage = self._wgpu.BufferUsage
-        return self._device.create_buffer(size=max(4, _whole_words(size)), usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST)
+        return self._device.create_buffer(
+            size=max(4, _whole_words(size)), usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST
+        )
 
     def allocate(self, size: int) -> Block:
         number = next(self._numbers)
@@ -87,7 +91,9 @@ class VulkanDevice:
                 self._require(kernel)
             module = self._device.create_shader_module(code=code)
             for kernel in kernels:
-                layout = self._device.create_pipeline_layout(bind_group_layouts=[self._layout(1 + max(kernel.bindings))])
+                layout = self._device.create_pipeline_layout(
+                    bind_group_layouts=[self._layout(1 + max(kernel.bindings))]
+                )
                 stage = {"module": module, "entry_point": kernel.name}
                 pipelines[kernel.name] = self._device.create_compute_pipeline(layout=layout, compute=stage)
         return pipelines
@@ -109,7 +115,7 @@ class VulkanDevice:
 
     def upload(self, address: int, host_address: int, size: int) -> None:
         if size:
-            data = np.frombuffer((ctypes.c_uint8 * size).from_address(host_address), np.uint8)
+            data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(host_address))
             self._device.queue.write_buffer(*self._place(address), np.pad(data, (0, -size % 4)) if size % 4 else data)
 
     def download(self, host_address: int, address: int, size: int) -> None:

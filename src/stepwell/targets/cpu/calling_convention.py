@@ -187,7 +187,9 @@ class Host:
                 elif op.name == COPY:
                     self._runtime(self.copy, op.operands[0], *map(self._address, op.operands[1:]))
                 elif op.name == TEST:
-                    op.result.replace_all_uses_with(*self._linker.call(self.test, [self._frame, self._flag(op)], ["i1"]))
+                    op.result.replace_all_uses_with(
+                        *self._linker.call(self.test, [self._frame, self._flag(op)], ["i1"])
+                    )
         for op in reversed(operations):
             op.erase()
         _set_arguments(self._func, len(self._old), [])

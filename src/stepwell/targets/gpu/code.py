@@ -84,7 +84,9 @@ class ThreadCode(Code):
         lanes = lanes_of(value) if piece < width else []
         for first in range(0, width, piece):
             part = pack(lanes[first : first + piece]) if lanes else value
-            build.operation("vector.store" if piece > 1 else "memref.store", [part, *self.place(tensor, offset + first)])
+            build.operation(
+                "vector.store" if piece > 1 else "memref.store", [part, *self.place(tensor, offset + first)]
+            )
 
     def combine_across(
         self, value: Value, combine: Callable[[Value, Value], Value], count: int, stride: int = 1
@@ -112,7 +114,11 @@ class ThreadCode(Code):
         type = str(value.type)
         bits = 8 * byte_width(type) if type != "i1" else 1
         if bits == 64:
-            words = lanes_of(build.value("vector.bitcast", [build.value("vector.broadcast", [value], f"vector<1x{type}>")], "vector<2xi32>"))
+            words = lanes_of(
+                build.value(
+                    "vector.bitcast", [build.value("vector.broadcast", [value], f"vector<1x{type}>")], "vector<2xi32>"
+                )
+            )
             moved = pack([self._shuffled(word, distance) for word in words])
             return extract(build.value("vector.bitcast", [moved], f"vector<1x{type}>"), 0, type)
         steps = [("arith.bitcast", "arith.bitcast", f"i{bits}")] * (type[0] != "i")

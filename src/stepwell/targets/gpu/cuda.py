@@ -32,7 +32,9 @@ class CudaTarget(LlvmGpuTarget):
         """With no variant, the best that this machine runs, or else the most portable."""
         variant = variant or CudaExecutable.best_of(self.variants)
         if variant not in NAMED:
-            raise InputError(f"unknown target 'cuda:{variant}'; the CUDA targets are cuda, cuda:{', cuda:'.join(NAMED)}")
+            raise InputError(
+                f"unknown target 'cuda:{variant}'; the CUDA targets are cuda, cuda:{', cuda:'.join(NAMED)}"
+            )
         super().__init__(NAMED[variant], [variant])
         self.name, self.processor = f"cuda:{variant}", Processor("nvptx64-nvidia-cuda", variant, ("ptx80",))
 

@@ -75,7 +75,7 @@ class _Scan(_Expansion):
 
 
 class _Scatter(_Expansion):
-    """A thread owns one lane of a range of the result's rows. It applies their updates in order, so needs no atomics."""
+    """A thread owns one lane of a range of the result's rows. It applies their updates in order, with no atomics."""
 
     def __init__(self, node: Opaque, gpu: Gpu) -> None:
         super().__init__(node)

@@ -1,4 +1,4 @@
-"""The host function of a program for a GPU. It never touches the addresses that it passes on, which are the device's."""
+"""The host function of a program for a GPU. The addresses that it passes on are the device's."""
 
 import json
 from typing import Any

@@ -25,7 +25,9 @@ UNROLLED_OPERATIONS = 128
 
 def blocking_for(nest: Nest) -> Blocking | None:
     """Totals are no wider than their terms, since many devices are slow at f64, or lack it."""
-    return Blocking(256, nest.update[0].type) if idioms.reduced_term(nest.update) and is_float_sum(nest.update) else None
+    return (
+        Blocking(256, nest.update[0].type) if idioms.reduced_term(nest.update) and is_float_sum(nest.update) else None
+    )
 
 
 def combiner_of(nest: Nest) -> Apply:
@@ -97,7 +99,9 @@ class PointSchedule:
         code.when_less(share, 1, finish)
 
     def _accumulation(self, code: ThreadCode, step: Step) -> Accumulation:
-        return Accumulation(code, step, max(1, min(9, UNROLLED_OPERATIONS // len(self.nest.parts))), blocking_for(self.nest))
+        return Accumulation(
+            code, step, max(1, min(9, UNROLLED_OPERATIONS // len(self.nest.parts))), blocking_for(self.nest)
+        )
 
     def _reduce(self, code: ThreadCode, point: Point) -> list[Value]:
         nest, updates = self.nest, [fused(update) for update in self.nest.update]

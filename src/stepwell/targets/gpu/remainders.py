@@ -4,7 +4,6 @@ import math
 
 from torch_mlir import ir
 
-from stepwell.ir import build
 from stepwell.ir.build import Value
 from stepwell.ir.context import all_operations
 from stepwell.ir.expr import Expr, apply, compare, select

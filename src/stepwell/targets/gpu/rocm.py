@@ -60,7 +60,9 @@ class RocmTarget(LlvmGpuTarget):
         """With no variant, the one that this machine runs, or else the first."""
         variant = variant or RocmExecutable.best_of(self.variants)
         if variant not in NAMED:
-            raise InputError(f"unknown target 'rocm:{variant}'; the ROCm targets are rocm, rocm:{', rocm:'.join(NAMED)}")
+            raise InputError(
+                f"unknown target 'rocm:{variant}'; the ROCm targets are rocm, rocm:{', rocm:'.join(NAMED)}"
+            )
         super().__init__(NAMED[variant], [variant])
         self.name, self.processor = f"rocm:{variant}", llvm.Processor("amdgcn-amd-amdhsa", variant, ())
 

@@ -146,7 +146,9 @@ class _Row:
 
         turns = poly.ceil_div(units.count, self._group)
         if not nest.sizes:
-            code.when_less(self._member, 1, lambda: Vectorizer(code, self._unrolled.given).store(nest.stores, [ANYWHERE]))
+            code.when_less(
+                self._member, 1, lambda: Vectorizer(code, self._unrolled.given).store(nest.stores, [ANYWHERE])
+            )
         elif self._is_unrolled(units):
             for number in range(poly.estimate(turns)):
                 turn(number)

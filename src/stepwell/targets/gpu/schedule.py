@@ -1,6 +1,6 @@
 """The `vector` stage for a GPU: give each kernel the schedule of its family, as the code of one thread.
 
-    @name(symbols..., inputs..., outputs...)        on flat buffers, with what the runtime must know in `stepwell.grid`
+@name(symbols..., inputs..., outputs...)        on flat buffers, with what the runtime must know in `stepwell.grid`
 """
 
 import json
@@ -61,13 +61,17 @@ def _choose(kernel: Function, gpu: Gpu, is_tuned: bool) -> ThreadSchedule:
 
 def _write(kernel: Function, schedule: ThreadSchedule, gpu: Gpu) -> None:
     count, tensors = len(kernel.symbols), kernel.inputs + [view.tensor for view in kernel.outputs]
-    types = [build.parse_type("index")] * count + [build.shaped_type("memref", [t.count], stored_type(t)) for t in tensors]
+    types = [build.parse_type("index")] * count + [
+        build.shaped_type("memref", [t.count], stored_type(t)) for t in tensors
+    ]
     marks = [*map(symbol_attributes, kernel.symbols), *[{}] * len(kernel.inputs)]
     marks += [{"stepwell.output": ir.UnitAttr.get()}] * len(kernel.outputs)
     attributes = kernel.attributes | {"stepwell.tiles": schedule.describe(), "arg_attrs": marks}
     func = build.function(kernel.name, types, [], **attributes)
     with build.block(func.regions[0], types) as arguments:
-        code = ThreadCode(gpu, arguments[:count], dict(zip(tensors, arguments[count:])), schedule.blocks, schedule.threads)
+        code = ThreadCode(
+            gpu, arguments[:count], dict(zip(tensors, arguments[count:])), schedule.blocks, schedule.threads
+        )
         if schedule.blocks != 0:
             schedule.emit(code)
         build.operation("func.return")

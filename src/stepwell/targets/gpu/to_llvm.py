@@ -36,7 +36,9 @@ def _bytes(type: Any) -> int:
 
 def plain(name: str, **attributes: Any) -> Lowered:
     """One operation that has the same operands and results."""
-    return lambda op, operands: list(build.operation(name, operands, [r.type for r in op.results], **attributes).results)
+    return lambda op, operands: list(
+        build.operation(name, operands, [r.type for r in op.results], **attributes).results
+    )
 
 
 def coordinate(name: str) -> Lowered:
@@ -85,7 +87,9 @@ class LlvmGpuTarget(GpuTarget):
         unit, operands = ir.UnitAttr.get(), argument_attributes(func)[kernel.symbols :]
         types = ["i64"] * kernel.symbols + [GLOBAL] * len(operands)
         marks: list[dict[str, Any]] = [{}] * kernel.symbols
-        marks += [{"llvm.noalias": unit} | ({} if "stepwell.output" in its else {"llvm.readonly": unit}) for its in operands]
+        marks += [
+            {"llvm.noalias": unit} | ({} if "stepwell.output" in its else {"llvm.readonly": unit}) for its in operands
+        ]
         signature = ir.TypeAttr.get(build.parse_type(f"!llvm.func<void ({', '.join(types)})>"))
         attributes = self.kernel_attributes(kernel) | {"arg_attrs": marks}
         new = build.operation("llvm.func", [], [], 1, sym_name=kernel.name, function_type=signature, **attributes)
@@ -97,7 +101,9 @@ class LlvmGpuTarget(GpuTarget):
                 pointers[argument] = body.add_argument(build.parse_type(type), new.location)
                 if type != GLOBAL:
                     argument.replace_all_uses_with(build.value("arith.index_cast", [pointers[argument]], "index"))
-            shared = build.value("llvm.mlir.addressof", [], SHARED, global_name=ir.FlatSymbolRefAttr.get("shared_memory"))
+            shared = build.value(
+                "llvm.mlir.addressof", [], SHARED, global_name=ir.FlatSymbolRefAttr.get("shared_memory")
+            )
         lowerings, replaced = _COMMON | self.lowerings, []
         for op in all_operations(new):
             if op.name in lowerings:
@@ -131,7 +137,9 @@ def _addressed(op: Any, pointers: dict[Value, Value]) -> list[Value]:
     operands, found = iter(op.operands), []
     for operand in operands:
         is_buffer = isinstance(operand.type, ir.MemRefType)
-        found.append(advance(pointers[operand], next(operands), str(operand.type.element_type)) if is_buffer else operand)
+        found.append(
+            advance(pointers[operand], next(operands), str(operand.type.element_type)) if is_buffer else operand
+        )
     return found
 
 

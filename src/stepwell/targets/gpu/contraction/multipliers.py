@@ -148,7 +148,7 @@ class Mma(Multiplier):
     depths = (16, 32, 64)
 
     def _matrices(self, at: Work, tile: Staged, own: Size, depth: Size) -> list[Value]:
-        """Four matrices of 8 by 8. Each eight threads name the lines of one, which starts at their `own` and `depth`."""
+        """Four matrices of 8 by 8. Eight threads name the lines of each, which starts at their `own` and `depth`."""
         line, along_depth = at.lane % 8, tile.layout.along_depth
         offset = tile.offset(own + line, depth) if along_depth else tile.offset(own, depth + line)
         types = [build.parse_type("i32")] * 4

@@ -33,7 +33,10 @@ class ContractionSchedule:
     @property
     def grid(self) -> tuple[Size, Size, Size, int]:
         tiles, product = self.tiles, self.tiles.product
-        down, across = poly.ceil_div(product.rows.count, tiles.rows), poly.ceil_div(product.columns.count, tiles.columns)
+        down, across = (
+            poly.ceil_div(product.rows.count, tiles.rows),
+            poly.ceil_div(product.columns.count, tiles.columns),
+        )
         band = next(n for n in range(BAND, 0, -1) if poly.exact_quotient(down, n) is not None)
         return product.batch.count, down // band, across, band
 
@@ -136,7 +139,9 @@ class _Block:
         code.barrier()
 
         most = min(most_lanes([nest]), max(1, tiles.rows * tiles.columns // tiles.threads))
-        columns = replace(product.columns, width=code.gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, most))
+        columns = replace(
+            product.columns, width=code.gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, most)
+        )
         width, count = columns.width, tiles.rows * tiles.columns // columns.width
         turns = max(1, count // tiles.threads)
         unroll = next(n for n in (4, 2, 1) if n == 1 or (n <= turns and n * width * len(nest.parts) <= MOST_OPERATIONS))
@@ -145,7 +150,9 @@ class _Block:
             """Threads beyond the last row or column repeat it: with no branch, their loads are issued together."""
             vectorizer, points = Vectorizer(code), []
             for part in range(unroll):
-                row, vector = poly.divide(((turn * unroll + part) * tiles.threads + code.thread) % count, tiles.columns // width)
+                row, vector = poly.divide(
+                    ((turn * unroll + part) * tiles.threads + code.thread) % count, tiles.columns // width
+                )
                 row = code.name(poly.minimum(self._top + row, product.rows.count - 1))
                 vector = code.name(poly.minimum(self._left // width + vector, columns.count - 1))
                 point = columns.point(code, vector, self._batch | product.rows.counters(code, row))

@@ -102,7 +102,9 @@ class Stager:
     def _hoisted(self, index: Size, counters: dict[Atom, Size], multiple: int) -> Size:
         """Compute now the terms that are the same in every step."""
         index = poly.substitute(index, counters)
-        fixed = poly.from_terms({m: f for m, f in poly.terms(index).items() if not poly.loops_in(poly.from_terms({m: 1}))})
+        fixed = poly.from_terms(
+            {m: f for m, f in poly.terms(index).items() if not poly.loops_in(poly.from_terms({m: 1}))}
+        )
         whole = poly.exact_quotient(fixed, multiple)
         return index if whole is None else index - fixed + self._code.name(whole) * multiple
 
@@ -117,11 +119,15 @@ class Stager:
         for piece in self._pieces:
             if piece.depth not in depths:
                 number = code.name(step * (self._layout.depth // operand.depth.width) + piece.depth)
-                within = [] if poly.at_most(number + 1, operand.depth.count) else [code.less(number, operand.depth.count)]
+                within = (
+                    [] if poly.at_most(number + 1, operand.depth.count) else [code.less(number, operand.depth.count)]
+                )
                 depths[piece.depth] = operand.depth.counters(code, number), within
             counters, within = depths[piece.depth]
             bounds = [(poly.substitute(index, counters), size) for index, size in piece.bounds]
-            inside = [code.in_bounds(i, size) for i, size in bounds if not (poly.at_most(0, i) and poly.at_most(i + 1, size))]
+            inside = [
+                code.in_bounds(i, size) for i, size in bounds if not (poly.at_most(0, i) and poly.at_most(i + 1, size))
+            ]
             offset, destination = poly.substitute(piece.offset, counters), self.tile(buffer).start + piece.destination
             if not operand.is_async(code.gpu):
                 loaded.append((destination, self._load(offset, within, inside)))

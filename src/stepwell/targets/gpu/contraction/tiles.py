@@ -139,5 +139,7 @@ def cycles(tiles: Tiles, rate: int, gpu: Gpu) -> float:
 
 
 def choose_tiles(product: Product, gpu: Gpu) -> Tiles | None:
-    best = min(candidates(product, gpu), key=lambda pair: (cycles(*pair, gpu), pair[0].shared_bytes), default=None)
+    best = min(
+        candidates(product, gpu), key=lambda pair: (cycles(pair[0], pair[1], gpu), pair[0].shared_bytes), default=None
+    )
     return best[0] if best else None

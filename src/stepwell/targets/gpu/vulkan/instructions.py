@@ -32,7 +32,9 @@ _SIGNED = ("SDiv", "SConvert", "ShiftRightArithmetic", "ConvertSToF", "ConvertFT
 class Instructions:
     """Remembers what it has emitted. A nested block takes a `child`."""
 
-    def __init__(self, entry: Any, constants: dict[Expr, Value] | None = None, known: dict[Expr, Value] | None = None) -> None:
+    def __init__(
+        self, entry: Any, constants: dict[Expr, Value] | None = None, known: dict[Expr, Value] | None = None
+    ) -> None:
         self._entry, self._constants, self._known = entry, {} if constants is None else constants, known or {}
 
     def child(self) -> "Instructions":

@@ -14,7 +14,14 @@ from stepwell.lowering.math_functions import BIAS, FRACTION_BITS, bits_of, shift
 
 _UNSIGNED = ("divui", "remui", "ceildivui", "shrui", "uitofp", "extui", "index_castui", "ctlz", "cttz", "ctpop")
 _CASTS = ("extsi", "extui", "trunci", "index_cast", "index_castui")
-_ORDERED = {1: "eq", 2: "gt", 3: "ge", 4: "lt", 5: "le", 6: "ne"}  # `arith.cmpf`'s; seven more are their unordered twins
+_ORDERED = {
+    1: "eq",
+    2: "gt",
+    3: "ge",
+    4: "lt",
+    5: "le",
+    6: "ne",
+}  # `arith.cmpf`'s; seven more are their unordered twins
 _EXTREMA = {"maxsi": "gt", "minsi": "lt", "maxui": "gt", "minui": "lt"}
 
 
@@ -67,7 +74,9 @@ def _on_integers(name: str, bits: int, a: Expr, *others: Expr) -> Expr:
     if name == "remsi":  # drivers disagree on its sign
         return a - apply("arith.divsi", a, others[0]) * others[0]
     if name == "ctlz":
-        return bits - _ones(functools.reduce(lambda x, n: x | shifted("shrui", x, 1 << n), range(bits.bit_length() - 1), a))
+        return bits - _ones(
+            functools.reduce(lambda x, n: x | shifted("shrui", x, 1 << n), range(bits.bit_length() - 1), a)
+        )
     if name == "cttz":
         return select(compare("eq", a, 0), bits, _ones((a & -a) - 1))
     return _ones(a) if name == "ctpop" else apply(f"arith.{name}", a, *others)

@@ -27,7 +27,8 @@ from stepwell.targets.gpu.vulkan.memory import Words
 from stepwell.targets.gpu.vulkan.primitives import held_type, resized, spelled
 
 _STORAGE = "!spirv.ptr<!spirv.struct<(!spirv.rtarray<i32, stride=4> [0]), Block>, StorageBuffer>"
-_UNIFORM = f"!spirv.ptr<!spirv.struct<(!spirv.array<{shaders.PARAMETER_WORDS // 4} x vector<4xi32>, stride=16> [0]), Block>, Uniform>"
+_PARAMETERS = f"!spirv.array<{shaders.PARAMETER_WORDS // 4} x vector<4xi32>, stride=16>"
+_UNIFORM = f"!spirv.ptr<!spirv.struct<({_PARAMETERS} [0]), Block>, Uniform>"
 _COORDINATES = {"gpu.thread_id": "LocalInvocationId", "gpu.block_id": "WorkgroupId"}
 _CAPABILITIES = {"i64": "Int64", "f64": "Float64"}
 
@@ -37,7 +38,10 @@ def convert_to_spirv(module: ir.Module) -> None:
     if not (device := device_module(module)):
         return
     with ir.InsertionPoint(device.regions[0].blocks[0]):
-        addressing, memory = parse_attribute("#spirv.addressing_model<Logical>"), parse_attribute("#spirv.memory_model<GLSL450>")
+        addressing, memory = (
+            parse_attribute("#spirv.addressing_model<Logical>"),
+            parse_attribute("#spirv.memory_model<GLSL450>"),
+        )
         shader = build.operation("spirv.module", [], [], 1, addressing_model=addressing, memory_model=memory)
     with build.block(shader.regions[0]):
         funcs = device_functions(device)
@@ -79,11 +83,19 @@ def _entry_point(old: Any, kernel: Kernel, variables: dict[str, str]) -> Kernel:
         raise UnsupportedError(f"kernel {kernel.name} has too many operands for the target `vulkan`")
     kernel, name = replace(kernel, bindings=_bindings(kernel)), ir.FlatSymbolRefAttr.get(kernel.name)
     with old.location:
-        signature, control = ir.TypeAttr.get(ir.FunctionType.get([], [])), parse_attribute("#spirv.function_control<None>")
-        func = build.operation("spirv.func", [], [], 1, sym_name=kernel.name, function_type=signature, function_control=control)
+        signature, control = (
+            ir.TypeAttr.get(ir.FunctionType.get([], [])),
+            parse_attribute("#spirv.function_control<None>"),
+        )
+        func = build.operation(
+            "spirv.func", [], [], 1, sym_name=kernel.name, function_type=signature, function_control=control
+        )
         with build.block(func.regions[0]):
             _Translator(kernel, variables, func.regions[0].blocks[0]).function(old)
-        model, mode = parse_attribute("#spirv.execution_model<GLCompute>"), parse_attribute("#spirv.execution_mode<LocalSize>")
+        model, mode = (
+            parse_attribute("#spirv.execution_model<GLCompute>"),
+            parse_attribute("#spirv.execution_mode<LocalSize>"),
+        )
         inputs = [ir.FlatSymbolRefAttr.get(name) for name in _COORDINATES.values()]
         build.operation("spirv.EntryPoint", execution_model=model, fn=name, interface=inputs)
         size = [parse_attribute(f"{count} : i32") for count in (kernel.threads, 1, 1)]
@@ -164,20 +176,28 @@ class _Translator:
                 build.operation(op.name, self._flat(op.operands))
             elif op.name in ("memref.store", "vector.store"):
                 value, buffer, index = op.operands
-                self._buffers[buffer].store(self._emit, *self._lanes[index], self._lanes[value])
+                self._buffers[buffer].store(self._emit, self._lanes[index][0], self._lanes[value])
             elif op.name == "memref.view":
                 first = expr.const(op.operands[1].owner.attributes["value"].value // 4, "i32")
                 self._buffers[op.result] = Words(self._address("shared"), True, first, self._element(op.result.type))
             elif op.name == "gpu.barrier":
-                scope, order = parse_attribute("#spirv.scope<Workgroup>"), parse_attribute("#spirv.memory_semantics<AcquireRelease|WorkgroupMemory>")
-                build.operation("spirv.ControlBarrier", execution_scope=scope, memory_scope=scope, memory_semantics=order)
+                scope, order = (
+                    parse_attribute("#spirv.scope<Workgroup>"),
+                    parse_attribute("#spirv.memory_semantics<AcquireRelease|WorkgroupMemory>"),
+                )
+                build.operation(
+                    "spirv.ControlBarrier", execution_scope=scope, memory_scope=scope, memory_semantics=order
+                )
             elif op.name not in ("gpu.dynamic_shared_memory", "gpu.return"):
                 self._lanes[op.result] = self._value(op)
                 for lane in self._lanes[op.result]:
                     self._emit(lane)
 
     def _control(self, op: Any) -> None:
-        new, outer = build.operation(op.name, self._flat(op.operands), self._types(op.results), len(op.regions)), self._emit
+        new, outer = (
+            build.operation(op.name, self._flat(op.operands), self._types(op.results), len(op.regions)),
+            self._emit,
+        )
         for source, region in zip(op.regions, new.regions):
             for block in source.blocks:
                 with build.block(region, self._types(block.arguments)) as arguments:
@@ -190,7 +210,7 @@ class _Translator:
     def _value(self, op: Any) -> list[Expr]:
         type, width = self._element(op.result.type), _width(op.result)
         if op.name in ("memref.load", "vector.load"):
-            return self._buffers[op.operands[0]].load(self._emit, *self._lanes[op.operands[1]], width)
+            return self._buffers[op.operands[0]].load(self._emit, self._lanes[op.operands[1]][0], width)
         if op.name in _COORDINATES:
             position = self._word(_COORDINATES[op.name], [0], "Input")
             position = position + self._parameter(shaders.FIRST_BLOCK) if op.name == "gpu.block_id" else position
