@@ -11,12 +11,13 @@ import jinja2
 
 from stepwell.diagnostics.explain.graphs import Graph
 from stepwell.diagnostics.explain.limits import Limits
+from stepwell.targets import find_target
 
 CONTEXT_LINES = 3
 
 
 def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbacks: Sequence[tuple[str, str]]) -> str:
-    limits, arenas = Limits(threads), []
+    limits, arenas = Limits(threads) if find_target(target).device == "cpu" else None, []
     launches: list[dict[str, Any]] = []
     listings: dict[str, list[tuple[str, str]]] = {}
     slow: dict[str, str] = {}
@@ -24,7 +25,7 @@ def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbac
     for number, graph in enumerate(graphs):
         survey, prefix, first = graph.survey, f"{number + 1}/" * (len(graphs) > 1), len(launches)
         for launch, seconds in zip(survey.launches, graph.seconds):
-            least, bound = limits.least_seconds(launch.flops, launch.bytes)
+            least, bound = limits.least_seconds(launch.flops, launch.bytes) if limits else (0, "")
             places = list(dict.fromkeys(line for _, line in launch.origins if line))
             own = {"kernel": prefix + launch.kernel, "seconds": seconds, "share": least / seconds, "bound": bound}
             own["label"] = Path(places[0]).name if places else next((name for name, _ in launch.origins), "")
@@ -41,7 +42,7 @@ def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbac
         title=title,
         target=target,
         threads=threads,
-        gflops=limits.gflops,
+        gflops=limits and limits.gflops,
         launches=launches,
         listings=listings,
         arenas=arenas,
