@@ -5,7 +5,7 @@ from helpers import compile_here
 from stepwell.runtime.executable import find_runtime
 from stepwell.targets import find_target, target_names
 
-EMULATED = ("cuda:sm_80", "cuda:sm_90a", "rocm:gfx942")
+EMULATED = ("cuda:sm_80", "rocm:gfx942")
 HARDWARE = [name for name in target_names() if name.startswith(("cuda:", "rocm:"))]
 
 

@@ -1,18 +1,19 @@
 """Every family of kernels on awkward shapes, against eager PyTorch on the CPU. Each case is traced once."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, assert_same
+from helpers import Function, assert_same, compile_here
 from torch import nn
 from torch.export import Dim
 
 import stepwell
+from stepwell.targets import find_target
 
 rand = torch.randn
-HALVES = (torch.float16, torch.bfloat16)
 CASES = {}
 
 
@@ -53,7 +54,7 @@ def layers(dtype):
     return model.to(dtype), tuple(x.to(dtype) for x in inputs)
 
 
-for _dtype in (torch.float32, *HALVES):
+for _dtype in (torch.float32, torch.float16, torch.bfloat16):
     CASES[f"products_{str(_dtype)[6:]}"] = functools.partial(products, _dtype)
 for _dtype in (torch.float32, torch.float16):
     CASES[f"layers_{str(_dtype)[6:]}"] = functools.partial(layers, _dtype)
@@ -141,6 +142,22 @@ def test_kernels_match_eager(name, target):
     program = stepwell.compile(exported, target=target)
     for inputs, expected in calls:
         assert_same(program(*inputs), expected)
+
+
+@pytest.mark.emulated("cuda:sm_90", "cuda:sm_90a", "rocm:gfx90a")
+def test_large_tiles(target, monkeypatch):
+    """A device with one multiprocessor, and only its best matrix instruction, takes them for small products too."""
+    small = find_target(target)
+    small.gpu = replace(small.gpu, multiprocessors=1, matrix=small.gpu.matrix[-1:])
+    compile_here(monkeypatch)
+    monkeypatch.setattr("stepwell.workers.lowering.find_target", lambda name: small)
+
+    def run(a, b, c, image, filters):
+        return a @ b, b.T @ a.T, a[1:] @ a.T, c @ c.T, a.float() @ b.float(), F.conv2d(image, filters, padding=1)
+
+    shapes = (120, 392), (392, 248), (9, 8200), (1, 9, 11, 13), (60, 9, 3, 3)
+    inputs = tuple(rand(shape).to(torch.bfloat16 if len(shape) == 4 else torch.float16) for shape in shapes)
+    assert_same(stepwell.compile(run, inputs, target=target)(*inputs), run(*inputs))
 
 
 @pytest.mark.emulated("rocm:gfx90a")
