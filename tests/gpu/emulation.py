@@ -96,7 +96,9 @@ def _for_host(text):
         flags=re.M,
     )
     text = re.sub(
-        r" (immarg|noundef|noalias|readonly|writeonly|captures\(\w+\)|range\(.*?\)|dso_local)(?=[ ,)])", "", text
+        r" (immarg|initializes\(\(.*?\)\)|noundef|noalias|readonly|writeonly|captures\(\w+\)|range\(.*?\)|dso_local)(?=[ ,)])",
+        "",
+        text,
     )
     added = {f"declare void @emulated_{name}({types})": None for name, types in _HELPERS.items()}
     bodies = {}

@@ -103,6 +103,15 @@ def elementwise():
 
 
 @case
+def what_drivers_get_wrong():
+    def run(x, i):
+        widened = i.long() < 3, i.long().clamp(min=-1), x[i], torch.where(torch.arange(10) < 5, x, 0)
+        return *widened, (x + 1e7) - 1e7, x * 1e30 * 1e30 * 1e-30, x * 0, x - x, (x.double() * 1e11).floor()
+
+    return run, (torch.cat([rand(9), torch.tensor([torch.inf])]), torch.tensor([3, -4, 0, 2], dtype=torch.int32))
+
+
+@case
 def many_operands():
     return lambda *xs: (torch.cat(xs), sum(xs)), tuple(rand(3, 5) for _ in range(11))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gpu import emulation
-from helpers import assert_same
+from helpers import assert_same, run_script
 from torch import nn
 
 import stepwell
@@ -77,6 +77,48 @@ def test_control_flow_and_sizes_from_data(target):
             expected = expected.flip(0) + i
         expected = expected * 2 if n > 2 else expected.cumsum(0)
         assert_same(program(x, torch.tensor(n)), (expected, expected[expected > 0] + expected.sum()))
+
+
+def gathering(folder, index, source, result, then=""):
+    """`result[d0, d1] = source[d0, index]`."""
+    return mlir(
+        folder,
+        f"""func.func @main(%x: tensor<{source}xf32>) -> tensor<{"9x9" if then else result}xf32> {{
+          %empty = tensor.empty() : tensor<{result}xf32>
+          %a = linalg.generic {{iterator_types = ["parallel", "parallel"],
+            indexing_maps = [affine_map<(d0, d1) -> (d0, {index})>, affine_map<(d0, d1) -> (d0, d1)>]}}
+            ins(%x : tensor<{source}xf32>) outs(%empty : tensor<{result}xf32>) {{
+            ^bb0(%in: f32, %out: f32): linalg.yield %in : f32 }} -> tensor<{result}xf32>
+          {then or f"return %a : tensor<{result}xf32>"} }}""",
+    )
+
+
+@ONE
+def test_indices_that_wrap_around_or_outgrow_32_bits(target, tmp_path):
+    product = """%zeros = arith.constant dense<0.0> : tensor<9x9xf32>
+      %p = linalg.contract indexing_maps = [affine_map<(m, n, k) -> (m, k)>, affine_map<(m, n, k) -> (n, k)>,
+        affine_map<(m, n, k) -> (m, n)>] ins(%a, %a : tensor<9x67xf32>, tensor<9x67xf32>)
+        outs(%zeros : tensor<9x9xf32>) -> tensor<9x9xf32>
+      return %p : tensor<9x9xf32>"""
+    x, long = torch.randn(9, 16), torch.randn(1, 100_000)
+    a = x[:, torch.arange(67) % 16]
+    assert_same(stepwell.compile(gathering(tmp_path, "d1 mod 16", "9x16", "9x67", product), target=target)(x), a @ a.T)
+    program = stepwell.compile(gathering(tmp_path, "d1 * 100000 floordiv 70001", "1x100000", "1x70001"), target=target)
+    assert_same(program(long), long[:, torch.arange(70001) * 100000 // 70001])
+
+
+def test_a_finalizer_does_not_wait_for_the_device():
+    device = emulation.device()
+    with ThreadPoolExecutor(1) as pool, device.entered():
+        blocks = [device.allocate(8)]
+        pool.submit(blocks.clear).result(timeout=10)
+        device.call.calls.clear()
+    assert "MemFree" in device.call.calls
+
+
+@pytest.mark.vulkan
+def test_triton_can_be_imported_after_vulkan(tmp_path):
+    run_script("from stepwell.runtime.gpu.vulkan import the_device\nthe_device()\nimport triton", tmp_path)
 
 
 @pytest.mark.vulkan

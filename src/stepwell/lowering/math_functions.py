@@ -1,7 +1,7 @@
 """The math dialect's functions as arithmetic, on f32 and f64, for hardware that has no math library.
 
-Each reduces its argument and sums a power series, with as many terms as the type needs. None relies on a fused
-multiply-add or on `(x + c) - c`, which a shader compiler may rewrite. `docs/numerics.md` gives the measured errors.
+Each reduces its argument and sums a power series, with as many terms as the type needs. None relies on a
+multiply-add being fused. `docs/numerics.md` gives the errors.
 """
 
 import functools
@@ -51,11 +51,6 @@ def _signed(size: Expr | Number, sign: Expr) -> Expr:
     return apply("math.copysign", sign.like(size), sign)
 
 
-def _settled(x: Expr) -> Expr:
-    """A value that is less than 8 anyway, in a form that no compiler regroups with the arithmetic around it."""
-    return select(compare("gt", x, 8), 8, x)
-
-
 def _is_nan(x: Expr) -> Expr:
     return compare("ne", x, x)
 
@@ -83,7 +78,7 @@ def exp(x: Expr) -> Expr:
     (low, high), (big, small) = _power_of_two(x), _LN2_PARTS[x.type]
     held = clamp(x, low * _LN2, high * _LN2)
     whole = _round(held * (1 / _LN2))
-    return _grown(fma(whole, -small, _settled(fma(whole, -big, held))), whole)
+    return _grown(fma(whole, -small, fma(whole, -big, held)), whole)
 
 
 def exp2(x: Expr) -> Expr:
@@ -150,7 +145,7 @@ def power(x: Expr, y: Expr) -> Expr:
     big, small = head * exponent, fma(held - head, exponent, held * (rest * (1 / _LN2)))
     low, high = _power_of_two(x)
     whole = _round(clamp(big + small, low, high))
-    result = _grown(clamp(clamp(big - whole, -(2.0**90), 2.0**90) + small, -0.51, 0.51) * _LN2, whole)
+    result = _grown(clamp((big - whole) + small, -0.51, 0.51) * _LN2, whole)
     result = select(is_whole & compare("gt", y, 0) & compare("eq", _round(x), x), _round(result), result)
     vanishes = compare("eq", size, 0) ^ compare("lt", y, 0)
     is_extreme = compare("eq", size, 0) | compare("eq", size, math.inf)
@@ -182,8 +177,8 @@ def _sine_and_cosine(x: Expr) -> tuple[Expr, Expr]:
         factor = float(Fraction(chunk << lift, 1 << number * _CHUNK_BITS))
         for piece in (wide,) if x.type == "f32" else (head, wide - head):
             term = piece * 2.0**-lift * factor
-            rest = _settled(rest + _settled(term - _round(term * 0.25) * 4))
-            quarters, rest = quarters + _round(rest), _settled(rest - _round(rest))
+            rest = rest + (term - _round(term * 0.25) * 4)
+            quarters, rest = quarters + _round(rest), rest - _round(rest)
     angle = select(compare("lt", abs(x), 0.78), x, _to(rest * (math.pi / 2), x.type))
     sine = angle * _series(angle * angle, 0.62, lambda n: (-1) ** n / math.factorial(2 * n + 1))
     cosine = _series(angle * angle, 0.62, lambda n: (-1) ** n / math.factorial(2 * n))

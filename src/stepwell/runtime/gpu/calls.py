@@ -45,11 +45,14 @@ class _Workspace:
     def __init__(self, device: Device, queue: Queue) -> None:
         self._device, self._queue = device, queue
         self._blocks: dict[int | str, Block] = {}
+        self.replays: weakref.WeakKeyDictionary[Any, dict[Any, _Replay]] = weakref.WeakKeyDictionary()  # by function
 
     def address(self, key: int | str, size: int, kept: int = 0) -> int:
         old = self._blocks.get(key)
         if old is None or old.size < size:
             self._blocks[key] = self._device.allocate(size)
+            if old:
+                self.replays.clear()  # they would keep it alive
             if old and kept:
                 self._queue.submit([Copy(self._blocks[key].address, old.address, kept)])
         return self._blocks[key].address
@@ -91,7 +94,6 @@ class DeviceFunction(HostFunction):
         self._launches = [kernels[kernel] for kernel in interface.kernels]
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
         self._workspaces: dict[Queue, _Workspace] = {}
-        self._replays: dict[Any, _Replay] = {}
 
     def _workspace(self, queue: Queue) -> _Workspace:
         if queue not in self._workspaces:
@@ -127,18 +129,21 @@ class DeviceFunction(HostFunction):
             if not resident[number]:
                 places[number] = workspace.address(number, self._bytes(sizes, number))
 
-        key = queue, sizes.symbols, weights.serial, workspace.address("arena", sizes.arena_bytes), *places
-        if times is None and (replay := self._replays.get(key)):
+        key = sizes.symbols, weights.serial, workspace.address("arena", sizes.arena_bytes), *places
+        replays = workspace.replays.setdefault(self, {})
+        if times is None and (replay := replays.get(key)):
             self._raise(replay.run())
         else:
             recorder = Recorder(queue, self._launches, times)
             sizes = self._record(recorder, sizes, places, reallocate, weights, workspace)
             if recorder.stretches is not None:
-                if len(self._replays) >= REMEMBERED_CALLS:
-                    del self._replays[next(iter(self._replays))]
-                self._replays[key] = _Replay(queue, recorder.stretches)
+                if len(replays) >= REMEMBERED_CALLS:
+                    del replays[next(iter(replays))]
+                replays[key] = _Replay(queue, recorder.stretches)
         for number in range(inputs, len(addresses)):
-            if not resident[number]:
+            if resident[number] and places[number] != addresses[number]:
+                queue.submit([Copy(addresses[number], places[number], self._bytes(sizes, number))])
+            elif not resident[number]:
                 queue.download(addresses[number], places[number], self._bytes(sizes, number))
         return sizes
 

@@ -35,7 +35,7 @@ class DriverDevice:
         self._lock = threading.RLock()
         self._queues: dict[int | None, _Stream] = {}
         self._garbage: list[tuple[str, Any]] = []
-        self.is_capturing = False
+        self._depth = 0
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -48,15 +48,24 @@ class DriverDevice:
     @contextmanager
     def entered(self) -> Iterator[None]:
         with self._lock, self._current():
-            yield
+            self._depth += 1
+            try:
+                yield
+                while self._garbage and self._depth == 1:
+                    self.call("CtxSynchronize")  # queued work may use it
+                    self.call(*self._garbage.pop())
+            finally:
+                self._depth -= 1
 
     def release(self, function: str, handle: Any) -> None:
-        """For a finalizer. It waits for queued work, which may use the handle, and so is put off during a capture."""
+        """For a finalizer, which may run in any thread at any time. If the device is in use, that user cleans up."""
         self._garbage.append((function, handle))
-        with suppress(RunError), self.entered():  # a context that is lost has released everything
-            while self._garbage and not self.is_capturing:
-                self.call("CtxSynchronize")
-                self.call(*self._garbage.pop())
+        if self._lock.acquire(blocking=False):
+            try:
+                with suppress(RunError), self.entered():  # a context that is lost has released everything
+                    pass
+            finally:
+                self._lock.release()
 
     def allocate(self, size: int) -> Block:
         return Block(int(self.call("MemAlloc", max(size, 1))), size, lambda address: self.release("MemFree", address))
@@ -126,15 +135,11 @@ class _Stream:
         if len(commands) < LEAST_RECORDED:
             return lambda: self.submit(commands)
         own = self._device.queue(None)  # the default stream cannot be captured
-        self._device.is_capturing = True
+        self._call("StreamBeginCapture", own._stream, _CAPTURE_THREAD_LOCAL)
         try:
-            self._call("StreamBeginCapture", own._stream, _CAPTURE_THREAD_LOCAL)
-            try:
-                own.submit(commands)
-            finally:
-                graph = self._call("StreamEndCapture", own._stream)
+            own.submit(commands)
         finally:
-            self._device.is_capturing = False
+            graph = self._call("StreamEndCapture", own._stream)
         ready = Handle(self._device, "GraphExecDestroy", self._call("GraphInstantiate", graph, 0))
         self._call("GraphDestroy", graph)
         return lambda: self._call("GraphLaunch", ready.value, self._stream)

@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,12 @@ class VulkanDevice:
     def __init__(self) -> None:
         try:
             import wgpu
+            from wgpu.backends.wgpu_native.extras import set_instance_extras
         except ImportError:
             raise RunError("`wgpu` is not installed; Stepwell's extra `vulkan` has it") from None
+        # Mesa's OpenGL would make its LLVM's symbols global, and importing Triton would then crash.
+        with suppress(RuntimeError):  # the application has set wgpu up already
+            set_instance_extras(backends=["Vulkan"])
         adapters = [
             adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if adapter.info["backend_type"] == "Vulkan"
         ]

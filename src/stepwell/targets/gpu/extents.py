@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stepwell.ir import expr, poly
-from stepwell.ir.expr import Apply, Index
+from stepwell.ir.expr import Apply
 from stepwell.ir.function import Function, Generic
 from stepwell.ir.poly import Atom, Shape, Size
 from stepwell.runtime.formula import SIZE, Formula
@@ -31,7 +31,7 @@ def _magnitude(index: Size, loops: Shape) -> Size:
             return sum(_magnitude(arg, loops) for arg in atom.args)
         if atom.kind == "loop":
             return _magnitude(loops[atom.number], ())
-        return poly.symbol(atom.number).poly
+        return poly.symbol(atom.number).poly if atom.kind == "symbol" else 0  # one from data is within its tensor
 
     return sum(poly.product(map(of, monomial)) * abs(factor) for monomial, factor in poly.terms(index).items())
 
@@ -44,9 +44,8 @@ def reach_of(kernel: Function) -> Sequence[Size] | None:
             continue
         bounds += [_magnitude(poly.product(part), ()) for part in (node.shape, node.sizes[node.parallel :])]
         for part in expr.walk(node.body + node.init):
-            if isinstance(part, Index):
-                bounds.append(_magnitude(part.value, node.sizes))
-            elif isinstance(part, Apply) and any(isinstance(arg, Apply) and arg.type == "index" for arg in part.args):
+            bounds += [_magnitude(index, node.sizes) for index in part.indices]
+            if isinstance(part, Apply) and any(isinstance(arg, Apply) and arg.type == "index" for arg in part.args):
                 return None  # it computes on an index from data, which may be anything
     if any(poly.estimate(bound) > NARROW_INDICES for bound in bounds):
         return None

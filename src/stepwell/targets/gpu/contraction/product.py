@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from stepwell.ir import expr, idioms, poly
 from stepwell.ir.expr import Apply, Load
 from stepwell.ir.nest import MIN_REUSE, Nest
-from stepwell.ir.poly import Atom
+from stepwell.ir.poly import Atom, Size
 from stepwell.targets.gpu.description import Gpu
 from stepwell.targets.gpu.units import Units
 
@@ -71,18 +71,17 @@ def product_of(nest: Nest, gpu: Gpu) -> Product | None:
 
 
 def _operand(load: Load, own: Units, depth: Units, gpu: Gpu) -> Operand:
-    across, deep = _width(load, own, gpu), _width(load, depth, gpu)
+    # A panel is filled out beyond the last column, so a vector may overrun that.
+    panel = load.shape[-1] if len(own.loops) == 1 and idioms.panel_of(load, own.loops[0]) == load.shape[-1] else None
+    across, deep = _width(load, own, panel or own.sizes[-1], gpu), _width(load, depth, depth.sizes[-1], gpu)
     nearest = [idioms.spacing(load, units.loops[-1]) or 1 << 62 for units in (own, depth)]
     if (deep, -nearest[1]) >= (across, -nearest[0]):
         return Operand(load, own, replace(depth, width=deep), True)
     return Operand(load, replace(own, width=across), depth, False)
 
 
-def _width(load: Load, units: Units, gpu: Gpu) -> int:
-    loop = units.loops[-1]
-    # A panel is filled out beyond the last column, so a vector may overrun that.
-    length = (idioms.panel_of(load, loop) if len(units.loops) == 1 else None) or units.sizes[-1]
-    width = gpu.width(length, load.type, most=16)
+def _width(load: Load, units: Units, length: Size, gpu: Gpu) -> int:
+    loop, width = units.loops[-1], gpu.width(length, load.type, most=16)
     while width > 1 and not _is_aligned_run(load, loop, width):
         width //= 2
     return width

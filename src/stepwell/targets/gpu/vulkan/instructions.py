@@ -18,7 +18,7 @@ _NAMES = dict(
     addf:FAdd subf:FSub mulf:FMul divf:FDiv fma:GL.Fma sqrt:GL.Sqrt floor:GL.Floor ceil:GL.Ceil roundeven:GL.RoundEven
     addi:IAdd subi:ISub muli:IMul divui:UDiv divsi:SDiv remui:UMod andi:BitwiseAnd ori:BitwiseOr xori:BitwiseXor
     shli:ShiftLeftLogical shrui:ShiftRightLogical shrsi:ShiftRightArithmetic select:Select bitcast:Bitcast
-    extf:FConvert truncf:FConvert extsi:SConvert extui:UConvert trunci:UConvert
+    extf:FConvert truncf:FConvert extui:UConvert trunci:UConvert
     sitofp:ConvertSToF uitofp:ConvertUToF fptosi:ConvertFToS fptoui:ConvertFToU
     """.split()
 )
@@ -26,7 +26,7 @@ _LOGICAL = {"andi": "LogicalAnd", "ori": "LogicalOr", "xori": "LogicalNotEqual"}
 _RELATIONS = {"eq": "Equal", "ne": "NotEqual", "lt": "LessThan", "le": "LessThanEqual"}
 _RELATIONS |= {"gt": "GreaterThan", "ge": "GreaterThanEqual"}
 # wgpu translates a module again, and goes by the signedness of the types, not by that of the instruction.
-_SIGNED = ("SDiv", "SConvert", "ShiftRightArithmetic", "ConvertSToF", "ConvertFToS", "SLess", "SGreater")
+_SIGNED = ("SDiv", "ShiftRightArithmetic", "ConvertSToF", "ConvertFToS", "SLess", "SGreater")
 
 
 class Instructions:

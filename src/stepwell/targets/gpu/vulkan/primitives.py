@@ -22,6 +22,7 @@ _ORDERED = {
     5: "le",
     6: "ne",
 }  # `arith.cmpf`'s; seven more are their unordered twins
+_ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "math.fma")
 _EXTREMA = {"maxsi": "gt", "minsi": "lt", "maxui": "gt", "minui": "lt"}
 
 
@@ -40,7 +41,10 @@ def normalized(x: Expr, type: str) -> Expr:
 def resized(x: Expr, type: str, is_signed: bool = True) -> Expr:
     if x.type == type:
         return x
-    return apply("arith.trunci" if type == "i32" else "arith.extsi" if is_signed else "arith.extui", x, type=type)
+    if type == "i32" or not is_signed:
+        return apply("arith.trunci" if type == "i32" else "arith.extui", x, type=type)
+    # In halves: Mesa gets a signed comparison wrong if it sees that an operand was sign-extended.
+    return resized(x, type, False) | shifted("shli", resized(shifted("shrsi", x, 31), type, False), 32)
 
 
 def spelled(part: Apply, args: list[Expr]) -> Expr:
@@ -87,6 +91,25 @@ def _ones(x: Expr) -> Expr:
         mask = (2 ** bit_width(x.type) - 1) // (2**step + 1)
         x = (x & mask) + (shifted("shrui", x, step) & mask)
     return x
+
+
+def pinned(part: Expr, zero: Expr) -> Expr:
+    """Hide float arithmetic behind a zero that is known only at run time, or a driver may regroup it, or fold `x * 0`.
+
+    wgpu drops the decorations that would forbid that. The products that a contraction accumulates are left alone.
+    """
+
+    def hidden(x: Expr, name: str = "arith.xori") -> Expr:
+        return bits_of(apply(name, bits_of(x), resized(zero, bits_of(x).type, is_signed=False)))
+
+    if not isinstance(part, Apply) or part.name not in _ARITHMETIC:
+        return part
+    args = [hidden(arg) if isinstance(arg, Const) else arg for arg in part.args]
+    if part.name == "math.fma" and tuple(args) == part.args:
+        return part
+    if part.name in ("arith.subf", "arith.divf"):  # it may be the first operand again
+        args[1] = hidden(part.args[1], "arith.ori")
+    return hidden(apply(part.name, *args))
 
 
 def _sign(x: Expr) -> int:

@@ -24,7 +24,7 @@ from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.targets.gpu.outline import device_functions, device_module, set_kernels
 from stepwell.targets.gpu.vulkan.instructions import Instructions
 from stepwell.targets.gpu.vulkan.memory import Words
-from stepwell.targets.gpu.vulkan.primitives import held_type, resized, spelled
+from stepwell.targets.gpu.vulkan.primitives import held_type, pinned, resized, spelled
 
 _STORAGE = "!spirv.ptr<!spirv.struct<(!spirv.rtarray<i32, stride=4> [0]), Block>, StorageBuffer>"
 _PARAMETERS = f"!spirv.array<{shaders.PARAMETER_WORDS // 4} x vector<4xi32>, stride=16>"
@@ -114,6 +114,8 @@ class _Translator:
         self._lanes: dict[Value, list[Expr]] = {}
         self._buffers: dict[Value, Words] = {}
         self._variables = variables
+        self._two = self._parameter(shaders.TWO)
+        self._zero = self._emit.leaf(self._emit(self._two ^ 2))
 
     def _address(self, name: str) -> Value:
         return build.value("spirv.mlir.addressof", [], self._variables[name], variable=ir.FlatSymbolRefAttr.get(name))
@@ -145,7 +147,7 @@ class _Translator:
 
     def _report_cut_loops(self) -> None:
         """Mesa's software driver ends every loop at once when a thread has made 65,535 turns. So count to two."""
-        zero, one, two = expr.const(0, "i32"), expr.const(1, "i32"), self._parameter(shaders.TWO)
+        zero, one, two = expr.const(0, "i32"), expr.const(1, "i32"), self._two
         loop = build.operation("scf.for", list(map(self._emit, (zero, two, one, zero))), [build.parse_type("i32")], 1)
         with build.block(loop.regions[0], [loop.result.type] * 2) as (counter, so_far):
             emit = self._emit.child()
@@ -227,7 +229,8 @@ class _Translator:
             return [lanes[0] for lanes in operands] * (width // len(operands))
         attributes = (("predicate", str(op.attributes["predicate"])),) if "predicate" in op.attributes else ()
         part = Apply(op.name, type, tuple(placeholder(self._element(o.type)) for o in op.operands), attributes)
-        return [spelled(part, [lanes[lane % len(lanes)] for lanes in operands]) for lane in range(width)]
+        results = (spelled(part, [lanes[lane % len(lanes)] for lanes in operands]) for lane in range(width))
+        return [pinned(result, self._zero) for result in results]
 
 
 def _width(value: Value) -> int:
