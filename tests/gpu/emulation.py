@@ -95,11 +95,8 @@ def _for_host(text):
         text,
         flags=re.M,
     )
-    text = re.sub(
-        r" (immarg|initializes\(\(.*?\)\)|noundef|noalias|readonly|writeonly|captures\(\w+\)|range\(.*?\)|dso_local)(?=[ ,)])",
-        "",
-        text,
-    )
+    text = re.sub(r" (immarg|noundef|noalias|readonly|writeonly|dso_local)(?=[ ,)])", "", text)
+    text = re.sub(r" (initializes\(\(.*?\)\)|captures\(\w+\)|range\(.*?\))", "", text)
     added = {f"declare void @emulated_{name}({types})": None for name, types in _HELPERS.items()}
     bodies = {}
 

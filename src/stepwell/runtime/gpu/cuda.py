@@ -1,4 +1,4 @@
-"""NVIDIA's driver, through `cuda-bindings`."""
+"""NVIDIA's driver, through `cuda-bindings`. It has never run on a GPU."""
 
 import functools
 from typing import Any

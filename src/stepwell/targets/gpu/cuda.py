@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, through NVVM to PTX."""
+"""NVIDIA's GPUs, through NVVM to PTX. None of this has run on one."""
 
 from typing import Any
 
