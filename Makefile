@@ -9,9 +9,9 @@ demo: .venv/.torch
 test: .venv/.dev
 	$(BIN)/pytest -n auto --dist worksteal
 
-# Pretrained models, which this downloads, and small models of many other architectures.
+# Pretrained models, which this downloads, small models of many other architectures, and the slow variants of tests.
 test-models: .venv/.dev
-	$(BIN)/pytest -m models
+	$(BIN)/pytest -m "(models or slow) and not hardware"
 
 # PyTorch's OpInfo database and ONNX's node tests; ARGS="--suite onnx" runs one. `make test` runs a sample of each.
 conformance: .venv/.dev

@@ -3,9 +3,8 @@ import pytest
 from conformance import opinfo, outcomes
 
 SAMPLE = """
-    addbmm as_strided bucketize clamp cummin diagonal_scatter div.floor_rounding index_add index_reduce.mean kthvalue
-    nn.functional.adaptive_max_pool2d nn.functional.conv_transpose3d nn.functional.cross_entropy nn.functional.glu
-    grid_sampler_2d nn.functional.interpolate.bicubic nn.functional.pad.circular remainder scatter unbind
+    addbmm as_strided bucketize clamp diagonal_scatter div.floor_rounding index_reduce.mean kthvalue
+    nn.functional.adaptive_max_pool2d nn.functional.cross_entropy nn.functional.pad.circular scatter
 """
 
 

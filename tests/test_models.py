@@ -30,7 +30,7 @@ def test_residual_network():
     assert_close(strict(model, freeze=True)(*inputs), model(*inputs))
 
 
-@pytest.mark.parametrize("architecture", ["bert", "gpt2"])
+@pytest.mark.parametrize("architecture", ["bert", pytest.param("gpt2", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_transformer_by_name_with_open_sizes(architecture):
     import transformers

@@ -8,7 +8,7 @@ from random_programs import RandomProgram
 import stepwell
 
 # STEPWELL_SEEDS=1000 runs more. The others once found a fault.
-SEEDS = sorted({*range(int(os.environ.get("STEPWELL_SEEDS", 13))), 48, 128})
+SEEDS = sorted({*range(int(os.environ.get("STEPWELL_SEEDS", 7))), 48, 128})
 
 
 @pytest.mark.parametrize("seed", SEEDS)

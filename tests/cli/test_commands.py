@@ -1,5 +1,6 @@
 """The `stepwell` command. Most cases call it in this process, which has the compiler loaded."""
 
+import functools
 import json
 import os
 import pty
@@ -185,7 +186,8 @@ def test_progress_on_a_terminal_and_ctrl_c_while_compiling(tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "stepwell", "compile", "m.mlir"]
     environment = os.environ | {"TERM": "xterm"}
-    with subprocess.Popen(command, cwd=tmp_path, stderr=theirs, env=environment) as process:
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
+    with subprocess.Popen(command, cwd=tmp_path, stderr=theirs, env=environment, preexec_fn=heeding) as process:
         os.close(theirs)
         shown = b""
         while b"At stage `linalg`" not in shown:

@@ -76,7 +76,11 @@ def test_padding():
 @pytest.mark.parametrize(
     ("rank", "ways"),
     [
-        (2, [("bilinear", "reflection", False), ("nearest", "border", True), ("bicubic", "zeros", False)]),
+        pytest.param(
+            2,
+            [("bilinear", "reflection", False), ("nearest", "border", True), ("bicubic", "zeros", False)],
+            marks=pytest.mark.slow,
+        ),
         (3, [("bilinear", "border", True)]),
     ],
 )

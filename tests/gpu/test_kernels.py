@@ -145,7 +145,10 @@ def traced(name):
         return exported, [(given, model(*given)) for given in (inputs, *rest[1:])]
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = ("products_bfloat16", "layers_float16")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES])
 def test_kernels_match_eager(name, target):
     exported, calls = traced(name)
     program = stepwell.compile(exported, target=target)
@@ -182,7 +185,9 @@ UNARY += ["floor", "ceil", "round", "trunc"]
 
 
 @pytest.mark.emulated("cuda:sm_80")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)], ids=["f32", "f64"]
+)
 def test_math_functions(dtype, target):
     special = torch.tensor([0, 1, 2, 0.5, 3, 10, 1000, torch.pi, 1e22, 1e-30, torch.inf, torch.nan], dtype=dtype)
     sizes = torch.cat([special, torch.rand(300, dtype=dtype) * 2, torch.logspace(-20, 30, 99), torch.rand(99) * 80])
