@@ -22,7 +22,7 @@ from stepwell.workers.pool import run_jobs
 def write_object(model: Model, settings: Settings, path: Path, progress: driver.Progress) -> list[Path]:
     """Return the three files. The names that C sees start with the stem of `path`."""
     target, paths = find_target(settings.target), [path, path.with_suffix(".h"), path.with_suffix(".weights")]
-    if not isinstance(target, CpuTarget):
+    if not isinstance(target, CpuTarget) or target.launchers:
         raise UnsupportedError(f"only a CPU target can be compiled to an object file, and not {settings.target!r}")
     if path.suffix.lower() in (".h", ".weights"):
         raise InputError(f"{path} is the name that a file beside the object file gets; end it in .o")

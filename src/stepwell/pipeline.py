@@ -14,9 +14,9 @@ _ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
 def stages(target: Target, opt_level: int, without: str = "") -> list[Stage]:
     """`without` names one technique to leave out, in order to measure what it gives."""
     target = target.without(without) if without else target
-    graph_passes = (
-        tuned_passes(target.device, target.preferences, without) if opt_level else plain_passes(target.device)
-    )
+    accelerator = getattr(target, "accelerator", None)
+    device = "cpu" if accelerator else target.device
+    graph_passes = tuned_passes(device, target.preferences, without, accelerator) if opt_level else plain_passes(device)
     return [
         Stage("input", [], None),
         Stage("linalg", [ModulePass("convert-to-linalg", convert_to_linalg)], _ON_TENSORS),

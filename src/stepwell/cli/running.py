@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +12,7 @@ from typer import Option
 from stepwell.cli import arrays, display
 from stepwell.cli import parameters as p
 from stepwell.cli.subject import Subject
+from stepwell.runtime.executable import find_runtime
 from stepwell.runtime.timing import time_calls
 
 
@@ -62,6 +64,8 @@ def bench(
     values = subject.inputs(sizes)
     times = time_calls({name: functools.partial(its, *values) for name, its in programs.items()}, rounds, seconds)
     ms = {name: 1e3 * statistics.median(its) for name, its in times.items()}
+    if hasattr(find_runtime(subject.parts.artifact.device), "simulation"):
+        print("This times a simulator, not a chip. `stepwell profile` gives the simulated times.", file=sys.stderr)
     whole, each = ms.pop(""), [1e3 * took for took in times[""]]
     if json:
         without = {name: {"ms": its, "contribution": its / whole} for name, its in ms.items()}
@@ -82,15 +86,21 @@ def profile(
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
     json: p.Json = False,
+    timeline: Annotated[Path | None, Option(help="Write a simulated device's timeline, for Perfetto.")] = None,
 ) -> None:
     """Time each kernel. Inputs that are not given are made up."""
     subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
     measured = subject.program().profile(*subject.inputs(sizes))
+    if timeline:
+        measured.save_timeline(timeline)
     if not json:
         print(measured)
         return
     kernels = [
-        asdict(its.launch) | {"launches": its.launches, "ms": its.seconds * 1e3, "gflops": its.gflops}
+        asdict(its.launch)
+        | {"launches": its.launches, "ms": its.seconds * 1e3, "gflops": its.gflops}
+        | ({"simulated": True} if its.is_simulated else {})
         for its in measured.kernels
     ]
-    display.print_json({"ms": measured.seconds * 1e3, "kernels": kernels})
+    figures = {"simulated": measured.simulation.figures} if measured.simulation else {}
+    display.print_json({"ms": measured.seconds * 1e3, "kernels": kernels, **figures})

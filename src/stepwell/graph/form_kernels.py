@@ -5,10 +5,13 @@ from functools import partial
 
 from torch_mlir import ir
 
+from stepwell.graph.accelerator import Accelerator
 from stepwell.graph.fuse_elementwise import fuse_elementwise
 from stepwell.graph.group_kernels import group_kernels
 from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
+from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
+from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
 from stepwell.graph.pack_weights import pack_weights
 from stepwell.graph.preferences import Preferences
@@ -21,7 +24,9 @@ from stepwell.ir.rewriting import rewrite_hosts
 from stepwell.ir.stage import GraphPass, ModulePass, Pass
 
 
-def tuned_passes(device: str, preferences: Preferences, without: str = "") -> list[Pass]:
+def tuned_passes(
+    device: str, preferences: Preferences, without: str = "", accelerator: Accelerator | None = None
+) -> list[Pass]:
     """`without` may leave out "fusion" or "layout", to measure what it gives."""
     fusion = [GraphPass("fuse-elementwise", fuse_elementwise)]
     layout = [
@@ -30,7 +35,10 @@ def tuned_passes(device: str, preferences: Preferences, without: str = "") -> li
         # After layout, which decides the loop that the panels run along.
         GraphPass("pack-weights", partial(pack_weights, preferences=preferences)),
     ]
-    optimizations = [GraphPass("simplify", simplify), *fusion * (without != "fusion"), *layout * (without != "layout")]
+    optimizations = [GraphPass("simplify", simplify)]
+    if getattr(preferences, "multiplies_bytes", False):
+        optimizations.append(GraphPass("integer-products", integer_products))
+    optimizations += [*fusion * (without != "fusion"), *layout * (without != "layout")]
 
     def optimize(region: Function) -> None:
         lift_from_regions(region, optimize)
@@ -42,6 +50,7 @@ def tuned_passes(device: str, preferences: Preferences, without: str = "") -> li
         return [[node] for node in function.nodes] if without == "fusion" else group_kernels(function, preferences)
 
     return [
+        *([ModulePass("offload", partial(offload, accelerator=accelerator))] if accelerator else []),
         GraphPass("lift-from-regions", partial(lift_from_regions, optimize=optimize)),
         *optimizations,
         GraphPass("hoist-weights", hoist_weights),

@@ -7,10 +7,11 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from stepwell.ir import expr, idioms, poly
-from stepwell.ir.context import fused
+from stepwell.ir.context import functions, fused
 from stepwell.ir.expr import Tensor
 from stepwell.ir.function import (
     CHECK,
+    DEVICE,
     IF,
     IN_PLACE,
     LAUNCH,
@@ -26,6 +27,7 @@ from stepwell.ir.function import (
     with_tensors,
 )
 from stepwell.ir.poly import Atom, Shape, Size
+from stepwell.ir.reader import is_kernel
 from stepwell.ir.writer import write
 
 
@@ -42,8 +44,10 @@ def separate_outputs(function: Function) -> None:
 class Outliner:
     """Appends kernels to a module."""
 
-    def __init__(self, module: ir.Module, device: str) -> None:
-        self._module, self._device = module, device
+    def __init__(self, module: ir.Module, device: str, is_beside: bool = False) -> None:
+        """`is_beside` says that the device is an accelerator, whose kernels the CPU's passes must leave alone."""
+        self._module, self._device, self._is_beside = module, device, is_beside
+        self._earlier = sum(map(is_kernel, functions(module)))
         self._names: dict[bytes, str] = {}
 
     def outline(self, function: Function, groups: Sequence[Sequence[Node]]) -> None:
@@ -52,12 +56,12 @@ class Outliner:
         for group in groups:
             made = [result for node in group for result in node.results]
             outputs = [t for t in made if t in returned or not set(users[t]) <= set(group) or not users[t]]
-            if isinstance(group[0], Opaque) and group[0].name in (CHECK, MEASURE, IF, WHILE):
+            if isinstance(group[0], Opaque) and group[0].name in (CHECK, MEASURE, IF, WHILE, LAUNCH):
                 function.nodes += group
             else:
-                function.nodes.append(self._launch(group, outputs))
+                function.nodes.append(self.launch(group, outputs))
 
-    def _launch(self, group: Sequence[Node], outputs: list[Tensor]) -> Opaque:
+    def launch(self, group: Sequence[Node], outputs: list[Tensor]) -> Opaque:
         shapes: dict[Tensor, Shape] = {}
         for node in group:
             for use in node.loads if isinstance(node, Generic) else node.operands:
@@ -73,14 +77,16 @@ class Outliner:
         binding = {atom: symbol.poly for atom, symbol in zip(atoms, symbols)}
         local = {tensor: Tensor(tensor.type, _substitute(shape, binding)) for tensor, shape in shapes.items()}
         kernel = Function("kernel", symbols, [local[tensor] for tensor in inputs], is_kernel=True)
+        kernel.attributes = {DEVICE: self._device} if self._is_beside else {}
         kernel.nodes = [_localize(node, local, binding) for node in group]
         kernel.outputs = [View(local[tensor], local[tensor].shape) for tensor in outputs]
 
         heaviest = max(
             group, key=lambda node: poly.estimate(poly.product(node.sizes)) * (1 + len(getattr(node, "init", ())))
         )
+        family = f"{self._device}_contraction" if self._is_beside else _family(group)
         attributes = {
-            "kernel": ir.FlatSymbolRefAttr.get(self._define(kernel, _family(group), heaviest)),
+            "kernel": ir.FlatSymbolRefAttr.get(self._define(kernel, family, heaviest)),
             "device": self._device,
         }
         attributes["loops"] = "x".join(str(size) if isinstance(size, int) else "?" for size in heaviest.sizes)
@@ -97,7 +103,7 @@ class Outliner:
         if key in self._names:
             func.erase()
         else:
-            self._names[key] = f"{family}_{len(self._names)}"
+            self._names[key] = f"{family}_{self._earlier + len(self._names)}"
             func.attributes["sym_name"] = ir.StringAttr.get(self._names[key])
         return self._names[key]
 

@@ -6,6 +6,8 @@ from stepwell.ir.poly import Size
 
 
 class Preferences(Protocol):
+    """With `multiplies_bytes = True`, products of quantized tensors come as i8 by i8, summed in i32."""
+
     def lanes(self, type: str) -> int:
         """How many neighbouring elements are computed at once: a loop should be this long to be laid innermost."""
 

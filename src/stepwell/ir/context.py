@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -40,6 +40,13 @@ def building() -> Iterator[None]:
             yield
         finally:
             _mlir.globals.dialect_search_modules = searched
+
+
+def load_dialects(dialects: Iterable[Any]) -> None:
+    """Each is a class of `torch_mlir.dialects.ext.Dialect`."""
+    for dialect in dialects:
+        if not context().is_dialect_loaded(dialect.name):
+            dialect.load()
 
 
 def to_bytecode(module: ir.Module) -> bytes:
@@ -81,6 +88,18 @@ def fused(*locations: Any) -> Any:
     """The location of an operation that does the work of several. The first stays the one that messages name."""
     known = [location for location in locations if location is not None]
     return ir.Location.fused(known) if len(known) > 1 else next(iter(known), None)
+
+
+def with_note(location: Any, note: str) -> Any:
+    """A location that also carries a sentence for `stepwell explain`."""
+    return ir.Location.fused([location or ir.Location.unknown()], ir.StringAttr.get(note))
+
+
+def notes(location: Any) -> list[str]:
+    if not isinstance(location, ir.FusedLoc):
+        return []
+    own = [location.metadata.value] if isinstance(location.metadata, ir.StringAttr) else []
+    return list(dict.fromkeys([*own, *(note for part in location.locations for note in notes(part))]))
 
 
 def origins(location: Any) -> list[tuple[str, str]]:

@@ -133,6 +133,7 @@ WHILE = "scf.while"  # its operands, passed through its second region for as lon
 PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs
 CONSTANTS = "stepwell.constants"  # on a module: the bytes of the last weights of `main`, which the source held itself
 ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
+DEVICE = "stepwell.device"  # on a kernel that runs beside the target's own: its accelerator
 IN_PLACE = "in_place"  # on a scatter or a launch: its result is written over its first operand
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.ir.context import functions
-from stepwell.ir.function import Function
+from stepwell.ir.function import DEVICE, Function
 from stepwell.ir.reader import is_kernel, read
 from stepwell.ir.writer import write
 
@@ -15,8 +15,10 @@ def hosts(module: ir.Module) -> list[Any]:
     return [func for func in functions(module) if func.attributes["sym_name"].value in ("main", "prepare")]
 
 
-def kernels(module: ir.Module) -> list[Any]:
-    return [func for func in functions(module) if is_kernel(func)]
+def kernels(module: ir.Module, accelerator: str = "") -> list[Any]:
+    """Those of an accelerator, or else all the others."""
+    found = (func for func in functions(module) if is_kernel(func))
+    return [func for func in found if getattr(func.attributes.get(DEVICE), "value", "") == accelerator]
 
 
 def replace_function(func: Any, views: Iterable[Function]) -> None:

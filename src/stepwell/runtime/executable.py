@@ -1,7 +1,7 @@
 """What a target's runtime must provide, and how one is found."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, Protocol, TypeAlias
@@ -32,8 +32,25 @@ class Weights(Protocol):
         """What a saved program holds."""
 
 
+class Simulation(Protocol):
+    """What a device that is only simulated did. `str()` sums it up, and says that it is simulated."""
+
+    @property
+    def seconds(self) -> Mapping[int, float]:
+        """Of each of its launches, by number."""
+
+    @property
+    def figures(self) -> Mapping[str, float]: ...
+
+    def trace(self) -> Mapping[str, Any]:
+        """A timeline in the Trace Event format, which Perfetto opens."""
+
+
 class Executable(Protocol):
-    """An entry point in the group `stepwell.runtimes`, called with an `Artifact`."""
+    """An entry point in the group `stepwell.runtimes`, called with an `Artifact`.
+
+    A simulator also has `simulation()`, a context manager that gives the `Simulation` of the calls made in it.
+    """
 
     def __init__(self, artifact: Artifact) -> None:
         """A `RunError` if this machine cannot run it."""

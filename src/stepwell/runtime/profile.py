@@ -1,15 +1,20 @@
 """The time that each kernel of a program takes."""
 
+import json
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
+from stepwell.errors import InputError
 from stepwell.runtime.artifact import Launch
+from stepwell.runtime.executable import Simulation
+from stepwell.runtime.files import replacing
 
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 200, 1.0
 
@@ -29,11 +34,12 @@ class KernelTime:
     launch: Launch  # its first
     launches: int
     seconds: float  # of all its launches in one call
+    is_simulated: bool = False
 
     @property
     def gflops(self) -> float | None:
         """For a contraction of known size."""
-        if not self.launch.kernel.startswith("contraction") or "?" in self.launch.loops:
+        if "contraction" not in self.launch.kernel or "?" in self.launch.loops:
             return None
         return 2e-9 * math.prod(map(int, self.launch.loops.split("x"))) * self.launches / self.seconds
 
@@ -41,27 +47,44 @@ class KernelTime:
 @dataclass(frozen=True)
 class Profile:
     kernels: tuple[KernelTime, ...]  # the slowest first
+    simulation: Simulation | None = None  # of one call, if the target's device is simulated
 
     @staticmethod
-    def measure(launches: Sequence[Launch], call: Callable[[Any], Any]) -> "Profile":
+    def measure(
+        launches: Sequence[Launch], call: Callable[[Any], Any], simulation: Simulation | None = None
+    ) -> "Profile":
         grouped: dict[str, list[tuple[Launch, float]]] = {}
         for launch, seconds in zip(launches, launch_seconds(len(launches), call)):
             grouped.setdefault(launch.kernel, []).append((launch, seconds))
+        simulated = {launches[number].kernel for number in simulation.seconds} if simulation else set()
         kernels = [
-            KernelTime(times[0][0], len(times), sum(seconds for _, seconds in times)) for times in grouped.values()
+            KernelTime(times[0][0], len(times), sum(seconds for _, seconds in times), name in simulated)
+            for name, times in grouped.items()
         ]
-        return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)))
+        return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)), simulation)
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> None:
+        """Write what a simulated device did, as JSON that Perfetto opens."""
+        if not self.simulation:
+            raise InputError("only a target whose device is simulated, such as `npu`, has a timeline")
+        with replacing(Path(path)) as file:
+            file.write(json.dumps(self.simulation.trace()).encode())
 
     @property
     def seconds(self) -> float:
         return sum(kernel.seconds for kernel in self.kernels)
 
     def __str__(self) -> str:
-        lines = [f"{'kernel':<16}{'loops':<24}{'launches':>8}{'ms':>9}{'share':>7}{'GFLOP/s':>9}  source"]
+        lines = [f"{'kernel':<20}{'loops':<24}{'launches':>8}{'ms':>9}{'share':>7}{'GFLOP/s':>9}  source"]
         for kernel in self.kernels:
             rate = f"{kernel.gflops:.0f}" if kernel.gflops else ""
             lines.append(
-                f"{kernel.launch.kernel:<16}{kernel.launch.loops:<24}{kernel.launches:>8}{kernel.seconds * 1e3:>9.3f}"
+                f"{kernel.launch.kernel:<20}{kernel.launch.loops:<24}{kernel.launches:>8}{kernel.seconds * 1e3:>9.3f}"
                 f"{kernel.seconds / self.seconds:>7.1%}{rate:>9}  {PurePath(kernel.launch.source).name}"
+                + " (simulated)"
+                * kernel.is_simulated
             )
-        return "\n".join([*lines, f"{'total':<48}{self.seconds * 1e3:>9.3f}"])
+        total = f"{'total':<52}{self.seconds * 1e3:>9.3f}"
+        return "\n".join(
+            [*lines, *([f"{total} (partly simulated)", str(self.simulation)] if self.simulation else [total])]
+        )

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.errors import RunError
+from stepwell.errors import InputError, RunError
 from stepwell.options import Options
 from stepwell.runtime import container
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.caller import Caller
 from stepwell.runtime.cores import available_cores
-from stepwell.runtime.executable import load_executable
+from stepwell.runtime.executable import Simulation, load_executable
 from stepwell.runtime.profile import Profile
 from stepwell.runtime.saved import Saved
 
@@ -41,6 +41,7 @@ class Program:
         self._state = parts.typed_state()
         self._state_lock = threading.Lock()
         self._caller: Caller | None = None
+        self._simulation: Any = None
         self._direct = -1  # how many arguments a call has if they are the tensor inputs as they stand
         try:
             executable = load_executable(parts.artifact)
@@ -48,6 +49,7 @@ class Program:
             self._cannot_run = str(error)
             self._parts = replace(parts, weights=[block.copy() for block in parts.weights], state=())
             return
+        self._simulation = getattr(executable, "simulation", None)
         if parts.prepared:
             weights = executable.restore(parts.weights)
         else:
@@ -96,7 +98,18 @@ class Program:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Call the program several times, and time each kernel. Its own state stays as it is."""
         kwargs = self.state() | kwargs
-        return Profile.measure(self._artifact.main.launches, lambda times: self._call(args, kwargs, times))
+        simulation = self.simulate(*args, **kwargs) if self._simulation else None
+        return Profile.measure(self._artifact.main.launches, lambda times: self._call(args, kwargs, times), simulation)
+
+    def simulate(self, /, *args: Any, **kwargs: Any) -> Simulation:
+        """Call the program once, and tell what its simulated device did. Its own state stays as it is."""
+        self._ready()
+        if not self._simulation:
+            raise InputError("this program's target has no simulator, as `npu` has")
+        simulation: Simulation
+        with self._simulation() as simulation:
+            self._call(args, self.state() | kwargs, None)
+        return simulation
 
     def memory(self, /, *args: Any, **kwargs: Any) -> Memory:
         """What the program holds for a call with these inputs."""

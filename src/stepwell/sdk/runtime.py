@@ -3,6 +3,7 @@
 from stepwell.errors import InputError, RunError
 from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.cpu.executable import CpuExecutable
-from stepwell.runtime.executable import Executable, Sizes
+from stepwell.runtime.cpu.frame import Frame
+from stepwell.runtime.executable import Executable, Simulation, Sizes
 
-__all__ = ["Artifact", "CpuExecutable", "Executable", "InputError", "RunError", "Sizes"]
+__all__ = ["Artifact", "CpuExecutable", "Executable", "Frame", "InputError", "RunError", "Simulation", "Sizes"]

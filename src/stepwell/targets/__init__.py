@@ -1,24 +1,33 @@
 """Targets: what a compiler for one kind of hardware must provide, and how one is found by name."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import inspect
 from collections.abc import Sequence
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Protocol
-
-from torch_mlir import ir
+from typing import TYPE_CHECKING, Protocol
 
 from stepwell.errors import InputError
-from stepwell.graph.preferences import Preferences
-from stepwell.ir.stage import Stage
+
+if TYPE_CHECKING:  # a target's runtime may lie in this package, and must not load MLIR
+    from torch_mlir import ir
+
+    from stepwell.graph.preferences import Preferences
+    from stepwell.ir.stage import Stage
 
 
 class Target(Protocol):
     """An entry point in the group `stepwell.targets`, called with what follows the colon in the target's name.
 
-    Its `repr` goes into the cache's keys, so it must show all that the code depends on.
+    Its `repr` goes into the cache's keys, so it must show all that the code depends on. It may also have:
+
+    accelerator    an `Accelerator`, which takes the contractions that suit it and leaves all else to the CPU
+    dialects       its own, as classes of `torch_mlir.dialects.ext.Dialect`, which are loaded before any IR is read
+    name           itself in full, if the name that it was given depends on this machine or on a file
+    variants       on the class: what can follow the colon
     """
 
     @property
@@ -43,7 +52,7 @@ class Target(Protocol):
     def stages(self, opt_level: int) -> Sequence[Stage]:
         """The stages after `kernels`. They may be given any subset of the module's functions."""
 
-    def without(self, technique: str) -> "Target":
+    def without(self, technique: str) -> Target:
         """The same target with no "tiling" or no "vectorization". Any other technique is not its own."""
 
     def listing(self, module: ir.Module, name: str) -> str: ...
@@ -87,7 +96,9 @@ def fingerprint(name: str) -> str:
 
 @functools.cache
 def _origin(family: str) -> str:
-    """The version of a target's package, and a hash of the file that defines it."""
+    """The version of a target's package, and a hash of the file that defines it, or of all in its Python package."""
     entry = _known[family]
-    source = Path(inspect.getfile(entry.load())).read_bytes()
+    path = Path(inspect.getfile(entry.load()))
+    files = sorted(path.parent.rglob("*.py")) if path.with_name("__init__.py").exists() else [path]
+    source = b"".join(map(Path.read_bytes, files))
     return f"{entry.dist and entry.dist.version} {hashlib.sha256(source).hexdigest()}"

@@ -26,7 +26,8 @@ class ExposeJob:
 
     def run(self, announce: Announce) -> Exposed:
         with building():
-            lowering = Lowering(parse_module(self.bytecode, announce), self.settings, announce, is_shown=False)
+            module = parse_module(self.bytecode, self.settings.target, announce)
+            lowering = Lowering(module, self.settings, announce, is_shown=False)
             for stage in lowering.stages_to("kernels"):
                 lowering.run(stage)
             main = read(func := hosts(lowering.module)[0])

@@ -10,11 +10,12 @@ from stepwell.export.own import is_stablehlo_alone
 from stepwell.frontends.mlir.load import load_module
 from stepwell.frontends.mlir.source import Source
 from stepwell.ir import marks
-from stepwell.ir.context import building, to_bytecode, to_text
+from stepwell.ir.context import building, load_dialects, to_bytecode, to_text
 from stepwell.ir.marks import mark
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.description import Description
 from stepwell.runtime.signature import Signature
+from stepwell.targets import find_target
 from stepwell.workers.entries import constants_of, signature_of
 from stepwell.workers.lowering import Announce, Lowering, Settings, Step
 from stepwell.workers.parts import Part, split
@@ -37,8 +38,9 @@ class Outcome:
     seconds: dict[Step, float] = field(default_factory=dict)
 
 
-def parse_module(bytecode: bytes, announce: Announce) -> ir.Module:
-    """From bytecode, or a packed `Source`."""
+def parse_module(bytecode: bytes, target: str, announce: Announce) -> ir.Module:
+    """From bytecode, or a packed `Source`. It may hold the target's own dialects."""
+    load_dialects(getattr(find_target(target), "dialects", ()))
     if source := Source.unpack(bytecode):
         announce(Step(f"reading {source.name}"))
     return load_module(source) if source else ir.Module.parse(bytecode)
@@ -54,7 +56,7 @@ class Job:
     def run(self, announce: Announce) -> Outcome:
         """`announce` is told of each step as it starts."""
         with building():
-            module = parse_module(self.bytecode, announce)
+            module = parse_module(self.bytecode, self.settings.target, announce)
             lowering = Lowering(module, self.settings, announce, is_shown=self.goal not in (PROGRAM, PART, DESCRIBED))
             first, names = lowering.stages[0].name, lowering.names
             if self.goal in names[: names.index(first)]:

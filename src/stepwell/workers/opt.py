@@ -9,7 +9,7 @@ from stepwell import pipeline
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.parse import parse
 from stepwell.frontends.mlir.source import Source
-from stepwell.ir.context import building, to_text
+from stepwell.ir.context import building, load_dialects, to_text
 from stepwell.ir.editor import Editor
 from stepwell.ir.rewriting import hosts
 from stepwell.ir.stage import GraphPass, Pass, upstream, verify
@@ -26,10 +26,12 @@ class OptJob:
     locations: bool
 
     def run(self, announce: Announce) -> str:
-        stages = pipeline.stages(find_target(self.target), self.opt_level)
+        target = find_target(self.target)
+        stages = pipeline.stages(target, self.opt_level)
         ours = {step.name: [step] for stage in stages for step in stage.passes}
         ours |= {stage.name: list(stage.passes) for stage in stages}
         with building():
+            load_dialects(getattr(target, "dialects", ()))
             announce(Step(f"reading {self.source.name}"))
             editor = Editor(parse(self.source)[0])
             for step in [step for text in self.passes for step in _resolve(text, ours)]:

@@ -11,13 +11,16 @@ import jinja2
 
 from stepwell.diagnostics.explain.graphs import Graph
 from stepwell.diagnostics.explain.limits import Limits
+from stepwell.runtime.executable import find_runtime
 from stepwell.targets import find_target
 
 CONTEXT_LINES = 3
 
 
 def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbacks: Sequence[tuple[str, str]]) -> str:
-    limits, arenas = Limits(threads) if find_target(target).device == "cpu" else None, []
+    device, stayed = find_target(target).device, {}
+    limits, arenas = Limits(threads) if device == "cpu" else None, []
+    is_simulated = hasattr(find_runtime(device), "simulation")
     launches: list[dict[str, Any]] = []
     listings: dict[str, list[tuple[str, str]]] = {}
     slow: dict[str, str] = {}
@@ -28,6 +31,9 @@ def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbac
             least, bound = limits.least_seconds(launch.flops, launch.bytes) if limits else (0, "")
             places = list(dict.fromkeys(line for _, line in launch.origins if line))
             own = {"kernel": prefix + launch.kernel, "seconds": seconds, "share": least / seconds, "bound": bound}
+            own["simulated"] = is_simulated and launch.device != "cpu"
+            if launch.stays:
+                stayed[own["kernel"]] = launch.stays
             own["label"] = Path(places[0]).name if places else next((name for name, _ in launch.origins), "")
             own["operators"] = list(dict.fromkeys(name for name, _ in launch.origins if name))
             launches.append(asdict(launch) | own | {"excerpts": _excerpts(places)})
@@ -47,6 +53,8 @@ def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbac
         listings=listings,
         arenas=arenas,
         slow=slow,
+        stayed=stayed,
+        is_simulated=is_simulated,
         copies=copies,
         fallbacks=fallbacks,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stepwell.ir.context import origins
-from stepwell.ir.function import LAUNCH, Function, Opaque
+from stepwell.ir.function import DEVICE, LAUNCH, Function, Opaque
 
 _WHOLE = ("scan", "sort", "scatter")
 
@@ -13,6 +13,8 @@ def family_of(node: Opaque) -> str:
 
 
 def why_together(launch: Opaque, kernel: Function) -> str:
+    if DEVICE in kernel.attributes:
+        return f"The {launch.attributes['device'].value} takes the contraction, and what follows as far as it can."
     if len(kernel.nodes) == 1 and len(origins(launch.location)) <= 1:
         return "Nothing: it is one operation."
     if len(kernel.nodes) == 1:
@@ -35,6 +37,8 @@ def why_alone(launch: Opaque, readers: Sequence[Opaque], is_returned: bool) -> s
         return f"The host function reads it, for `{others[0]}`."
     if whole := next((family for family in (own, *others) if family in _WHOLE), None):
         return f"A {whole} is a kernel of its own, with its operands and its result in memory."
+    if any(family.endswith("_contraction") for family in (own, *others)):
+        return "It passes between the CPU and an accelerator, or from one of the accelerator's kernels to the next."
     if others[0] in ("contraction", "window"):
         return f"Its reader is a {others[0]}, which reads each element several times, or in another order."
     if own not in ("elementwise", "gather"):

@@ -11,11 +11,11 @@ from torch_mlir import ir
 from stepwell.diagnostics.explain.copies import Copy, host_copies, kernel_copies
 from stepwell.diagnostics.explain.reasons import family_of, why_alone, why_together
 from stepwell.ir import idioms, poly
-from stepwell.ir.context import all_operations, building, functions, origins, to_bytecode
+from stepwell.ir.context import all_operations, building, functions, notes, origins, to_bytecode
 from stepwell.ir.function import LAUNCH, Function, Generic, Opaque
 from stepwell.ir.marks import STAGE
-from stepwell.ir.reader import read
-from stepwell.ir.rewriting import hosts, kernels
+from stepwell.ir.reader import is_kernel, read
+from stepwell.ir.rewriting import hosts
 from stepwell.lowering.arena import bytes_of, plan_arena
 from stepwell.lowering.lifetimes import Lifetimes
 from stepwell.workers.job import parse_module
@@ -31,6 +31,8 @@ class KernelLaunch:
     origins: list[Origin]
     together: str  # why its operations share a kernel
     alone: str  # why its result goes through memory
+    device: str
+    stays: str  # why an accelerator did not take it
     flops: int  # of its contractions
     bytes: int  # that it reads and writes
     before: dict[str, str] = field(default_factory=dict)  # its operations at the stages before `kernels`
@@ -67,13 +69,14 @@ class SurveyJob:
     def run(self, announce: Announce) -> Survey:
         survey, early = Survey(), {}
         with building():
-            lowering = Lowering(parse_module(self.bytecode, announce), self.settings, announce, is_shown=False)
+            module = parse_module(self.bytecode, self.settings.target, announce)
+            lowering = Lowering(module, self.settings, announce, is_shown=False)
             for stage in lowering.stages_to("kernels"):
                 lowering.run(stage)
                 early[stage.name] = _by_origin(lowering.module) if stage.name != "kernels" else []
             main = read(hosts(lowering.module)[0])
             sizes = dict(zip(main.symbols, self.symbols))
-            named = {func.attributes["sym_name"].value: func for func in kernels(lowering.module)}
+            named = {func.attributes["sym_name"].value: func for func in functions(module) if is_kernel(func)}
             survey.launches = _launches(main, {name: read(func) for name, func in named.items()}, sizes)
             for launch in survey.launches:
                 for name, operations in early.items():
@@ -133,6 +136,8 @@ def _launches(main: Function, defined: dict[str, Function], sizes: Any) -> list[
                 origins(node.location),
                 why_together(node, kernel),
                 why_alone(node, its_readers, not main.returned().isdisjoint(node.results)),
+                node.attributes["device"].value,
+                " ".join(notes(node.location)) if products else "",
                 sum(2 * _value(poly.product(product.sizes), own) for product in products),
                 sum(moved),
             )
@@ -168,6 +173,8 @@ def _why_slow(name: str, module: ir.Module, opt_level: int) -> str:
     calls |= {op.name.rpartition(".")[2] for op in operations if op.name in _CALLED}
     if not opt_level:
         return "At opt_level 0 every kernel is plain loops."
+    if name.rpartition("_")[0].endswith("_contraction"):
+        return ""  # an accelerator's, whose calls are commands
     if name.rpartition("_")[0] in ("scan", "sort", "scatter"):
         return "Linalg cannot express it, so it is a fixed expansion into loops, and is not tiled for the target."
     if calls:

@@ -120,7 +120,7 @@ class _HostFunction(HostFunction):
                 self._run(workspace.frame)
                 if helpers:
                     team.give_back(helpers)
-                if not (status := words[abi.STATUS]):
+                if (status := words[abi.STATUS]) <= 0:
                     return sizes
                 workspace.sizes = None  # a measurement writes over the symbols
                 if failed := self._entry.stops[status - 1]:
@@ -135,17 +135,22 @@ class _HostFunction(HostFunction):
 
 
 class CpuExecutable:
-    missing = staticmethod(linker.missing)
+    run: Callable[..., Sizes]
+
+    @staticmethod
+    def missing(requirements: Sequence[str]) -> list[str]:
+        return linker.missing(requirements)
 
     def __init__(self, artifact: Artifact) -> None:
         if lacking := ", ".join(self.missing(artifact.requirements)):
             raise RunError(f"this program needs a processor with {lacking}; compile it for target 'cpu' to run it here")
         self._artifact = artifact
-        self._library = link_host(artifact, artifact.code, self._function)
+        self._library = link_host(artifact, artifact.code, self.function)
         main = _HostFunction(self._library, "main", artifact.main)
         self.sizes, self.run = main.sizes, main.run
 
-    def _function(self, name: str) -> int | None:
+    def function(self, name: str) -> int | None:
+        """The address of one of the runtime's functions. A subclass may add to them."""
         return linker.runtime_library()[name] if name in abi.FUNCTIONS else None
 
     def prepare(self, weights: Sequence[Bytes], snapshot: bool, threads: int) -> CpuWeights:

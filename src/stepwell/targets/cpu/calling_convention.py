@@ -1,7 +1,7 @@
 """Give functions the interfaces that the CPU runtime calls, which `stepwell.runtime.cpu.abi` describes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -11,7 +11,8 @@ from stepwell.ir.build import Value
 from stepwell.ir.context import all_operations, functions
 from stepwell.ir.function import CHECK, LAUNCH, MEASURE
 from stepwell.ir.poly import Shape
-from stepwell.ir.rewriting import hosts, kernels
+from stepwell.ir.reader import is_kernel
+from stepwell.ir.rewriting import hosts
 from stepwell.ir.sizes import Sizes, argument_attributes
 from stepwell.lowering.plan_memory import COPY, TEST
 from stepwell.runtime.cpu import abi
@@ -20,11 +21,12 @@ POINTER = "!llvm.ptr"
 _DYNAMIC_INDEX = -(2**31)
 
 
-def apply_calling_convention(module: ir.Module) -> None:
-    for func in kernels(module):
+def apply_calling_convention(module: ir.Module, launchers: Mapping[str, str] = {}) -> None:
+    """`launchers` names, for an accelerator, the runtime's function `(frame, kernel, words, number)` that runs one."""
+    for func in filter(is_kernel, functions(module)):
         with func.location:
             _unpack_kernel_arguments(func)
-    Host.lower_all(module)
+    Host.lower_all(module, launchers)
 
 
 def advance(pointer: Value, offset: int | Value, element: str = "i64") -> Value:
@@ -47,7 +49,7 @@ def _word(value: Value) -> Value:
     return build.value("arith.index_cast", [value], "i64") if str(value.type) == "index" else value
 
 
-def _store(words: Value, values: Sequence[Value]) -> None:
+def store_words(words: Value, values: Sequence[Value]) -> None:
     for slot, value in enumerate(values):
         build.operation("llvm.store", [_word(value), advance(words, slot)])
 
@@ -56,9 +58,9 @@ def _call(name: str, arguments: Sequence[Value], results: Sequence[Any]) -> list
     return list(build.operation("func.call", arguments, results, callee=ir.FlatSymbolRefAttr.get(name)).results)
 
 
-def _memref(pointer: Value, type: Any, shape: Shape, indices: build.Indices) -> Value:
+def memref_at(pointer: Value, type: Any, shape: Shape, indices: build.Indices) -> Value:
     arrays = f", array<{type.rank} x i64>" * 2 * (type.rank > 0)
-    descriptor = build.value("llvm.mlir.poison", [], f"!llvm.struct<(ptr, ptr, i64{arrays})>")
+    descriptor = build.value("llvm.mlir.poison", [], f"!llvm.struct<({pointer.type}, {pointer.type}, i64{arrays})>")
     fields: dict[tuple[int, ...], Value] = {(0,): pointer, (1,): pointer, (2,): _word(indices(0))}
     for number, sizes in ((3, shape), (4, poly.strides(shape))):
         fields.update(((number, dim), _word(indices(size))) for dim, size in enumerate(sizes))
@@ -91,20 +93,20 @@ def _unpack_kernel_arguments(func: Any) -> None:
             if "stepwell.first" in marks or "stepwell.last" in marks:
                 value = first if "stepwell.first" in marks else last
             elif "stepwell.scratch" in marks:
-                value = _memref(scratch, argument.type, (0,), indices)  # only ever viewed, so its size is not read
+                value = memref_at(scratch, argument.type, (0,), indices)  # only ever viewed, so its size is not read
             else:
                 is_symbol = "stepwell.range" in marks
                 loaded.append(_load(words, len(loaded), "index" if is_symbol else POINTER))
                 value = (
                     loaded[-1]
                     if is_symbol
-                    else _memref(loaded[-1], argument.type, sizes.of_argument(argument), indices)
+                    else memref_at(loaded[-1], argument.type, sizes.of_argument(argument), indices)
                 )
             argument.replace_all_uses_with(value)
     _set_arguments(func, len(old), [])
 
 
-class _Linker:
+class Linker:
     """Calls functions that may be compiled apart, declaring those that the module lacks."""
 
     def __init__(self, module: ir.Module) -> None:
@@ -137,14 +139,14 @@ class Host:
     check, measure, copy, test = abi.CHECK, abi.MEASURE, abi.COPY, abi.TEST
 
     @classmethod
-    def lower_all(cls, module: ir.Module) -> None:
-        linker = _Linker(module)
+    def lower_all(cls, module: ir.Module, launchers: Mapping[str, str] = {}) -> None:
+        linker = Linker(module)
         for func in hosts(module):
             with func.location:
-                cls(func, linker).lower()
+                cls(func, linker, launchers).lower()
 
-    def __init__(self, func: Any, linker: _Linker) -> None:
-        self._func, self._linker = func, linker
+    def __init__(self, func: Any, linker: Linker, launchers: Mapping[str, str]) -> None:
+        self._func, self._linker, self._launchers = func, linker, launchers
         self._name = func.attributes["sym_name"].value
         self._body = func.regions[0].blocks[0]
         self._old = list(zip(self._body.arguments, argument_attributes(func)))
@@ -210,8 +212,15 @@ class Host:
 
     def _launch(self, op: Any, number: int) -> None:
         symbols = [operand for operand in op.operands if str(operand.type) == "index"]
-        _store(self._words, symbols + [self._address(operand) for operand in list(op.operands)[len(symbols) :]])
-        self._start(op.attributes["kernel"].value, symbols, build.constant(number, "i64"))
+        store_words(self._words, symbols + [self._address(operand) for operand in list(op.operands)[len(symbols) :]])
+        kernel, count = op.attributes["kernel"].value, build.constant(number, "i64")
+        if launcher := self._launcher(op):
+            self._runtime(launcher, self._linker.kernel(kernel), self._words, count)
+        else:
+            self._start(kernel, symbols, count)
+
+    def _launcher(self, op: Any) -> str | None:
+        return self._launchers.get(getattr(op.attributes.get("device"), "value", "cpu"))
 
     def _start(self, kernel: str, symbols: list[Value], number: Value) -> None:
         (tiles,) = self._linker.call(f"{kernel}_tiles", symbols, ["index"])
@@ -219,7 +228,7 @@ class Host:
 
     def _on_threads(self) -> list[Any]:
         """The launches that need the host's threads and scratch."""
-        return self._launches
+        return [op for op in self._launches if not self._launcher(op)]
 
     def _write_query(self) -> None:
         """Write `<name>_query`, which gathers what the caller must know before the call."""
@@ -243,7 +252,7 @@ class Host:
                         f"{name}_{what}", [indices(argument) for argument in arguments], ["index"]
                     )
                     most[what] = build.value("arith.maxsi", [most[what], size], "index")
-            _store(
+            store_words(
                 answers,
                 [
                     *most.values(),

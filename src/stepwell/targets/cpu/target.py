@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch_mlir import ir
 
@@ -42,6 +43,7 @@ TO_LLVM = (
 @dataclass(frozen=True)
 class _Preferences:
     core: Core
+    multiplies_bytes = True
 
     def lanes(self, type: str) -> int:
         return self.core.lanes(type)
@@ -56,8 +58,9 @@ class _Preferences:
 class CpuTarget:
     device = "cpu"
     listings = ("llvm-ir", "asm")
-    variants = tuple(NAMED)
-    runtime_functions = abi.FUNCTIONS
+    variants: Sequence[str] = tuple(NAMED)
+    runtime_functions: Sequence[str] = abi.FUNCTIONS
+    launchers: Sequence[tuple[str, str]] = ()  # each accelerator, and the runtime's function that runs its kernels
 
     def __init__(self, variant: str = "") -> None:
         self.machine = find_machine(variant)
@@ -79,7 +82,8 @@ class CpuTarget:
         core = self.machine.core if opt_level else None
         on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", *(() if opt_level else ("linalg",)))
         layout = ModulePass("set-data-layout", lambda module: llvm.set_data_layout(module, self.machine.processor))
-        calls = ModulePass("calling-convention", apply_calling_convention), ModulePass("call-libm", call_libm)
+        convention = partial(apply_calling_convention, launchers=dict(self.launchers))
+        calls = ModulePass("calling-convention", convention), ModulePass("call-libm", call_libm)
         length = ModulePass("set-vector-length", self._set_vector_length)
         return [
             Stage("vector", [ModulePass("schedule", lambda module: schedule_kernels(module, core))], on_tensors),

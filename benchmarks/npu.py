@@ -1,0 +1,92 @@
+"""The simulated NPU's figures: `python -m benchmarks.npu`. Nothing here is a measurement of hardware."""
+
+import math
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import stepwell
+from benchmarks import models
+
+MODELS = ("resnet18-f16", "minilm-f16", "resnet18-int8-qdq", "resnet18-int8-operators")
+F16_TOLERANCE = 1e-2  # of the largest output: ten of its roundings, over all the layers
+
+
+def matmul_text(m, n, k, operand, total):
+    a, b, c = f"tensor<{m}x{k}x{operand}>", f"tensor<{k}x{n}x{operand}>", f"tensor<{m}x{n}x{total}>"
+    return f"""func.func @main(%a: {a}, %b: {b}) -> {c} {{
+      %c = stablehlo.dot_general %a, %b, contracting_dims = [1] x [0] : ({a}, {b}) -> {c}
+      return %c : {c}
+    }}"""
+
+
+def matmul(size, operand, total, target):
+    """The simulation of a square product, once its result is checked."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "matmul.mlir")).write_text(matmul_text(size, size, size, operand, total))
+        program = stepwell.compile(path, target=target)
+    a, b = np.random.default_rng(0).integers(-8, 8, (2, size, size)).astype({"f16": "f2", "i8": "i1"}[operand])
+    np.testing.assert_array_equal(program(a, b), a.astype("f4") @ b.astype("f4"))
+    return program.simulate(a, b)
+
+
+def _quantized(network, inputs, form, folder):
+    from onnxruntime import quantization
+
+    class Images(quantization.CalibrationDataReader):
+        left = iter([{"image": torch.randn_like(inputs[0]).numpy()} for _ in range(4)])
+
+        def get_next(self):
+            return next(self.left, None)
+
+    torch.onnx.export(network, inputs, folder / "f32.onnx", input_names=["image"], verbose=False)
+    forms = {"qdq": quantization.QuantFormat.QDQ, "operators": quantization.QuantFormat.QOperator}
+    quantization.quantize_static(
+        folder / "f32.onnx",
+        folder / "int8.onnx",
+        Images(),
+        forms[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+    return folder / "int8.onnx"
+
+
+def model(name, folder):
+    """Compare with the CPU target, exactly for int8, and count the multiply-adds that each device does."""
+    architecture, precision, *form = name.split("-")
+    network, inputs = models.load(architecture)
+    if form:
+        source = _quantized(network, inputs, *form, folder)
+    else:
+        source, inputs = network.half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)
+    npu, cpu = (stepwell.compile(source, inputs, target=target) for target in ("npu", "cpu"))
+    ours, expected = npu(*inputs).float(), cpu(*inputs).float()
+    error = float((ours - expected).abs().max() / expected.abs().max())
+    assert error <= (F16_TOLERANCE if precision == "f16" else 0), f"{name} differs from the CPU by {error:.1e}"
+    simulation, launches = npu.simulate(*inputs), npu.parts().artifact.main.launches
+    stayed = sum(math.prod(map(int, its.loops.split("x"))) for its in launches if its.kernel.startswith("contraction"))
+    share = simulation.multiply_adds / (simulation.multiply_adds + stayed)
+    return {"error": error, "share": share, "cycles": simulation.cycles, "busy": simulation.busy()}
+
+
+def main():
+    warnings.simplefilter("ignore")
+    print("| Simulated: 1024x1024x1024 | Cycles | Matrix unit busy | Without double buffering | Busy |")
+    print("|---|---:|---:|---:|---:|")
+    for types in (("f16", "f32"), ("i8", "i32")):
+        runs = [matmul(1024, *types, target) for target in ("npu", "npu:double_buffering=false")]
+        print(f"| {types[0]} |", *(f"{run.cycles:,} | {run.busy():.1%} |" for run in runs))
+    print("\n| Model | Difference from `cpu` | Multiply-adds on the NPU | Simulated cycles | Simulated busy |")
+    print("|---|---:|---:|---:|---:|")
+    for name in MODELS:
+        with tempfile.TemporaryDirectory() as folder:
+            row = model(name, Path(folder))
+        print(f"| {name} | {row['error']:.0e} | {row['share']:.2%} | {row['cycles']:,} | {row['busy']:.0%} |")
+
+
+if __name__ == "__main__":
+    main()

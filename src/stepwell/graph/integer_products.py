@@ -1,0 +1,179 @@
+"""Multiply quantized tensors as signed bytes, and apply their zero points and scales to the sums.
+
+contraction((%a - za) * sa, (%b - zb) * sb)        %s = contraction(%a, %b) : i8 x i8 -> i32
+                                                   (%s - za * sum(%b) - zb * (sum(%a) - K * za)) * (sa * sb)
+"""
+
+from dataclasses import dataclass, replace
+
+from stepwell.graph.inline import inline
+from stepwell.graph.reindex import redirect
+from stepwell.graph.simplify import simplify
+from stepwell.ir import expr, idioms, poly
+from stepwell.ir.expr import Accumulator, Apply, Const, Expr, Load, Tensor, apply, const, is_float
+from stepwell.ir.function import Function, Generic, Node, View, elementwise
+
+MOST_DEPTH = 2**31 // 255**2  # a longer sum may wrap in i32, which only a sum of that type or less does anyway
+_MOST_PRODUCERS = 3  # widening, centring and scaling may each be an operation
+_FROM_BYTES = {"arith.extsi": False, "arith.sitofp": False, "arith.extui": True, "arith.uitofp": True}
+
+
+@dataclass(frozen=True)
+class _Quantized:
+    """`(raw - zero) * scale`, of which the first two are bytes."""
+
+    raw: Load
+    is_unsigned: bool
+    zero: Expr
+    scale: Expr | None = None
+
+    @property
+    def parameters(self) -> frozenset[poly.Atom]:
+        return self.zero.loops | (self.scale.loops if self.scale else frozenset())
+
+    def value(self, type: str) -> Expr:
+        raw, zero = (_widened(byte, self.is_unsigned) for byte in (self.raw, self.zero))
+        centred = _converted(raw - zero, type)
+        return centred * self.scale if self.scale else centred
+
+
+def integer_products(function: Function) -> None:
+    if not any(tensor.type == "i8" for node in function.nodes for tensor in node.inputs):
+        return
+    producers: dict[Tensor, Generic] = {}
+    nodes: list[Node] = []
+    for node in function.nodes:
+        if isinstance(node, Generic) and not node.is_reduction and len(node.results) == 1:
+            producers[node.results[0]] = node
+        nodes += (isinstance(node, Generic) and _rewritten(node, producers)) or [node]
+    if nodes != function.nodes:
+        function.nodes = nodes
+        simplify(function)
+
+
+def _widened(byte: Expr, is_unsigned: bool = False) -> Expr:
+    if isinstance(byte, Const):
+        return const(int(byte.value) & 255 if is_unsigned else byte.value, "i32")
+    return apply("arith.extui" if is_unsigned else "arith.extsi", byte, type="i32")
+
+
+def _converted(value: Expr, type: str) -> Expr:
+    name = "sitofp" if is_float(type) else "extsi" if type == "i64" else "trunci"
+    return value if type == "i32" else apply(f"arith.{name}", value, type=type)
+
+
+def _as_byte(value: Expr, is_unsigned: bool) -> Expr | None:
+    if isinstance(value, Const):
+        return const(value.value, "i8") if value.value + 128 * (not is_unsigned) in range(256) else None
+    is_widened = isinstance(value, Apply) and _FROM_BYTES.get(value.name) == is_unsigned
+    return value.args[0] if is_widened and value.args[0].type == "i8" else None
+
+
+def _quantized(value: Expr) -> _Quantized | None:
+    if isinstance(value, Load):
+        return _Quantized(value, False, const(0, "i8")) if value.type == "i8" and not value.args else None
+    if not isinstance(value, Apply) or value.type in ("f16", "bf16", "i8"):
+        return None
+    first, last = value.args[0], value.args[-1]
+    found = _quantized(first)
+    if value.name in _FROM_BYTES and found and (first.type == "i8" or not _FROM_BYTES[value.name]):
+        return replace(found, is_unsigned=_FROM_BYTES[value.name]) if first.type == "i8" else found
+    if value.name in ("arith.subi", "arith.subf") and found and not found.scale and found.zero is const(0, "i8"):
+        zero = _as_byte(last, found.is_unsigned)
+        return zero and replace(found, zero=zero)
+    if value.name == "arith.mulf":
+        found, scale = (found, last) if found else (_quantized(last), first)
+        return found and replace(found, scale=found.scale * scale if found.scale else scale)
+    return None
+
+
+def _factors(node: Generic) -> tuple[Expr, ...]:
+    term = idioms.reduced_term(node.body) if node.is_reduction else None
+    if not isinstance(term, Apply) or not isinstance(node.body[0], Apply):
+        return ()
+    is_product = (node.body[0].name, term.name) in (("arith.addf", "arith.mulf"), ("arith.addi", "arith.muli"))
+    return term.args if is_product else ()
+
+
+def _rewritten(node: Generic, producers: dict[Tensor, Generic]) -> list[Node]:
+    """The operations that take the place of one, if it is a contraction of quantized tensors."""
+    before: list[Node] = []
+    for side in range(len(_factors(node))):
+        factor = _factors(node)[side]
+        if isinstance(factor, Load) and not _quantized(factor) and factor.tensor in producers:
+            node = _with_producer(node, producers[factor.tensor], producers, before) or node
+    operands = [found for factor in _factors(node) if (found := _quantized(factor))]
+    if len(operands) != 2 or any(loop.number >= node.parallel for its in operands for loop in its.parameters):
+        return []
+    type, depth = node.results[0].type, poly.product(node.sizes[node.parallel :])
+    if (is_float(type) or type == "i64") and not poly.at_most(depth, MOST_DEPTH):
+        return []
+    a, b = (_signed(its, node, before) for its in operands)
+
+    def total(term: Expr) -> Expr:
+        kept = [number for number in range(node.parallel) if poly.loop(number) in term.loops]
+        summed = replace(node, body=(Accumulator(0, "i32") + term,), init=(const(0, "i32"),))
+        summed = summed.with_order([*kept, *range(node.parallel, len(node.sizes))])
+        before.append(replace(summed, results=(result := Tensor("i32", summed.shape),)))
+        return View(result, result.shape).at([poly.loop(number).poly for number in kept])
+
+    value, none = total(_widened(a.raw) * _widened(b.raw)), const(0, "i8")
+    if a.zero is not none:
+        value -= _widened(a.zero) * total(_widened(b.raw))
+    if b.zero is not none:
+        count = apply("arith.index_cast", expr.Index(depth), type="i32")
+        value -= _widened(b.zero) * (total(_widened(a.raw)) - count * _widened(a.zero))
+    value = _converted(value, type)
+    if scale := a.scale * b.scale if a.scale and b.scale else a.scale or b.scale:
+        value *= scale
+    start = node.init[0]
+    value = value if start is start.like(0) else value + start
+    return [*before, elementwise(node.shape, value, node.location, node.results[0])]
+
+
+def _with_producer(
+    node: Generic, producer: Generic, producers: dict[Tensor, Generic], before: list[Node]
+) -> Generic | None:
+    """Dequantize an operand inside the contraction, where its padding becomes the zero point."""
+    for _ in range(_MOST_PRODUCERS):
+        for load in producer.loads:
+            if load.type != "i8" and load.tensor in producers and len(load.loops) == producer.parallel:
+                producer = inline(producers[load.tensor], producer) or producer
+    if not (found := _quantized(producer.body[0])):
+        return None
+    raw = elementwise(producer.shape, found.raw, producer.location)
+    before.append(raw)
+
+    def change(load: Load) -> Expr | None:
+        if load.args or found.parameters & {poly.loop(dim) for dim in load.padded_dims}:
+            return None
+        if load.padding and (load.padding.fill is not load.like(0) or found.zero.loops):
+            return None
+        zero, *scale = expr.substitute([found.zero, *filter(None, [found.scale])], poly.bind_loops(load.index))
+        moved = expr.load(raw.results[0], load.shape, load.index).with_padding(load.padded_dims, zero)
+        return _Quantized(moved, found.is_unsigned, zero, *scale).value(load.type)
+
+    return redirect(node, producer.results[0], producer.shape, change)
+
+
+def _signed(operand: _Quantized, node: Generic, before: list[Node]) -> _Quantized:
+    """The same numbers from signed bytes, with any padding that is not a constant written out."""
+
+    def flipped(byte: Expr) -> Expr:
+        if not operand.is_unsigned:
+            return byte
+        return const(int(byte.value) ^ 128, "i8") if isinstance(byte, Const) else byte ^ 128
+
+    load = operand.raw
+    fill = load.padding.fill if load.padding else const(0, "i8")
+    shape, index, source = list(load.shape), list(load.index), list(poly.counters(len(load.shape)))
+    written, inside = () if isinstance(fill, Const) else load.padded_dims, const(1, "i1")
+    for dim in written:
+        bounds = poly.extent(index[dim], node.sizes)
+        assert bounds, "a padded index is linear"
+        shape[dim], index[dim], source[dim] = bounds[1] - bounds[0] + 1, index[dim] - bounds[0], source[dim] + bounds[0]
+        inside &= expr.in_bounds(source[dim], load.shape[dim])
+    value = expr.select(inside, expr.load(load.tensor, load.shape, source).with_padding(written), fill)
+    before.append(copy := elementwise(shape, flipped(value), node.location))
+    moved = View(copy.results[0], copy.shape).at(index).with_padding({*load.padded_dims} - {*written}, flipped(fill))
+    return _Quantized(moved, False, flipped(operand.zero), operand.scale)

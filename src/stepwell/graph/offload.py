@@ -1,0 +1,128 @@
+"""Launch on an accelerator each contraction that it takes, with as much of what follows as it can apply.
+
+%y = relu(contraction(%x, %w) + %b)        %t = launch @kernel(copy(%x), copy(%w), copy(%b)) {device = ...}
+                                           %y = view(%t)
+
+The copies give the layouts of `device_kernel`. They are dropped, fused or hoisted like any other operation.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch_mlir import ir
+
+from stepwell.graph.accelerator import Accelerator, offer
+from stepwell.graph.device_kernel import device_kernel
+from stepwell.graph.inline import inline
+from stepwell.graph.integer_products import integer_products
+from stepwell.graph.outline import Outliner
+from stepwell.graph.simplify import simplify
+from stepwell.ir import poly
+from stepwell.ir.context import fused, with_note
+from stepwell.ir.contraction import Contraction
+from stepwell.ir.epilogue import Step, steps_of
+from stepwell.ir.expr import Tensor
+from stepwell.ir.function import Function, Generic, Node, View, elementwise, regions_of
+from stepwell.ir.nest import Nest, with_epilogue
+from stepwell.ir.rewriting import rewrite_hosts
+
+MOST_FOLLOWERS = 24  # a bias, a norm, and an activation that is spelled out operation by operation
+
+
+def offload(module: ir.Module, accelerator: Accelerator) -> None:
+    outliner = Outliner(module, accelerator.device, is_beside=True)
+
+    def visit(function: Function) -> None:
+        simplify(function)
+        integer_products(function)
+        weight_only = function.weight_only()
+        for region in (region for node in function.nodes for region in regions_of(node)):
+            region.weights = weight_only.intersection(region.captured())
+            visit(region)
+        _Placer(function, accelerator, outliner).place()
+
+    rewrite_hosts(module, visit)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    contraction: Contraction
+    steps: list[Step]
+    last: Generic  # the operation whose result the kernel gives
+    location: object
+
+
+class _Placer:
+    def __init__(self, function: Function, accelerator: Accelerator, outliner: Outliner) -> None:
+        self._function, self._accelerator, self._outliner = function, accelerator, outliner
+        self._weight_only = function.weight_only()
+        self._taken: set[Node] = set()
+        function.nodes = [part for node in function.nodes for part in self._judged(node)]
+        self._users, self._returned = function.users(), function.returned()
+        self._position = {node: position for position, node in enumerate(function.nodes)}
+
+    def _judged(self, node: Node) -> list[Node]:
+        """A contraction that stays notes why. One that is taken starts from zero."""
+        if not isinstance(node, Generic) or not (contraction := Contraction.of(Nest.of(node))):
+            return [node]
+        if node.results[0] in self._weight_only:
+            return [node]
+        if isinstance(reason := offer(contraction, self._accelerator), str):
+            return [replace(node, location=with_note(node.location, reason))]
+        (start,), sums = node.init, Tensor(contraction.type, node.shape)
+        if start is start.like(0):
+            self._taken.add(node)
+            return [node]
+        self._taken.add(product := replace(node, results=(sums,), init=(start.like(0),)))
+        total = View(sums, node.shape).at(poly.counters(node.parallel)) + start
+        return [product, elementwise(node.shape, total, node.location, node.results[0])]
+
+    def place(self) -> None:
+        launched: dict[Node, list[Node]] = {}
+        for node in self._function.nodes:
+            if node in self._taken and isinstance(node, Generic):
+                choice = max(self._choices(node), key=self._merit)
+                copies, kernel, view = device_kernel(choice.contraction, choice.steps, choice.location)
+                launch = self._outliner.launch(kernel, list(kernel[-1].results))
+                launched[choice.last] = [*copies, launch, replace(view, results=choice.last.results)]
+        self._function.nodes = [part for node in self._function.nodes for part in launched.get(node, [node])]
+        self._function.drop_dead_nodes()
+
+    def _merit(self, choice: _Choice) -> tuple[int, int, bool]:
+        """Of equals, one with the weights on the right, which spares the result a transposition."""
+        form = choice.contraction
+        return len(form.slides), self._position[choice.last], form.right.tensor in self._weight_only
+
+    def _choices(self, node: Generic) -> Iterator[_Choice]:
+        accelerator = self._accelerator
+        for nest, last in [(Nest.of(node), node), *self._epilogues(node)]:
+            found, (value,) = Contraction.of(nest), nest.values
+            for form in (offer(its, accelerator) for its in ([found, found.swapped()] if found else [])):
+                if isinstance(form, str):
+                    continue
+                steps = steps_of(value, form.type, [poly.loop(number) for number in form.columns])
+                if steps is None or not {step.type for step in steps} <= {form.type, value.type}:
+                    continue
+                if not steps or (value.type in accelerator.result_types and accelerator.finishes(steps)):
+                    yield _Choice(form, steps, last, fused(*(source.location for source in nest.sources)))
+
+    def _epilogues(self, root: Generic) -> Iterator[tuple[Nest, Generic]]:
+        """Each elementwise operation that is all that is needed of the contraction and of those between them."""
+        merged: dict[Tensor, tuple[Generic, set[Node]]] = {}  # in terms of the root, and what that stands for
+        waiting = set(self._users[root.results[0]])
+        while waiting and len(merged) < MOST_FOLLOWERS:
+            waiting.remove(node := min(waiting, key=self._position.__getitem__))
+            if not isinstance(node, Generic) or node.is_reduction or len(node.results) != 1:
+                return
+            whole: Generic | None = node
+            covered: set[Node] = {root}
+            for earlier, its in (merged[tensor] for tensor in node.inputs if tensor in merged):
+                whole, covered = whole and inline(earlier, whole), covered | its
+            if whole is None or not (nest := with_epilogue(root, whole)):
+                return
+            inner = [result for other in covered for result in other.results]
+            covered.add(node)
+            if all(tensor not in self._returned and covered.issuperset(self._users[tensor]) for tensor in inner):
+                yield nest, node
+            merged[node.results[0]] = whole, covered
+            waiting.update(self._users[node.results[0]])

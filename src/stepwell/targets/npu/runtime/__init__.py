@@ -1,0 +1,1 @@
+"""The simulated NPU. Nothing here imports MLIR."""
