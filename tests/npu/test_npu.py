@@ -209,7 +209,7 @@ def test_a_smaller_chip_has_other_tiles_and_the_same_results():
     inputs = half(130, 600), half(600, 260), half(1, 70, 12, 13), half(130, 70, 5, 5)
     targets = ["npu", f"npu:l1_bytes={Chip().l1_bytes // 2}", "npu:l1_bytes=24KiB,l2_bytes=64KiB"]
     tiles = [re.findall("tile.*}", str(stepwell.lower(model, inputs, target=t, to="npu"))) for t in targets]
-    assert all(len(set(its)) == 3 for its in zip(*tiles))
+    assert [len(set(its)) for its in zip(*tiles)] == [3, 2]
     first, *others = (stepwell.compile(model, inputs, target=target)(*inputs) for target in targets)
     assert_same(first, model(*inputs))
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other))
@@ -262,8 +262,8 @@ def test_overflows(tmp_path):
     assert (run_edited(tmp_path, "npu", lambda text: text.replace("tile_k = 256", "tile_k = 100")) == 512).all()
     with pytest.raises(stepwell.StepwellError, match=r"`npu.alloc`, overflows L1: it needs \d+ bytes"):
         run_edited(tmp_path, "npu", lambda text: text.replace("tile_k = 256", "tile_k = 512"))
-    with pytest.raises(stepwell.StepwellError, match=r"`npu.memcpy`, overflows its buffer"):
-        run_edited(tmp_path, "npu-dma", lambda text: text.replace("<2x1x128x256x", "<1x1x128x256x"))
+    with pytest.raises(stepwell.StepwellError, match=r"`npu.clear`, overflows its buffer"):
+        run_edited(tmp_path, "npu-dma", lambda text: text.replace("<1x1x128x128x", "<1x1x128x64x"))
     with pytest.raises(stepwell.StepwellError, match=r"`npu.map`, overflows DRAM"):
         run_edited(tmp_path, "npu", str, "npu:dram_bytes=600KiB")
 

@@ -85,5 +85,5 @@ class _Operands:
         right = self.copy(its.right, [*taps, channels, its.columns]).at([tap_row, tap_column, channel, column])
         parallel = [images, *positions, its.columns]
         loops = tuple(map(its.count, [*parallel, *taps, channels]))
-        fill = its.left.padding and its.left.padding.fill
+        fill = its.left.padding.fill if its.left.padding else None
         return loops, [number for dim in parallel for number in dim], left.with_padding(outside, fill), right

@@ -80,7 +80,7 @@ def _quantized(value: Expr) -> _Quantized | None:
         return replace(found, is_unsigned=_FROM_BYTES[value.name]) if first.type == "i8" else found
     if value.name in ("arith.subi", "arith.subf") and found and not found.scale and found.zero is const(0, "i8"):
         zero = _as_byte(last, found.is_unsigned)
-        return zero and replace(found, zero=zero)
+        return replace(found, zero=zero) if zero else None
     if value.name == "arith.mulf":
         found, scale = (found, last) if found else (_quantized(last), first)
         return found and replace(found, scale=found.scale * scale if found.scale else scale)

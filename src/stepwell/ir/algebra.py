@@ -60,6 +60,8 @@ class _Algebra:
             return self._product(args[0], self._product(args[0], args[0]))
         if name == "math.erfc":
             return _added({(): 1}, _scaled(self._odd("math.erf", args[0]), -1))
+        if name == "arith.select" and _is_maximum(*part.args):
+            return self._atom("arith.maximumf", *args[1:])
         if name in _ODD:
             return self._odd(name, args[0])
         return self._atom(name, *args) if name in ("math.exp", *_SYMMETRIC) else self._atom(part)
@@ -72,6 +74,12 @@ class _Algebra:
         if max(map(len, a), default=0) + max(map(len, b), default=0) > _MOST_DEGREE:
             return self._atom("product", a, b)
         return _added(*({tuple(sorted(x + y)): a[x] * b[y]} for x in a for y in b))
+
+
+def _is_maximum(condition: Expr, bound: Expr, value: Expr) -> bool:
+    """`bound if value < bound else value`, which keeps a NaN as the maximum does."""
+    is_less = isinstance(condition, Apply) and condition.name == "arith.cmpf" and expr.relation_of(condition)[0] == "lt"
+    return is_less and isinstance(bound, Const) and condition.args == (value, bound)
 
 
 def _scaled(terms: _Sum, factor: float) -> _Sum:

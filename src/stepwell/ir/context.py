@@ -98,7 +98,8 @@ def with_note(location: Any, note: str) -> Any:
 def notes(location: Any) -> list[str]:
     if not isinstance(location, ir.FusedLoc):
         return []
-    own = [location.metadata.value] if isinstance(location.metadata, ir.StringAttr) else []
+    metadata = location.metadata and location.metadata.maybe_downcast()
+    own = [metadata.value] if isinstance(metadata, ir.StringAttr) else []
     return list(dict.fromkeys([*own, *(note for part in location.locations for note in notes(part))]))
 
 

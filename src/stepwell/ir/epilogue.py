@@ -42,7 +42,7 @@ def steps_of(value: Expr, wide: str, columns: Collection[Atom]) -> list[Step] | 
     if isinstance(value, Accumulator):
         return []
     inner = value.args[0] if _is(value, "arith.truncf") else value
-    if not isinstance(inner, Apply | Accumulator) or inner.type != wide:
+    if not isinstance(inner, Apply | Accumulator) or inner.type not in (wide, value.type):
         return None
 
     def after(source: Expr, step: Step) -> list[Step] | None:
@@ -56,6 +56,7 @@ def steps_of(value: Expr, wide: str, columns: Collection[Atom]) -> list[Step] | 
         source, other = inner.args if inner.args[0].accumulates or subtracts else inner.args[::-1]
         if other.accumulates or not other.loops <= set(columns):
             return None
+        other = other if other.type == wide else apply("arith.extf", other, type=wide)
         return after(source, Step(kind, value.type, -other if subtracts else other))
     return None if inner is value else after(inner, Step("convert", value.type))
 

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Program:
         self._state = parts.typed_state()
         self._state_lock = threading.Lock()
         self._caller: Caller | None = None
-        self._simulation: Any = None
+        self._simulation: Callable[[], AbstractContextManager[Simulation]] | None = None
         self._direct = -1  # how many arguments a call has if they are the tensor inputs as they stand
         try:
             executable = load_executable(parts.artifact)
@@ -106,7 +106,6 @@ class Program:
         self._ready()
         if not self._simulation:
             raise InputError("this program's target has no simulator, as `npu` has")
-        simulation: Simulation
         with self._simulation() as simulation:
             self._call(args, self.state() | kwargs, None)
         return simulation

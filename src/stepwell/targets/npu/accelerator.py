@@ -40,5 +40,5 @@ def _problem(contraction: Contraction) -> Problem:
     sizes, flat = contraction.sizes, [1] * (2 - len(slides))
     taps = flat + [poly.estimate(sizes[slide.tap]) for slide in slides]
     window = Window(taps, flat + [slide.stride for slide in slides], flat + [slide.dilation for slide in slides])
-    height, across = *flat, *(sizes[slide.position] for slide in slides)
+    height, across = [1, *(sizes[slide.position] for slide in slides)][-2:]
     return Problem(height, across, n, k // math.prod(taps), window, width)

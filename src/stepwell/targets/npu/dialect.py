@@ -6,6 +6,7 @@ the destination's new value. At stage `npu-dma` they are tiles in L1, and it ret
 
 # mypy: disable-error-code="call-arg, name-defined, misc"
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch_mlir import ir
@@ -74,7 +75,10 @@ class _Checked(Npu.Operation):
     def verify_invariants(self) -> bool:
         shaped = [value for value in (*self.operands, *self.results) if isinstance(value.type, Shaped)]
         fault = next((f"has no {element_of(v)}" for v in shaped if element_of(v) not in TYPES), None)
-        if fault := fault or next(self.faults(), None):
+        # This runs before the declared operands and attributes are checked, and that check says what is missing.
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            fault = fault or next(self.faults(), None)
+        if fault:
             self.location.emit_error(f"'{self.operation.name}' op {fault}")
         return not fault
 

@@ -38,7 +38,8 @@ def name_steps(module: ir.Module) -> None:
         for op, previous, node in zip(generics[1:], nodes, nodes[1:]):
             (source,) = previous.results
             sums = {load: expr.Accumulator(0, load.type) for load in node.loads if load.tensor is source}
-            steps = steps_of(*expr.replace(node.body, sums), nodes[0].results[0].type, [poly.loop(node.parallel - 1)])
+            value = expr.replace(node.body, sums)[0]
+            steps = steps_of(value, nodes[0].results[0].type, [poly.loop(node.parallel - 1)])
             if steps and len(steps) == 1:
                 op.attributes[_NAME] = build.attribute(steps[0].kind)
 

@@ -57,7 +57,7 @@ class Memory:
     def map(self, start: int, size: int, is_writable: bool) -> None:
         self._require_room(size, sum(len(block.data) for block in self._blocks))
         if size:
-            data = np.frombuffer((ctypes.c_uint8 * size).from_address(start), np.uint8)
+            data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start))
             data.flags.writeable = is_writable
             self._blocks.append(_Block(start, data))
 

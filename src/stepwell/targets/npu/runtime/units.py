@@ -26,7 +26,7 @@ def _accumulate(chip: Chip, total: Any, left: Any, right: Any, depth: int) -> in
     product = (left @ right).reshape(total.shape)
     total[...] = total + (product.astype(np.int64) if total.dtype.kind == "i" else product)
     (m, k), n = left.shape, right.shape[1]
-    return math.ceil(m / chip.matrix_rows) * math.ceil(n / chip.matrix_columns) * math.ceil(k / depth)
+    return int(math.ceil(m / chip.matrix_rows) * math.ceil(n / chip.matrix_columns) * math.ceil(k / depth))
 
 
 def matmul(chip: Chip, left: Any, right: Any, total: Any) -> int:
@@ -68,4 +68,4 @@ def elementwise(chip: Chip, kind: str, source: Any, result: Any, columns: Any = 
     elif kind != "convert":
         value = value + columns if kind == "add" else value * columns
     result[...] = value
-    return math.ceil(result.size / chip.vector_lanes)
+    return math.ceil(int(result.size) / chip.vector_lanes)
