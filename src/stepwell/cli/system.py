@@ -2,9 +2,10 @@
 
 import enum
 from collections import Counter
+from dataclasses import asdict
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Exit, Option
 
 from stepwell import cache as store
 from stepwell.cli import display
@@ -12,12 +13,18 @@ from stepwell.cli import parameters as p
 from stepwell.errors import RunError
 
 
-def targets(json: p.Json = False) -> None:
-    """List the targets, and whether this machine runs each."""
+def targets(
+    check: Annotated[str | None, Option(metavar="NAME", help="Run the conformance kit on this target.")] = None,
+    json: p.Json = False,
+) -> None:
+    """List the targets, and whether this machine runs each. Or check one."""
     from stepwell import pipeline
     from stepwell.runtime.executable import find_runtime
     from stepwell.targets import find_target, target_names
 
+    if check is not None:
+        _check(check, json)
+        return
     rows: list[dict[str, Any]] = []
     for name in target_names():
         target = find_target(name)
@@ -34,6 +41,21 @@ def targets(json: p.Json = False) -> None:
         ["Target", "Runs here", "Stages"],
         [(row["name"], "yes" if row["runs_here"] else "no", " ".join(row["stages"])) for row in rows],
     )
+
+
+def _check(name: str, json: bool) -> None:
+    from stepwell.diagnostics.kit.check import check_target
+
+    def show(result: Any) -> None:
+        print(f"{result.status:<9}{result.case}{result.detail and ': '}{result.detail}", flush=True)
+
+    report = check_target(name) if json else check_target(name, finished=show)
+    if json:
+        display.print_json(asdict(report) | {"passed": report.passed})
+    else:
+        print(f"\n{report.summary()}")
+    if not report.passed:
+        raise Exit(1)
 
 
 class Action(enum.StrEnum):

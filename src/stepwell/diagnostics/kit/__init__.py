@@ -1,0 +1,1 @@
+"""The conformance kit for targets, which `stepwell targets --check` runs. It needs no framework."""
