@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models conformance check gpu-check bench bench-shipping bench-kernels profile clean
+.PHONY: demo test test-models conformance example-target check gpu-check bench bench-shipping bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,11 @@ test-models: .venv/.dev
 # PyTorch's OpInfo database and ONNX's node tests; ARGS="--suite onnx" runs one. `make test` runs a sample of each.
 conformance: .venv/.dev
 	$(BIN)/python -m conformance --page docs/operators.md $(ARGS)
+
+# Installs the example of a plug-in beside the environment, not in it, and runs the conformance kit on it.
+example-target: .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --upgrade --target build/plug-ins examples/narrow_target
+	PYTHONPATH=build/plug-ins $(BIN)/stepwell targets --check narrow
 
 check: .venv/.dev
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from stepwell.ir import build, poly
+from stepwell.ir import build, idioms, poly
 from stepwell.ir.build import Value
 from stepwell.ir.expr import Apply, Expr
 from stepwell.ir.poly import Shape, Size
@@ -96,7 +96,7 @@ PLAIN_SUM = Blocking(64, "f64")
 
 
 def blocking_for(update: Sequence[Expr], is_contraction: bool) -> Blocking | None:
-    if not is_float_sum(update):
+    if not (idioms.reduced_term(update) and is_float_sum(update)):
         return None
     # A contraction's tile fills the registers, so its blocks are long, and their total is no wider.
     return Blocking(8192, update[0].type) if is_contraction else PLAIN_SUM

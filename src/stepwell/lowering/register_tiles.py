@@ -288,9 +288,7 @@ class RegisterSchedule:
                 vectorizer.store([Store(load.tensor, load.offset, Accumulator(0, load.type))], [point])
 
         code.when_less(passes - 2, block.number, lambda: prefetch_epilogue(code, self._core, nest, points(())))
-        blocking = (
-            blocking_for(nest.update, bool(idioms.factors(nest.update))) if idioms.reduced_term(nest.update) else None
-        )
+        blocking = blocking_for(nest.update, bool(idioms.factors(nest.update)))
         unroll = min(9, UNROLLED_UPDATES // (len(cells) * max(1, len(expr.walk(reduction.update)) // 4)))
         totals = evaluate([nest.init if passes == 1 else [nest.init[0].like(0)]] * len(cells))
         totals = Accumulation(code, step, unroll, blocking).run(reduction.sizes[nest.parallel :], totals)

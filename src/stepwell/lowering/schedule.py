@@ -1,5 +1,7 @@
 """The `vector` stage: give each kernel the schedule of its family."""
 
+from collections.abc import Callable
+
 from torch_mlir import ir
 
 from stepwell.errors import CompileError
@@ -18,25 +20,21 @@ from stepwell.lowering.rows import ElementwiseSchedule, RowSchedule
 from stepwell.lowering.tiling import choose_tiling
 
 
-def schedule_kernels(module: ir.Module, core: Core | None) -> None:
-    """With no description, linalg operations stay as they are, and become plain loops after bufferization."""
-    for func in kernels(module):
-        kernel = read(func)
-        with ir.InsertionPoint(func), func.location:
-            if isinstance(kernel.nodes[0], Opaque):
-                write_scheduled(kernel, expansion_of(kernel.nodes[0], core or SCALAR))
-            elif core:
-                write_scheduled(kernel, _choose(kernel, core))
-            else:
-                write_query(f"{kernel.name}_tiles", kernel.symbols, [1])
-                continue
-        func.erase()
+def kernel_nests(kernel: Function) -> list[Nest]:
+    """There are several only where operations that share their rows were fused."""
+    return [nest for nest in nests_of(kernel) if isinstance(nest, Nest)]
 
 
-def _choose(kernel: Function, core: Core) -> Schedule:
-    nests = [nest for nest in nests_of(kernel) if isinstance(nest, Nest)]
+def with_vector_math(nest: Nest, core: Core) -> Nest:
+    """Replace `exp` and the like by arithmetic that vectorizes."""
+    return nest.with_expressions(vector_math.expand(nest.values + nest.update + nest.init, core))
+
+
+def shared_schedule(kernel: Function, core: Core) -> Schedule:
+    """The CPU target's choice."""
+    nests = kernel_nests(kernel)
     rows = shared_rows(nests)
-    nests = [nest.with_expressions(vector_math.expand(nest.values + nest.update + nest.init, core)) for nest in nests]
+    nests = [with_vector_math(nest, core) for nest in nests]
     if rows is not None:
         return RowSchedule(nests, rows, kernel.returned(), core)
     if len(nests) != 1:
@@ -47,3 +45,23 @@ def _choose(kernel: Function, core: Core) -> Schedule:
     if not nest.parallel:
         nest = nest.with_loops((1, *nest.sizes), 1, poly.counters(len(nest.sizes), 1))
     return RegisterSchedule(nest, choose_tiling(nest, core), core)
+
+
+def schedule_kernels(
+    module: ir.Module, core: Core | None, choose: Callable[[Function, Core], Schedule] = shared_schedule
+) -> None:
+    """Give each kernel the schedule that `choose` returns. Scans, scatters and sorts get the shared loops.
+
+    With no description, linalg operations stay as they are, and become plain loops after bufferization.
+    """
+    for func in kernels(module):
+        kernel = read(func)
+        with ir.InsertionPoint(func), func.location:
+            if isinstance(kernel.nodes[0], Opaque):
+                write_scheduled(kernel, expansion_of(kernel.nodes[0], core or SCALAR))
+            elif core:
+                write_scheduled(kernel, choose(kernel, core))
+            else:
+                write_query(f"{kernel.name}_tiles", kernel.symbols, [1])
+                continue
+        func.erase()
