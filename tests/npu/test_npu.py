@@ -233,6 +233,14 @@ def test_a_saved_program_keeps_its_chip_and_needs_no_mlir(tmp_path):
     assert {"DRAM to L2", "L2 to L1", "matmul 33x17x40", "L1 to DRAM"} <= {e["name"] for e in events if e["ph"] == "X"}
 
 
+@pytest.mark.parametrize("stage", ["kernels", "npu", "npu-dma"])
+def test_a_dump_names_the_target_that_it_needs(tmp_path, stage):
+    text = str(stepwell.lower(matmul_file(tmp_path, 16, 16, 16), target="npu", to=stage))
+    (tmp_path / "dump.mlir").write_text(text)
+    with pytest.raises(stepwell.StepwellError, match="target 'npu'"):
+        stepwell.compile(tmp_path / "dump.mlir")
+
+
 def run_edited(folder, stage, edit, target="npu"):
     text = str(stepwell.lower(matmul_file(folder, 256, 256, 512), target=target, to=stage))
     (folder / "edited.mlir").write_text(edit(text))

@@ -14,8 +14,9 @@ from stepwell.diagnostics.dumps import Dumper
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.dumps import number_ports
 from stepwell.ir import build, marks
-from stepwell.ir.context import to_text
+from stepwell.ir.context import functions, to_text
 from stepwell.ir.editor import Editor
+from stepwell.ir.function import DEVICE
 from stepwell.ir.marks import mark
 from stepwell.ir.stage import Stage, verify
 from stepwell.runtime.description import Description
@@ -68,9 +69,13 @@ class Lowering:
         """Take up what a dump records, and return the optimization level to go on with."""
         place = self.names.index(self._start) if self._start in self.names else 0
         made_for, level = mark(self.module, marks.TARGET), mark(self.module, marks.OPT_LEVEL)
-        if is_scheduled := (place, bool(step)) > (self.names.index("kernels"), False):
-            if made_for not in ("", self._settings.target):
-                raise InputError(f"this dump is already lowered for target {made_for!r}: compile it for that")
+        is_scheduled = (place, bool(step)) > (self.names.index("kernels"), False)
+        devices = {func.attributes[DEVICE].value for func in functions(self.module) if DEVICE in func.attributes}
+        accelerator = getattr(self.target, "accelerator", None)
+        is_foreign = self._start not in self.names or devices - {accelerator and accelerator.device}
+        if (is_scheduled or is_foreign) and made_for not in ("", self._settings.target):
+            raise InputError(f"this dump is already lowered for target {made_for!r}: compile it for that")
+        if is_scheduled:
             try:
                 self.description = Description.from_text(mark(self.module, marks.DESCRIPTION))
             except (SyntaxError, ValueError, TypeError, KeyError):

@@ -10,6 +10,7 @@ from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.mlir.limits import MOST_BRACKETS
 from stepwell.frontends.mlir.source import Source
 from stepwell.ir.context import all_operations, context, describe, position, to_bytecode
+from stepwell.ir.marks import TARGET, mark
 
 _BYTECODE = b"ML\xefR"
 _UNNAMED = "-"  # what the parser calls a text
@@ -44,7 +45,9 @@ def parse(source: Source) -> tuple[ir.Module, list[Any]]:
         if not context().is_registered_operation(name) and name.partition(".")[0] not in _UNREGISTERED:
             offset = text.find(f'"{name}"')
             where = _line_and_column(source.name, text, offset) if offset >= 0 else position(op.location)
-            raise UnsupportedError(f"{where}: the operation `{name}` is unknown")
+            target = mark(module, TARGET)  # which may bring the dialect
+            hint = f", in a dump that needs target {target!r}" if target else ""
+            raise UnsupportedError(f"{where}: the operation `{name}` is unknown{hint}")
     return module, operations
 
 
