@@ -81,6 +81,10 @@ def test_a_static_cache_is_updated_in_place():
     for token in ids[:, 3:].split(1, 1):
         assert_same(program(token, ours).logits, model(token, cache=cache).logits)
     assert_same(ours.layers[0].keys, cache.layers[0].keys)
+    assert (len(program.signature.outputs), len(program._artifact.main.overwrites)) == (1, 2)
+    ours.reset()
+    for step in (program, copy.deepcopy(program)):
+        assert step(ids[:, :1], ours).cache.layers[0].values is ours.layers[0].values
 
 
 def test_dask_spreads_a_program_over_processes():

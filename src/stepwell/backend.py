@@ -21,6 +21,7 @@ from stepwell.frontends.pytorch import nodes, support
 from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.dropout import save_keys
 from stepwell.frontends.pytorch.freezing import can_freeze
+from stepwell.frontends.pytorch.mutations import updated_inputs
 from stepwell.frontends.pytorch.partition import HOST, Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
 from stepwell.options import BackendOptions
@@ -55,7 +56,7 @@ def backend(
         return _compile(graph, parsed, ())
 
     return aot_autograd(
-        inference_compiler=lambda graph, inputs: _compile(graph, parsed, frozen),
+        inference_compiler=lambda graph, inputs: _compile(graph, parsed, frozen, is_inference=True),
         fw_compiler=forward,
         bw_compiler=lambda graph, inputs: _compile(graph, parsed, ()),
         partition_fn=_split_training_graph,
@@ -96,7 +97,7 @@ def _placement(graph: GraphModule, target: str | None) -> tuple[torch.device, st
         return gpu, full_name(target or family)
 
 
-def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int]) -> Any:
+def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int], is_inference: bool = False) -> Any:
     device, target = _placement(graph, options.target)
     partition = Partition(graph, device)
     if partition.obstacles and options.strict:
@@ -113,6 +114,9 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
         if getattr(node.meta.get("desc"), "idx", None) in frozen and not nodes.symbolic_values(node)
     }
 
+    # PyTorch's operators, or a backward pass, might read an input's old value after the segment.
+    updates = updated_inputs(graph.graph) if is_inference and partition.is_whole and device == HOST else {}
+
     def compile_segment(segment: Segment) -> CompiledSegment:
         own = (
             replace(options, dump_dir=Path(options.dump_dir) / f"graph_{next(_dumps)}") if options.dump_dir else options
@@ -122,6 +126,6 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
             model = Model(bytecode)
             return driver.build(model, driver.settings_for(model, target, own)).artifact
 
-        return CompiledSegment(segment, weights, build, options.threads)
+        return CompiledSegment(segment, weights, build, options.threads, updates)
 
     return make_boxed_func(partition.stitch(compile_segment).forward)

@@ -20,6 +20,7 @@ from stepwell import InputError, StepwellError
 from stepwell.runtime import container
 from stepwell.runtime.cpu import linker
 
+FORMATS = Path(__file__).with_name("formats")
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -104,7 +105,7 @@ def test_every_truncation_and_alteration_is_found(saved, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data[:8] + struct.pack("<I", 2) + data[12:], "format 2, which is newer"),
+        (lambda data: data[:8] + struct.pack("<I", 3) + data[12:], "format 3, which is newer"),
         (lambda data: data + b"\n", "is damaged"),
         (lambda data: b"", "is empty"),
         (lambda data: pickle.dumps(data), "not a file that Stepwell saved"),
@@ -206,17 +207,28 @@ def test_state_is_saved_and_a_caller_may_own_it(tmp_path):
         loaded(x, total=np.ones(2, np.float32))
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).with_name("formats").glob("*.stepwell")), ids=lambda p: p.stem)
-def test_files_of_every_format_open(path):
-    """These files are never written again. Each is for one architecture, and any other must refuse it."""
-    if linker.architecture() not in path.stem:
-        with pytest.raises(StepwellError, match="needs a processor with"):
-            stepwell.load(path)
-        return
-    program, expected = stepwell.load(path, threads=2), json.loads(path.with_name("expected.json").read_text())
+def use_format_1(program):
+    expected = json.loads((FORMATS / "expected.json").read_text())
     table = {"ids": np.array(expected["ids"])}
     result = program(np.linspace(-1, 1, 300 * 16, dtype=np.float32).reshape(300, 16), table, mode="fast")
     np.testing.assert_allclose(result.scores[::50], expected["scores"], atol=1e-5)
     assert (result.rest[0].tolist(), result.rest[1], result.rest[2].tolist()) == ([[0], [2]], 210, [2])
     with pytest.raises(IndexError):
         program(np.zeros((9, 16), np.float32), {"ids": np.array([1, 2, 99])})
+
+
+def use_format_2(program):
+    """It does `cache.index_copy_(0, row, new)`, and returns the sum of the cache."""
+    cache = np.ones((3, 2), np.float32)
+    assert program(cache, np.array([1]), np.array([[5, 7]], np.float32)) == 16
+    assert (cache.tolist(), program._artifact.main.overwrites) == ([[1, 1], [5, 7], [1, 1]], ((1, 0),))
+
+
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("*.stepwell")), ids=lambda p: p.stem)
+def test_files_of_every_format_open(path):
+    """These files are never written again. Each is for one architecture, and any other must refuse it."""
+    if linker.architecture() not in path.stem:
+        with pytest.raises(StepwellError, match="needs a processor with"):
+            stepwell.load(path)
+        return
+    {"1": use_format_1, "2": use_format_2}[path.stem[0]](stepwell.load(path, threads=2))

@@ -104,9 +104,11 @@ def test_state_checks_and_sizes_from_data_in_two_programs(tmp_path):
         def __init__(self):
             super().__init__()
             self.register_buffer("total", torch.arange(4.0))
+            self.register_buffer("seen", torch.zeros(4, dtype=torch.int64))
 
         def forward(self, int):
             self.total.add_(1)
+            self.seen[int] = int
             return self.total[int][int > 0]
 
     for name, source in (("1st tally", Tally()), ("negate", lambda x: -x)):
@@ -122,23 +124,23 @@ def test_state_checks_and_sizes_from_data_in_two_programs(tmp_path):
             model_1st_tally_model *tally;
             negate_model *negate;
             float total[4], *picked;
-            int64_t good[] = {3, 0, 1}, bad[3], count;
+            int64_t good[] = {3, 0, 1}, bad[3], seen[] = {7, 7, 7, 7}, count;
             if (model_1st_tally_open("1st tally.weights", 0, &tally)) return 1;
             if (negate_open("negate.weights", 1, &negate)) return 1;
             memcpy(total, model_1st_tally_state(tally, 0), sizeof total);
             for (int step = 0; step < 2; step++) {
-                if (model_1st_tally_run(tally, good, total, &picked, &count)) return 2;
+                if (model_1st_tally_run(tally, good, total, seen, &picked, &count)) return 2;
                 printf("%d %g %g\n", (int)count, picked[0], picked[1]);
                 free(picked);
             }
             good[0] = -9;
             if (negate_run(negate, good, bad)) return 3;
-            puts(model_1st_tally_error(model_1st_tally_run(tally, bad, total, &picked, &count)));
-            printf("%g\n", total[0]);
+            puts(model_1st_tally_error(model_1st_tally_run(tally, bad, total, seen, &picked, &count)));
+            printf("%g %d %d %d\n", total[0], (int)seen[0], (int)seen[2], (int)seen[3]);
         }"""
     done = subprocess.run(
         linked(tmp_path, source, "1st tally.o", "negate.o"), cwd=tmp_path, capture_output=True, text=True
     )
     first, second, error, total = done.stdout.splitlines()
-    assert (first, second, total) == ("2 4 2", "2 5 3", "2")
+    assert (first, second, total) == ("2 4 2", "2 5 3", "2 0 7 3")
     assert "out of range" in error and Path(__file__).name in error

@@ -50,7 +50,8 @@ class Model:
         if not stated.inputs and not stated.outputs:
             return own
         count, results = len(stated.inputs) - len(self.state), len(stated.outputs) - len(own.updated)
-        expected = sum(len(tensors_in(part)) for part in own.parameters.values()), len(tensors_in(own.results))
+        made = len(own.outputs) if self.is_whole else len(tensors_in(own.results))
+        expected = sum(len(tensors_in(part)) for part in own.parameters.values()), made
         if (count, results) != expected:
             raise InputError(
                 f"the function has {count} inputs and {results} results, but the file beside it is of a model with "

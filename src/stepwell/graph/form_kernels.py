@@ -46,8 +46,8 @@ def tuned_passes(
             step.run(region)
 
     def group(function: Function) -> list[list[Node]]:
-        scatter_in_place(function)
-        return [[node] for node in function.nodes] if without == "fusion" else group_kernels(function, preferences)
+        groups = [[node] for node in function.nodes] if without == "fusion" else group_kernels(function, preferences)
+        return scatter_in_place(function, groups, over_inputs=device == "cpu" and function.name == "main")
 
     return [
         *([ModulePass("offload", partial(offload, accelerator=accelerator))] if accelerator else []),

@@ -34,7 +34,7 @@ from stepwell.ir.writer import write
 def separate_outputs(function: Function) -> None:
     """Copy outputs where need be, so that each has memory of its own, whose size is known when it is written."""
     free = function.made()
-    for number, view in enumerate(function.outputs):
+    for number, view in reversed(list(enumerate(function.outputs))):  # the new values of inputs choose first
         if view.tensor not in free or view.adds_symbols or (0 in view.shape and view.shape != view.tensor.shape):
             function.nodes.append(copy_of(view))
             function.outputs[number] = View(function.nodes[-1].results[0], view.shape)

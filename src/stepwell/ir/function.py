@@ -131,6 +131,7 @@ LAUNCH = "stepwell.launch"  # runs a kernel on a device
 IF = "scf.if"  # the outputs of its first region if its operand, one boolean, is true, and else of its second
 WHILE = "scf.while"  # its operands, passed through its second region for as long as its first gives true for them
 PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs
+UPDATES = "stepwell.updates"  # on `main`: pairs of numbers, of an output and of the input whose new value it is
 CONSTANTS = "stepwell.constants"  # on a module: the bytes of the last weights of `main`, which the source held itself
 ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
 DEVICE = "stepwell.device"  # on a kernel that runs beside the target's own: its accelerator

@@ -13,7 +13,7 @@ from torch_mlir import ir
 from stepwell.ir import build
 from stepwell.ir.build import Value
 from stepwell.ir.expr import Tensor
-from stepwell.ir.function import IF, WHILE, Function, Opaque, View
+from stepwell.ir.function import IF, IN_PLACE, WHILE, Function, Opaque, View
 from stepwell.ir.poly import Size
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import hosts
@@ -22,7 +22,7 @@ from stepwell.lowering.arena import Plan, bytes_of, plan_arena
 from stepwell.lowering.code import Code
 from stepwell.lowering.lifetimes import Lifetimes
 
-COPY = "stepwell.copy"  # (bytes, source, destination)
+COPY = "stepwell.copy"  # (bytes, source, destination); if it is marked in place, the two may be one address
 TEST = "stepwell.test"  # reads a boolean for a branch or a loop; false once a check has failed
 
 
@@ -77,6 +77,8 @@ class _Body:
                 if node.regions:
                     self._control(node)
                 else:
+                    if IN_PLACE in node.attributes:  # over an input, if the caller gives its address for the output
+                        self._copy(node.operands[:1], node.results, **{IN_PLACE: True})
                     buffers = map(self._buffer, [*(view.tensor for view in node.operands), *node.results])
                     build.operation(node.name, [*map(self.code.index, node.sizes), *buffers], **node.attributes)
 
@@ -86,11 +88,11 @@ class _Body:
     def _test(self, flag: View) -> Value:
         return build.value(TEST, [self._buffer(flag.tensor)], "i1")
 
-    def _copy(self, sources: Sequence[View], destinations: Sequence[Tensor]) -> None:
+    def _copy(self, sources: Sequence[View], destinations: Sequence[Tensor], **attributes: Any) -> None:
         for view, tensor in zip(sources, destinations):
             if self.lifetimes.home(view.tensor) is not self.lifetimes.home(tensor):
                 size = self.code.index(bytes_of(tensor))
-                build.operation(COPY, [size, self._buffer(view.tensor), self._buffer(tensor)])
+                build.operation(COPY, [size, self._buffer(view.tensor), self._buffer(tensor)], **attributes)
 
     def _control(self, node: Opaque) -> None:
         """A loop's values live in its results."""

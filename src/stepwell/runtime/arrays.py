@@ -84,6 +84,7 @@ class NumPyKind:
         return isinstance(array, np.ndarray) and array.flags.writeable
 
     def update(self, array: Any, value: Any) -> None:
+        """Neither NumPy nor PyTorch copies an array onto itself, but PyTorch counts a new version."""
         array[...] = value
 
 
@@ -138,10 +139,11 @@ class TorchKind(NumPyKind):
         return int(array.data_ptr())
 
     def span(self, array: Any) -> tuple[int, int]:
-        reach = (
-            1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.stride())) if array.numel() else 0
-        )
-        return array.data_ptr(), array.data_ptr() + reach * array.element_size()
+        start = array.data_ptr()
+        if array.is_contiguous():  # as every empty one is
+            return start, start + array.nbytes
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.stride()))
+        return start, start + reach * array.element_size()
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         torch = sys.modules["torch"]
@@ -150,7 +152,7 @@ class TorchKind(NumPyKind):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def is_writable(self, array: Any) -> bool:
-        return all(stride or size < 2 for size, stride in zip(array.shape, array.stride()))
+        return array.is_contiguous() or all(stride or size < 2 for size, stride in zip(array.shape, array.stride()))
 
     def update(self, array: Any, value: Any) -> None:
         array.detach().copy_(value)

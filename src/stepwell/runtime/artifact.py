@@ -33,6 +33,7 @@ class Entry:
     live_bytes: int
     launches: tuple[Launch, ...]
     stops: tuple[Check | None, ...]  # the checks in order, with None for each measurement of sizes
+    overwrites: tuple[tuple[int, int], ...] = ()  # an output, and the input whose address it may be given
 
 
 @dataclass(frozen=True)

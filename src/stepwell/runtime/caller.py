@@ -1,6 +1,5 @@
 """Check a call's arrays against a signature, and run an executable on them."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from stepwell.errors import InputError
 from stepwell.runtime import arrays
 from stepwell.runtime.arrays import NumPyKind
 from stepwell.runtime.executable import Executable, Sizes, Weights
+from stepwell.runtime.overlaps import overlap
 from stepwell.runtime.signature import Signature, TensorSpec
 from stepwell.runtime.structure import assemble
 
@@ -37,6 +37,8 @@ class Caller:
         self._specs = signature.inputs + signature.state
         self._is_bare = signature.results == 0 and not signature.assemble
         self._plans: dict[Any, Plan] = {}
+        self._updates = dict(enumerate(signature.updated, len(signature.outputs)))
+        self._in_place = dict(self._updates.items() & set(getattr(executable, "overwrites", ())))
 
     def plan(self, values: Sequence[Any]) -> tuple[Sequence[Any], Plan]:
         """Also gives the values, with Python's numbers as arrays."""
@@ -75,12 +77,14 @@ class Caller:
         if plan is None:
             values, plan = self.plan(values)
         inputs, made, sizes, finishes = plan
-        dense, outputs, addresses = [], [], []
+        dense, addresses, in_place = [], [], self._in_place
+        outputs: list[Any] = []
         for (kind, name), value in zip(inputs, values):
             dense.append(value := kind.dense(value, name))
             addresses.append(kind.address(value))
         for kind, shape, dtype in made:
-            outputs.append(value := kind.empty(shape, dtype))
+            number = in_place.get(len(outputs)) if in_place else None
+            outputs.append(value := kind.empty(shape, dtype) if number is None else dense[number])
             addresses.append(kind.address(value))
 
         def allocate(number: int, shape: tuple[int, ...]) -> int:
@@ -97,8 +101,9 @@ class Caller:
             shapes = (f"{spec.name!r} has shape {shape}" for spec, shape in zip(signature.inputs, sizes.inputs))
             raise InputError(f"input {', '.join(shapes)}: {error}") from None
         if signature.updated:
-            for number in reversed(signature.updated):
-                inputs[number][0].update(values[number], outputs.pop())
+            for output, number in self._updates.items():
+                inputs[number][0].update(values[number], outputs[output])
+                outputs[output] = values[number]
         if finishes:
             outputs = [kind.finish(output) for (kind, _, _), output in zip(made, outputs)]
         if self._is_bare:
@@ -112,12 +117,9 @@ class Caller:
         for number in self._signature.updated:
             if not plan.inputs[number][0].is_writable(values[number]):
                 raise InputError(f"input {self._specs[number].name!r} is updated in place, so it must be writable")
-        for number, other in itertools.product(self._signature.updated, range(len(spans))):
-            if number != other and max(spans[number][0], spans[other][0]) < min(spans[number][1], spans[other][1]):
-                updated, read = (self._specs[n].name for n in (number, other))
-                raise InputError(
-                    f"input {updated!r} is updated in place, so it must not share memory with input {read!r}"
-                )
+        if pair := overlap(spans, self._signature.updated):
+            updated, read = (self._specs[number].name for number in pair)
+            raise InputError(f"input {updated!r} is updated in place, so it must not share memory with input {read!r}")
 
 
 def _as_array(value: Any, spec: TensorSpec) -> Any:

@@ -17,7 +17,7 @@ from stepwell.runtime.files import open_source, replacing
 
 Block: TypeAlias = Any  # bytes, or an array of them
 MAGIC = b"STEPWELL"
-VERSION = 1
+VERSION = 2
 _HEADER = struct.Struct("<8sIIQ")  # the magic, the version, the manifest's length, the file's length
 _CHECKSUM_BYTES = 16
 

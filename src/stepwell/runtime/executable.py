@@ -50,6 +50,7 @@ class Executable(Protocol):
     """An entry point in the group `stepwell.runtimes`, called with an `Artifact`.
 
     A simulator also has `simulation()`, a context manager that gives the `Simulation` of the calls made in it.
+    One that lets an output have the address of an input has its entry's `overwrites`.
     """
 
     def __init__(self, artifact: Artifact) -> None:

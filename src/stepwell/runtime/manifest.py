@@ -69,6 +69,7 @@ def read_entry(data: dict[str, Any]) -> Entry:
     fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
     fields["launches"] = tuple(Launch(**launch) for launch in data["launches"])
     fields["stops"] = tuple(stop and Check(**stop) for stop in data["stops"])
+    fields["overwrites"] = tuple(map(tuple, data.get("overwrites", ())))
     return Entry(**fields)
 
 

@@ -1,5 +1,6 @@
 """A compiled model, with its weights."""
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from stepwell.errors import InputError, RunError
 from stepwell.options import Options
 from stepwell.runtime import container
-from stepwell.runtime.arrays import Bytes
+from stepwell.runtime.arrays import TORCH, Bytes, kind_of
 from stepwell.runtime.caller import Caller
 from stepwell.runtime.cores import available_cores
 from stepwell.runtime.executable import Simulation, load_executable
@@ -96,10 +97,18 @@ class Program:
         return replace(self._parts, weights=weights, state=state)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Call the program several times, and time each kernel. Its own state stays as it is."""
-        kwargs = self.state() | kwargs
-        simulation = self.simulate(*args, **kwargs) if self._simulation else None
-        return Profile.measure(self._artifact.main.launches, lambda times: self._call(args, kwargs, times), simulation)
+        """Call the program several times, and time each kernel. Its own state and the inputs stay as they are."""
+        caller, values = self._ready(), self._flatten(args, self.state() | kwargs)
+
+        def call(times: Any) -> None:
+            updated = self.signature.updated  # a key-value cache would fill up otherwise
+            caller.call([_copy(v) if n in updated else v for n, v in enumerate(values)], self._threads, times)
+
+        simulation = None
+        if self._simulation:
+            with self._simulation() as simulation:
+                call(None)
+        return Profile.measure(self._artifact.main.launches, call, simulation)
 
     def simulate(self, /, *args: Any, **kwargs: Any) -> Simulation:
         """Call the program once, and tell what its simulated device did. Its own state stays as it is."""
@@ -134,6 +143,10 @@ class Program:
             return caller.call(values, self._threads, times)
         with nullcontext() if self._state.keys() <= kwargs.keys() else self._state_lock:
             return caller.call(values, self._threads, times)
+
+
+def _copy(array: Any) -> Any:
+    return array.detach().clone() if kind_of(array) is TORCH else copy.copy(array)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:

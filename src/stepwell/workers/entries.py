@@ -5,7 +5,7 @@ from torch_mlir import ir
 
 from stepwell.ir import poly
 from stepwell.ir.context import source_line
-from stepwell.ir.function import CHECK, CONSTANTS, LAUNCH, MEASURE, PORTS, Function, Opaque
+from stepwell.ir.function import CHECK, CONSTANTS, IN_PLACE, LAUNCH, MEASURE, PORTS, Function, Opaque
 from stepwell.ir.poly import Shape
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import hosts
@@ -73,14 +73,17 @@ def _describe(function: Function) -> Entry:
     def named(*names: str) -> list[Opaque]:
         return [node for node in function.walk() if isinstance(node, Opaque) and node.name in names]
 
-    kept = function.attributes.get("stepwell.kept")
+    kept, lifetimes = function.attributes.get("stepwell.kept"), Lifetimes(function)
+    inputs = {tensor: n for n, tensor in enumerate(t for t in function.inputs if t not in function.weights)}
+    outputs = {view.tensor: number for number, view in enumerate(function.outputs)}
+    in_place = [(lifetimes.home(n.results[0]), n.operands[0].tensor) for n in named(LAUNCH) if IN_PLACE in n.attributes]
     return Entry(
         symbols=tuple(int(min(max(0, symbol.low), symbol.high)) for symbol in function.symbols),
         input_ranks=tuple(len(tensor.shape) for tensor in function.inputs if tensor not in function.weights),
         output_ranks=tuple(len(view.shape) for view in function.outputs),
         output_bytes=tuple(poly.estimate(bytes_of(view.tensor)) for view in function.outputs),
         kept=tuple(range(len(function.weights))) if kept is None else tuple(number.value for number in kept),
-        live_bytes=largest_live_set(Lifetimes(function)),
+        live_bytes=largest_live_set(lifetimes),
         launches=tuple(
             Launch(node.attributes["kernel"].value, node.attributes["loops"].value, source_line(node.location))
             for node in named(LAUNCH)
@@ -89,4 +92,5 @@ def _describe(function: Function) -> Entry:
             Check(node.attributes["error"].value, node.attributes["message"].value) if node.name == CHECK else None
             for node in named(CHECK, MEASURE)
         ),
+        overwrites=tuple((outputs[new], inputs[old]) for new, old in in_place if new in outputs and old in inputs),
     )

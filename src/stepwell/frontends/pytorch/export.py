@@ -15,7 +15,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.model import Model
-from stepwell.frontends.pytorch import nodes, support, symbolic
+from stepwell.frontends.pytorch import key_values, nodes, support, symbolic
 from stepwell.frontends.pytorch.arguments import describe_parameters
 from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
 from stepwell.frontends.pytorch.importer import Port, Ranges, import_graph, ranges_in
@@ -32,12 +32,20 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     given = [node for node, spec in placeholders.items() if spec.kind == InputKind.USER_INPUT]
     inputs = [node for node in given if isinstance(nodes.value_of(node), torch.Tensor)]
     returned = [result for result, spec in results if spec.kind == OutputKind.USER_OUTPUT]
-    outputs = [result for result in returned if isinstance(nodes.value_of(result), torch.Tensor)]
 
     by_name = {spec.target or spec.arg.name: node for node, spec in placeholders.items()}
     updates = {
         by_name[spec.target]: result for result, spec in results if spec.target and spec.kind != OutputKind.USER_OUTPUT
     }
+    # A static cache comes back as it was passed in, since to return a new one would copy it in every step.
+    in_cache = key_values.in_static_cache(program.call_spec.out_spec)
+    new_values = {new: number for number, (old, new) in enumerate(updates.items()) if old in inputs}
+    same = {n: new_values[result] for n, result in enumerate(returned) if in_cache[n] and result in new_values}
+    made = [
+        n for n, result in enumerate(returned) if isinstance(nodes.value_of(result), torch.Tensor) and n not in same
+    ]
+    outputs = [returned[n] for n in made]
+    numbers = {n: number for number, n in enumerate(made)} | {n: len(made) + number for n, number in same.items()}
     values = {**program.state_dict, **program.constants}
     stored = {
         node: values[spec.target]
@@ -63,7 +71,7 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     conditions = _conditions(inputs, symbols, tensor_names)
     computed = ComputedSizes(symbols, body, (condition for condition, _ in conditions))
     leaves, sizes = [nodes.value_of(result) for result in returned], [*symbols, *computed.ranges, *measured]
-    structure, assemble = describe_results(leaves, program.call_spec.out_spec, sizes)
+    structure, assemble = describe_results(leaves, numbers, program.call_spec.out_spec, sizes)
     signature = Signature(
         parameters,
         structure,
@@ -79,7 +87,8 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     entering, fixed, leaving = (
         list(map(Port, part)) for part in (inputs + state, weights, [*outputs, *updates.values()])
     )
-    bytecode = import_graph(ranges, measured, entering, fixed, body, leaving, tied, conditions)
+    pairs = list(enumerate(signature.updated, len(outputs)))
+    bytecode = import_graph(ranges, measured, entering, fixed, body, leaving, tied, conditions, pairs)
     return Model(
         bytecode,
         [nodes.as_bytes(stored[node]) for node in weights],

@@ -22,6 +22,7 @@ from stepwell.frontends.torch_dialect.higher_order import BIND_SIZE
 from stepwell.ir import build, poly
 from stepwell.ir.build import Value
 from stepwell.ir.context import building, context, to_bytecode
+from stepwell.ir.function import UPDATES
 from stepwell.ir.sizes import symbol_attributes
 
 # In PyTorch's `ScalarType`.
@@ -79,11 +80,13 @@ def import_graph(
     outputs: Sequence[Port],
     aliases: Mapping[Node, Node] | None = None,
     conditions: Sequence[tuple[Any, str]] = (),
+    updates: Sequence[tuple[int, int]] = (),
 ) -> bytes:
     """Return bytecode.
 
     The caller passes the `given` symbols, and the body computes the `measured` ones. `aliases` names weights that are
-    tied, and `conditions` are translated guards, each with its message.
+    tied, and `conditions` are translated guards, each with its message. `updates` has the numbers of each output that
+    is the new value of an input, and of that input.
     """
     symbols = given | measured
     with building():
@@ -96,6 +99,8 @@ def import_graph(
         marks += [{}] * len(inputs) + [{"stepwell.weight": ir.UnitAttr.get()}] * len(weights)
         with ir.InsertionPoint(module.body):
             func = build.function("main", types, [_port_type(port) for port in outputs], arg_attrs=marks)
+        if updates:
+            func.attributes[UPDATES] = build.attribute([list(pair) for pair in updates])
         with build.block(func.regions[0], types) as arguments:
             importer = _Importer({(sympy.Symbol, s): value for s, value in zip(symbols, arguments)}, set(measured))
             for port, argument in zip(ports, arguments[len(symbols) :]):

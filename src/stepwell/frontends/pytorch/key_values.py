@@ -66,6 +66,14 @@ def _unflatten(parts: Any, shell: _Shell) -> Any:
     return value
 
 
+def in_static_cache(structure: Any) -> list[bool]:
+    """For each leaf of a pytree's structure."""
+    is_layer = structure.type is getattr(sys.modules.get(_MODULE), "StaticLayer", object())
+    if is_layer or structure.is_leaf():
+        return [is_layer] * int(structure.num_leaves)
+    return [flag for child in structure.children() for flag in in_static_cache(child)]
+
+
 def spread_shapes(examples: Examples, dynamic_shapes: Any) -> Any:
     """Let one `{dimension: Dim}` stand for all the keys and values of a cache."""
 

@@ -106,6 +106,11 @@ class Partition:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 self._sources.setdefault(size.node.expr, (node, dim))
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether one segment does all the work."""
+        return not self._in_pytorch
+
     def _is_free_view(self, node: Node) -> bool:
         return nodes.is_view(node) and node not in self.obstacles and node not in self._compiled
 

@@ -1,6 +1,6 @@
 """The structure that a model returns, with the numbers and Nones that are in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,18 @@ from stepwell.runtime.structure import Constant, Number, Part, assemble, describ
 Assemble = Callable[[list[Any], Sequence[int]], Any]
 
 
-def describe_results(values: Sequence[Any], structure: Any, sizes: Sequence[Any]) -> tuple[Part, Assemble | None]:
-    """From the traced leaves. Also gives what builds the model's own classes, unless it returns just one leaf."""
+def describe_results(
+    values: Sequence[Any], numbers: Mapping[int, int], structure: Any, sizes: Sequence[Any]
+) -> tuple[Part, Assemble | None]:
+    """From the traced leaves, and the output that each tensor among them is.
+
+    Also gives what builds the model's own classes, unless it returns just one leaf.
+    """
     leaves: list[Part] = []
 
     def leaf(value: Any, path: Any) -> Part:
         if isinstance(value, torch.Tensor):
-            leaves.append(sum(isinstance(other, int) for other in leaves))
+            leaves.append(numbers[len(leaves)])
         elif isinstance(value, nodes.SYMBOLIC):
             leaves.append(Number([value.node.pytype.__name__, formula_of(value.node.expr, sizes)]))
         else:

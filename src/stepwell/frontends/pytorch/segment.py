@@ -1,7 +1,7 @@
 """Call one compiled segment of a graph on PyTorch tensors."""
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from stepwell.frontends.pytorch.partition import HOST, Segment
 from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.executable import Executable, Sizes, load_executable
 from stepwell.runtime.formula import extend
+from stepwell.runtime.overlaps import overlap
 
 
 def _port(node: Node) -> Port:
@@ -31,14 +32,23 @@ class CompiledSegment:
     """Code is generated at the first call. An error raised while Dynamo traces would reach the user as Dynamo's."""
 
     def __init__(
-        self, segment: Segment, frozen: Collection[Node], build: Callable[[bytes], Artifact], threads: int | None
+        self,
+        segment: Segment,
+        frozen: Collection[Node],
+        build: Callable[[bytes], Artifact],
+        threads: int | None,
+        updates: Mapping[Node, Node] = {},
     ) -> None:
+        """`updates` has, for an output, the input that may be overwritten and returned in its place."""
         self._symbols = len(segment.symbols)
         ports = list(enumerate(map(_port, segment.inputs), self._symbols))
         live, fixed = (
             [(number, port) for number, port in ports if (port.node in frozen) == wanted] for wanted in (False, True)
         )
         outputs = [_port(node) for node in segment.outputs]
+        places = {port: number for number, (_, port) in enumerate(live)}
+        olds = (Port(updates[port.node], port.order) if port.node in updates else None for port in outputs)
+        self._updates = [(number, places[old]) for number, old in enumerate(olds) if old in places]
         self._computed = ComputedSizes(segment.symbols, segment.body)
         self.bytecode = import_graph(
             segment.symbols | self._computed.ranges,
@@ -47,6 +57,7 @@ class CompiledSegment:
             [p for _, p in fixed],
             segment.body,
             outputs,
+            updates=self._updates,
         )
         self._live, self._fixed = ([(number, port.order) for number, port in part] for part in (live, fixed))
         self._outputs = [(port.tensor.dtype, port.order, port.inverse) for port in outputs]
@@ -62,6 +73,7 @@ class CompiledSegment:
                 executable = self._on_device(self._build(self.bytecode))
                 self._no_weights = None if self._fixed else executable.prepare([], snapshot=False, threads=1)
                 self._static_sizes = None if self._symbols else executable.sizes(())
+                self._overwrites = [pair for pair in self._updates if pair in getattr(executable, "overwrites", ())]
                 self._executable = executable
             return self._executable
 
@@ -76,6 +88,14 @@ class CompiledSegment:
     def _prepare(self, weights: Sequence[torch.Tensor]) -> Any:
         blocks = [nodes.as_bytes(_dense(weight, order)) for weight, (_, order) in zip(weights, self._fixed)]
         return self._load().prepare(blocks, snapshot=False, threads=self._threads or torch.get_num_threads())
+
+    def _in_place(self, args: Sequence[Any], inputs: list[torch.Tensor], starts: list[int]) -> list[tuple[int, Any]]:
+        """Outputs, with the arguments to write them over. Dynamo's guards do not keep two of those from overlapping."""
+        spans = [(start, start + tensor.nbytes) for start, tensor in zip(starts, inputs)]
+        if overlap(spans, [old for _, old in self._overwrites]):
+            return []
+        given = ((new, args[self._live[old][0]], starts[old]) for new, old in self._overwrites)
+        return [(new, tensor) for new, tensor, start in given if tensor.data_ptr() == start]  # else it was not dense
 
     def __call__(self, *args: Any, times: Any = None) -> list[torch.Tensor]:
         executable = self._executable or self._load()
@@ -96,6 +116,12 @@ class CompiledSegment:
 
         threads = self._threads or torch.get_num_threads()
         addresses = [tensor.data_ptr() for tensor in inputs]
-        addresses += [allocate(number, shape) for number, shape in enumerate(sizes.outputs)]
+        if self._overwrites:
+            for number, tensor in self._in_place(args, inputs, addresses):
+                outputs[number] = tensor
+        addresses += [
+            allocate(number, shape) if outputs[number] is None else outputs[number].data_ptr()
+            for number, shape in enumerate(sizes.outputs)
+        ]
         self.last_sizes = executable.run(sizes, addresses, allocate, weights, threads, times)
         return outputs

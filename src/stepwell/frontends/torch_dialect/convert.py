@@ -16,7 +16,7 @@ from stepwell.frontends.torch_dialect.lowering import LOWERINGS
 from stepwell.ir.build import Value
 from stepwell.ir.context import all_operations, functions, source_line
 from stepwell.ir.expr import Expr, Tensor
-from stepwell.ir.function import PORTS, Function
+from stepwell.ir.function import PORTS, UPDATES, Function
 from stepwell.ir.poly import Shape
 from stepwell.ir.sizes import Sizes, argument_attributes
 from stepwell.ir.writer import write
@@ -47,8 +47,8 @@ def tensor_type(type: Any) -> tuple[list[int | None], str] | None:
 class _Conversion:
     def __init__(self, func: Any) -> None:
         self.function = Function(func.attributes["sym_name"].value, Sizes(func).symbols)
-        if PORTS in func.attributes:  # of a dump that is compiled as a file
-            self.function.attributes[PORTS] = func.attributes[PORTS]
+        # The ports are those of a dump that is compiled as a file.
+        self.function.attributes = {name: func.attributes[name] for name in (PORTS, UPDATES) if name in func.attributes}
         self._scope = Scope(self.function)
         body = func.regions[0].blocks[0]
         self._open_dims = {op.operands[0]: op.operands[1:] for op in all_operations(func) if op.name == BIND_SHAPE}

@@ -9,7 +9,7 @@ from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.reductions import around
 from stepwell.ir import poly
 from stepwell.ir.expr import Accumulator, Apply, Expr, Index, apply, compare, is_float, select
-from stepwell.ir.function import SCATTER
+from stepwell.ir.function import SCATTER, UPDATES, Opaque
 from stepwell.ir.poly import Shape, Size
 
 _KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "multiply": "prod", "prod": "prod", "amax": "max", "amin": "min"}
@@ -25,6 +25,22 @@ def scatter(op: Op, base: Array, where: Array, updates: Array, kind: str | None)
     )
     name = combiner.name if isinstance(combiner, Apply) else ""
     return op.opaque(SCATTER, [base, where, updates], [(base.shape, base.dtype)], combiner=name)[0]
+
+
+def is_updated_input(op: Op, x: Array) -> bool:
+    """Whether it is an input that the function updates, or has come of one by scatters."""
+    updated = {old.value for _, old in op.function.attributes.get(UPDATES, ())}
+    tensors = {tensor for number, tensor in enumerate(op.function.inputs) if number in updated}
+    for node in op.function.nodes if tensors else ():
+        if isinstance(node, Opaque) and node.name == SCATTER and node.operands[0].tensor in tensors:
+            tensors.update(node.results)
+    return x.tensor in tensors
+
+
+def scatter_slice(op: Op, x: Array, source: Array, dim: int, first: Size, step: Size) -> Array:
+    """An assignment to a slice, in the form that can be done in place."""
+    where = op.map([1, source.shape[dim], 1], lambda index: _offset([first + step * index[1]], (1,)))
+    return scatter(op, around(x, dim), where, around(_converted(op, source, x.dtype), dim), None).reshape(x.shape)
 
 
 def _offset(index: Sequence[Size | Expr], shape: Shape) -> Expr:
@@ -105,7 +121,9 @@ def index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Operand
     order = [*before, *chosen, *after]
     outer, indexed, inner = (tuple(x.shape[dim] for dim in dims) for dims in (before, chosen, after))
     readers = [positions(op, array, x.shape[dim], "IndexError", wraps=True) for dim, array in chosen.items()]
-    base = op.map(outer + indexed + inner, lambda i: x.at([i[order.index(dim)] for dim in range(x.rank)], dtype), dtype)
+    base, is_as_stored = x, order == sorted(order) and dtype == x.dtype
+    if not is_as_stored:
+        base = op.map(outer + indexed + inner, lambda i: x.at([i[order.index(d)] for d in range(x.rank)], dtype), dtype)
     where = op.map(common, lambda index: _offset([read(index) for read in readers], indexed))
     if isinstance(values, Array):
         values = values.reshape(values.shape[max(0, values.rank - len(outer + common + inner)) :])
@@ -113,8 +131,8 @@ def index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Operand
     a, n, m, b = map(poly.product, (outer, indexed, common, inner))
     result = scatter(
         op, base.reshape([a, n, b]), where.reshape([1, m, 1]), updates.reshape([a, m, b]), "sum" if accumulate else None
-    )
-    return op.result(lambda index: result.reshape(base.shape).at([index[dim] for dim in order]))
+    ).reshape(base.shape)
+    return result if is_as_stored else op.result(lambda index: result.at([index[dim] for dim in order]))
 
 
 def _max_pool_backward(rank: int) -> Callable[..., Array]:

@@ -144,7 +144,7 @@ class CpuExecutable:
     def __init__(self, artifact: Artifact) -> None:
         if lacking := ", ".join(self.missing(artifact.requirements)):
             raise RunError(f"this program needs a processor with {lacking}; compile it for target 'cpu' to run it here")
-        self._artifact = artifact
+        self._artifact, self.overwrites = artifact, artifact.main.overwrites
         self._library = link_host(artifact, artifact.code, self.function)
         main = _HostFunction(self._library, "main", artifact.main)
         self.sizes, self.run = main.sizes, main.run

@@ -9,7 +9,7 @@ from torch_mlir import ir
 from stepwell.ir import build, poly
 from stepwell.ir.build import Value
 from stepwell.ir.context import all_operations, functions
-from stepwell.ir.function import CHECK, LAUNCH, MEASURE
+from stepwell.ir.function import CHECK, IN_PLACE, LAUNCH, MEASURE
 from stepwell.ir.poly import Shape
 from stepwell.ir.reader import is_kernel
 from stepwell.ir.rewriting import hosts
@@ -187,7 +187,7 @@ class Host:
                     )
                     self._runtime(self.measure, self._address(values), *numbers)
                 elif op.name == COPY:
-                    self._runtime(self.copy, op.operands[0], *map(self._address, op.operands[1:]))
+                    self._copy(op)
                 elif op.name == TEST:
                     op.result.replace_all_uses_with(
                         *self._linker.call(self.test, [self._frame, self._flag(op)], ["i1"])
@@ -198,6 +198,13 @@ class Host:
 
     def _runtime(self, name: str, *arguments: Value) -> None:
         self._linker.call(name, [self._frame, *arguments], [])
+
+    def _copy(self, op: Any) -> None:
+        size, places = op.operands[0], list(map(self._address, op.operands[1:]))
+        if IN_PLACE in op.attributes:
+            is_there = build.value("llvm.icmp", places, "i1", predicate=0)  # equal
+            size = build.value("arith.select", [is_there, build.constant(0, "index"), size], "index")
+        self._runtime(self.copy, size, *places)
 
     def _flag(self, op: Any) -> Value:
         return build.value("llvm.load", [self._address(op.operands[0])], "i8")

@@ -207,8 +207,10 @@ def _run(module: Any, interface: Interface) -> None:
         if shape is not None:
             code.store(place, 0, 0)
     call = _main_call(code, interface, sizes)
-    # An input's new value is written beside the arena, and copied back once the call has succeeded.
-    lengths = [call.bytes(number, interface.inputs[number]) for number in signature.updated]
+    # Unless it is written in place, an input's new value lies beside the arena until the call has succeeded.
+    pairs = enumerate(signature.updated, len(signature.outputs))
+    copied = [number for output, number in pairs if (output, number) not in interface.main.overwrites]
+    lengths = [call.bytes(number, interface.inputs[number]) for number in copied]
     *starts, extra = itertools.accumulate(
         lengths, lambda start, length: code.aligned(code.apply("add", start, length), ALIGNMENT), initial=0
     )
@@ -223,11 +225,12 @@ def _run(module: Any, interface: Interface) -> None:
                 code.store(shape, 0, *call.shape(number))
             outputs.append(place if shape is None else memory)
         first = call.reserve(model, extra, code.finish)
-        updates = [code.apply("add", first, start) for start in starts]
+        beside = {number: code.apply("add", first, start) for number, start in zip(copied, starts)}
+        updates = [beside.get(number, inputs[number]) for number in signature.updated]
         status = call.run(code.at(model, _TABLES + len(interface.file.weights)), inputs + outputs + updates)
         with code.when(status, "==", 0):
-            for number, update, length in zip(signature.updated, updates, lengths):
-                code.call("memcpy", "pppw", inputs[number], update, length)
+            for number, length in zip(copied, lengths):
+                code.call("memcpy", "pppw", inputs[number], beside[number], length)
             code.finish(Status.OK)
         measured = (
             code.select(code.test(status, "==", n), 1, 0) for n, s in enumerate(interface.main.stops, 1) if not s

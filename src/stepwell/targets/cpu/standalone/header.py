@@ -42,7 +42,7 @@ def header(interface: Interface) -> str:
         "/* Map the weights, prepare them and start the threads: one for each core if `threads` is 0. */\n"
         f"int {name}_open(const char *weights, int threads, {name}_model **model);\n"
         f"void {name}_close({name}_model *model);",
-        "/* Tensors are dense and row-major, and an output overlaps no other. */\n"
+        "/* Tensors are dense and row-major, and one that is written overlaps no other. */\n"
         + _function(f"{name}_run", [model, *sizes, *inputs, *outputs]),
         shapes and f"/* The shapes of the outputs, for these sizes. */\n{_function(f'{name}_shapes', sizes + shapes)}",
         signature.state
