@@ -112,9 +112,10 @@ def main():
     model.generation_config.eos_token_id = None
     prompt = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids[:, :PROMPT_TOKENS]
     decoders = rivals(model, prompt, given.precisions)
-    expected, agreement = next(iter(decoders.values()))(Greedy()).tokens, {}
-    for key, decode in decoders.items():
-        pairs = zip(decode(Greedy(expected)).tokens[1:], expected[1:], strict=True)
+    eagers = [key for key in decoders if key[0].startswith("Eager")]
+    expected, agreement = decoders[eagers[0]](Greedy()).tokens, {}
+    for key in (key for key in decoders if key not in eagers):
+        pairs = zip(decoders[key](Greedy(expected)).tokens[1:], expected[1:], strict=True)
         agreement[key] = statistics.mean(ours == theirs for ours, theirs in pairs)
         print(f"{', '.join(key)}: {agreement[key]:.0%} of tokens equal eager's, teacher-forced", flush=True)
         if key[2] == "f32" and agreement[key] < 1:
@@ -130,10 +131,11 @@ def main():
     print("\n| Engine | Loop | Precision | Tokens/s | To the faster eager in that loop | Of bandwidth | Same tokens |")
     print("|---|---|---|---:|---:|---:|---:|")
     for key, its in rates.items():
-        eager = max((rates[k] for k in rates if k[0].startswith("Eager") and k[1] == key[1]), key=statistics.median)
+        eager = max((rates[other] for other in eagers if other[1] == key[1]), key=statistics.median)
         rate, ratio = statistics.median(its), statistics.median(a / b for a, b in zip(its, eager))
         share = rate * count * PRECISIONS[key[2]][1] / bandwidth
-        print(f"| {' | '.join(key)} | {rate:.1f} | {ratio:.2f}x | {share:.0%} | {agreement[key]:.0%} |")
+        same = f"{agreement[key]:.0%}" if key in agreement else ""
+        print(f"| {' | '.join(key)} | {rate:.1f} | {ratio:.2f}x | {share:.0%} | {same} |")
 
 
 if __name__ == "__main__":
