@@ -54,14 +54,15 @@ def settings_for(model: Model, target: str, options: Options, text_folder: Path 
     for folder in filter(None, (dump_dir, text_folder)):
         make_folder(folder)
         name = save_weights(model, folder)
-    return Settings(full_name(target), options.opt_level, options.verify_each, dump_dir, options.dump, name)
+    watching = options.verify_each, dump_dir, options.dump, name
+    return Settings(full_name(target), options.opt_level, *watching, precision=options.precision)
 
 
 def build(model: Model, settings: Settings, progress: Progress | None = None) -> Built:
     progress, target = progress or Progress(), settings.target
     is_watched = bool(settings.dump_dir or settings.verify_each)
     salt = f"{fingerprint(target)} {settings.opt_level} {settings.without}"
-    programs, parts = Cache("program", salt), Cache("kernel", salt)
+    programs, parts = Cache("program", f"{salt} {settings.precision}"), Cache("kernel", salt)
     if not is_watched and (entry := programs.get(model.bytecode)):
         manifest, blocks = entry
         description, count, progress.is_cached = Description.from_data(manifest), manifest["code"], True

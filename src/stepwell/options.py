@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from stepwell.errors import InputError, UnsupportedError
+from stepwell.errors import InputError
 
 DUMPS = ("stages", "passes", "changes", "failure")
 
@@ -42,8 +42,6 @@ class Options:
         self._require("dump", self.dump in DUMPS, f"one of {', '.join(DUMPS)}")
         self._require("dump", self.dump == "stages" or bool(self.dump_dir), "left out unless there is a `dump_dir`")
         self._require("verify_each", isinstance(self.verify_each, bool), "True or False")
-        if self.precision != "source":
-            raise UnsupportedError(f"precision={self.precision!r} is not supported; use 'source'")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

@@ -4,19 +4,20 @@ from dataclasses import replace
 
 from stepwell.errors import InputError
 from stepwell.frontends.convert import convert_to_linalg
-from stepwell.graph.form_kernels import plain_passes, tuned_passes
+from stepwell.graph.form_kernels import Tuning, plain_passes, tuned_passes
 from stepwell.ir.stage import ModulePass, Stage
 from stepwell.targets import Target
 
 _ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
 
 
-def stages(target: Target, opt_level: int, without: str = "") -> list[Stage]:
+def stages(target: Target, opt_level: int, without: str = "", precision: str = "source") -> list[Stage]:
     """`without` names one technique to leave out, in order to measure what it gives."""
     target = target.without(without) if without else target
     accelerator = getattr(target, "accelerator", None)
     device = "cpu" if accelerator else target.device
-    graph_passes = tuned_passes(device, target.preferences, without, accelerator) if opt_level else plain_passes(device)
+    tuning = Tuning(opt_level, precision, without)
+    graph_passes = tuned_passes(device, target.preferences, tuning, accelerator) if opt_level else plain_passes(device)
     return [
         Stage("input", [], None),
         Stage("linalg", [ModulePass("convert-to-linalg", convert_to_linalg)], _ON_TENSORS),

@@ -21,11 +21,11 @@ from stepwell.export.code import (
     scalar,
     transpose,
 )
-from stepwell.graph.reindex import tidy
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Apply, Const, Expr, Index, Load
 from stepwell.ir.function import View
 from stepwell.ir.poly import Atom, Shape, Size
+from stepwell.ir.reindex import tidy
 
 
 @dataclass(frozen=True)

@@ -1,44 +1,69 @@
 """The `kernels` stage: the shared passes, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from torch_mlir import ir
 
+from stepwell.errors import UnsupportedError
 from stepwell.graph.accelerator import Accelerator
+from stepwell.graph.form_dots import form_dots
 from stepwell.graph.fuse_elementwise import fuse_elementwise
 from stepwell.graph.group_kernels import group_kernels
 from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
+from stepwell.graph.lower_precision import lower_precision
 from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
 from stepwell.graph.pack_weights import pack_weights
-from stepwell.graph.preferences import Preferences
+from stepwell.graph.preferences import Preferences, has_cpu_schedules
 from stepwell.graph.scatter_in_place import scatter_in_place
 from stepwell.graph.simplify import simplify
 from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.widen_sums import widen_sums
+from stepwell.graph.winograd import winograd
 from stepwell.ir.function import Function, Node, regions_of
 from stepwell.ir.rewriting import rewrite_hosts
 from stepwell.ir.stage import GraphPass, ModulePass, Pass
 
 
+@dataclass(frozen=True)
+class Tuning:
+    opt_level: int = 2
+    precision: str = "source"
+    without: str = ""  # a technique to leave out, to measure what it gives
+
+
 def tuned_passes(
-    device: str, preferences: Preferences, without: str = "", accelerator: Accelerator | None = None
+    device: str, preferences: Preferences, tuning: Tuning, accelerator: Accelerator | None = None
 ) -> list[Pass]:
-    """`without` may leave out "fusion" or "layout", to measure what it gives."""
-    fusion = [GraphPass("fuse-elementwise", fuse_elementwise)]
-    layout = [
-        GraphPass("lay-out", partial(lay_out, preferences=preferences)),
-        GraphPass("transpose-operands", partial(transpose_operands, preferences=preferences)),
-        # After layout, which decides the loop that the panels run along.
-        GraphPass("pack-weights", partial(pack_weights, preferences=preferences)),
+    without, is_cpu, dots = tuning.without, has_cpu_schedules(preferences), getattr(preferences, "dots", ())
+    if tuning.precision != "source" and not is_cpu:
+        raise UnsupportedError(f"precision={tuning.precision!r} is not supported on this target; convert the model")
+    dots = [left for left in dots if left != "bf16" or tuning.opt_level > 1 or tuning.precision == "bf16"]  # it flushes
+    byte = next((left for left in dots if left != "bf16"), "i8")
+
+    def narrow(function: Function, dots: Sequence[str] = dots) -> None:
+        if tuning.precision != "source":
+            lower_precision(function, tuning.precision, dots)
+
+    lays_out = without != "layout"
+    steps: list[tuple[str, Callable[[Function], None], bool]] = [
+        ("simplify", simplify, True),
+        ("lower-precision", narrow, is_cpu),
+        ("integer-products", partial(integer_products, left=byte), is_cpu),
+        ("fuse-elementwise", fuse_elementwise, without != "fusion"),
+        ("lay-out", partial(lay_out, preferences=preferences), lays_out),
+        # All of these need to know which loop is innermost.
+        ("winograd", partial(winograd, preferences=preferences), is_cpu and lays_out and tuning.opt_level > 1),
+        ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
+        ("form-dots", partial(form_dots, dots=dots), is_cpu and lays_out),
+        ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),
     ]
-    optimizations = [GraphPass("simplify", simplify)]
-    if getattr(preferences, "multiplies_bytes", False):
-        optimizations.append(GraphPass("integer-products", integer_products))
-    optimizations += [*fusion * (without != "fusion"), *layout * (without != "layout")]
+    optimizations = [GraphPass(name, run) for name, run, applies in steps if applies]
+    placement = partial(offload, accelerator=accelerator, narrow=partial(narrow, dots=())) if accelerator else None
 
     def optimize(region: Function) -> None:
         lift_from_regions(region, optimize)
@@ -50,7 +75,7 @@ def tuned_passes(
         return scatter_in_place(function, groups, over_inputs=device == "cpu" and function.name == "main")
 
     return [
-        *([ModulePass("offload", partial(offload, accelerator=accelerator))] if accelerator else []),
+        *([ModulePass("offload", placement)] if placement else []),
         GraphPass("lift-from-regions", partial(lift_from_regions, optimize=optimize)),
         *optimizations,
         GraphPass("hoist-weights", hoist_weights),

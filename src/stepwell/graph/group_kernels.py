@@ -1,6 +1,7 @@
-"""Decide which operations share a kernel: a reduction with its epilogue, and operations that work row by row."""
+"""Decide which operations share a kernel: a reduction with its epilogue, those that work row by row, and attention."""
 
-from stepwell.graph.preferences import Preferences
+from stepwell.graph.group_attention import group_attention
+from stepwell.graph.preferences import Preferences, has_cpu_schedules
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Tensor
 from stepwell.ir.function import Function, Node, Opaque
@@ -11,6 +12,7 @@ MOST_NESTS = 12  # bounds the time to compile one kernel
 
 def group_kernels(function: Function, preferences: Preferences) -> list[list[Node]]:
     """Return the groups in an order in which they can run."""
+    attention = group_attention(function) if has_cpu_schedules(preferences) else {}
     groups: dict[int, list[Nest | Opaque]] = {}  # by identity
     # A group runs where its last member stood, so it takes no more members once anything else has read from it.
     growing: dict[Tensor, list[Nest | Opaque]] = {}
@@ -27,7 +29,7 @@ def group_kernels(function: Function, preferences: Preferences) -> list[list[Nod
         groups[id(group)] = group
         growing.update(dict.fromkeys(_stored(group), group))
     return [
-        [node for item in group for node in (item.sources if isinstance(item, Nest) else [item])]
+        [node for item in group for node in (item.sources if isinstance(item, Nest) else attention.get(item, [item]))]
         for group in groups.values()
     ]
 
@@ -38,7 +40,7 @@ def _stored(group: list[Nest | Opaque]) -> list[Tensor]:
 
 def _fuses(items: list[Nest | Opaque], preferences: Preferences) -> bool:
     nests = [item for item in items if isinstance(item, Nest)]
-    rows = shared_rows(nests) if len(nests) == len(items) <= MOST_NESTS else None
+    rows = shared_rows(nests, has_cpu_schedules(preferences)) if len(nests) == len(items) <= MOST_NESTS else None
     if rows is None or rows == 0:
         return False
     longest = max(

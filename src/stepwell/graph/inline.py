@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from stepwell.graph.reindex import redirect
 from stepwell.ir import expr, poly
 from stepwell.ir.context import fused
 from stepwell.ir.expr import Expr, Load
 from stepwell.ir.function import Generic
+from stepwell.ir.reindex import redirect
 
 
 def inline(producer: Generic, consumer: Generic) -> Generic | None:

@@ -7,11 +7,11 @@ contraction((%a - za) * sa, (%b - zb) * sb)        %s = contraction(%a, %b) : i8
 from dataclasses import dataclass, replace
 
 from stepwell.graph.inline import inline
-from stepwell.graph.reindex import redirect
 from stepwell.graph.simplify import simplify
 from stepwell.ir import expr, idioms, poly
 from stepwell.ir.expr import Accumulator, Apply, Const, Expr, Load, Tensor, apply, const, is_float
 from stepwell.ir.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.reindex import redirect
 
 MOST_DEPTH = 2**31 // 255**2  # a longer sum may wrap in i32, which only a sum of that type or less does anyway
 _MOST_PRODUCERS = 3  # widening, centring and scaling may each be an operation
@@ -37,15 +37,17 @@ class _Quantized:
         return centred * self.scale if self.scale else centred
 
 
-def integer_products(function: Function) -> None:
+def integer_products(function: Function, left: str = "i8") -> None:
+    """`left` is the type that a dot product takes on the side that is not the weights: "i8", "u8" or "i16"."""
     if not any(tensor.type == "i8" for node in function.nodes for tensor in node.inputs):
         return
     producers: dict[Tensor, Generic] = {}
+    weight_only = function.weight_only()
     nodes: list[Node] = []
     for node in function.nodes:
         if isinstance(node, Generic) and not node.is_reduction and len(node.results) == 1:
             producers[node.results[0]] = node
-        nodes += (isinstance(node, Generic) and _rewritten(node, producers)) or [node]
+        nodes += (isinstance(node, Generic) and _rewritten(node, producers, weight_only, left)) or [node]
     if nodes != function.nodes:
         function.nodes = nodes
         simplify(function)
@@ -95,7 +97,7 @@ def _factors(node: Generic) -> tuple[Expr, ...]:
     return term.args if is_product else ()
 
 
-def _rewritten(node: Generic, producers: dict[Tensor, Generic]) -> list[Node]:
+def _rewritten(node: Generic, producers: dict[Tensor, Generic], weight_only: set[Tensor], left: str) -> list[Node]:
     """The operations that take the place of one, if it is a contraction of quantized tensors."""
     before: list[Node] = []
     for side in range(len(_factors(node))):
@@ -108,7 +110,16 @@ def _rewritten(node: Generic, producers: dict[Tensor, Generic]) -> list[Node]:
     type, depth = node.results[0].type, poly.product(node.sizes[node.parallel :])
     if (is_float(type) or type == "i64") and not poly.at_most(depth, MOST_DEPTH):
         return []
-    a, b = (_signed(its, node, before) for its in operands)
+    last, fixed = poly.loop(max(node.parallel - 1, 0)), weight_only | _made_from(weight_only, before)
+    operands.sort(
+        key=lambda its: (
+            its.raw.tensor in fixed,
+            not idioms.sliding_loops(its.raw, node.parallel),
+            last in its.raw.loops,
+        )
+    )
+    has_columns = any(loop.number < node.parallel for loop in operands[1].raw.loops - operands[0].raw.loops)
+    a, b = _stored(operands[0], left if has_columns else "i8", node, before), _stored(operands[1], "i8", node, before)
 
     def total(term: Expr) -> Expr:
         kept = [number for number in range(node.parallel) if poly.loop(number) in term.loops]
@@ -117,18 +128,22 @@ def _rewritten(node: Generic, producers: dict[Tensor, Generic]) -> list[Node]:
         before.append(replace(summed, results=(result := Tensor("i32", summed.shape),)))
         return View(result, result.shape).at([poly.loop(number).poly for number in kept])
 
-    value, none = total(_widened(a.raw) * _widened(b.raw)), const(0, "i8")
-    if a.zero is not none:
-        value -= _widened(a.zero) * total(_widened(b.raw))
-    if b.zero is not none:
-        count = apply("arith.index_cast", expr.Index(depth), type="i32")
-        value -= _widened(b.zero) * (total(_widened(a.raw)) - count * _widened(a.zero))
+    raw, zero = (_widened(byte, a.is_unsigned) for byte in (a.raw, a.zero))
+    value = total(raw * _widened(b.raw))
+    if zero is not zero.like(0):
+        value -= zero * total(_widened(b.raw))
+    if b.zero is not b.zero.like(0):
+        value -= _widened(b.zero) * (total(raw) - apply("arith.index_cast", expr.Index(depth), type="i32") * zero)
     value = _converted(value, type)
     if scale := a.scale * b.scale if a.scale and b.scale else a.scale or b.scale:
         value *= scale
     start = node.init[0]
     value = value if start is start.like(0) else value + start
     return [*before, elementwise(node.shape, value, node.location, node.results[0])]
+
+
+def _made_from(tensors: set[Tensor], nodes: list[Node]) -> set[Tensor]:
+    return {result for node in nodes if node.inputs and tensors.issuperset(node.inputs) for result in node.results}
 
 
 def _with_producer(
@@ -156,13 +171,15 @@ def _with_producer(
     return redirect(node, producer.results[0], producer.shape, change)
 
 
-def _signed(operand: _Quantized, node: Generic, before: list[Node]) -> _Quantized:
-    """The same numbers from signed bytes, with any padding that is not a constant written out."""
+def _stored(operand: _Quantized, type: str, node: Generic, before: list[Node]) -> _Quantized:
+    """The same numbers from "i8", "u8" or "i16", with any padding that is not a constant written out."""
 
     def flipped(byte: Expr) -> Expr:
-        if not operand.is_unsigned:
+        if operand.is_unsigned != (type == "u8"):
+            byte = const(int(byte.value) ^ 128, "i8") if isinstance(byte, Const) else byte ^ 128
+        if type != "i16":
             return byte
-        return const(int(byte.value) ^ 128, "i8") if isinstance(byte, Const) else byte ^ 128
+        return const(byte.value, type) if isinstance(byte, Const) else apply("arith.extsi", byte, type=type)
 
     load = operand.raw
     fill = load.padding.fill if load.padding else const(0, "i8")
@@ -176,4 +193,4 @@ def _signed(operand: _Quantized, node: Generic, before: list[Node]) -> _Quantize
     value = expr.select(inside, expr.load(load.tensor, load.shape, source).with_padding(written), fill)
     before.append(copy := elementwise(shape, flipped(value), node.location))
     moved = View(copy.results[0], copy.shape).at(index).with_padding({*load.padded_dims} - {*written}, flipped(fill))
-    return _Quantized(moved, False, flipped(operand.zero), operand.scale)
+    return _Quantized(moved, type == "u8", flipped(operand.zero), operand.scale)

@@ -8,10 +8,10 @@ the graph, and its readers' indexing maps absorb the difference.
 from dataclasses import replace
 
 from stepwell.graph.preferences import Preferences
-from stepwell.graph.reindex import redirect
 from stepwell.ir import expr, idioms, poly
 from stepwell.ir.expr import Load, Tensor
 from stepwell.ir.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.reindex import redirect
 
 
 def lay_out(function: Function, preferences: Preferences) -> None:

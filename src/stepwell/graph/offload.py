@@ -6,7 +6,7 @@
 The copies give the layouts of `device_kernel`. They are dropped, fused or hoisted like any other operation.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
@@ -29,11 +29,13 @@ from stepwell.ir.rewriting import rewrite_hosts
 MOST_FOLLOWERS = 24  # a bias, a norm, and an activation that is spelled out operation by operation
 
 
-def offload(module: ir.Module, accelerator: Accelerator) -> None:
+def offload(module: ir.Module, accelerator: Accelerator, narrow: Callable[[Function], None]) -> None:
+    """`narrow` lowers the precision, if that is asked for."""
     outliner = Outliner(module, accelerator.device, is_beside=True)
 
     def visit(function: Function) -> None:
         simplify(function)
+        narrow(function)
         integer_products(function)
         weight_only = function.weight_only()
         for region in (region for node in function.nodes for region in regions_of(node)):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from stepwell.ir import expr, idioms, poly
+from stepwell.ir.attention import Attention
 from stepwell.ir.context import functions, fused
 from stepwell.ir.expr import Tensor
 from stepwell.ir.function import (
@@ -17,6 +18,7 @@ from stepwell.ir.function import (
     LAUNCH,
     MEASURE,
     WHILE,
+    WORDS,
     Function,
     Generic,
     Node,
@@ -51,12 +53,13 @@ class Outliner:
         self._names: dict[bytes, str] = {}
 
     def outline(self, function: Function, groups: Sequence[Sequence[Node]]) -> None:
+        function.nodes = [node for group in groups for node in group]
         users, returned = function.users(), function.returned()
         function.nodes = []
         for group in groups:
             made = [result for node in group for result in node.results]
             outputs = [t for t in made if t in returned or not set(users[t]) <= set(group) or not users[t]]
-            if isinstance(group[0], Opaque) and group[0].name in (CHECK, MEASURE, IF, WHILE, LAUNCH):
+            if isinstance(group[0], Opaque) and group[0].name in (CHECK, MEASURE, IF, WHILE, LAUNCH, WORDS):
                 function.nodes += group
             else:
                 function.nodes.append(self.launch(group, outputs))
@@ -142,8 +145,14 @@ def _family(group: Sequence[Node]) -> str:
     generics = [node for node in group if isinstance(node, Generic)]
     reductions = [node for node in generics if node.is_reduction]
     if not reductions:
+        if len(generics) > 1:
+            return "transform"
         return "gather" if any(load.args for load in generics[0].loads) else "elementwise"
     first = reductions[0]
+    if sum(bool(idioms.factors(node.body)) for node in reductions) == 2 and Attention.in_kernel(
+        Function("", nodes=[*group])
+    ):
+        return "attention"
     if len(generics) > 2 or generics[0] is not first or len(reductions) > 1:
         return "rows"
     if idioms.factors(first.body):

@@ -5,10 +5,10 @@ contraction(%x[m, k], %w[n, k])        %p = pack(%w)
 """
 
 from stepwell.graph.preferences import Preferences
-from stepwell.graph.reindex import redirect
 from stepwell.ir import expr, idioms, poly
 from stepwell.ir.expr import Load
 from stepwell.ir.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.reindex import redirect
 from stepwell.ir.writer import has_indexing_map
 
 

@@ -6,7 +6,7 @@ from stepwell.ir.poly import Size
 
 
 class Preferences(Protocol):
-    """With `multiplies_bytes = True`, products of quantized tensors come as i8 by i8, summed in i32."""
+    """One that also has `dots` gets all that the CPU's own schedules take, as `has_cpu_schedules` says."""
 
     def lanes(self, type: str) -> int:
         """How many neighbouring elements are computed at once: a loop should be this long to be laid innermost."""
@@ -16,3 +16,11 @@ class Preferences(Protocol):
 
     def longest_fused_row(self) -> int:
         """The most bytes in one row of a tensor for operations on that row to be fused."""
+
+
+def has_cpu_schedules(preferences: Preferences) -> bool:
+    """Whether kernels may hold attention, Winograd's transforms, products of bytes, and `stepwell.dot`.
+
+    The preferences then list in `dots` the left operand's type for each dot product that the processor has.
+    """
+    return hasattr(preferences, "dots")

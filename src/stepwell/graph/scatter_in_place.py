@@ -6,7 +6,7 @@ That is how a loop fills a table row by row, and how a step of decoding adds a r
 from dataclasses import replace
 
 from stepwell.ir.expr import Tensor
-from stepwell.ir.function import CHECK, IN_PLACE, MEASURE, SCATTER, UPDATES, Function, Node, Opaque
+from stepwell.ir.function import CHECK, IN_PLACE, MEASURE, SCATTER, UPDATES, WORDS, Function, Node, Opaque
 
 Groups = list[list[Node]]
 
@@ -46,7 +46,8 @@ def _last_readers(function: Function, inputs: set[Tensor]) -> list[Opaque]:
             continue
         base, *others = (operand.tensor for operand in node.operands)
         is_ours = (base in ours or (base, node.results[0]) in carried) and not node.operands[0].adds_symbols
-        if is_ours and users[base][-1] is node and base not in returned and base not in others:
+        has_alias = any(isinstance(user, Opaque) and user.name == WORDS for user in users[base])
+        if is_ours and not has_alias and users[base][-1] is node and base not in returned and base not in others:
             found.append(node)
     return found
 

@@ -67,6 +67,14 @@ def constant(number: Number, type: str) -> Value:
     )
 
 
+def intrinsic(name: str, operands: Sequence[Value], type: Any = None) -> Value:
+    """Call one of LLVM's."""
+    sizes = {"op_bundle_sizes": segments(), "operandSegmentSizes": segments(len(operands), 0)}
+    return next(
+        iter(operation("llvm.call_intrinsic", operands, [type] if type else [], intrin=name, **sizes).results), None
+    )
+
+
 def apply(expr: Apply, operands: Sequence[Value], type: str) -> Value:
     return value(expr.name, operands, type, **{name: parse_attribute(text) for name, text in expr.attributes})
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Accumulator, Apply, Expr, Load
+from stepwell.ir.function import DOT, DOTS
 from stepwell.ir.poly import Atom
 
 _IDENTITIES = {
@@ -35,11 +36,16 @@ def reduced_term(update: Sequence[Expr]) -> Expr | None:
 def factors(update: Sequence[Expr]) -> tuple[Load, ...]:
     """The two operands of a reduction that sums products of elements, else nothing."""
     term = reduced_term(update)
-    if not isinstance(term, Apply) or term.name not in ("arith.mulf", "arith.muli"):
+    if not isinstance(term, Apply) or term.name not in ("arith.mulf", "arith.muli", DOT):
         return ()
     operands = [arg.args[0] if isinstance(arg, Apply) and arg.name in _WIDENINGS else arg for arg in term.args]
     loads = tuple(dict.fromkeys(operand for operand in operands if isinstance(operand, Load)))
     return loads if len(loads) == 2 else ()
+
+
+def dot(left: str, a: Expr, b: Expr) -> Expr:
+    """The sum of the products of two words' parts, of which the first word's have the type `left`."""
+    return Apply(DOT, DOTS[left][1], (a, b), (("left", f'"{left}"'),))
 
 
 def sliding_loops(load: Load, parallel: int) -> set[Atom]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Accumulator, Expr, Load, Tensor
+from stepwell.ir.expr import Accumulator, Apply, Expr, Index, Load, Tensor
 from stepwell.ir.function import Function, Generic, Opaque
 from stepwell.ir.poly import Binding, Shape, Size
 
@@ -120,10 +120,46 @@ class Nest:
             return False
         return self.parallel == 0 or ({load.stride(last) for load in loads} | {0} == {0, 1})
 
+    @cached_property
+    def table_loop(self) -> int | None:
+        """A short outer loop that only picks among formulas of the same loads, which unrolling lets share their work."""
+        if self.update or len(self.loads) < 2:
+            return None
+        others = [index for part in self.parts if not _is_threshold(part) for arg in part.args for index in arg.indices]
+        others += [index for part in (*self.loads, *self.values) for index in part.indices]
+        tested = {loop for part in self.parts if _is_threshold(part) for loop in part.loops}
+        for loop in sorted(tested.difference(*map(poly.loops_in, others))):
+            size = self.sizes[loop.number]
+            if loop.number < len(self.sizes) - 1 and isinstance(size, int) and size <= MOST_UNROLLED:
+                return loop.number
+        return None
+
+    def unrolled(self) -> Nest:
+        """Without its `table_loop`, and with stores for each iteration of that."""
+        if (number := self.table_loop) is None:
+            return self
+        sizes, new = self.sizes[:number] + self.sizes[number + 1 :], poly.counters(len(self.sizes) - 1)
+        stores: list[Store] = []
+        for value in range(poly.estimate(self.sizes[number])):
+            own = [part for part in self.parts if _is_threshold(part) and part.loops == {poly.loop(number)}]
+            outcomes = {part: expr.before(value, part.args[1].indices[0]) for part in own}
+            one = self.with_expressions(expr.replace(self.values, outcomes))
+            stores += one.with_loops(sizes, len(sizes), (*new[:number], value, *new[number:])).stores
+        return Nest(sizes, len(sizes), tuple(stores))
+
     def _reuse(self, load: Load) -> int:
         return poly.estimate(poly.product(s for n, s in enumerate(self.sizes) if poly.loop(n) not in load.loops))
 
 
+def _is_threshold(part: Expr) -> bool:
+    """`counter < constant`."""
+    if not isinstance(part, Apply) or part.name != "arith.cmpi" or part.attributes != expr.SIGNED_LESS:
+        return False
+    a, b = part.args
+    return isinstance(a, Index) and isinstance(b, Index) and bool(poly.as_atom(a.value)) and isinstance(b.value, int)
+
+
+MOST_UNROLLED = 36  # a Winograd tile
 MIN_REUSE = 3  # how often a contraction must use each element before register tiles beat plain dot products
 
 
@@ -177,12 +213,16 @@ def nests_of(function: Function) -> list[Nest | Opaque]:
     return list(found.values())
 
 
-def shared_rows(nests: Sequence[Nest]) -> Size | None:
-    """The number of rows, if the nests can run one row at a time: each reads only its own row of the others."""
+def shared_rows(nests: Sequence[Nest], of_tables: bool = False) -> Size | None:
+    """The number of rows, if the nests can run one row at a time: each reads only its own row of the others.
+
+    A row is what a reduction reduces. With `of_tables` it may also be what lies inside two nests' `table_loop`s.
+    """
     reductions = [nest for nest in nests if nest.update]
-    if not reductions or not all(nest.reduces_along_memory for nest in reductions):
+    tables = [nest.sizes[: nest.table_loop] for nest in nests if of_tables and nest.table_loop]
+    if not all(nest.reduces_along_memory for nest in reductions) or (not reductions and len(tables) < 2):
         return None
-    rows = poly.product(reductions[0].sizes[: reductions[0].parallel])
+    rows = poly.product(reductions[0].sizes[: reductions[0].parallel] if reductions else min(tables, key=len))
     made = {store.tensor for nest in nests for store in nest.stores}
     for whole in nests:
         split = whole.with_boundary(rows)

@@ -11,7 +11,7 @@ from stepwell.ir import affine, expr, poly
 from stepwell.ir.build import Value
 from stepwell.ir.context import source_line
 from stepwell.ir.expr import Accumulator, Expr, Index, Load, Tensor
-from stepwell.ir.function import IF, WHILE, Function, Generic, Opaque, View, elementwise
+from stepwell.ir.function import DOT, IF, WHILE, Function, Generic, Opaque, View, elementwise
 from stepwell.ir.poly import Shape, Size
 from stepwell.ir.sizes import Sizes, argument_attributes
 
@@ -161,7 +161,7 @@ class _Reader:
             return expr.const(op.attributes["value"].value, type)
         if op.name == "tensor.extract":
             return self._view(op.operands[0]).at([self._scalar(index) for index in op.operands[1:]])
-        if not op.name.startswith(("arith.", "math.")):
+        if not op.name.startswith(("arith.", "math.", DOT)):
             raise _unsupported(op, f"`{op.name}` in the body of a linalg operation")
         texts = ((name, str(op.attributes[name])) for name in op.attributes)
         attributes = tuple((name, text) for name, text in texts if text not in _DEFAULT_FLAGS)

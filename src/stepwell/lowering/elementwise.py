@@ -26,6 +26,7 @@ class Lines:
     def of(nest: Nest, core: Core) -> "Lines":
         if not nest.sizes:
             nest = nest.with_loops((1,), 1, ())
+        nest = nest.unrolled().coalesced() if nest.table_loop is not None else nest
         loop = poly.loop(len(nest.sizes) - 1)
         candidates = (
             poly.loop(number)

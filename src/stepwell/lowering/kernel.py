@@ -17,6 +17,8 @@ from stepwell.ir.poly import Atom, Size
 from stepwell.ir.sizes import shape_attributes, symbol_attributes
 from stepwell.lowering.code import Code, flat_type
 
+MULTIPLIES = "stepwell.multiplies"  # on a scheduled kernel that sums products of floats
+
 
 class Schedule(Protocol):
     @property

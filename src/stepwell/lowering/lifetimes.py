@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stepwell.ir.expr import Tensor
-from stepwell.ir.function import IF, IN_PLACE, MEASURE, Function, Node, Opaque
+from stepwell.ir.function import IF, IN_PLACE, MEASURE, WORDS, Function, Node, Opaque
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Lifetimes:
             assert isinstance(node, Opaque), "a host function computes nothing itself"
             if IN_PLACE in node.attributes and node.operands[0].tensor not in function.inputs:
                 self._shares[node.operands[0].tensor] = node.results[0]
+            if node.name == WORDS:
+                self._shares[node.results[0]] = node.operands[0].tensor
             for region in node.regions:
                 self._share(region)
                 for number, result in enumerate(node.results):
@@ -46,7 +48,8 @@ class Lifetimes:
         """Whether a loop has finished with one of its values by the time that it starts to write the next."""
         old, new = body.inputs[number], body.outputs[number].tensor
         start = next(n for n, node in enumerate(body.nodes) if any(self.home(t) is new for t in node.results))
-        readers = [node for node in body.nodes[start:] if old in node.inputs]
+        words = [n.results[0] for n in body.nodes if isinstance(n, Opaque) and n.name == WORDS and old in n.inputs]
+        readers = [node for node in body.nodes[start:] if not {old, *words}.isdisjoint(node.inputs)]
         return all(_updates(node, old) for node in readers)
 
     def _visit(self, function: Function) -> None:

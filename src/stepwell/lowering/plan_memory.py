@@ -13,7 +13,7 @@ from torch_mlir import ir
 from stepwell.ir import build
 from stepwell.ir.build import Value
 from stepwell.ir.expr import Tensor
-from stepwell.ir.function import IF, IN_PLACE, WHILE, Function, Opaque, View
+from stepwell.ir.function import IF, IN_PLACE, WHILE, WORDS, Function, Opaque, View
 from stepwell.ir.poly import Size
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import hosts
@@ -76,7 +76,7 @@ class _Body:
             with node.location:
                 if node.regions:
                     self._control(node)
-                else:
+                elif node.name != WORDS:  # which only gives memory another name
                     if IN_PLACE in node.attributes:  # over an input, if the caller gives its address for the output
                         self._copy(node.operands[:1], node.results, **{IN_PLACE: True})
                     buffers = map(self._buffer, [*(view.tensor for view in node.operands), *node.results])

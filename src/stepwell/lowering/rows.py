@@ -100,7 +100,7 @@ class RowSchedule:
             for whole, outer in self._nests:
                 nest = whole.inside([code.name(index) for index in poly.delinearize(number, whole.sizes[:outer])])
                 if nest.update:
-                    _reduce_row(code, nest, self._core)
+                    reduce_row(code, nest, self._core)
                 else:
                     Lines.of(nest, self._core).emit(code)
 
@@ -124,7 +124,7 @@ def _within_scratch(nest: Nest, outer: int, local: dict[Tensor, Tensor]) -> Nest
     return replace(nest, stores=tuple(stores))
 
 
-def _reduce_row(code: Code, nest: Nest, core: Core) -> None:
+def reduce_row(code: Code, nest: Nest, core: Core) -> None:
     """Reduce in several vectors side by side, then across their lanes, and finish the one result."""
     (combiner,) = nest.update
     assert isinstance(combiner, Apply)

@@ -5,16 +5,19 @@ from collections.abc import Callable
 from torch_mlir import ir
 
 from stepwell.errors import CompileError
-from stepwell.ir import poly
-from stepwell.ir.function import Function, Opaque
+from stepwell.ir import idioms, poly
+from stepwell.ir.attention import Attention
+from stepwell.ir.function import Function, Generic, Node, Opaque
 from stepwell.ir.nest import Nest, nests_of, shared_rows
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import kernels
 from stepwell.lowering import vector_math
+from stepwell.lowering.accumulate import is_float_sum
+from stepwell.lowering.attention import AttentionSchedule
 from stepwell.lowering.description import SCALAR, Core
 from stepwell.lowering.elementwise import Lines
 from stepwell.lowering.expansions import expansion_of
-from stepwell.lowering.kernel import Schedule, write_query, write_scheduled
+from stepwell.lowering.kernel import MULTIPLIES, Schedule, write_query, write_scheduled
 from stepwell.lowering.register_tiles import RegisterSchedule
 from stepwell.lowering.rows import ElementwiseSchedule, RowSchedule
 from stepwell.lowering.tiling import choose_tiling
@@ -32,8 +35,10 @@ def with_vector_math(nest: Nest, core: Core) -> Nest:
 
 def shared_schedule(kernel: Function, core: Core) -> Schedule:
     """The CPU target's choice."""
+    if attention := Attention.in_kernel(kernel):
+        return AttentionSchedule(attention, core)
     nests = kernel_nests(kernel)
-    rows = shared_rows(nests)
+    rows = shared_rows(nests, of_tables=True)
     nests = [with_vector_math(nest, core) for nest in nests]
     if rows is not None:
         return RowSchedule(nests, rows, kernel.returned(), core)
@@ -45,6 +50,10 @@ def shared_schedule(kernel: Function, core: Core) -> Schedule:
     if not nest.parallel:
         nest = nest.with_loops((1, *nest.sizes), 1, poly.counters(len(nest.sizes), 1))
     return RegisterSchedule(nest, choose_tiling(nest, core), core)
+
+
+def _multiplies_floats(node: Node) -> bool:
+    return isinstance(node, Generic) and bool(idioms.factors(node.body)) and is_float_sum(node.body)
 
 
 def schedule_kernels(
@@ -60,6 +69,8 @@ def schedule_kernels(
             if isinstance(kernel.nodes[0], Opaque):
                 write_scheduled(kernel, expansion_of(kernel.nodes[0], core or SCALAR))
             elif core:
+                if any(map(_multiplies_floats, kernel.nodes)):
+                    kernel.attributes[MULTIPLIES] = ir.UnitAttr.get()
                 write_scheduled(kernel, choose(kernel, core))
             else:
                 write_query(f"{kernel.name}_tiles", kernel.symbols, [1])

@@ -152,7 +152,7 @@ def _with_passes(tiling: Tiling, nest: Nest, core: Core) -> Tiling:
     depth = poly.product(nest.sizes[nest.parallel :])
     most = core.l1_bytes * 3 // 4 // (tiling.height * expr.byte_width(nest.update[0].type))
     if (
-        not is_float_sum(nest.update)
+        not (is_float_sum(nest.update) or idioms.factors(nest.update))
         or not isinstance(depth, int)
         or depth <= most
         or poly.estimate(tiling.row_tiles) <= 2
@@ -216,7 +216,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     column = poly.loop(nest.parallel - 1)
 
     # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
-    column_block = _even(
+    column_block = even_block(
         panels, core.l2_bytes * 3 // 8 // (depth // tiling.passes * tiling.width * size) if panel else panels
     )
     row_bytes = _row_bytes(tiling, nest, window, column_block)
@@ -225,7 +225,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     most = budget // max(1, row_bytes * tiling.height)
     if tiling.passes > 1:  # partial sums wait in L2
         most = min(most, core.l2_bytes // 4 // (tiling.height * column_block * tiling.width * size))
-    row_block = _even(row_tiles, max(most, LEAST_TILES_PER_PACKING) if tiling.panel else most)
+    row_block = even_block(row_tiles, max(most, LEAST_TILES_PER_PACKING) if tiling.panel else most)
 
     # A block of a window that is copied is made of whole lines.
     by_lines = tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
@@ -239,14 +239,14 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
             panel and row_block * tiling.height * row_bytes < panels * tiling.width * depth * size
         )
         if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
-            column_block = _even(panels, math.ceil(column_block / 2))
+            column_block = even_block(panels, math.ceil(column_block / 2))
         elif row_block > lines and not (tiling.panel and row_block <= LEAST_TILES_PER_PACKING):
-            row_block = _even(row_tiles, math.ceil(row_block / 2))
+            row_block = even_block(row_tiles, math.ceil(row_block / 2))
         else:
             break
     return replace(tiling, row_block=max(lines, row_block // lines * lines), column_block=column_block)
 
 
-def _even(count: int, most: int) -> int:
+def even_block(count: int, most: int) -> int:
     """The size of the fewest blocks, as equal as can be, that have at most `most` each."""
     return math.ceil(count / math.ceil(count / max(1, most)))

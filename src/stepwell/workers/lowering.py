@@ -44,6 +44,7 @@ class Settings:
     dump: str = "stages"
     weights_file: str = ""  # for the text of the IR to name
     without: str = ""  # a technique to leave out
+    precision: str = "source"
 
 
 class Lowering:
@@ -58,7 +59,7 @@ class Lowering:
         self._is_shown = is_shown or bool(self._dumper)
         self._start = mark(module, marks.STAGE) or "input"
         self._opt_level = self._resume(mark(module, marks.PASS))
-        self._every = pipeline.stages(self.target, self._opt_level, settings.without)
+        self._every = pipeline.stages(self.target, self._opt_level, settings.without, settings.precision)
         self.stages = pipeline.remaining(self._every, self._start, mark(module, marks.PASS))
         self._mark(marks.TARGET, settings.target)
         self._mark(marks.OPT_LEVEL, self._opt_level)

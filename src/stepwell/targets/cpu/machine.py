@@ -18,13 +18,33 @@ class Machine:
     processor: Processor
     core: Core
 
+    @property
+    def dots(self) -> dict[str, str]:
+        """The instruction for each type of a dot product's left operand: the best for bytes, and one for bf16."""
+        features, bits = self.processor.features, 8 * self.core.vector_bytes
+        if self.processor.architecture != "x86_64":
+            return {"i8": "llvm.aarch64.neon.sdot"} if "dotprod" in features and bits == 128 else {}
+        found = {"bf16": f"llvm.x86.avx512bf16.dpbf16ps.{bits}"} if "avx512bf16" in features and bits == 512 else {}
+        if {256: "avxvnni", 512: "avx512vnni"}.get(bits) in features:
+            return {"u8": f"llvm.x86.avx512.vpdpbusd.{bits}"} | found
+        # Not the instruction on bytes, whose sums of pairs saturate.
+        pairs = {
+            128: ("sse2", "sse2.pmadd.wd"),
+            256: ("avx2", "avx2.pmadd.wd"),
+            512: ("avx512bw", "avx512.pmaddw.d.512"),
+        }
+        feature, name = pairs.get(bits, ("", ""))
+        return ({"i16": f"llvm.x86.{name}"} if feature in features else {}) | found
+
 
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 NAMED = {
     "x86-64-v3": Processor("x86_64-unknown-linux-gnu", "x86-64-v3", _V3),
     "x86-64-v4": Processor("x86_64-unknown-linux-gnu", "x86-64-v4", _V4),
+    "x86-64-v4-dot": Processor("x86_64-unknown-linux-gnu", "x86-64-v4", (*_V4, "avx512vnni", "avx512bf16")),
     "aarch64": Processor("aarch64-unknown-linux-gnu", "generic", ("neon",)),
+    "aarch64-dot": Processor("aarch64-unknown-linux-gnu", "generic", ("neon", "dotprod")),
     "neoverse-v1": Processor("aarch64-unknown-linux-gnu", "generic", ("neon", "sve"), least_sve_bits=256),
 }
 # Of an x86-64 host's features, those that its code may use. A program that needed the rest, such as one maker's

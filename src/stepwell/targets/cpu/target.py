@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from stepwell.codegen import llvm
 from stepwell.ir import build
-from stepwell.ir.function import CHECK, LAUNCH, MEASURE
+from stepwell.ir.function import CHECK, DOT, LAUNCH, MEASURE, WORDS
 from stepwell.ir.poly import Size
 from stepwell.ir.stage import ModulePass, Stage, upstream
 from stepwell.lowering.bufferize import BUFFERIZE_KERNELS
@@ -20,9 +20,11 @@ from stepwell.lowering.tiling import register_tile
 from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
+from stepwell.targets.cpu.flush_denormals import flush_denormals
 from stepwell.targets.cpu.machine import NAMED, find_machine
+from stepwell.targets.cpu.select_dots import select_dots
 
-_SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
+_SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE, DOT)
 _TO_BUFFERS = (ModulePass("plan-memory", plan_memory), *BUFFERIZE_KERNELS)
 TO_LLVM = (
     upstream("expand-strided-metadata"),
@@ -43,7 +45,7 @@ TO_LLVM = (
 @dataclass(frozen=True)
 class _Preferences:
     core: Core
-    multiplies_bytes = True
+    dots: tuple[str, ...]
 
     def lanes(self, type: str) -> int:
         return self.core.lanes(type)
@@ -76,20 +78,23 @@ class CpuTarget:
 
     @property
     def preferences(self) -> _Preferences:
-        return _Preferences(self.machine.core)
+        return _Preferences(self.machine.core, tuple(self.machine.dots))
 
     def stages(self, opt_level: int) -> Sequence[Stage]:
         core = self.machine.core if opt_level else None
-        on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", *(() if opt_level else ("linalg",)))
+        on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", WORDS, *(() if opt_level else ("linalg",)))
         layout = ModulePass("set-data-layout", lambda module: llvm.set_data_layout(module, self.machine.processor))
         convention = partial(apply_calling_convention, launchers=dict(self.launchers))
         calls = ModulePass("calling-convention", convention), ModulePass("call-libm", call_libm)
+        dots = partial(select_dots, instructions=self.machine.dots, lanes=self.machine.core.lanes("i32"))
+        flush = partial(flush_denormals, architecture=self.machine.processor.architecture)
+        selection = [ModulePass("select-dots", dots), *[ModulePass("flush-denormals", flush)] * (opt_level > 1)]
         length = ModulePass("set-vector-length", self._set_vector_length)
         return [
             Stage("vector", [ModulePass("schedule", lambda module: schedule_kernels(module, core))], on_tensors),
             # The llvm dialect is for a function that is written by hand.
             Stage("buffers", _TO_BUFFERS, (*_SCALAR, "memref", "llvm", COPY, TEST)),
-            Stage("llvm-dialect", [layout, *calls, *TO_LLVM, length], ("llvm",)),
+            Stage("llvm-dialect", [layout, *selection, *calls, *TO_LLVM, length], ("llvm",)),
         ]
 
     def without(self, technique: str) -> "CpuTarget":

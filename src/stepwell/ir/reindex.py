@@ -18,7 +18,7 @@ class _Dim:
 
 
 @dataclass(frozen=True)
-class _Split:
+class Split:
     """A loop crosses a boundary of the wanted shape, and would not if it were two loops."""
 
     loop: int
@@ -42,7 +42,7 @@ def _with_dims(load: Load, dims: list[_Dim]) -> Load:
     return moved.with_padding(number for number, dim in enumerate(dims) if dim.padded)
 
 
-def _divide(index: Size, divisor: Size, sizes: Shape) -> tuple[Size, Size] | _Split | None:
+def _divide(index: Size, divisor: Size, sizes: Shape) -> tuple[Size, Size] | Split | None:
     whole, rest = poly.split_multiple(index, divisor)
     if poly.stays_within(rest, divisor, sizes):
         return whole, rest
@@ -50,7 +50,7 @@ def _divide(index: Size, divisor: Size, sizes: Shape) -> tuple[Size, Size] | _Sp
         inner = poly.exact_quotient(divisor, poly.coefficient(rest, loop) or 0)
         outer = poly.exact_quotient(sizes[loop.number], inner or 0)
         if inner is not None and outer is not None and 1 not in (inner, outer) and poly.at_most(0, inner):
-            return _Split(loop.number, outer, inner)
+            return Split(loop.number, outer, inner)
     return None
 
 
@@ -78,7 +78,8 @@ def tidy(load: Load, sizes: Shape) -> Load:
     return _with_dims(load, dims)
 
 
-def _reshaped(load: Load, shape: Shape, sizes: Shape) -> Load | _Split | None:
+def reshaped(load: Load, shape: Shape, sizes: Shape) -> Load | Split | None:
+    """The same load in another shape, for loops of `sizes`; or the split of a loop that would allow it."""
     old = [dim for dim in _dims(load) if dim.size != 1]
     new: list[_Dim] = []
     for position, wanted in reversed(list(enumerate(shape))):
@@ -98,7 +99,7 @@ def _reshaped(load: Load, shape: Shape, sizes: Shape) -> Load | _Split | None:
             rest = poly.exact_quotient(dim.size, wanted)
             parts = None if dim.padded or rest is None else _divide(dim.index, wanted, sizes)
             if rest is None or not isinstance(parts, tuple):
-                return parts if isinstance(parts, _Split) else None
+                return parts if isinstance(parts, Split) else None
             old.append(_Dim(rest, parts[0]))
             dim = _Dim(wanted, parts[1])
         new.append(_Dim(wanted, dim.index, dim.padded))
@@ -112,8 +113,8 @@ def redirect(node: Generic, tensor: Tensor, shape: Shape, change: Callable[[Load
     """
     replacements: dict[Load, Expr] = {}
     for load in (load for load in node.loads if load.tensor is tensor):
-        moved = _reshaped(load, shape, node.sizes)
-        if isinstance(moved, _Split):
+        moved = reshaped(load, shape, node.sizes)
+        if isinstance(moved, Split):
             return redirect(node.with_split(moved.loop, moved.outer, moved.inner), tensor, shape, change)
         changed = moved and change(moved)
         if changed is None or any(arg_load.tensor is tensor for arg_load in expr.loads(load.args)):

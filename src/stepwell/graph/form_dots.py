@@ -1,0 +1,96 @@
+"""Multiply narrow operands a word at a time, as the processor's dot-product instructions do.
+
+sum over k of %a[m, k] * %b[k, n] : i16 x i8        sum over w of dot(words(%a)[m, w], packed(%b)[w, n])
+
+The left operand is only read as words, where it lies. The right one is packed, which for weights happens once.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stepwell.graph.operands import with_dim_last
+from stepwell.ir import expr, idioms, poly
+from stepwell.ir.contraction import Contraction
+from stepwell.ir.expr import Accumulator, Const, Expr, Load, Tensor, apply
+from stepwell.ir.function import DOTS, WORDS, Function, Generic, Node, Opaque, View, elementwise
+from stepwell.ir.nest import MIN_REUSE, Nest
+from stepwell.ir.writer import has_indexing_map
+
+
+def form_dots(function: Function, dots: Sequence[str]) -> None:
+    weight_only = function.weight_only()
+    nodes: list[Node] = []
+    for node in function.nodes:
+        found = Contraction.of(Nest.of(node)) if isinstance(node, Generic) and node.parallel else None
+        is_taken = found and found.types[0] in dots and (found.types[1], found.type) == DOTS[found.types[0]]
+        if isinstance(node, Generic) and found and is_taken and _pays(found, weight_only):
+            nodes += _in_words(node, found)
+        else:
+            nodes.append(node)
+    function.nodes = nodes
+
+
+def _pays(its: Contraction, weight_only: set[Tensor]) -> bool:
+    if its.parallel - 1 not in its.columns or its.left.tensor in weight_only:
+        return False
+    is_reused = its.type == "i32" and poly.estimate(its.extents[0]) >= MIN_REUSE
+    return its.right.tensor in weight_only or is_reused
+
+
+def _own_dim(load: Load, loop: poly.Atom) -> int | None:
+    """The dimension that a loop alone goes through, if it has no other."""
+    dims = [dim for dim, index in enumerate(load.index) if loop in poly.variables(index)]
+    return dims[0] if len(dims) == 1 and load.index[dims[0]] == loop.poly and dims[0] not in load.padded_dims else None
+
+
+def _in_words(node: Generic, its: Contraction) -> list[Node]:
+    left, right, location = its.left, its.right, node.location
+    loops = [loop for loop in map(poly.loop, its.depth) if _own_dim(left, loop) is not None and loop in right.loops]
+    fill = left.padding.fill if left.padding else left.like(0)
+    if not loops or left.args or right.args or not has_indexing_map(right) or not isinstance(fill, Const):
+        return [node]
+    if expr.is_float(fill.type) and fill is not left.like(0):
+        return [node]
+    loop = min(loops, key=lambda loop: idioms.spacing(left, loop))
+    dim, count, group = left.index.index(loop.poly), node.sizes[loop.number], 32 // expr.bit_width(left.type)
+    if count % group != 0 and left.shape[dim] != count:
+        return [node]  # its last word would hold what is not part of the sum
+    nodes: list[Node] = []
+    if dim != len(left.shape) - 1 or left.shape[dim] % group != 0:
+        copy, left = with_dim_last(left, dim, location, group)
+        nodes.append(copy)
+    words = Tensor("i32", (*left.shape[:-1], left.shape[-1] // group))
+    nodes.append(Opaque(WORDS, (View(left.tensor, left.tensor.shape),), (words,), location=location))
+    width = expr.bit_width(left.type)
+    filler = sum((int(fill.value) % 2**width) << (width * part) for part in range(group))
+    a = View(words, words.shape).at(left.index).with_padding(left.padded_dims, expr.const(filler, "i32"))
+
+    sizes = tuple(poly.ceil_div(count, group) if n == loop.number else size for n, size in enumerate(node.sizes))
+    column = poly.loop(node.parallel - 1)
+    order = [*sorted(right.loops - {column}), column]
+    beyond = [dim for dim, index in enumerate(right.index) if loop in poly.variables(index) and count % group != 0]
+    binding = dict(zip(order, poly.counters(len(order))))
+    parts = []
+    for part in range(group):
+        position = binding[loop] * group + part
+        (value,) = expr.substitute([right.with_padding({*right.padded_dims, *beyond})], binding | {loop: position})
+        parts.append(expr.select(expr.before(position, count), value, 0) if beyond else value)
+    nodes.append(packed := elementwise([sizes[other.number] for other in order], _word(parts), location))
+    b = View(packed.results[0], packed.shape).at([other.poly for other in order])
+    update = Accumulator(0, its.type) + idioms.dot(its.types[0], a, b)
+    product = replace(node, sizes=sizes, body=(update,))
+    return [*nodes, product.with_order([*(n for n in range(len(sizes)) if n != loop.number), loop.number])]
+
+
+def _word(parts: Sequence[Expr]) -> Expr:
+    """The first is lowest, as it is in memory."""
+    width = expr.bit_width(parts[0].type)
+    type = f"i{width * len(parts)}"
+    bits = (apply("arith.bitcast", part, type=f"i{width}") if expr.is_float(part.type) else part for part in parts)
+    shifted = (
+        apply("arith.shli", apply("arith.extui", part, type=type), expr.const(width * number, type))
+        for number, part in enumerate(bits)
+    )
+    return functools.reduce(operator.or_, shifted)

@@ -1,0 +1,213 @@
+"""Compute a 3x3 convolution by Winograd's method, where that is less work.
+
+A tile of m x m results takes (m + 2)² products for each pair of channels, instead of 9m². Tiles of the input and the
+weights are transformed, multiplied as a batch of matrices, and transformed back. Each transform is two passes, down
+and across, of an elementwise operation that picks its formula by an index: `Nest.table_loop`.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepwell.graph.inline import inline
+from stepwell.graph.operands import with_dim_last
+from stepwell.graph.preferences import Preferences
+from stepwell.ir import expr, idioms, poly
+from stepwell.ir.contraction import Contraction
+from stepwell.ir.expr import Accumulator, Expr, Load, Tensor
+from stepwell.ir.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.nest import Nest
+from stepwell.ir.poly import Size
+
+# Where the polynomials are evaluated, besides infinity. ±√½ and ±√2 round less than the usual ±1 and ±2.
+_POINTS = {2: (0, 1, -1), 4: (0, math.sqrt(0.5), -math.sqrt(0.5), math.sqrt(2), -math.sqrt(2))}
+# What else there is to do, in multiply-adds for each lane of a vector, as measured.
+TRANSFORM = 1.5  # of one element
+STREAM = 1.0  # of one weight from memory
+REPACK = 3.0  # of one weight that is not prepared ahead
+MOST_COST = 0.85  # of the direct method's: a smaller gain is not worth the memory
+
+
+def winograd(function: Function, preferences: Preferences) -> None:
+    weight_only, lanes = function.weight_only(), preferences.lanes("f32")
+    cropped: dict[Tensor, Generic] = {}
+    nodes: list[Node] = []
+    for node in function.nodes:
+        if not isinstance(node, Generic):
+            nodes.append(node)
+            continue
+        for tensor in (tensor for tensor in node.inputs if tensor in cropped and not node.is_reduction):
+            node = inline(cropped[tensor], node) or node
+        found = Contraction.of(Nest.of(node)) if len(node.sizes) >= 6 else None
+        if found and _suits(found) and (size := _best_size(found, found.right.tensor in weight_only, lanes)):
+            nodes += (parts := _Rewriter(node, found, size).nodes)
+            cropped[node.results[0]] = parts[-1]
+        else:
+            nodes.append(node)
+    function.nodes = nodes
+    function.drop_dead_nodes()
+
+
+def _suits(its: Contraction) -> bool:
+    if its.types != ("f32", "f32") or its.type != "f32" or len(its.slides) != 2 or len(its.columns) != 1:
+        return False
+    channels = [poly.loop(n) for n in its.depth if n not in (slide.tap for slide in its.slides)]
+    if len(channels) != 1 or channels[0].poly not in its.left.index or its.right.args or its.right.padding:
+        return False
+    # A last tile reads on past the window, which must be padding: a neighbour's value could swamp the results.
+    return not idioms.sliding_loops(its.right, its.parallel) and all(
+        (slide.stride, slide.dilation, its.sizes[slide.tap]) == (1, 1, 3)
+        and poly.at_most(its.left.shape[slide.dim], slide.start + its.sizes[slide.position] + 2)
+        for slide in its.slides
+    )
+
+
+def _best_size(its: Contraction, is_prepared: bool, lanes: int) -> int | None:
+    pixels, filters, depth = map(poly.estimate, its.extents)
+    sides, channels = [poly.estimate(its.sizes[slide.position]) for slide in its.slides], depth // 9
+    weight = lanes * (STREAM if is_prepared else STREAM + REPACK)
+
+    def cost(size: int) -> float:
+        tiles = pixels // math.prod(sides) * math.prod(math.ceil(side / size) for side in sides)
+        moved = TRANSFORM * lanes * tiles * (channels + filters)
+        return (size + 2) ** 2 * (channels * filters * (tiles + weight) + moved)
+
+    best = min(_POINTS, key=cost)
+    return best if cost(best) <= MOST_COST * depth * filters * (pixels + lanes * STREAM) else None
+
+
+@dataclass(frozen=True)
+class _Transforms:
+    """Toom and Cook's: the rows of each matrix."""
+
+    inputs: list[list[float]]
+    weights: list[list[float]]
+    results: list[list[float]]
+
+
+@functools.cache
+def _transforms(size: int) -> _Transforms:
+    points = _POINTS[size]
+    others = [[other for other in points if other != point] for point in points]
+    scales = [math.prod(point - other for other in its) for point, its in zip(points, others)]
+    return _Transforms(
+        [[*np.poly(its)[::-1].round(12).tolist(), 0] for its in others] + [np.poly(points)[::-1].round(12).tolist()],
+        [[point**power / scale for power in range(3)] for point, scale in zip(points, scales)] + [[0, 0, 1]],
+        [[*(point**power for point in points), power == size - 1] for power in range(size)],
+    )
+
+
+def _combined(terms: Sequence[tuple[float, Expr]]) -> Expr:
+    total: Expr | None = None
+    for factor, value in sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1):
+        if total is None or abs(factor) == 1:
+            total = value * factor if total is None else total + value if factor == 1 else total - value
+        else:
+            total = expr.apply("math.fma", value, value.like(factor), total)
+    assert total
+    return total
+
+
+def _evaluated(matrix: list[list[float]], values: Sequence[Expr]) -> list[Expr]:
+    """Rows for opposite points are the sum and the difference of the same two halves."""
+    rows = [_combined(list(zip(row, values))) for row in (matrix[0], matrix[-1])]
+    for row in matrix[1:-1:2]:
+        even, odd = (_combined(list(zip(row, values))[first::2]) for first in range(2))
+        is_flipped = not math.isclose(matrix[matrix.index(row) + 1][2], row[2])
+        rows[-1:-1] = [even + odd, odd - even if is_flipped else even - odd]
+    return rows
+
+
+def _interpolated(matrix: list[list[float]], values: Sequence[Expr]) -> list[Expr]:
+    """Values at opposite points count by their sum or their difference."""
+    rows = []
+    for power, row in enumerate(matrix):
+        pairs = [
+            (row[n], values[n] - values[n + 1] if power % 2 else values[n] + values[n + 1])
+            for n in range(1, len(row) - 1, 2)
+        ]
+        rows.append(_combined([(row[0], values[0]), *pairs, (row[-1], values[-1])]))
+    return rows
+
+
+def _picked(index: Size, values: Sequence[Expr]) -> Expr:
+    value = values[-1]
+    for number in reversed(range(len(values) - 1)):
+        value = expr.select(expr.before(index, number + 1), values[number], value)
+    return value
+
+
+class _Rewriter:
+    """All but the weights lie as `[images..., row of tiles, ..., channel]`, so that passes can share such a row."""
+
+    def __init__(self, node: Generic, its: Contraction, size: int) -> None:
+        self._node, self._its, self._size, self._side = node, its, size, size + 2
+        self._transforms, (self._down, self._across) = _transforms(size), its.slides
+        self._images = [n for n in its.rows if n not in (self._down.position, self._across.position)]
+        (self._channel,) = (n for n in its.depth if n not in (self._down.tap, self._across.tap))
+        rows, self._tiles = (poly.ceil_div(its.sizes[slide.position], size) for slide in its.slides)
+        self._outer = (*(its.sizes[number] for number in self._images), rows)
+        self._at = poly.counters(len(self._outer))
+        self._inner = poly.counters(4, len(self._outer))
+        self.nodes: list[Generic] = []
+        self._crop(self._results(self._products(self._inputs(), self._weights())))
+
+    def _add(self, shape: Sequence[Size], value: Expr) -> View:
+        self.nodes.append(elementwise(shape, value, self._node.location))
+        return View(self.nodes[-1].results[0], tuple(shape))
+
+    def _read(self, load: Load, counters: dict[int, Size]) -> Expr:
+        return expr.substitute([load], {poly.loop(number): value for number, value in counters.items()})[0]
+
+    def _inputs(self) -> View:
+        left, down, across, side, size = self._its.left, self._down, self._across, self._side, self._size
+        left, channels = left.with_padding({*left.padded_dims, down.dim, across.dim}), self._its.sizes[self._channel]
+        if left.stride(poly.loop(self._channel)) != 1:
+            copy, left = with_dim_last(left, left.index.index(poly.loop(self._channel).poly), self._node.location)
+            self.nodes.append(copy)
+        i, x, channel, _ = self._inner
+        fixed = dict(zip(self._images, self._at)) | {across.position: x, across.tap: 0, self._channel: channel}
+        column = [self._read(left, fixed | {down.position: self._at[-1] * size, down.tap: a}) for a in range(side)]
+        shape = (*self._outer, side, self._tiles * size + 2, channels)
+        half = self._add(shape, _picked(i, _evaluated(self._transforms.inputs, column)))
+        i, j, tile, channel = self._inner
+        row = [half.at([*self._at, i, tile * size + b, channel]) for b in range(side)]
+        shape = (*self._outer, side, side, self._tiles, channels)
+        return self._add(shape, _picked(j, _evaluated(self._transforms.inputs, row)))
+
+    def _weights(self) -> View:
+        its, matrix, (point, channel, column) = self._its, self._transforms.weights, poly.counters(3)
+        fixed = {self._channel: channel, its.columns[0]: column}
+        taps = [[fixed | {self._down.tap: a, self._across.tap: b} for a in range(3)] for b in range(3)]
+        columns = [_evaluated(matrix, [self._read(its.right, tap) for tap in line]) for line in taps]
+        values = [value for row in zip(*columns) for value in _evaluated(matrix, row)]
+        return self._add((len(values), its.sizes[self._channel], its.count(its.columns)), _picked(point, values))
+
+    def _products(self, inputs: View, weights: View) -> View:
+        (points, channels, filters), (point, tile, column, channel) = weights.shape, self._inner
+        left = View(inputs.tensor, (*self._outer, points, self._tiles, channels)).at([*self._at, point, tile, channel])
+        update = Accumulator(0, "f32") + left * weights.at([point, channel, column])
+        sums = Tensor("f32", (*self._outer, points, self._tiles, filters))
+        sizes, start = (*sums.shape, channels), expr.const(0, "f32")
+        self.nodes.append(Generic(sizes, len(sums.shape), (sums,), (update,), (start,), self._node.location))
+        return View(sums, (*self._outer, self._side, self._side, self._tiles, filters))
+
+    def _results(self, sums: View) -> View:
+        matrix, side, size, filters = self._transforms.results, self._side, self._size, sums.shape[-1]
+        i, tile, b, column = self._inner
+        row = [sums.at([*self._at, i, j, tile, column]) for j in range(side)]
+        half = self._add((*self._outer, side, self._tiles, size, filters), _picked(b, _interpolated(matrix, row)))
+        a, x, column, _ = self._inner
+        half = View(half.tensor, (*self._outer, side, self._tiles * size, filters))
+        values = _interpolated(matrix, [half.at([*self._at, i, x, column]) for i in range(side)])
+        whole = self._add((*self._outer, size, self._tiles * size, filters), _picked(a, values))
+        return View(whole.tensor, (*self._outer[:-1], self._outer[-1] * size, self._tiles * size, filters))
+
+    def _crop(self, whole: View) -> None:
+        node, loops = self._node, [*self._images, self._down.position, self._across.position, *self._its.columns]
+        value, (start,) = whole.at([poly.loop(number).poly for number in loops]), node.init
+        total = value if start is start.like(0) else value + start
+        self.nodes.append(elementwise(node.shape, total, node.location, node.results[0]))
