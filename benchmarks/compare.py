@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 from benchmarks import frameworks, models, report
-from benchmarks.engines import ENGINES, NEED_ONNX
+from benchmarks.engines import ENGINES, LOWER_PRECISION, NEED_ONNX, NEED_QUANTIZED
+from benchmarks.quantize import quantize
 from benchmarks.rounds import interleave, median_seconds
 from stepwell.runtime.cores import available_cores
 
@@ -25,13 +26,15 @@ TOLERANCE = 1e-4  # of the largest output
 _call = None  # in an engine's process
 
 
-def _reference(name, onnx_file):
+def _reference(name, onnx_file, quantized_file):
     warnings.simplefilter("ignore")
     model, inputs = models.load(name)
     with torch.no_grad():
         expected = model(*inputs).numpy()
         if onnx_file:
             torch.onnx.export(model, inputs, onnx_file, verbose=False)
+        if quantized_file:
+            quantize(onnx_file, quantized_file, inputs)
     return expected
 
 
@@ -46,7 +49,7 @@ def _start(name, engine, threads, onnx_file, cache):
     model, inputs = models.load(name)
     torch.set_grad_enabled(False)
     start = time.perf_counter()
-    _call = ENGINES[engine](model, inputs, threads, onnx_file)
+    _call = (ENGINES | LOWER_PRECISION)[engine](model, inputs, threads, onnx_file)
     result = _call()
     return np.array(np.asarray(result)), time.perf_counter() - start
 
@@ -55,25 +58,26 @@ def _time():
     return median_seconds(_call)
 
 
-def compare(name, engines, threads, rounds):
+def compare(name, engines, threads, rounds, tolerance=TOLERANCE):
     def process():
         return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         onnx_file = f"{folder}/model.onnx" if set(engines) & set(NEED_ONNX) else None
+        quantized_file = f"{folder}/int8.onnx" if set(engines) & set(NEED_QUANTIZED) else None
         with process() as exporter:
-            expected = exporter.submit(_reference, name, onnx_file).result()
+            expected = exporter.submit(_reference, name, onnx_file, quantized_file).result()
         rows, rivals = {}, {}
         for engine in engines:
             runner = stack.enter_context(process())
-            result, first = runner.submit(
-                _start, name, engine, threads, onnx_file, tempfile.mkdtemp(dir=folder)
-            ).result()
+            file = quantized_file if engine in NEED_QUANTIZED else onnx_file
+            result, first = runner.submit(_start, name, engine, threads, file, tempfile.mkdtemp(dir=folder)).result()
             error = float(np.abs(result - expected).max() / np.abs(expected).max())
-            if not error <= TOLERANCE:
+            if not error <= tolerance:
                 raise SystemExit(f"{engine} is wrong on {name}: its error is {error:.1e} of the largest output")
-            rows[engine] = {"first_seconds": first, "error": error}
+            rms_error = float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+            rows[engine] = {"first_seconds": first, "error": error, "rms_error": rms_error}
             rivals[engine] = functools.partial(lambda runner: runner.submit(_time).result(), runner)
         times, stolen = interleave(rivals, rounds)
     for engine, row in rows.items():
@@ -84,7 +88,10 @@ def compare(name, engines, threads, rounds):
 def main():
     parser = argparse.ArgumentParser(description="Time models on Stepwell and its peers.")
     parser.add_argument(
-        "--models", nargs="+", default=[*models.MODELS, *frameworks.MODULES], help="or any timm architecture"
+        "--models",
+        nargs="+",
+        default=[*models.MODELS, *frameworks.MODULES],
+        help="or `others`, or any timm architecture",
     )
     parser.add_argument("--engines", nargs="+", default=list(ENGINES), choices=ENGINES)
     parser.add_argument("--threads", type=int, default=available_cores())
@@ -94,7 +101,7 @@ def main():
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     results, beside_xla = {}, {}
     given.out.mkdir(parents=True, exist_ok=True)
-    for name in given.models:
+    for name in models.OTHERS if given.models == ["others"] else given.models:
         if name in frameworks.MODULES:
             rows = beside_xla[name] = frameworks.compare(name, given.threads, given.rounds, TOLERANCE)
         else:

@@ -1,5 +1,6 @@
 """The ways of running a model. Each returns a call that gives the result."""
 
+import functools
 import os
 
 import torch
@@ -28,20 +29,20 @@ def onnxruntime(model, inputs, threads, onnx_file):
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(model, inputs, threads, onnx_file):
+def openvino(model, inputs, threads, onnx_file, precision="f32"):
     os.environ["CI"] = "true"  # which turns its telemetry off
     import openvino as ov
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
     request = ov.Core().compile_model(onnx_file, "CPU", settings).create_infer_request()
     feed = [tensor.numpy() for tensor in inputs]
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
-def stepwell_compile(model, inputs, threads, onnx_file):
+def stepwell_compile(model, inputs, threads, onnx_file, precision="source"):
     import stepwell
 
-    return eager(stepwell.compile(model, inputs, threads=threads), inputs, threads, onnx_file)
+    return eager(stepwell.compile(model, inputs, threads=threads, precision=precision), inputs, threads, onnx_file)
 
 
 def stepwell_onnx(model, inputs, threads, onnx_file):
@@ -64,4 +65,12 @@ ENGINES = {
     f.__name__: f
     for f in (eager, inductor, onnxruntime, openvino, stepwell_compile, stepwell_freeze, stepwell_live, stepwell_onnx)
 }
-NEED_ONNX = ("onnxruntime", "openvino", "stepwell_onnx")
+LOWER_PRECISION = {
+    "onnxruntime_int8": onnxruntime,
+    "stepwell_quantized_onnx": stepwell_onnx,
+    "stepwell_int8": functools.partial(stepwell_compile, precision="int8"),
+    "openvino_bf16": functools.partial(openvino, precision="bf16"),
+    "stepwell_bf16": functools.partial(stepwell_compile, precision="bf16"),
+}
+NEED_QUANTIZED = ("onnxruntime_int8", "stepwell_quantized_onnx")
+NEED_ONNX = ("onnxruntime", "openvino", "stepwell_onnx", "openvino_bf16", *NEED_QUANTIZED)

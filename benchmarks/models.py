@@ -1,4 +1,4 @@
-"""The benchmark models, each as a module that returns one tensor, with its inputs at batch 1."""
+"""The benchmark models, each as a module that returns one tensor, with its inputs."""
 
 import torch
 
@@ -16,11 +16,11 @@ class _Field(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs)), **self.fixed)[self.field]
 
 
-def _image():
-    return (torch.randn(1, 3, 224, 224),)
+def _image(batch=1, side=224):
+    return (torch.randn(batch, 3, side, side),)
 
 
-def _timm(name, pretrained):
+def _timm(name, pretrained, batch=1, side=224):
     import timm
 
     model = timm.create_model(name, pretrained=pretrained)
@@ -33,7 +33,7 @@ def _timm(name, pretrained):
                 norm.bias.data.uniform_(-0.5, 1.5)
         with torch.no_grad():
             model.train()(torch.randn(8, 3, 224, 224))
-    return model, _image()
+    return model, _image(batch, side)
 
 
 def _minilm(pretrained):
@@ -68,6 +68,17 @@ def _vit(pretrained):
     return _Field(model, ("pixel_values",), "logits"), _image()
 
 
+def _transformer(kind, field, name, given, **settings):
+    import transformers
+
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, use_cache=False, **settings))
+    return _Field(model.get_encoder() if kind == "whisper" else model, (name,), field), (given,)
+
+
+def _tokens(kind, **settings):
+    return _transformer(kind, "last_hidden_state", "input_ids", torch.randint(1000, 30000, (1, 512)), **settings)
+
+
 MODELS = {
     "resnet18": lambda pretrained: _timm("resnet18.a1_in1k", pretrained),
     "resnet50": lambda pretrained: _timm("resnet50.a1_in1k", pretrained),
@@ -76,10 +87,35 @@ MODELS = {
     "distilgpt2": _distilgpt2,
     "vit": _vit,
 }
+# Other architectures and shapes, all with random weights.
+OTHERS = {
+    "resnet34-batch8": lambda: _timm("resnet34", False, batch=8),
+    "resnet26d-299px": lambda: _timm("resnet26d", False, side=299),
+    "efficientnet-b0-225px": lambda: _timm("efficientnet_b0", False, side=225),
+    "mobilenetv3-batch8": lambda: _timm("mobilenetv3_large_100", False, batch=8),
+    "regnety-008": lambda: _timm("regnety_008", False),
+    "convnext-tiny": lambda: _timm("convnext_tiny", False),
+    "deit-tiny-batch8": lambda: _timm("deit_tiny_patch16_224", False, batch=8),
+    "bert-512": lambda: _tokens("bert", num_hidden_layers=6),
+    "llama-512": lambda: _tokens(
+        "llama",
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=6,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+    ),
+    "whisper-tiny-encoder": lambda: _transformer(
+        "whisper", "last_hidden_state", "input_features", torch.randn(1, 80, 3000)
+    ),
+}
 
 
 def load(name, pretrained=True):
-    """One of `MODELS`, or else any timm architecture with random weights. Every process gets the same numbers."""
+    """One of `MODELS` or `OTHERS`, or else any timm architecture with random weights. Each process gets the same."""
     torch.manual_seed(0)
-    model, inputs = MODELS[name](pretrained) if name in MODELS else _timm(name, pretrained=False)
+    if name in OTHERS:
+        model, inputs = OTHERS[name]()
+    else:
+        model, inputs = MODELS[name](pretrained) if name in MODELS else _timm(name, pretrained=False)
     return model.eval(), inputs

@@ -10,6 +10,7 @@ import torch
 
 import stepwell
 from benchmarks import models
+from benchmarks.quantize import quantize
 
 MODELS = ("resnet18-f16", "minilm-f16", "resnet18-int8-qdq", "resnet18-int8-operators")
 F16_TOLERANCE = 1e-2  # of the largest output: ten of its roundings, over all the layers
@@ -33,34 +34,14 @@ def matmul(size, operand, total, target):
     return program.simulate(a, b)
 
 
-def _quantized(network, inputs, form, folder):
-    from onnxruntime import quantization
-
-    class Images(quantization.CalibrationDataReader):
-        left = iter([{"image": torch.randn_like(inputs[0]).numpy()} for _ in range(4)])
-
-        def get_next(self):
-            return next(self.left, None)
-
-    torch.onnx.export(network, inputs, folder / "f32.onnx", input_names=["image"], verbose=False)
-    forms = {"qdq": quantization.QuantFormat.QDQ, "operators": quantization.QuantFormat.QOperator}
-    quantization.quantize_static(
-        folder / "f32.onnx",
-        folder / "int8.onnx",
-        Images(),
-        forms[form],
-        per_channel=True,
-        activation_type=quantization.QuantType.QUInt8,
-    )
-    return folder / "int8.onnx"
-
-
 def model(name, folder):
     """Compare with the CPU target, exactly for int8, and count the multiply-adds that each device does."""
     architecture, precision, *form = name.split("-")
     network, inputs = models.load(architecture)
     if form:
-        source = _quantized(network, inputs, *form, folder)
+        torch.onnx.export(network, inputs, folder / "f32.onnx", verbose=False)
+        source = folder / "int8.onnx"
+        quantize(folder / "f32.onnx", source, inputs, {"qdq": "QDQ", "operators": "QOperator"}[form[0]])
     else:
         source, inputs = network.half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)
     npu, cpu = (stepwell.compile(source, inputs, target=target) for target in ("npu", "cpu"))

@@ -39,6 +39,7 @@ def tables(results):
         *ratios("Speed over eager", "ms", ["eager"]),
         *ratios("Speed over Inductor", "ms", ["inductor"]),
         *ratios("Speed over the faster of ONNX Runtime and OpenVINO", "ms", ["onnxruntime", "openvino"]),
+        *ratios("Speed over the fastest of those three", "ms", ["inductor", "onnxruntime", "openvino"]),
         *ratios("Speed over `stepwell.compile` from PyTorch", "ms", ["stepwell_compile"]),
         *ratios("First result, sooner than Inductor's", "first_seconds", ["inductor"]),
     ]

@@ -1,4 +1,4 @@
-"""Recognise attention: a contraction, any function of each score, a softmax however it is spelled, and a contraction."""
+"""Recognise attention: a contraction, any function of each score, a softmax in any spelling, and a contraction."""
 
 from __future__ import annotations
 
@@ -157,7 +157,9 @@ class _Matcher:
         _require(_is(_uncast(exponent), "arith.subf") and _uncast(_uncast(exponent).args[0]) is _uncast(score))
         shift = _uncast(exponent).args[1]
         result = _scaled(expr.replace([weight], {_uncast(power): MIXED})[0])
-        score, shift, result = expr.replace([score, shift, result], {load: role for role, load in named.items()})
+        score, shift, result = expr.replace(
+            [score, shift, result], {load: role for role, load in named.items() if role}
+        )
         _require(len(expr.walk([score])) <= _MOST_PARTS)
         _require(_roles(score) == {DOT} and _roles(shift) == {PEAK} and _roles(result) == {MIXED, TOTAL})
         _require(key not in shift.loops | result.loops and shift.type == "f32")

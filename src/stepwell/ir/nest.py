@@ -122,7 +122,7 @@ class Nest:
 
     @cached_property
     def table_loop(self) -> int | None:
-        """A short outer loop that only picks among formulas of the same loads, which unrolling lets share their work."""
+        """A short outer loop that picks among formulas of the same loads, which share their work if it is unrolled."""
         if self.update or len(self.loads) < 2:
             return None
         others = [index for part in self.parts if not _is_threshold(part) for arg in part.args for index in arg.indices]
@@ -222,7 +222,8 @@ def shared_rows(nests: Sequence[Nest], of_tables: bool = False) -> Size | None:
     tables = [nest.sizes[: nest.table_loop] for nest in nests if of_tables and nest.table_loop]
     if not all(nest.reduces_along_memory for nest in reductions) or (not reductions and len(tables) < 2):
         return None
-    rows = poly.product(reductions[0].sizes[: reductions[0].parallel] if reductions else min(tables, key=len))
+    shortest = min(tables, key=len, default=())
+    rows = poly.product(reductions[0].sizes[: reductions[0].parallel] if reductions else shortest)
     made = {store.tensor for nest in nests for store in nest.stores}
     for whole in nests:
         split = whole.with_boundary(rows)
