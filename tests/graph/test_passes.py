@@ -111,7 +111,7 @@ def test_equal_layers_compile_once_and_no_view_costs_a_kernel():
     layers = [nn.TransformerEncoderLayer(32, 4, 64, activation="gelu", batch_first=True) for _ in range(3)]
     program = check(nn.Sequential(*layers).eval(), torch.randn(1, 19, 32), levels=[2])
     attention, feed_forward = (
-        ["contraction", "contraction", "rows", "contraction", "contraction", "rows"],
+        ["contraction", "attention", "contraction", "rows"],
         ["contraction"] * 2 + ["rows"],
     )
     assert kernels(program) == (attention + feed_forward) * 3

@@ -16,8 +16,8 @@ ITERATIONS = 500_000
 
 
 @functools.cache
-def _loop() -> tuple[Any, Any, int]:
-    machine = find_machine("")
+def _loop(variant: str) -> tuple[Any, Any, int]:
+    machine = find_machine(variant)
     lanes, chains = machine.core.lanes("f32"), range(machine.core.registers * 3 // 4)
     vector = f"<{lanes} x float>"
     text = "\n".join(
@@ -37,8 +37,8 @@ def _loop() -> tuple[Any, Any, int]:
     return library, ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)(library["spin"]), 2 * lanes * len(chains)
 
 
-def gflops(threads: int, bursts: int = 200) -> float:
-    _, spin, flops = _loop()
+def gflops(threads: int, bursts: int = 200, target: str = "cpu") -> float:
+    _, spin, flops = _loop(target.partition(":")[2])
 
     def burst() -> float:
         start = time.perf_counter()

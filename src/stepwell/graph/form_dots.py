@@ -24,12 +24,17 @@ def form_dots(function: Function, dots: Sequence[str]) -> None:
     nodes: list[Node] = []
     for node in function.nodes:
         found = Contraction.of(Nest.of(node)) if isinstance(node, Generic) and node.parallel else None
-        is_taken = found and found.types[0] in dots and (found.types[1], found.type) == DOTS[found.types[0]]
+        is_taken = found and found.types[0] in dots and _fits(found)
         if isinstance(node, Generic) and found and is_taken and _pays(found, weight_only):
             nodes += _in_words(node, found)
         else:
             nodes.append(node)
     function.nodes = nodes
+
+
+def _fits(its: Contraction) -> bool:
+    right, total = DOTS[its.types[0]]
+    return its.type == total and (its.types[1] == right or its.types == ("i16", "i16"))
 
 
 def _pays(its: Contraction, weight_only: set[Tensor]) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from stepwell.graph.operands import mapped
 from stepwell.graph.simplify import simplify
+from stepwell.graph.winograd import INTEGER_GROWTH
 from stepwell.ir import expr, idioms, poly
 from stepwell.ir.contraction import Contraction
 from stepwell.ir.expr import Accumulator, Expr, Load, Tensor, apply, const
@@ -61,8 +62,9 @@ def _in_bf16(node: Generic, its: Contraction, narrows_both: bool) -> list[Node]:
 
 def _in_int8(node: Generic, its: Contraction, dots: Sequence[str]) -> list[Node]:
     # Where the instruction takes 16 bits on the left, that operand has as many steps as the sum can hold.
-    steps = min((2**31 - 1) // (128 * poly.estimate(its.count(its.depth))), 32767 if "i16" in dots else 255)
-    if steps < 255:
+    room = (2**31 - 1) // (128 * poly.estimate(its.count(its.depth)))
+    steps = max(min(room, 2**15 - 1) // (INTEGER_GROWTH if its.slides else 1), 127)
+    if room < 255:
         return [node]
     quantizer = _Quantizer(node)
     left, left_scale = quantizer.quantized(its.left, *((steps, "i16") if "i16" in dots else (127, "i8")))

@@ -3,6 +3,8 @@
 A tile of m x m results takes (m + 2)² products for each pair of channels, instead of 9m². Tiles of the input and the
 weights are transformed, multiplied as a batch of matrices, and transformed back. Each transform is two passes, down
 and across, of an elementwise operation that picks its formula by an index: `Nest.table_loop`.
+
+Integers that are multiplied in 16 bits take tiles of 2 x 2, whose transforms are whole numbers, and so stay exact.
 """
 
 import functools
@@ -13,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepwell.graph.inline import inline
-from stepwell.graph.operands import with_dim_last
+from stepwell.graph.operands import magnitude, with_dim_last
 from stepwell.graph.preferences import Preferences
 from stepwell.ir import expr, idioms, poly
 from stepwell.ir.contraction import Contraction
@@ -28,11 +30,13 @@ _POINTS = {2: (0, 1, -1), 4: (0, math.sqrt(0.5), -math.sqrt(0.5), math.sqrt(2), 
 TRANSFORM = 1.5  # of one element
 STREAM = 1.0  # of one weight from memory
 REPACK = 3.0  # of one weight that is not prepared ahead
+INTEGER_GROWTH = 4  # of an input by its transform, and of a result, since the weights' is doubled each way
 MOST_COST = 0.85  # of the direct method's: a smaller gain is not worth the memory
 
 
 def winograd(function: Function, preferences: Preferences) -> None:
     weight_only, lanes = function.weight_only(), preferences.lanes("f32")
+    producers = {node.results[0]: node for node in function.nodes if isinstance(node, Generic)}
     cropped: dict[Tensor, Generic] = {}
     nodes: list[Node] = []
     for node in function.nodes:
@@ -42,7 +46,8 @@ def winograd(function: Function, preferences: Preferences) -> None:
         for tensor in (tensor for tensor in node.inputs if tensor in cropped and not node.is_reduction):
             node = inline(cropped[tensor], node) or node
         found = Contraction.of(Nest.of(node)) if len(node.sizes) >= 6 else None
-        if found and _suits(found) and (size := _best_size(found, found.right.tensor in weight_only, lanes)):
+        sizes = _sizes_for(found, producers.get(found.left.tensor)) if found and _suits(found) else ()
+        if found and (size := _best_size(found, sizes, found.right.tensor in weight_only, lanes)):
             nodes += (parts := _Rewriter(node, found, size).nodes)
             cropped[node.results[0]] = parts[-1]
         else:
@@ -52,7 +57,7 @@ def winograd(function: Function, preferences: Preferences) -> None:
 
 
 def _suits(its: Contraction) -> bool:
-    if its.types != ("f32", "f32") or its.type != "f32" or len(its.slides) != 2 or len(its.columns) != 1:
+    if len(its.slides) != 2 or len(its.columns) != 1:
         return False
     channels = [poly.loop(n) for n in its.depth if n not in (slide.tap for slide in its.slides)]
     if len(channels) != 1 or channels[0].poly not in its.left.index or its.right.args or its.right.padding:
@@ -65,7 +70,17 @@ def _suits(its: Contraction) -> bool:
     )
 
 
-def _best_size(its: Contraction, is_prepared: bool, lanes: int) -> int | None:
+def _sizes_for(its: Contraction, producer: Generic | None) -> tuple[int, ...]:
+    if (*its.types, its.type) != ("i16", "i8", "i32"):
+        return tuple(_POINTS) if {*its.types, its.type} == {"f32"} else ()
+    fill = its.left.padding.fill if its.left.padding else its.left.like(0)
+    most = max(magnitude(fill), magnitude(producer.body[0]) if producer else math.inf) * INTEGER_GROWTH
+    return (2,) if most < 2**15 and most * 128 * poly.interval(its.extents[2])[1] < 2**31 else ()
+
+
+def _best_size(its: Contraction, sizes: Sequence[int], is_prepared: bool, lanes: int) -> int | None:
+    if not sizes:
+        return None
     pixels, filters, depth = map(poly.estimate, its.extents)
     sides, channels = [poly.estimate(its.sizes[slide.position]) for slide in its.slides], depth // 9
     weight = lanes * (STREAM if is_prepared else STREAM + REPACK)
@@ -75,7 +90,7 @@ def _best_size(its: Contraction, is_prepared: bool, lanes: int) -> int | None:
         moved = TRANSFORM * lanes * tiles * (channels + filters)
         return (size + 2) ** 2 * (channels * filters * (tiles + weight) + moved)
 
-    best = min(_POINTS, key=cost)
+    best = min(sizes, key=cost)
     return best if cost(best) <= MOST_COST * depth * filters * (pixels + lanes * STREAM) else None
 
 
@@ -105,8 +120,10 @@ def _combined(terms: Sequence[tuple[float, Expr]]) -> Expr:
     for factor, value in sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1):
         if total is None or abs(factor) == 1:
             total = value * factor if total is None else total + value if factor == 1 else total - value
-        else:
+        elif expr.is_float(value.type):
             total = expr.apply("math.fma", value, value.like(factor), total)
+        else:
+            total = total + value * factor
     assert total
     return total
 
@@ -160,7 +177,8 @@ class _Rewriter:
         return View(self.nodes[-1].results[0], tuple(shape))
 
     def _read(self, load: Load, counters: dict[int, Size]) -> Expr:
-        return expr.substitute([load], {poly.loop(number): value for number, value in counters.items()})[0]
+        (value,) = expr.substitute([load], {poly.loop(number): value for number, value in counters.items()})
+        return expr.apply("arith.extsi", value, type="i16") if value.type == "i8" else value
 
     def _inputs(self) -> View:
         left, down, across, side, size = self._its.left, self._down, self._across, self._side, self._size
@@ -180,6 +198,7 @@ class _Rewriter:
 
     def _weights(self) -> View:
         its, matrix, (point, channel, column) = self._its, self._transforms.weights, poly.counters(3)
+        matrix = matrix if its.type == "f32" else [[2 * factor for factor in row] for row in matrix]
         fixed = {self._channel: channel, its.columns[0]: column}
         taps = [[fixed | {self._down.tap: a, self._across.tap: b} for a in range(3)] for b in range(3)]
         columns = [_evaluated(matrix, [self._read(its.right, tap) for tap in line]) for line in taps]
@@ -189,9 +208,11 @@ class _Rewriter:
     def _products(self, inputs: View, weights: View) -> View:
         (points, channels, filters), (point, tile, column, channel) = weights.shape, self._inner
         left = View(inputs.tensor, (*self._outer, points, self._tiles, channels)).at([*self._at, point, tile, channel])
-        update = Accumulator(0, "f32") + left * weights.at([point, channel, column])
-        sums = Tensor("f32", (*self._outer, points, self._tiles, filters))
-        sizes, start = (*sums.shape, channels), expr.const(0, "f32")
+        type, operands = self._its.type, (left, weights.at([point, channel, column]))
+        a, b = (load if type == "f32" else expr.apply("arith.extsi", load, type=type) for load in operands)
+        update = Accumulator(0, type) + a * b
+        sums = Tensor(type, (*self._outer, points, self._tiles, filters))
+        sizes, start = (*sums.shape, channels), expr.const(0, type)
         self.nodes.append(Generic(sizes, len(sums.shape), (sums,), (update,), (start,), self._node.location))
         return View(sums, (*self._outer, self._side, self._side, self._tiles, filters))
 
@@ -203,6 +224,8 @@ class _Rewriter:
         a, x, column, _ = self._inner
         half = View(half.tensor, (*self._outer, side, self._tiles * size, filters))
         values = _interpolated(matrix, [half.at([*self._at, i, x, column]) for i in range(side)])
+        if self._its.type == "i32":
+            values = [expr.apply("arith.shrsi", value, value.like(2)) for value in values]
         whole = self._add((*self._outer, size, self._tiles * size, filters), _picked(a, values))
         return View(whole.tensor, (*self._outer[:-1], self._outer[-1] * size, self._tiles * size, filters))
 

@@ -130,7 +130,8 @@ SORT = "stepwell.sort"  # the positions that put i64 keys in stable ascending or
 LAUNCH = "stepwell.launch"  # runs a kernel on a device
 WORDS = "stepwell.words"  # the same memory as its operand, as i32
 DOT = "stepwell.dot"  # in a body: the sum of the products of the parts of two words, whose `left` ones have a type
-DOTS = {"i16": ("i8", "i32"), "u8": ("i8", "i32"), "i8": ("i8", "i32"), "bf16": ("bf16", "f32")}  # the right, the sum
+# By the left parts, the type of the right ones and of the sum. Two words of 32 bits may also both hold i16.
+DOTS = {"i16": ("i8", "i32"), "u8": ("i8", "i32"), "i8": ("i8", "i32"), "bf16": ("bf16", "f32")}
 IF = "scf.if"  # the outputs of its first region if its operand, one boolean, is true, and else of its second
 WHILE = "scf.while"  # its operands, passed through its second region for as long as its first gives true for them
 PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs

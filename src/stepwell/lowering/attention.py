@@ -151,23 +151,20 @@ class AttentionSchedule:
         core, height, lane = self._core, self._height, LANE - group[0].start
         scores, peak, total = _load(self._scores, ROW, lane), _load(self._state, 0), _load(self._state, 1)
 
-        def each_key(value: Expr, given: Sequence[Value] = ()) -> None:
-            (value,) = vector_math.expand([value], core)
+        def over_keys(start: Expr, update: Expr, stored: Expr | None, given: Sequence[Value] = ()) -> list[Value]:
+            """The total is the first accumulator, and what is given the second."""
+            update, *values = vector_math.expand([update, *filter(None, [stored])], core)
 
-            def body(row: Size) -> None:
-                points = [Point({poly.loop(0): row}, lanes, tuple(given[n : n + 1])) for n, lanes in enumerate(group)]
-                Vectorizer(code).store([Store(self._scores, scores.offset, value)], points)
-
-            code.repeat(0, keys, body)
-
-        def over_keys(start: Expr, update: Expr) -> list[Value]:
             def body(row: Size, totals: list[Value]) -> list[Value]:
-                vectorizer = Vectorizer(code)
-                return [
-                    vectorizer.vector(update, Point({poly.loop(0): row}, *pair)) for pair in zip(group, zip(totals))
+                points = [
+                    Point({poly.loop(0): row}, lanes, (totals[n], *given[n : n + 1])) for n, lanes in enumerate(group)
                 ]
+                vectorizer = Vectorizer(code)
+                totals = [vectorizer.vector(update, point) for point in points]
+                vectorizer.store([Store(self._scores, scores.offset, value) for value in values], points)
+                return totals
 
-            return code.fold(0, keys, across(start), body)
+            return code.scan(0, keys, across(start), body)
 
         def across(value: Expr, *given: Sequence[Value]) -> list[Value]:
             (value,) = vector_math.expand([value], core)
@@ -184,14 +181,14 @@ class AttentionSchedule:
             poly.ceil_div(keys, height),
             lambda n: self._multiply(code, n * height, height, group, self._its.features, *dots),
         )
-        if score is not DOT:
-            each_key(expr.replace([score], {DOT: scores})[0])
+        (score,) = expr.replace([score], {DOT: scores})
+        is_kept = len(expr.walk([score])) > 3  # a mere scale is applied again instead
         # A NaN does not become the peak, but its power makes the total one.
-        peaks = over_keys(peak, select(compare("gt", scores, first), scores, first))
+        peaks = over_keys(peak, select(compare("gt", score, first), score, first), score if is_kept else None)
         shifts = across(_finite(first), peaks)
-        scales = across(apply("math.exp", peak - first), shifts)
-        each_key(apply("math.exp", scores - first), shifts)
-        keep(total, across(total * first + second, scales, over_keys(first.like(0), first + scores)))
+        scales = across(vector_math.exp_at_most_one(peak - first), shifts)
+        power = vector_math.exp_at_most_one((scores if is_kept else score) - second)
+        keep(total, across(total * first + second, scales, over_keys(first.like(0), first + power, power, shifts)))
         keep(peak, peaks)
 
         sums = _load(self._sums)

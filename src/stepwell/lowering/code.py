@@ -94,10 +94,25 @@ class Code:
     def repeat(self, start: Size, stop: Size, body: Callable[[Size], None]) -> None:
         """A loop that writes tensors."""
 
-        def step(counter: Size, tensors: list[Value]) -> list[Value]:
-            return self._threaded(tensors, lambda: body(counter))
+        def step(counter: Size, nothing: list[Value]) -> list[Value]:
+            body(counter)
+            return nothing
 
-        self.written = dict(zip(self.written, self.fold(start, stop, list(self.written.values()), step)))
+        self.scan(start, stop, [], step)
+
+    def scan(
+        self, start: Size, stop: Size, values: Sequence[Value], body: Callable[[Size, list[Value]], Sequence[Value]]
+    ) -> list[Value]:
+        """A loop that carries values and writes tensors."""
+        count = len(values)
+
+        def step(counter: Size, carried: list[Value]) -> list[Value]:
+            self.written = dict(zip(self.written, carried[count:]))
+            return [*body(counter, carried[:count]), *self.written.values()]
+
+        results = self.fold(start, stop, [*values, *self.written.values()], step)
+        self.written = dict(zip(self.written, results[count:]))
+        return results[:count]
 
     def each(self, sizes: Shape, body: Callable[[Shape], None], outer: Shape = ()) -> None:
         if sizes:

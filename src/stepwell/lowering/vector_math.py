@@ -74,6 +74,15 @@ def exp(x: Expr) -> Expr:
     return polynomial(rest, _EXP) * select(compare("le", held, -104), 0, first) * second
 
 
+def exp_at_most_one(x: Expr) -> Expr:
+    """For an argument that is not positive, in about half the work. What would be a denormal may be 0."""
+    held = select(compare("lt", x, -88), -88, x)
+    rounded = fma(held, 1 / math.log(2), _ROUNDER + 127)  # its low bits are the biased exponent
+    whole = rounded - (_ROUNDER + 127)
+    rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, held))
+    return polynomial(rest, _EXP) * _bits(_shift("shli", _bits(rounded), 23))
+
+
 def log(x: Expr) -> Expr:
     is_denormal = compare("lt", x, 2.0**-126)
     shifted = _bits(select(is_denormal, x * 2.0**23, x)) - _SQRT_HALF_BITS

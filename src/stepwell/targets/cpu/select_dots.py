@@ -42,9 +42,12 @@ def _added(total: Value, left: Value, right: Value, kind: str, instruction: str 
     def add(a: Value, b: Value) -> Value:
         return build.value(f"arith.add{letter}", [a, b], a.type)
 
+    other = "i16" if kind == "i16" and str(right.type) == str(left.type) else other
     a, b = parts(left, kind.replace("u", "i")), parts(right, other)
     if instruction and kind == "i16":  # it takes 16 bits on both sides, and does not accumulate
-        return add(total, build.intrinsic(instruction, [a, widened(b, "extsi", "i16")], total.type))
+        summed = add(total, build.intrinsic(instruction, [a, b if other == "i16" else widened(b, "extsi", "i16")], total.type))
+        # Hidden from LLVM, which would regroup the sums of an unrolled loop until the tile left its registers.
+        return build.value("llvm.inline_asm", [summed], summed.type, asm_string="", constraints="=v,0")
     if instruction:
         return build.intrinsic(instruction, [total, a, b], total.type)
     a = widened(a, {"u8": "extui", "bf16": "extf"}.get(kind, "extsi"), wide)
