@@ -47,6 +47,8 @@ def backend(
         decompositions = decomposition_table(parsed.decompositions)
     except StepwellError as error:
         return _raising(error)
+    if parsed.precision != "source" and not parsed.freeze:
+        warnings.warn("Stepwell's `precision` narrows only frozen weights; add the option `freeze`.", stacklevel=1)
     warm_up()
     frozen = {number for number, value in enumerate(example_inputs) if parsed.freeze and can_freeze(value)}
 

@@ -29,6 +29,7 @@ def compile(
     ] = Emit.PROGRAM,
     target: p.Target = "cpu",
     opt_level: p.OptLevel = 2,
+    precision: p.Precision = "source",
     dump_dir: p.DumpDir = None,
     dump: p.Dump = p.AFTER_STAGES,
     verify_each: p.VerifyEach = False,
@@ -41,7 +42,7 @@ def compile(
 
     start = time.perf_counter()
     options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
-    subject = Subject(source, inputs, target, **options)
+    subject = Subject(source, inputs, target, precision=precision, **options)
     default = subject.path.absolute().stem + (".o" if emit is Emit.OBJECT else ".stepwell")
     path = output / default if output and output.is_dir() else output or Path(default)
     if path.exists() and subject.path.exists() and path.samefile(subject.path) and not subject.is_saved:
@@ -70,6 +71,7 @@ def lower(
     output: p.Output = None,
     target: p.Target = "cpu",
     opt_level: p.OptLevel = 2,
+    precision: p.Precision = "source",
     dump_dir: p.DumpDir = None,
     dump: p.Dump = p.AFTER_STAGES,
     verify_each: p.VerifyEach = False,
@@ -82,7 +84,7 @@ def lower(
 
     driver.check_stage(target, to)
     options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
-    subject = Subject(source, inputs, target, **options)
+    subject = Subject(source, inputs, target, precision=precision, **options)
     needs_weights = to not in (STABLEHLO, *find_target(target).listings)
     with display.progress_bar() as progress:
         settings = driver.settings_for(

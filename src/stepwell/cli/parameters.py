@@ -28,6 +28,7 @@ Sizes = Annotated[
 ]
 Target = Annotated[str, Option(help="`stepwell targets` lists them.")]
 OptLevel = Annotated[int, Option("--opt-level", "-O", min=0, max=2, help="0 gives plain loops.")]
+Precision = Annotated[str, Option(help="source, or bf16 or int8 for products with weights.")]
 Threads = Annotated[int | None, Option(min=1, help="By default, the cores that this process may use.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="The file to write.")]

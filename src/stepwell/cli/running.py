@@ -22,10 +22,11 @@ def run(
     output: Annotated[Path | None, Option("--output", "-o", help="A .npz file, or a .npy for one result.")] = None,
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
+    precision: p.Precision = "source",
     json: p.Json = False,
 ) -> None:
     """Run a program or a model once. Without --output, the results are printed."""
-    subject = Subject(source, inputs, threads=threads, opt_level=opt_level)
+    subject = Subject(source, inputs, threads=threads, opt_level=opt_level, precision=precision)
     program, values = subject.program(), subject.inputs(may_make_up=False)
     results = arrays.named_results(program(*values), program.signature)
     updated = (number for number in program.signature.updated if number < len(values))
@@ -51,10 +52,11 @@ def bench(
     target: p.Target = "cpu",
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
+    precision: p.Precision = "source",
     json: p.Json = False,
 ) -> None:
     """Time a call. Inputs that are not given are made up."""
-    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
+    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
     programs = {"": subject.program()}
     if ablate:
         from stepwell.diagnostics.ablate import ablations
@@ -85,11 +87,12 @@ def profile(
     target: p.Target = "cpu",
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
+    precision: p.Precision = "source",
     json: p.Json = False,
     timeline: Annotated[Path | None, Option(help="Write a simulated device's timeline, for Perfetto.")] = None,
 ) -> None:
     """Time each kernel. Inputs that are not given are made up."""
-    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
+    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
     measured = subject.program().profile(*subject.inputs(sizes))
     if timeline:
         measured.save_timeline(timeline)

@@ -78,6 +78,8 @@ class Subject:
         if self.is_saved:
             if self.target != "cpu" or self.options.opt_level != Options().opt_level:
                 raise InputError(f"{self.path} is compiled already, so --target and --opt-level cannot change it")
+            if self.options.precision != "source":
+                raise InputError(f"{self.path} is compiled already, so --precision cannot change it")
             return Saved.unpack(*container.read(self.path), str(self.path))
         from stepwell.driver import compile_model
 

@@ -1,0 +1,93 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, check, kernels
+from onnx_graph import Graph
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import stepwell
+
+
+def fused(function, *inputs, **options):
+    program = check(function, *inputs, levels=[2], **options)
+    assert kernels(program).count("attention") == 1 and "contraction" not in kernels(program)
+    return program
+
+
+def operands(queries, keys, heads=(2, 2), features=(13, 13), dtype=torch.float32):
+    shapes = (heads[0], queries, features[0]), (heads[1], keys, features[0]), (heads[1], keys, features[1])
+    return [torch.randn(1, *shape).to(dtype) for shape in shapes]
+
+
+def spelled_out(q, k, v, bias):
+    scores = (q @ k.transpose(-1, -2) * 0.3).tanh() * 5 + bias
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return (powers / powers.sum(-1, keepdim=True) @ v).transpose(1, 2).flatten(2) + 1
+
+
+def test_any_spelling_with_remainders_in_every_loop():
+    fused(spelled_out, *operands(71, 263, features=(5, 19)), torch.randn(2, 71, 263))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_causal_with_shared_keys(dtype):
+    fused(lambda *x: sdpa(*x, is_causal=True, enable_gqa=True), *operands(300, 300, (4, 2), dtype=dtype))
+
+
+def test_rows_that_are_all_masked_are_what_each_spelling_makes_them():
+    mask = torch.rand(17, 140) > 0.5
+    mask[3], mask[5, :130] = False, False
+    fused(lambda q, k, v, mask: sdpa(q, k, v, mask), *operands(17, 140), mask)
+    fused(lambda q, k, v, mask: (q @ k.mT).masked_fill(~mask, -math.inf).softmax(-1) @ v, *operands(17, 140), mask)
+
+
+def test_a_skipped_block_hides_no_nan():
+    def windowed(q, k, v):
+        i, j = torch.arange(280)[:, None], torch.arange(280)
+        return (q @ k.mT + torch.where((j <= i) & (j > i - 40), 0, -math.inf)).softmax(-1) @ v
+
+    q, k, v = operands(280, 280)
+    program = fused(windowed, q, k, v)
+    assert program.memory(q, k, v).arena < 280 * 280
+    v[0, 0, 279, 2], k[0, 1, 0, 0] = math.inf, math.nan
+    assert_same(program(q, k, v), windowed(q, k, v))
+
+
+def test_memory_does_not_grow_with_an_open_length():
+    def attend(*x):
+        return sdpa(*x, is_causal=True)
+
+    queries, keys = {2: Dim("queries")}, {2: Dim("keys")}
+    program = fused(attend, *operands(20, 30), dynamic_shapes=((queries, keys, keys),))
+    for sizes in ((1, 1), (130, 7), (65, 700)):
+        assert_same(program(*(given := operands(*sizes))), attend(*given))
+    assert program.memory(*operands(4096, 4096)) == program.memory(*operands(512, 512))
+
+
+def test_weights_that_are_a_result_too_are_stored():
+    def both(q, k, v):
+        return (weights := (q @ k.mT).softmax(-1)), weights @ v
+
+    assert "attention" not in kernels(check(both, *operands(20, 20), levels=[2]))
+
+
+def test_as_pytorch_exports_it_to_onnx():
+    graph = Graph()
+    q, k, v = (graph.input(name, np.float32, 3, 20, 20) for name in "qkv")
+    weights = graph.Softmax(graph.Add(graph.MatMul(q, k), graph.input("mask", np.float32, 20, 20)), axis=-1)
+    result = graph.MatMul(graph.Where(graph.IsNaN(weights), np.float32(0), weights), v)
+    call = {name: torch.randn(3, 20, 20).numpy() for name in "qkv"} | {"mask": np.zeros((20, 20), np.float32)}
+    call["mask"][4] = -np.inf
+    assert kernels(graph.check([result], [call], levels=[2])) == ["attention"]
+
+
+def test_from_jax():
+    import jax
+
+    q, k, v = (x.transpose(1, 2).numpy() for x in operands(40, 40))
+    program = stepwell.compile(jax.nn.dot_product_attention, tuple(map(jax.numpy.asarray, (q, k, v))))
+    assert "attention" in kernels(program)
+    np.testing.assert_allclose(program(q, k, v), jax.nn.dot_product_attention(q, k, v), atol=1e-5)
