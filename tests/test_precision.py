@@ -53,7 +53,7 @@ def test_the_error_is_that_of_the_type(monkeypatch, precision, dots, most):
 def test_weights_shrink_and_torch_compile_agrees(precision, share):
     layer, x = nn.Linear(256, 256).eval(), torch.randn(1, 256)
     program = stepwell.compile(layer, (x,), precision=precision)
-    assert program.memory(x).weights < share * layer.weight.nbytes
+    assert program.memory(x).weights < share * stepwell.compile(layer, (x,)).memory(x).weights
     assert error(strict(layer, freeze=True, precision=precision)(x), program(x)) < 1e-6
 
 

@@ -144,3 +144,11 @@ def test_state_checks_and_sizes_from_data_in_two_programs(tmp_path):
     first, second, error, total = done.stdout.splitlines()
     assert (first, second, total) == ("2 4 2", "2 5 3", "2 0 7 3")
     assert "out of range" in error and Path(__file__).name in error
+
+
+def test_dot_products_on_arm(network, tmp_path):
+    model, image, expected = network
+    write_object(model, Settings("cpu:aarch64-dot", 2, precision="int8"), tmp_path / "net.o", Progress())
+    command = linked(tmp_path, CALLER, "net.o", architecture="aarch64")
+    done = subprocess.run(command, cwd=tmp_path, input=image, capture_output=True, timeout=120, check=True)
+    assert 1e-5 < np.abs(np.frombuffer(done.stdout, np.float32) - expected.ravel()).max() / expected.max() < 0.03

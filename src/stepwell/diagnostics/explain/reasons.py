@@ -20,7 +20,9 @@ def why_together(launch: Opaque, kernel: Function) -> str:
     if len(kernel.nodes) == 1:
         return "Views fold into its indices, and an elementwise operation moves into the one operation that reads it."
     if family_of(launch) == "attention":
-        return "It is attention: a block of scores goes through the softmax and the second product while it is in cache."
+        return (
+            "It is attention: a block of scores goes through the softmax and the second product while it is in cache."
+        )
     if family_of(launch) in ("rows", "transform"):
         return "Each operation needs only its own row of the others, so a row goes through all of them in cache."
     return "What follows the reduction reads each of its results in place, so it runs while they are in registers."

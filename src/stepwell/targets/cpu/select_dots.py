@@ -45,7 +45,9 @@ def _added(total: Value, left: Value, right: Value, kind: str, instruction: str 
     other = "i16" if kind == "i16" and str(right.type) == str(left.type) else other
     a, b = parts(left, kind.replace("u", "i")), parts(right, other)
     if instruction and kind == "i16":  # it takes 16 bits on both sides, and does not accumulate
-        summed = add(total, build.intrinsic(instruction, [a, b if other == "i16" else widened(b, "extsi", "i16")], total.type))
+        summed = add(
+            total, build.intrinsic(instruction, [a, b if other == "i16" else widened(b, "extsi", "i16")], total.type)
+        )
         # Hidden from LLVM, which would regroup the sums of an unrolled loop until the tile left its registers.
         return build.value("llvm.inline_asm", [summed], summed.type, asm_string="", constraints="=v,0")
     if instruction:
