@@ -56,6 +56,13 @@ def test_a_skipped_block_hides_no_nan():
     assert_same(program(q, k, v), windowed(q, k, v))
 
 
+@pytest.mark.parametrize("masked", [-math.inf, torch.finfo().min])
+def test_a_mask_from_data_hides_whole_blocks(masked):
+    mask = torch.full((70, 400), masked).triu(200)
+    mask[7], mask[40, :300], mask[40, 300:] = masked, masked, 0
+    fused(lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1) @ v, *operands(70, 400), mask)
+
+
 def test_memory_does_not_grow_with_an_open_length():
     def attend(*x):
         return sdpa(*x, is_causal=True)

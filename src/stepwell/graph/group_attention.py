@@ -50,7 +50,7 @@ def _is_attention(nodes: list[Node]) -> bool:
 
 
 def _with_masks(node: Generic, producers: dict[Tensor, Generic]) -> Generic:
-    """Compute a mask where it is used, if that is cheap: it then takes no memory, and shows which blocks to skip."""
+    """Compute a mask where it is used, if that is cheap: it then takes no memory."""
     while not idioms.factors(node.body):
         for tensor in node.inputs:
             if (mask := producers.get(tensor)) and _is_cheap(mask, node) and (inlined := inline(mask, node)):

@@ -17,7 +17,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stepwell.ir import expr, poly
+from stepwell.ir import build, expr, poly
 from stepwell.ir.attention import DOT, MIXED, PEAK, TOTAL, Attention
 from stepwell.ir.build import Value
 from stepwell.ir.expr import Accumulator, Apply, Expr, Load, Tensor, apply, compare, select
@@ -28,10 +28,10 @@ from stepwell.lowering.accumulate import Accumulation
 from stepwell.lowering.code import Code
 from stepwell.lowering.description import Core
 from stepwell.lowering.elementwise import Lines
-from stepwell.lowering.masks import NEVER, all_masked
+from stepwell.lowering.masks import NEVER, is_hidden
 from stepwell.lowering.rows import reduce_row
 from stepwell.lowering.tiling import ENOUGH_TILES, even_block, register_tile
-from stepwell.lowering.vectorize import ANYWHERE, Lanes, Point, Vectorizer
+from stepwell.lowering.vectorize import Lanes, Point, Vectorizer
 
 MOST_QUERIES = 256  # that share a copy of the keys and values
 LEAST_QUERIES = 64  # with fewer, that copy costs more than a few per cent
@@ -122,11 +122,8 @@ class AttentionSchedule:
         self._finish(code, fixed, top, queries)
 
     def _block(self, code: Code, score: Expr, queries: Size, keys: Size) -> None:
-        def hidden(panel: Size) -> Expr:
-            lanes = panel * self._width, (panel + 1) * self._width - 1
-            return all_masked(score, {poly.loop(0): (0, keys - 1), poly.loop(1): lanes})
-
-        may_skip = hidden(code.variable(code.index(0))) is not NEVER
+        hidden = is_hidden(score, _load(self._state, 0))
+        may_skip = hidden is not NEVER and not poly.at_most(self._keys, self._key_block)
         if may_skip:  # a weight of 0 on an infinity or a NaN is a NaN, so a block with one is never skipped
             for number, (tensor, size) in enumerate(((self._k, self._its.features), (self._v, self._values))):
                 bits = apply("arith.bitcast", _load(tensor), type="i32") & (2**31 - 1)
@@ -138,14 +135,32 @@ class AttentionSchedule:
             group = [
                 Lanes(poly.loop(1), panel * self._width + n * self._lanes, self._lanes) for n in range(self._vectors)
             ]
-            if not may_skip:
+            if may_skip:
+                is_skipped = self._is_skipped(code, hidden, group, keys)
+                code.when(is_skipped, lambda: None, lambda: self._panel(code, score, group, keys))
+            else:
                 self._panel(code, score, group, keys)
-                return
-            largest = apply("arith.maxsi", *(expr.load(self._largest, (2,), [number]) for number in range(2)))
-            is_needed = ~(hidden(panel) & compare("lt", largest, _INFINITY_BITS))
-            code.when(Vectorizer(code).vector(is_needed, ANYWHERE), lambda: self._panel(code, score, group, keys))
 
         code.repeat(0, poly.ceil_div(queries, self._width), run)
+
+    def _is_skipped(self, code: Code, hidden: Expr, group: list[Lanes], keys: Size) -> Value:
+        """Most panels that are needed show it in their first or their last key."""
+        (update,) = vector_math.expand([Accumulator(0, "i1") & hidden], self._core)
+
+        def at(row: Size, totals: list[Value]) -> list[Value]:
+            for lanes in group:
+                totals = [Vectorizer(code).vector(update, Point({poly.loop(0): row}, lanes, tuple(totals)))]
+            return totals
+
+        def every(totals: list[Value]) -> list[Value]:
+            kind = build.parse_attribute("#vector.kind<and>")
+            return [build.value("vector.reduction", totals, "i1", kind=kind)] if self._lanes > 1 else totals
+
+        largest = apply("arith.maxsi", *(expr.load(self._largest, (2,), [number]) for number in range(2)))
+        is_finite = Vectorizer(code).vector(compare("lt", largest, _INFINITY_BITS), Point({}, group[0]))
+        ends = at(0, at(keys - 1, [is_finite]))
+        (may_be,) = every(ends)
+        return code.choose(may_be, [may_be.type], lambda: every(code.fold(1, keys - 1, ends, at)), lambda: [may_be])[0]
 
     def _panel(self, code: Code, score: Expr, group: list[Lanes], keys: Size) -> None:
         core, height, lane = self._core, self._height, LANE - group[0].start
