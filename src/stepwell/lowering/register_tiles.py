@@ -311,6 +311,8 @@ class RegisterSchedule:
         tiling, nest = self._tiling, self._nest
         if not tiling.shared or tiling.shared.args or self._blocks[-1] == tiling.passes == 1 or len(positions) == 1:
             return
+        if tiling.row_tiles == 1 and idioms.panel_of(tiling.shared, self._column):
+            return  # it reads its weights in one run, as in decoding, and the hardware streams that faster unaided
         blocks_ahead, next_pass = poly.divide(block.number + 1, tiling.passes)
         column = (lanes.start // tiling.width + blocks_ahead * tiling.column_block) * tiling.width
         ahead = Point(block.outer, Lanes(self._column, column, tiling.width))
