@@ -81,6 +81,14 @@ def test_weights_that_are_a_result_too_are_stored():
     assert "attention" not in kernels(check(both, *operands(20, 20), levels=[2]))
 
 
+def test_weights_without_an_exponential_are_no_softmax():
+    def linear(q, k, v):
+        gaps = (scores := q @ k.mT) - scores.amax(-1, keepdim=True)
+        return gaps / gaps.sum(-1, keepdim=True) @ v
+
+    assert "attention" not in kernels(check(linear, *operands(20, 20), levels=[2]))
+
+
 def test_as_pytorch_exports_it_to_onnx():
     graph = Graph()
     q, k, v = (graph.input(name, np.float32, 3, 20, 20) for name in "qkv")

@@ -153,7 +153,8 @@ class _Matcher:
         named = {self._role(self._chain[load.tensor], first): load for load in reduced}
         _require(named.keys() == {DOT, PEAK, TOTAL})
         score, power = self._term(named[PEAK], key), self._term(named[TOTAL], key)
-        exponent = _uncast(power).args[0] if _is(_uncast(power), "math.exp") else power
+        _require(_is(_uncast(power), "math.exp"))
+        (exponent,) = _uncast(power).args
         _require(_is(_uncast(exponent), "arith.subf") and _uncast(_uncast(exponent).args[0]) is _uncast(score))
         shift = _uncast(exponent).args[1]
         result = _scaled(expr.replace([weight], {_uncast(power): MIXED})[0])
