@@ -22,6 +22,7 @@ def explain(
     target: p.Target = "cpu",
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
+    precision: p.Precision = "source",
 ) -> None:
     """Write one HTML page that follows each source line to its kernel, and that through every stage."""
     from stepwell.diagnostics.explain.graphs import whole_graph
@@ -29,7 +30,7 @@ def explain(
     from stepwell.frontends.sources import is_pytorch
     from stepwell.workers.lowering import Settings
 
-    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
+    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
     try:
         model = subject.model
     except CompileError as refusal:
@@ -37,8 +38,9 @@ def explain(
             raise
         from stepwell.diagnostics.explain.fallback import partial_graphs
 
+        settings = Settings(target, opt_level, precision=precision)
         try:
-            graphs, fallbacks = partial_graphs(*subject.source, Settings(target, opt_level), subject.threads)
+            graphs, fallbacks = partial_graphs(*subject.source, settings, subject.threads)
         except Exception:  # it does not run under `torch.compile` either
             raise refusal from None
     else:
