@@ -158,6 +158,14 @@ def test_placement(sizes, dtype, target, count):
     against_eager(torch.matmul, a, b, on_npu=count, target=target)
 
 
+@torch.no_grad()
+def test_the_simulator_runs_outside_pytorchs_parallel_regions(capfd):
+    model, x = nn.Conv2d(96, 96, 3, padding=1).eval(), torch.randn(1, 96, 20, 20)
+    program = stepwell.compile(model, (x,), target="npu", precision="int8", threads=2)
+    assert (program(x) - model(x)).norm() < 2e-2 * model(x).norm()
+    assert "OpenBLAS" not in capfd.readouterr().err
+
+
 def test_explain_says_why_a_contraction_stays(tmp_path):
     (tmp_path / "model.py").write_text(
         "import torch\n"

@@ -84,8 +84,9 @@ def link_host(artifact: Artifact, objects: Sequence[bytes], functions: Callable[
 
 
 class _HostFunction(HostFunction):
-    def __init__(self, library: Any, name: str, entry: Entry) -> None:
+    def __init__(self, library: Any, name: str, entry: Entry, may_use_openmp: bool) -> None:
         super().__init__(library, name, entry)
+        self._may_use_openmp = may_use_openmp
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
             linker.runtime_library()["stepwell_run"]
         )  # releases the GIL
@@ -115,7 +116,7 @@ class _HostFunction(HostFunction):
                 if workspace.sizes is not sizes or workspace.width != width:
                     workspace.fit(sizes, width, kept)
                 workspace.set_addresses(*addresses)
-                helpers = team.borrow(width) if width > 1 else None
+                helpers = team.borrow(width, self._may_use_openmp) if width > 1 else None
                 words[abi.TEAM] = helpers.address if helpers else 0
                 self._run(workspace.frame)
                 if helpers:
@@ -136,6 +137,7 @@ class _HostFunction(HostFunction):
 
 class CpuExecutable:
     run: Callable[..., Sizes]
+    may_use_openmp = True
 
     @staticmethod
     def missing(requirements: Sequence[str]) -> list[str]:
@@ -146,7 +148,7 @@ class CpuExecutable:
             raise RunError(f"this program needs a processor with {lacking}; compile it for target 'cpu' to run it here")
         self._artifact, self.overwrites = artifact, artifact.main.overwrites
         self._library = link_host(artifact, artifact.code, self.function)
-        main = _HostFunction(self._library, "main", artifact.main)
+        main = _HostFunction(self._library, "main", artifact.main, self.may_use_openmp)
         self.sizes, self.run = main.sizes, main.run
 
     def function(self, name: str) -> int | None:
@@ -163,7 +165,7 @@ class CpuExecutable:
         for copy, original in zip(copies, kept):
             copy[:] = original
         if entry:
-            function = _HostFunction(self._library, "prepare", entry)
+            function = _HostFunction(self._library, "prepare", entry, self.may_use_openmp)
             places = [block.ctypes.data for block in prepared]
             function.run(function.sizes(()), places, lambda number, _: places[number], CpuWeights.of(weights), threads)
         return CpuWeights.of([*(copies if snapshot else kept), *prepared])

@@ -35,11 +35,11 @@ class Team:
 _free: defaultdict[tuple[int, tuple[int, int] | None], list[Team]] = defaultdict(list)
 
 
-def borrow(threads: int) -> Team | None:
+def borrow(threads: int, may_use_openmp: bool) -> Team | None:
     """PyTorch's own threads if it is loaded, since two pools that spin would starve each other."""
     if sys.platform != "linux" or architecture() not in FUTEX_CALLS:
         return None
-    openmp = _pytorch_openmp() if "torch._C" in sys.modules else None
+    openmp = _pytorch_openmp() if may_use_openmp and "torch._C" in sys.modules else None
     try:
         return _free[threads, openmp].pop()
     except IndexError:

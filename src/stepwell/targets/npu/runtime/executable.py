@@ -69,6 +69,8 @@ _CALLBACKS |= {
 
 
 class NpuExecutable(CpuExecutable):
+    may_use_openmp = False  # the simulator calls OpenBLAS, which warns of a hang inside a parallel region
+
     @staticmethod
     def missing(requirements: Sequence[str]) -> list[str]:
         return CpuExecutable.missing(requirements[:-1])
