@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models conformance example-target check gpu-check bench bench-shipping bench-kernels profile clean
+.PHONY: demo test test-models conformance example-target check gpu-check bench bench-others bench-shipping bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
@@ -35,6 +35,10 @@ gpu-check: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-others: .venv/.bench
+	$(BIN)/python -m benchmarks.compare --models others --out build/others $(ARGS) \
+		--engines inductor onnxruntime openvino stepwell_compile
 
 bench-shipping: .venv/.bench
 	$(BIN)/python -m benchmarks.shipping $(ARGS)
