@@ -63,6 +63,14 @@ def test_a_mask_from_data_hides_whole_blocks(masked):
     fused(lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1) @ v, *operands(70, 400), mask)
 
 
+def test_a_mask_from_positions_and_documents():
+    def packed(q, k, v, at, document):
+        mask = (at[:, None] >= at) & (document[:, None] == document)
+        return sdpa(q, k, v, mask, enable_gqa=True)
+
+    fused(packed, *operands(300, 300, (4, 2)), torch.arange(300), torch.arange(300) // 140)
+
+
 def test_memory_does_not_grow_with_an_open_length():
     def attend(*x):
         return sdpa(*x, is_causal=True)

@@ -160,7 +160,7 @@ class AttentionSchedule:
         is_finite = Vectorizer(code).vector(compare("lt", largest, _INFINITY_BITS), Point({}, group[0]))
         ends = at(0, at(keys - 1, [is_finite]))
         (may_be,) = every(ends)
-        return code.choose(may_be, [may_be.type], lambda: every(code.fold(1, keys - 1, ends, at)), lambda: [may_be])[0]
+        return code.choose(may_be, lambda: every(code.fold(1, keys - 1, ends, at)), lambda: [may_be])[0]
 
     def _panel(self, code: Code, score: Expr, group: list[Lanes], keys: Size) -> None:
         core, height, lane = self._core, self._height, LANE - group[0].start

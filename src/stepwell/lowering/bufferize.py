@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from stepwell.errors import CompileError
 from stepwell.ir import affine, build, expr, poly
-from stepwell.ir.context import all_operations, run_passes
+from stepwell.ir.context import all_operations
 from stepwell.ir.poly import Size
 from stepwell.ir.rewriting import kernels
 from stepwell.ir.sizes import Sizes, argument_attributes
@@ -34,8 +34,6 @@ def _take_scratch(module: ir.Module) -> None:
 
 
 BUFFERIZE_KERNELS = (
-    # Loops carry every tensor, and those that they do not write would make the analysis take exponential time.
-    ModulePass("drop-idle-tensors", lambda module: run_passes(module, "canonicalize")),
     upstream(ONE_SHOT),
     upstream("canonicalize"),
     ModulePass("take-scratch", _take_scratch),

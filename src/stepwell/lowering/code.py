@@ -35,6 +35,19 @@ def vector_type(width: int, element: str) -> str:
     return f"vector<{width}x{element}>" if width > 1 else element
 
 
+def _finished(draft: Any, operands: Sequence[Value], values: Sequence[Value], changed: Sequence[int]) -> list[Value]:
+    """A loop or a branch with results for what it changes alone, and all the values after it.
+
+    Tensors that merely passed through would make the analysis of bufferization take exponential time.
+    """
+    op = build.operation(draft.name, operands, [values[number].type for number in changed], len(draft.regions))
+    for old, new in zip(draft.regions, op.regions):
+        old.blocks[0].append_to(new)
+    draft.erase()
+    results = dict(zip(changed, op.results))
+    return [results.get(number, value) for number, value in enumerate(values)]
+
+
 class Code:
     def __init__(self, symbols: Sequence[Value], inputs: dict[Tensor, Value], outputs: dict[Tensor, Value]) -> None:
         self.index = build.Indices(lambda atom: symbols[atom.number] if atom.kind == "symbol" else atom.payload)
@@ -84,12 +97,16 @@ class Code:
             return list(values)
         if stop - start == 1:
             return list(body(start, list(values)))
-        types = [value.type for value in values]
-        loop = build.operation("scf.for", [self.index(start), self.index(stop), self.index(1), *values], types, 1)
-        with self._region(loop.regions[0], [build.parse_type("index"), *types]) as (counter, *carried):
+        bounds, draft = [self.index(size) for size in (start, stop, 1)], build.operation("scf.for", [], [], 1)
+        with self._region(draft.regions[0], [bounds[0].type, *(v.type for v in values)]) as (counter, *carried):
             position = self.variable(counter, poly.interval(start)[0], poly.interval(stop)[1] - 1)
-            build.operation("scf.yield", body(position, carried))
-        return list(loop.results)
+            results = list(body(position, list(carried)))
+            changed = [number for number, (old, new) in enumerate(zip(carried, results)) if old != new]
+            build.operation("scf.yield", [results[number] for number in changed])
+        for number in reversed([number for number in range(len(values)) if number not in changed]):
+            carried[number].replace_all_uses_with(values[number])
+            draft.regions[0].blocks[0].erase_argument(1 + number)
+        return _finished(draft, [*bounds, *(values[number] for number in changed)], values, changed)
 
     def repeat(self, start: Size, stop: Size, body: Callable[[Size], None]) -> None:
         """A loop that writes tensors."""
@@ -120,19 +137,23 @@ class Code:
         else:
             body(outer)
 
-    def choose(self, condition: Value, types: Sequence[Any], *branches: Callable[[], Sequence[Value]]) -> list[Value]:
+    def choose(self, condition: Value, *branches: Callable[[], Sequence[Value]]) -> list[Value]:
         """A branch that yields values, and writes no tensor."""
-        op = build.operation("scf.if", [condition], types, 2)
-        for region, branch in zip(op.regions, branches):
+        draft, results = build.operation("scf.if", [], [], 2), []
+        for region, branch in zip(draft.regions, branches):
             with self._region(region):
-                build.operation("scf.yield", branch())
-        return list(op.results)
+                results.append(branch())
+        changed = [number for number, (first, second) in enumerate(zip(*results)) if first != second]
+        for region, its in zip(draft.regions, results):
+            with ir.InsertionPoint(region.blocks[0]):
+                build.operation("scf.yield", [its[number] for number in changed])
+        return _finished(draft, [condition], results[0], changed)
 
     def when(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
         """A branch that writes tensors."""
         tensors = list(self.written.values())
         branches = (lambda: self._threaded(tensors, then), lambda: self._threaded(tensors, otherwise))
-        self.written = dict(zip(self.written, self.choose(condition, [t.type for t in tensors], *branches)))
+        self.written = dict(zip(self.written, self.choose(condition, *branches)))
 
     def when_less(
         self, a: Size, b: Size, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None

@@ -298,7 +298,6 @@ class RegisterSchedule:
             sums = totals
             totals = code.choose(
                 code.less(block.number, 1),
-                [t.type for t in sums],
                 lambda: evaluate(first, sums),
                 lambda: evaluate(later, sums),
             )

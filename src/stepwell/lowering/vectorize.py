@@ -198,9 +198,7 @@ class Vectorizer:
         if any(poly.at_most(index, -1) or poly.at_most(size, index) for index, size in bounds):
             return fill
         inside = all_of([code.in_bounds(index, size) for index, size in bounds])
-        return code.choose(inside, [fill.type], lambda: [code.read(load.tensor, offset, width, mask)], lambda: [fill])[
-            0
-        ]
+        return code.choose(inside, lambda: [code.read(load.tensor, offset, width, mask)], lambda: [fill])[0]
 
     def transpose(self, load: Load, points: Sequence[Point]) -> None:
         """Load ahead, for points that are neighbours in memory, a block that is not contiguous along the lanes."""

@@ -144,6 +144,6 @@ def test_strides_over_open_sizes_need_no_measuring():
 
 
 def test_softmax_and_norms_are_one_kernel_each():
-    attention = [*["contraction"] * 4, "rows", "contraction", "contraction", "rows"]
+    attention = [*["contraction"] * 3, "attention", "contraction", "rows"]
     found = families(*jax_models.encoder(depth=1, width=64, heads=2, words=50))
     assert found == ["elementwise", "rows", *attention, "contraction", "contraction", "rows"]

@@ -21,7 +21,7 @@ class Copy:
 
 def kernel_copies(name: str, module: ir.Module) -> list[Copy]:
     """Bufferizes the module. A copy takes the location of its cause, so every operation is given one of its own."""
-    run_passes(module, "canonicalize", ONE_SHOT.replace("}", " test-analysis-only print-conflicts}"))
+    run_passes(module, ONE_SHOT.replace("}", " test-analysis-only print-conflicts}"))
     causes = []
     for number, op in enumerate(all_operations(module)):
         causes.append((source_line(op.location), _cause(op)))

@@ -156,4 +156,4 @@ class Stager:
             fill = Vectorizer(code).vector(load.padding.fill, point)
             fill = build.value("arith.select", [*within, fill, other], fill.type) if within else fill
         reads = all_of([*within, *inside])
-        return code.choose(reads, [fill.type], lambda: [code.read(load.tensor, offset, width)], lambda: [fill])[0]
+        return code.choose(reads, lambda: [code.read(load.tensor, offset, width)], lambda: [fill])[0]
