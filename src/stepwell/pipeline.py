@@ -1,10 +1,12 @@
 """The stages, in order."""
 
 from dataclasses import replace
+from functools import partial
 
 from stepwell.errors import InputError
 from stepwell.frontends.convert import convert_to_linalg
 from stepwell.graph.form_kernels import Tuning, plain_passes, tuned_passes
+from stepwell.graph.preferences import has_cpu_schedules
 from stepwell.ir.stage import ModulePass, Stage
 from stepwell.targets import Target
 
@@ -18,9 +20,10 @@ def stages(target: Target, opt_level: int, without: str = "", precision: str = "
     device = "cpu" if accelerator else target.device
     tuning = Tuning(opt_level, precision, without)
     graph_passes = tuned_passes(device, target.preferences, tuning, accelerator) if opt_level else plain_passes(device)
+    convert = partial(convert_to_linalg, rounds_factors=bool(accelerator) or not has_cpu_schedules(target.preferences))
     return [
         Stage("input", [], None),
-        Stage("linalg", [ModulePass("convert-to-linalg", convert_to_linalg)], _ON_TENSORS),
+        Stage("linalg", [ModulePass("convert-to-linalg", convert)], _ON_TENSORS),
         Stage("kernels", graph_passes, _ON_TENSORS),
         *target.stages(opt_level),
     ]

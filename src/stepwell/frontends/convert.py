@@ -8,11 +8,12 @@ from stepwell.frontends.stablehlo.convert import convert_stablehlo, is_stablehlo
 from stepwell.frontends.torch_dialect.convert import convert_torch
 
 
-def convert_to_linalg(module: ir.Module) -> None:
+def convert_to_linalg(module: ir.Module, rounds_factors: bool = False) -> None:
+    """`rounds_factors` says that the target multiplies f16 faster than f32, which ONNX leaves it free to choose."""
     if DIALECT in module.operation.attributes:
         convert_upstream(module)
     elif OPSET in module.operation.attributes:
-        convert_onnx(module)
+        convert_onnx(module, rounds_factors)
     elif is_stablehlo(module):
         convert_stablehlo(module)
     else:

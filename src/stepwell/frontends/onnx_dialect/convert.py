@@ -8,7 +8,8 @@ from torch_mlir import ir
 from stepwell.frontends.builder.constants import constant
 from stepwell.frontends.builder.entry import Entry
 from stepwell.frontends.builder.op import Array, Op, Scope
-from stepwell.frontends.onnx_dialect.lowering import LOWERINGS, TAKE_SEQUENCES, Items, Node, tensors
+from stepwell.frontends.onnx_dialect.half_precision import HalfPrecision
+from stepwell.frontends.onnx_dialect.lowering import LOWERINGS, TAKE_SEQUENCES, Node, tensors
 from stepwell.frontends.onnx_dialect.small_types import refuse_small_types
 from stepwell.frontends.torch_dialect.convert import tensor_type
 from stepwell.ir.build import Value
@@ -21,17 +22,21 @@ MOST_RANK = 64  # as in NumPy
 _RANDOM = ("onnx.Random", "onnx.Bernoulli", "onnx.Multinomial", "onnx.Dropout")
 
 
-def convert_onnx(module: ir.Module) -> None:
+def convert_onnx(module: ir.Module, rounds_factors: bool) -> None:
+    """`rounds_factors` asks that the products of an f16 model take their operands in f16."""
     (func,) = functions(module)
     body = func.regions[0].blocks[0]
     entry = Entry(func, [tensor_type(argument.type) or ((), "") for argument in body.arguments])
-    results = _Conversion(module.operation.attributes[OPSET].value).block(body, entry.scope, entry.arguments)
+    halves = HalfPrecision(rounds_factors)
+    results = _Conversion(module.operation.attributes[OPSET].value, halves).block(body, entry.scope, entry.arguments)
+    entry.scope.check_requirements()  # first, since the scope knows the operations by their positions
+    halves.read_in_place(entry.scope.function)
     entry.finish(tensors(Op(entry.scope, [], None, "an output of the model"), results))
 
 
 class _Conversion:
-    def __init__(self, opset: int) -> None:
-        self._opset = opset
+    def __init__(self, opset: int, halves: HalfPrecision) -> None:
+        self._opset, self._halves = opset, halves
         self._values: dict[Value, Any] = {}
 
     def block(self, block: Any, scope: Scope, arguments: Any) -> list[Array]:
@@ -74,15 +79,14 @@ class _Conversion:
             tensors(node, inputs)
         attributes.pop("consumed_inputs", None)  # opset 1's hint of what may be overwritten
         refuse_small_types(node, name, inputs)
-        results = node.call(name, *inputs, **attributes)
-        results = [results] if isinstance(results, Array | Items) else list(results)
+        results = self._halves.lower(node, name, inputs, attributes)
         refuse_small_types(node, name, results)
         for shape in (result.shape for result in results if isinstance(result, Array)):
             if len(shape) > MOST_RANK:
                 raise node.unsupported(f"gives a tensor of rank {len(shape)}, and the limit is {MOST_RANK}")
         if len(results) < node.outputs:
             raise node.unsupported(f"has {node.outputs} outputs, of which only {len(results)} are supported")
-        return list(results)
+        return results
 
 
 def _attribute(node: Node, attribute: Any) -> Any:

@@ -44,6 +44,11 @@ class Node(Op):
             raise self.unsupported(f"has inputs or attributes that are not supported: {error}") from None
         return LOWERINGS[name](self, *inputs, **attributes)
 
+    def results_of(self, name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
+        """As `call`, but gives a list even if the operator has one result."""
+        results = self.call(name, *inputs, **attributes)
+        return [results] if isinstance(results, Array | Items) else list(results)
+
 
 @dataclass(frozen=True)
 class Items:
