@@ -12,7 +12,7 @@ from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
 
 import stepwell
-from conformance.outcomes import ERROR, EXACT, PASS, UNSUPPORTED, WRONG, first_line
+from conformance.outcomes import ERROR, EXACT, PASS, RANDOM, UNSUPPORTED, WRONG, first_line
 from stepwell import onnx_backend
 
 
@@ -87,10 +87,24 @@ def _outcome(case, prepare):
     return PASS, ""
 
 
+def _is_random(case):
+    nodes = onnx.ModelProto.FromString(case.model).graph.node
+    return any(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) for node in nodes)
+
+
+def _has_expected_types(case, call):
+    return all(
+        [(x.shape, x.dtype) for x in call(_arrays(inputs))] == [(x.shape, x.dtype) for x in _arrays(expected)]
+        for inputs, expected in case.data_sets
+    )
+
+
 def run(case, opt_level, target="cpu"):
     """Return the outcome, and a line of detail."""
     prepare = functools.partial(_stepwell, case, opt_level, target)
     outcome, detail = _outcome(case, prepare)
+    if outcome == WRONG and _is_random(case):
+        return (RANDOM, "") if _has_expected_types(case, prepare()) else (WRONG, detail)
     if outcome == WRONG:
         with contextlib.suppress(Exception):  # the reference does not take every model in float64
             outcome = EXACT if _outcome(_in_float64(case), prepare)[0] == PASS else WRONG

@@ -5,7 +5,7 @@ import re
 import textwrap
 from importlib.metadata import version
 
-from conformance.outcomes import EXACT, FAULTS, PASS, UNSUPPORTED
+from conformance.outcomes import EXACT, FAULTS, PASS, RANDOM, UNSUPPORTED
 
 OURS, PEER = "Stepwell", "ONNX Runtime"
 HEAD = """# Operators
@@ -74,17 +74,19 @@ def onnx_section(results, given):
             "same models, on its CPU provider, and NumPy arrays; it does not load the newest opsets."
         ),
         "",
-        "| | Pass | Refused | Match only in float64 | Wrong, failed or crashed |",
-        "|---|---:|---:|---:|---:|",
+        "| | Pass | Refused | Match only in float64 | Random | Wrong, failed or crashed |",
+        "|---|---:|---:|---:|---:|---:|",
         f"| Stepwell | {counts[PASS]:,} ({counts[PASS] / total:.1%}) | {counts[UNSUPPORTED]} | {counts[EXACT]} | "
-        f"{sum(counts[fault] for fault in FAULTS)} |",
-        f"| ONNX Runtime {version('onnxruntime')} | {peer:,} ({peer / total:.1%}) | | | |",
+        f"{counts[RANDOM]} | {sum(counts[fault] for fault in FAULTS)} |",
+        f"| ONNX Runtime {version('onnxruntime')} | {peer:,} ({peer / total:.1%}) | | | | |",
     ]
     remark = (
         "These miss the stored values, which have rounding errors of their own, and are within the same tolerances of "
         "ONNX's reference in float64: "
     )
     lines += _list("Match only in float64", _named([ours], [EXACT]), remark)
+    remark = "The stored values are draws of NumPy's generator, so only the shapes and types are compared: "
+    lines += _list("Random", _named([ours], [RANDOM]), remark)
     reasons = collections.Counter(_reason(detail) for outcome, detail in ours.values() if outcome == UNSUPPORTED)
     lines += ["", "### Refused", "", "| Tests | Reason |", "|---:|---|"]
     lines += [f"| {n} | {reason} |" for reason, n in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))]

@@ -138,5 +138,5 @@ def _export(model: Model, settings: Settings, progress: Progress) -> Job:
         signature = model.whole_signature(linalg.signature)
         updates = (replace(signature.inputs[n], name=f"updated_{signature.inputs[n].name}") for n in signature.updated)
         bytecode = linalg.bytecode
-        interface = Interface(signature.inputs, (*signature.outputs, *updates), model.weights + linalg.constants)
+        interface = Interface(signature.operands, (*signature.outputs, *updates), model.weights + linalg.constants)
     return Job(bytecode, settings, STABLEHLO, interface)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from gpu import emulation
 from helpers import assert_same, run_script
+from onnx_graph import Graph
 from torch import nn
 
 import stepwell
@@ -177,3 +178,12 @@ def test_indices_are_wide_where_they_must_be_or_else_checked(tmp_path):
 def test_an_unknown_variant(name):
     with pytest.raises(stepwell.InputError, match=f"unknown target '{name}'"):
         find_target(name)
+
+
+def test_random_operators_draw_anew_in_each_call(target):
+    g = Graph()
+    x = g.input("x", "float32", 3000)
+    program = g.compile(g.Add(x, g.RandomUniformLike(x)), target=target)
+    draws = np.array([program(np.ones(3000, np.float32)) for _ in range(3)])
+    assert len(np.unique(draws, axis=0)) == 3
+    np.testing.assert_allclose(draws.mean(1), 1.5, atol=0.04)

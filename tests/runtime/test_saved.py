@@ -224,11 +224,18 @@ def use_format_2(program):
     assert (cache.tolist(), program._artifact.main.overwrites) == ([[1, 1], [5, 7], [1, 1]], ((1, 0),))
 
 
-@pytest.mark.parametrize("path", sorted(FORMATS.glob("*.stepwell")), ids=lambda p: p.stem)
+def use_random_key(program):
+    """It adds uniform noise to its input."""
+    first, second = (program(np.full(8, 5, np.float32)) for _ in range(2))
+    assert not np.array_equal(first, second) and 5 <= first.min() <= first.max() <= 6
+
+
+@pytest.mark.parametrize("path", sorted(FORMATS.rglob("*.stepwell")), ids=lambda p: f"{p.parent.name}/{p.stem}")
 def test_files_of_every_format_open(path):
     """These files are never written again. Each is for one architecture, and any other must refuse it."""
     if linker.architecture() not in path.stem:
         with pytest.raises(StepwellError, match="needs a processor with"):
             stepwell.load(path)
         return
-    {"1": use_format_1, "2": use_format_2}[path.stem[0]](stepwell.load(path, threads=2))
+    use = use_random_key if path.parent.name == "random" else {"1": use_format_1, "2": use_format_2}[path.stem[0]]
+    use(stepwell.load(path, threads=2))

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from onnx_graph import Graph
 from torch import nn
 
 from stepwell.driver import Progress
@@ -152,3 +153,27 @@ def test_dot_products_on_arm(network, tmp_path):
     command = linked(tmp_path, CALLER, "net.o", architecture="aarch64")
     done = subprocess.run(command, cwd=tmp_path, input=image, capture_output=True, timeout=120, check=True)
     assert 1e-5 < np.abs(np.frombuffer(done.stdout, np.float32) - expected.ravel()).max() / expected.max() < 0.03
+
+
+def test_random_operators_draw_anew_in_each_call_and_process(tmp_path):
+    g = Graph()
+    x = g.input("x", "float32", "n")
+    model = import_model(g.model(g.Add(x, g.RandomUniformLike(x))), None, Options())
+    write_object(model, Settings("cpu", 2), tmp_path / "net.o", Progress())
+    source = r"""
+        #include <stdio.h>
+        #include "net.h"
+
+        int main(void) {
+            net_model *model;
+            float x[5] = {0, 1, 2, 3, 4}, y[2][5];
+            int64_t length;
+            if (net_open("net.weights", 1, &model) || net_shapes(5, &length) || length != 5) return 2;
+            if (net_run(model, 5, x, y[0]) || net_run(model, 5, x, y[1])) return 3;
+            return fwrite(y, sizeof y, 1, stdout) != 1;
+        }
+    """
+    command = linked(tmp_path, source, "net.o")
+    printed = b"".join(subprocess.check_output(command, cwd=tmp_path) for _ in range(2))
+    draws = np.frombuffer(printed, np.float32).reshape(4, 5) - np.arange(5)
+    assert len(np.unique(draws, axis=0)) == 4 and draws.min() >= 0 and draws.max() <= 1

@@ -40,6 +40,7 @@ def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any],
     driver.require_untuned(model, settings)
     plain = replace(settings, opt_level=0, dump_dir=None)
     inputs = [*inputs, *tuned.typed_state().values()]
+    inputs += [np.zeros((), np.uint64)] * tuned.signature.is_random  # one random key, so that all runs draw alike
 
     def results(parts: Saved, outputs: Any = None) -> list[Any]:
         return _run(parts, outputs, inputs, threads)
@@ -76,7 +77,7 @@ def _strangers(fused: Exposed, values: Sequence[Any], plain: Sequence[Any]) -> I
 def _run(parts: Saved, outputs: Any, inputs: Sequence[Any], threads: int) -> list[Any]:
     """Every output, and the new value of whatever is updated."""
     own = parts.signature
-    specs = own.inputs + own.state
+    specs = own.operands
     flat = Signature.flat(specs, outputs or (*own.outputs, *(specs[number] for number in own.updated)), own.symbols)
     executable = load_executable(parts.artifact)
     weights = executable.prepare(parts.weights, snapshot=False, threads=threads)

@@ -49,6 +49,7 @@ class Model:
             return stated
         if not stated.inputs and not stated.outputs:
             return own
+        own = replace(own, is_random=stated.is_random)
         count, results = len(stated.inputs) - len(self.state), len(stated.outputs) - len(own.updated)
         made = len(own.outputs) if self.is_whole else len(tensors_in(own.results))
         expected = sum(len(tensors_in(part)) for part in own.parameters.values()), made

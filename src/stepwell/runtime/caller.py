@@ -1,5 +1,6 @@
 """Check a call's arrays against a signature, and run an executable on them."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Plan(NamedTuple):
 
 
 class Caller:
-    """It takes the inputs and then the state, flat."""
+    """It takes the inputs and then the state, flat. A random key may follow them, to repeat a call's draws."""
 
     def __init__(
         self, signature: Signature, executable: Executable, weights: Weights, kinds: Sequence[NumPyKind | None] = ()
@@ -34,14 +35,15 @@ class Caller:
         """`kinds` may say what some of the values are, where their classes do not."""
         self.weights, self._kinds = weights, dict(enumerate(kinds))
         self._signature, self._executable = signature, executable
-        self._specs = signature.inputs + signature.state
+        self._specs = signature.operands
         self._is_bare = signature.results == 0 and not signature.assemble
         self._plans: dict[Any, Plan] = {}
         self._updates = dict(enumerate(signature.updated, len(signature.outputs)))
         self._in_place = dict(self._updates.items() & set(getattr(executable, "overwrites", ())))
 
     def plan(self, values: Sequence[Any]) -> tuple[Sequence[Any], Plan]:
-        """Also gives the values, with Python's numbers as arrays."""
+        """Also gives the values, with Python's numbers as arrays and with the random key, if it takes one."""
+        values = self._with_key(values)
         values = [_as_array(value, spec) for value, spec in zip(values, self._specs)]
         kinds = [_kind(*pair, self._kinds.get(number)) for number, pair in enumerate(zip(values, self._specs))]
         shapes = tuple(tuple(value.shape) for value in values)
@@ -67,6 +69,8 @@ class Caller:
 
     def call(self, values: Sequence[Any], threads: int, times: Any = None) -> Any:
         """A tiny program spends most of its time here, hence the plain loops."""
+        if self._signature.is_random:
+            values = self._with_key(values)
         try:
             key = []
             for value in values:
@@ -111,6 +115,12 @@ class Caller:
         if signature.assemble:
             return signature.assemble(outputs, sizes.symbols)
         return assemble(signature.results, outputs, sizes.symbols)
+
+    def _with_key(self, values: Sequence[Any]) -> Sequence[Any]:
+        """Add a random key unless the values have one. It comes from the system, so no copy or fork repeats it."""
+        if not self._signature.is_random or len(values) == len(self._specs):
+            return values
+        return [*values, np.array(secrets.randbits(64), np.uint64)]
 
     def _check_updates(self, plan: Plan, values: Sequence[Any]) -> None:
         spans = [kind.span(value) for (kind, _), value in zip(plan.inputs, values)]

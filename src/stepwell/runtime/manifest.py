@@ -44,6 +44,7 @@ def write_signature(signature: Signature) -> dict[str, Any]:
         **{kind: list(map(asdict, getattr(signature, kind))) for kind in ("inputs", "outputs", "state", "computed")},
         "symbols": [asdict(s) | {"high": s.high if s.high < math.inf else None} for s in signature.symbols],
         "updated": signature.updated,
+        "random": signature.is_random,
     }
 
 
@@ -61,6 +62,7 @@ def read_signature(data: dict[str, Any]) -> Signature:
         tuple(ComputedSize(**size) for size in data["computed"]),
         state,
         tuple(data["updated"]),
+        is_random=data.get("random", False),
     )
 
 

@@ -12,6 +12,9 @@ from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.container import Block
 from stepwell.runtime.signature import Signature
 
+_PROGRAM = "program"
+_RANDOM_PROGRAM = "code that takes a random key"  # a release that would not give it one refuses this kind
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -30,7 +33,7 @@ class Saved:
 
     def pack(self) -> tuple[dict[str, Any], list[Block]]:
         contents = {
-            "kind": "program",
+            "kind": _RANDOM_PROGRAM if self.signature.is_random else _PROGRAM,
             "stepwell": version("stepwell"),
             "artifact": manifest.write_artifact(self.artifact),
             "signature": manifest.write_signature(self.signature),
@@ -40,7 +43,7 @@ class Saved:
 
     @classmethod
     def unpack(cls, contents: dict[str, Any], blocks: list[Bytes], name: str) -> Self:
-        if contents["kind"] != "program":
+        if contents["kind"] not in (_PROGRAM, _RANDOM_PROGRAM):
             raise InputError(f"{name} holds {contents['kind']}, not a program")
         artifact = manifest.read_artifact(contents["artifact"], blocks)
         signature, rest = manifest.read_signature(contents["signature"]), blocks[len(artifact.code) :]

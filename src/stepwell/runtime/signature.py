@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stepwell.errors import InputError
@@ -35,6 +35,10 @@ class TensorSpec:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+# As a function's last input, this is given by the runtime and not by the user: random bits, new in each call.
+RANDOM_KEY = TensorSpec("stepwell.random_key", "uint64", ())
+
+
 @dataclass(frozen=True)
 class Signature:
     """Iterating gives the names of the arguments, in order."""
@@ -49,14 +53,22 @@ class Signature:
     updated: tuple[int, ...] = ()  # the inputs that are changed in place; numbers past the inputs are of the state
     # From outputs and sizes to the result in its framework's own classes. A saved program goes by `results`.
     assemble: Callable[[list[Any], Sequence[int]], Any] | None = field(default=None, repr=False, compare=False)
+    is_random: bool = False  # whether the function takes `RANDOM_KEY`, after the inputs and the state
 
     @staticmethod
     def flat(
         inputs: tuple[TensorSpec, ...] = (), outputs: tuple[TensorSpec, ...] = (), symbols: tuple[Symbol, ...] = ()
     ) -> Signature:
         """Of a function that takes arrays, and returns one or a tuple."""
+        if inputs[-1:] == (RANDOM_KEY,):
+            return replace(Signature.flat(inputs[:-1], outputs, symbols), is_random=True)
         results = 0 if len(outputs) == 1 else Nested("tuple", {number: number for number in range(len(outputs))})
         return Signature({spec.name: number for number, spec in enumerate(inputs)}, results, inputs, outputs, symbols)
+
+    @property
+    def operands(self) -> tuple[TensorSpec, ...]:
+        """All that the function takes in a call: the inputs, the state, and the random key if it has one."""
+        return self.inputs + self.state + (RANDOM_KEY,) * self.is_random
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.parameters)

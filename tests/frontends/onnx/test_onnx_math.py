@@ -137,7 +137,7 @@ def test_determinants():
         (lambda g, x: g.MatMul(x, normal(4, 2)), stepwell.CompileError, "MatMul"),
         (lambda g, x: g.Add(x, np.int64(1)), stepwell.InputError, "Add.*float32 and int64"),
         (lambda g, x: g.Einsum(x, equation="ijk"), stepwell.CompileError, "Einsum"),
-        (lambda g, x: g.Dropout(x, np.float32(0.5), True), stepwell.UnsupportedError, "Dropout.*random"),
+        (lambda g, x: g.Dropout(x, np.float32(0.5), True, seed=1), stepwell.UnsupportedError, "Dropout.*random"),
         (
             lambda g, x: g.AveragePool(
                 normal(1, 1, 11), kernel_shape=[5], strides=[3], dilations=[2], ceil_mode=1, count_include_pad=1

@@ -167,13 +167,3 @@ def test_invalid_constants_are_refused(build):
     g = Graph()
     with pytest.raises(stepwell.CompileError, match="not valid"):
         g.compile(build(g, g.input("x", "float32", 2, 3)))
-
-
-def test_normal_noise():
-    g = Graph()
-    x = g.input("x", "float32", "n", 100)
-    first, second = g.compile(g.RandomNormalLike(x, mean=1.0, scale=2.0), g.RandomNormalLike(x))(floats(400, 100))
-    np.testing.assert_allclose(
-        [first.mean(), first.std(), second.mean(), (second**4).mean() / 3], [1, 2, 0, 1], atol=0.05
-    )
-    assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.02

@@ -18,6 +18,7 @@ from stepwell.ir.function import CONSTANTS, PORTS, Function
 from stepwell.ir.poly import Size
 from stepwell.ir.sizes import argument_attributes
 from stepwell.ir.writer import write
+from stepwell.runtime.signature import RANDOM_KEY
 
 NAME, DIMS, DTYPE = "stepwell.name", "stepwell.dims", "stepwell.dtype"
 EXAMPLE = "stepwell.example"
@@ -68,6 +69,9 @@ class Entry:
         function.outputs = [result.view for result in results]
         self.scope.check_requirements()
         function.drop_dead_nodes()
+        if self.scope.random_key in function.captured():
+            function.inputs.insert(len(self._inputs), self.scope.random_key)
+            self._inputs.append({"name": RANDOM_KEY.name, "dtype": RANDOM_KEY.dtype})
         tables = function.captured()
         function.inputs += tables
         function.weights.update(tables)

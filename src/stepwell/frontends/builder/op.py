@@ -99,6 +99,7 @@ class Scope:
     is_nested: bool = False
     requirements: dict[Expr, str] = field(default_factory=dict)  # conditions on the symbols, and who needs each
     start: int = 0  # the first operation after the last measurement of symbols, which is where they are checked
+    random_key: Tensor = field(default_factory=lambda: Tensor("i64", ()))  # an input, if anything reads it
 
     def nested(self, inputs: list[Tensor]) -> Scope:
         return replace(

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from stepwell.frontends.builder import dtypes
-from stepwell.frontends.builder.op import Array, scalar
+from stepwell.frontends.builder.op import Array
 from stepwell.frontends.onnx_dialect.lowering import Node, lowers
-from stepwell.frontends.onnx_dialect.pointwise import floats_only, number, pointwise, register_on_floats, stretched
+from stepwell.frontends.onnx_dialect.pointwise import floats_only, pointwise, register_on_floats, stretched
 from stepwell.frontends.torch_dialect import pointwise as aten
 from stepwell.ir.expr import Expr, apply, compare, is_float, select
 
@@ -83,21 +83,3 @@ def shrink(op: Node, x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Arra
         return dtypes.convert(shrunk, wide, x.dtype)
 
     return op.map(x.shape, lambda index: function(x.at(index, wide)), x.dtype)
-
-
-@lowers("Dropout")
-def dropout(
-    op: Node,
-    x: Array,
-    rate: Array | None = None,
-    training: Array | None = None,
-    *,
-    ratio: float = 0.5,
-    is_test: int = 0,
-    seed: int = 0,
-) -> tuple[Array, Array]:
-    is_training = number(op, training) if training else op.opset < 7 and not is_test
-    if is_training != 0 and (number(op, rate) if rate else ratio) != 0:
-        raise op.unsupported("may be in training mode, in which it is random")
-    mask = "i1" if op.opset >= 10 else x.dtype
-    return x, op.map(x.shape, lambda _: scalar(1, mask), mask)

@@ -11,7 +11,7 @@ from stepwell.frontends.builder.control import Body
 from stepwell.frontends.builder.op import Array, Op, scalar
 from stepwell.frontends.onnx_dialect.arguments import as_index, most, single, word
 from stepwell.frontends.onnx_dialect.gathering import axis_of
-from stepwell.frontends.onnx_dialect.lowering import Node, lowers, same_size, takes_sequences, tensors
+from stepwell.frontends.onnx_dialect.lowering import Node, in_iteration, lowers, same_size, takes_sequences, tensors
 from stepwell.frontends.onnx_dialect.reshaping import transpose
 from stepwell.frontends.onnx_dialect.sequences import stack
 from stepwell.frontends.torch_dialect.reductions import around
@@ -97,7 +97,7 @@ def loop(op: Node, trips: Array | None = None, flag: Array | None = None, *start
     def step(op: Op, iteration: Array, *state: Array) -> list[Array]:
         """The condition, the next state, and the rows. A loop that was given no condition ignores its body's."""
         true = _number(op, expr.const(1, "i1"))
-        goes_on, *rest = _checked(op, body(op, iteration, true, *state), 1 + len(state))
+        goes_on, *rest = _checked(op, body(in_iteration(op, iteration), iteration, true, *state), 1 + len(state))
         return [_number(op, single(op, tensors(op, [goes_on])[0], "its condition")) if flag else true, *rest]
 
     try:
@@ -204,7 +204,8 @@ def _scan(
             shape = x.shape[:axis] + x.shape[axis + 1 :]
             return op.map(shape, lambda index: x.at((*index[:axis], position, *index[axis:])), x.dtype)
 
-        return _checked(op, tensors(op, body(op, *state, *map(row, sources, axes, reads_backward))), len(state))
+        results = body(in_iteration(op, iteration), *state, *map(row, sources, axes, reads_backward))
+        return _checked(op, tensors(op, results), len(state))
 
     rows = _trial(op, step, [_number(op, word(0)), *start])[len(start) :]
     return _iterate(op, count, start, step, rows, writes_backward, limit)

@@ -38,8 +38,9 @@ class _Conversion:
     def __init__(self, opset: int, halves: HalfPrecision) -> None:
         self._opset, self._halves = opset, halves
         self._values: dict[Value, Any] = {}
+        self._numbers: dict[Any, int] = {}  # a body that is lowered twice must draw the same random numbers
 
-    def block(self, block: Any, scope: Scope, arguments: Any) -> list[Array]:
+    def block(self, block: Any, scope: Scope, arguments: Any, iterations: tuple[Array, ...] = ()) -> list[Array]:
         self._values.update(zip(block.arguments, arguments))
         *operations, end = (op.operation for op in block.operations)
         # A node that repeats another is not lowered again, so the sizes that they measure are known to be equal.
@@ -47,7 +48,7 @@ class _Conversion:
         for op in operations:
             key = self._key(op)
             if key not in done:
-                done[key] = self._lower(op, scope) if op.name == "torch.operator" else [None]
+                done[key] = self._lower(op, scope, iterations) if op.name == "torch.operator" else [None]
             self._values.update(zip(op.results, done[key]))
         return [self._values[operand] for operand in end.operands]
 
@@ -58,20 +59,21 @@ class _Conversion:
         inputs = tuple(self._values[operand] for operand in op.operands)
         return tuple((key, marks[key]) for key in marks), inputs, len(op.results)
 
-    def _body(self, block: Any, op: Op, *arguments: Array) -> list[Array]:
+    def _body(self, block: Any, op: Node, *arguments: Array) -> list[Array]:
         if len(arguments) != len(block.arguments):
             raise op.invalid(f"has a graph that takes {len(block.arguments)} inputs, not {len(arguments)}")
-        return self.block(block, op.scope, arguments)
+        return self.block(block, op.scope, arguments, op.iterations)
 
-    def _lower(self, op: Any, scope: Scope) -> list[Any]:
+    def _lower(self, op: Any, scope: Scope, iterations: tuple[Array, ...]) -> list[Any]:
         name, marks = op.attributes["name"].value.removeprefix("onnx."), op.attributes
         opset = marks[OPSET].value if OPSET in marks else self._opset
-        node = Node(scope, [], op.location, f"{name} at {source_line(op.location)}", opset, len(op.results))
+        where, number = f"{name} at {source_line(op.location)}", self._numbers.setdefault(op, len(self._numbers))
+        node = Node(scope, [], op.location, where, opset, len(op.results), number, iterations)
         if name not in LOWERINGS:
             raise node.unsupported("is not supported")
         attributes = {key.removeprefix(PREFIX): _attribute(node, marks[key]) for key in marks if key.startswith(PREFIX)}
-        for number, region in enumerate(op.regions):
-            attributes[marks[BODIES][number].value] = functools.partial(self._body, region.blocks[0])
+        for place, region in enumerate(op.regions):
+            attributes[marks[BODIES][place].value] = functools.partial(self._body, region.blocks[0])
         inputs = [self._values[operand] for operand in op.operands]
         while inputs and inputs[-1] is None:
             inputs.pop()

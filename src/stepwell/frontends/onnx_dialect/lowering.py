@@ -4,8 +4,8 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
 from stepwell.frontends.builder.op import Array, Op
 from stepwell.ir import expr, poly
@@ -23,6 +23,8 @@ class Node(Op):
 
     opset: int
     outputs: int
+    number: int  # tells it from the model's other nodes
+    iterations: tuple[Array, ...]  # the counter of each loop that it is in, from the outermost
 
     def axis(self, axis: int, rank: int) -> int:
         if not -rank <= axis < max(rank, 1):
@@ -48,6 +50,12 @@ class Node(Op):
         """As `call`, but gives a list even if the operator has one result."""
         results = self.call(name, *inputs, **attributes)
         return [results] if isinstance(results, Array | Items) else list(results)
+
+
+def in_iteration(op: Op, iteration: Array) -> Node:
+    """A loop's node, for lowering the body that has this counter."""
+    node = cast(Node, op)
+    return replace(node, iterations=(*node.iterations, iteration))
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class _Caller(Caller):
 
     def _caller(self, values: Sequence[Any]) -> Caller:
         resident = tuple(getattr(value, "is_cuda", False) is True for value in values)
+        resident += (False,) * (len(self._signature.operands) - len(values))  # the random key
         if resident not in self._callers:
             signature, ordinal = self._signature, self._on_gpu.ordinal
             first = bool(signature.inputs) and resident[0]

@@ -192,7 +192,7 @@ def _shapes(module: Any, interface: Interface) -> None:
     code = Words(module, f"{interface.prefix}_shapes", "i" + "w" * count + "p" * len(outputs))
     call = _main_call(code, interface, code.arguments[:count])
     for number, address in zip(outputs, code.arguments[count:]):
-        code.store(address, 0, *call.shape(len(interface.inputs) + number))
+        code.store(address, 0, *call.shape(len(interface.signature.operands) + number))
     code.finish(Status.OK)
 
 
@@ -206,6 +206,10 @@ def _run(module: Any, interface: Interface) -> None:
     for place, shape in given:
         if shape is not None:
             code.store(place, 0, 0)
+    if signature.is_random:
+        inputs.append(key := code.stack(1))
+        with code.when(code.call("getentropy", "ipw", key, 8), "!=", 0):
+            code.finish(Status.NO_RANDOM_KEY)
     call = _main_call(code, interface, sizes)
     # Unless it is written in place, an input's new value lies beside the arena until the call has succeeded.
     pairs = enumerate(signature.updated, len(signature.outputs))
@@ -216,7 +220,7 @@ def _run(module: Any, interface: Interface) -> None:
     )
     with code.forever():
         outputs = []
-        for number, (spec, (place, shape)) in enumerate(zip(signature.outputs, given), count):
+        for number, (spec, (place, shape)) in enumerate(zip(signature.outputs, given), len(inputs)):
             if shape is not None:
                 size = code.apply("add", call.bytes(number, spec), 1)
                 with code.when(memory := code.call("realloc", "ppw", code.load(place), size), "==", 0):

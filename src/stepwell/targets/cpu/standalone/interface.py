@@ -17,6 +17,7 @@ class Status(enum.IntEnum):
     NO_MEMORY = -3
     BAD_SIZE = -4
     WRONG_PROCESSOR = -5
+    NO_RANDOM_KEY = -6
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Interface:
             Status.NO_MEMORY: "out of memory",
             Status.BAD_SIZE: f"a size is out of its range: {sizes}",
             Status.WRONG_PROCESSOR: f"this program needs a processor with {', '.join(self.requirements[1:])}",
+            Status.NO_RANDOM_KEY: "the system gave no random bits; errno says why",
         } | {number: stop.message for number, stop in enumerate(self.main.stops, 1) if stop}
 
 
