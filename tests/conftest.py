@@ -7,6 +7,7 @@ import pytest
 # Test processes share the cores, and PyTorch's idle threads would spin on them. It reads this as it loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import torch
+from system_tools import require_vulkan
 
 
 def pytest_configure():
@@ -18,3 +19,8 @@ def pytest_configure():
 def fresh_torch():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vulkan"):
+        require_vulkan()

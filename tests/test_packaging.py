@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import run_script
+from system_tools import require_tool
 
 ROOT = Path(__file__).parent.parent
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
@@ -31,7 +32,7 @@ def test_installed_package(source, tmp_path):
             ["add", "."],
             ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test"],
         ):
-            run("git", "-C", project, *command)
+            run(require_tool("git"), "-C", project, *command)
         requirement = f"git+{project.as_uri()}"
     run(sys.executable, "-m", "pip", "install", *OFFLINE, "--no-compile", "--target", site, requirement)
     script = """

@@ -1,16 +1,14 @@
 """The page, in a real browser."""
 
-import shutil
-
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from system_tools import require_tool
 from torch_mlir import ir
 
 from stepwell.cli.reports import explain
 from stepwell.diagnostics.explain.copies import kernel_copies
 from stepwell.ir.context import building
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 HOSTILE = "</script><img src=x onerror=alert(1)>{{ 7 * 7 }}"
 MODEL = f"""
 import torch
@@ -39,12 +37,11 @@ class Inverse(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def show(tmp_path_factory):
-    if not BROWSER:
-        pytest.skip("needs Chromium")
+    browser = require_tool("chromium", "chromium-browser", "google-chrome")
     folder, troubles = tmp_path_factory.mktemp("explain"), []
     (script := folder / "<b>net.py").write_text(MODEL)
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=BROWSER).new_page()
+        page = playwright.chromium.launch(executable_path=browser).new_page()
         for event in ("pageerror", "dialog", "console"):
             page.on(event, lambda what: troubles.append(what))
         page.on("request", lambda request: request.url.endswith(".html") or troubles.append(request))

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import llvmlite.binding as llvm
+from system_tools import require_compiler
 
 from stepwell.codegen import llvm as codegen
 from stepwell.errors import RunError
@@ -44,7 +45,18 @@ def _library():
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name("emulator.c"), Path(folder, "emulator.so")
         subprocess.run(
-            ["gcc", "-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC", source, "-o", built], check=True
+            [
+                *require_compiler(),
+                "-O2",
+                "-march=native",
+                "-fno-strict-aliasing",
+                "-shared",
+                "-fPIC",
+                source,
+                "-o",
+                built,
+            ],
+            check=True,
         )
         library = ctypes.CDLL(built)
     library.emulate.restype = ctypes.c_char_p

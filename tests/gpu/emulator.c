@@ -128,9 +128,11 @@ void emulated_wait(int groups) {
 }
 
 static float widen(uint16_t bits, int is_bf16) {
-  union { uint16_t bits; _Float16 value; } half = {bits};
-  union { uint32_t bits; float value; } brain = {(uint32_t)bits << 16};
-  return is_bf16 ? brain.value : (float)half.value;
+  // GCC has no _Float16 on x86 before version 12. An f16's fields, moved into an f32, give 2^-112 of its value.
+  uint32_t special = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
+  uint32_t half = (uint32_t)(bits & 0x8000) << 16 | (uint32_t)(bits & 0x7fff) << 13 | special;
+  union { uint32_t bits; float value; } wide = {is_bf16 ? (uint32_t)bits << 16 : half};
+  return is_bf16 ? wide.value : wide.value * 0x1p112f;
 }
 
 // Threads 8i to 8i+7 name the rows of matrix i. Thread t gets elements 2(t%4) and 2(t%4)+1 of row t/4.

@@ -10,6 +10,7 @@ import pytest
 import torch
 from gpu.test_kernels import traced
 from helpers import compile_here, file_check
+from system_tools import require_compiler, require_tool
 
 import stepwell
 from benchmarks import models
@@ -42,6 +43,7 @@ def assemble(source, inputs, name, folder):
             r"\.name: +contraction\w+\s+.private_segment_fixed_size: (\d+).*?\.vgpr_spill_count: (\d+)", text, re.S
         )
         bodies = re.findall(r"^contraction\w+:.*?func_end", text, re.S | re.M)
+        require_tool("ld.lld-22", str(rocm._root() / "llvm/bin/ld.lld"))  # an older one refuses the object's version
         for piece in stepwell.compile(source, inputs, target=name).parts().artifact.code:
             if len(code := container.parse(container.aligned(piece), "")[1][1]):
                 assert rocm.link(bytes(code))[16] == 3  # a shared object
@@ -74,6 +76,7 @@ def test_benchmark_model(model, dtype, tmp_path):
 
 
 @pytest.mark.models
+@pytest.mark.vulkan
 @pytest.mark.parametrize("name", ["resnet18", "minilm"])
 @torch.no_grad()
 def test_pretrained_model_on_vulkan(name):
@@ -83,8 +86,8 @@ def test_pretrained_model_on_vulkan(name):
 
 def test_spirv_is_valid_and_its_text_assembles(tmp_path):
     (tmp_path / "all.txt").write_text(str(stepwell.lower(traced("expansions")[0], target="vulkan", to="asm")))
-    run("spirv-as", "--target-env", "vulkan1.1", tmp_path / "all.txt", "-o", tmp_path / "all.spv")
-    run("spirv-val", "--target-env", "vulkan1.1", tmp_path / "all.spv")
+    run(require_tool("spirv-as"), "--target-env", "vulkan1.1", tmp_path / "all.txt", "-o", tmp_path / "all.spv")
+    run(require_tool("spirv-val"), "--target-env", "vulkan1.1", tmp_path / "all.spv")
 
 
 @pytest.mark.parametrize(("name", "last"), [("cuda:sm_80", "nvvm"), ("rocm:gfx942", "rocdl"), ("vulkan", "spirv")])
@@ -142,4 +145,11 @@ def test_hips_header_declares_each_call_as_it_is_made(tmp_path):
             )
     checks = "".join(f'_Static_assert({line}, "");\n' for line in lines)
     (tmp_path / "check.c").write_text(f"#include <stddef.h>\n#include <hip/hip_runtime_api.h>\n{checks}")
-    run("gcc", "-fsyntax-only", "-D__HIP_PLATFORM_AMD__", "-I", VENDORS / "amd/include", tmp_path / "check.c")
+    run(
+        *require_compiler(),
+        "-fsyntax-only",
+        "-D__HIP_PLATFORM_AMD__",
+        "-I",
+        VENDORS / "amd/include",
+        tmp_path / "check.c",
+    )

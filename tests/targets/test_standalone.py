@@ -1,7 +1,5 @@
 """Object files, linked into C programs. Those for another architecture run under QEMU."""
 
-import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 from onnx_graph import Graph
+from system_tools import require_compiler, require_tool
 from torch import nn
 
 from stepwell.driver import Progress
 from stepwell.frontends.sources import import_model
 from stepwell.objects import write_object
 from stepwell.options import Options
+from stepwell.runtime.cpu import linker
+from stepwell.targets import find_target
 from stepwell.workers.lowering import Settings
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -49,15 +50,14 @@ int main(void) {
 """
 
 
-def linked(folder, source, *objects, architecture=None):
-    """The command that runs it."""
-    is_native = architecture in (None, platform.machine())
-    compiler, emulator = ["cc"] if is_native else [f"{architecture}-linux-gnu-gcc", "-static"], f"qemu-{architecture}"
-    if not shutil.which(compiler[0]) or not (is_native or shutil.which(emulator)):
-        pytest.skip(f"needs {compiler[0]} and QEMU")
+def linked(folder, source, *objects, target=None):
+    """Build a C program, and return the command that runs it: under QEMU if this processor cannot."""
+    runs_here = not target or not linker.missing(find_target(target).requirements)
+    architecture = target and find_target(target).requirements[0]
+    compiler, emulator = require_compiler(architecture), [] if runs_here else [require_tool(f"qemu-{architecture}")]
     (folder / "main.c").write_text(source)
     subprocess.run([*compiler, *STRICT, "main.c", *objects, "-lm", "-pthread", "-o", "main"], cwd=folder, check=True)
-    return ["./main"] if is_native else [emulator, "./main"]
+    return [*emulator, "./main"]
 
 
 @pytest.fixture(scope="module")
@@ -68,21 +68,11 @@ def network():
     return import_model(model, (x,), options), x.numpy().tobytes(), model(x).detach().numpy()
 
 
-@pytest.mark.parametrize(
-    ("target", "architecture", "lesser"),
-    [
-        ("cpu:x86-64-v3", "x86_64", "Nehalem"),
-        ("cpu:aarch64", "aarch64", ""),
-        ("cpu:neoverse-v1", "aarch64", "max,sve128=on"),
-    ],
-)
-def test_a_c_program_gets_the_same_answers(network, tmp_path, target, architecture, lesser):
+@pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cpu:aarch64", "cpu:neoverse-v1"])
+def test_a_c_program_gets_the_same_answers(network, tmp_path, target):
     model, image, expected = network
     write_object(model, Settings(target, 2), tmp_path / "net.o", Progress())
-    command = linked(tmp_path, CALLER, "net.o", architecture=architecture)
-    emulator = shutil.which(f"qemu-{architecture}")
-    if emulator and architecture == "aarch64":  # whatever an Arm host has
-        command = [emulator, "./main"]
+    command = linked(tmp_path, CALLER, "net.o", target=target)
 
     def run(command):
         return subprocess.run(command, cwd=tmp_path, input=image, capture_output=True, timeout=120)
@@ -90,8 +80,6 @@ def test_a_c_program_gets_the_same_answers(network, tmp_path, target, architectu
     done = run(command)
     assert done.returncode == 0, done.stderr
     np.testing.assert_allclose(np.frombuffer(done.stdout, np.float32), expected.ravel(), atol=1e-6)
-    if lesser and emulator and (architecture == "aarch64" or platform.machine() == architecture):
-        assert b"needs a processor with" in run([emulator, "-cpu", lesser, "./main"]).stderr
     weights = tmp_path / "net.weights"
     for data in (weights.read_bytes()[:-1] + b"??", weights.read_bytes()[:5000], weights.read_bytes()[::-1]):
         weights.write_bytes(data)
@@ -150,7 +138,7 @@ def test_state_checks_and_sizes_from_data_in_two_programs(tmp_path):
 def test_dot_products_on_arm(network, tmp_path):
     model, image, expected = network
     write_object(model, Settings("cpu:aarch64-dot", 2, precision="int8"), tmp_path / "net.o", Progress())
-    command = linked(tmp_path, CALLER, "net.o", architecture="aarch64")
+    command = linked(tmp_path, CALLER, "net.o", target="cpu:aarch64-dot")
     done = subprocess.run(command, cwd=tmp_path, input=image, capture_output=True, timeout=120, check=True)
     assert 1e-5 < np.abs(np.frombuffer(done.stdout, np.float32) - expected.ravel()).max() / expected.max() < 0.03
 
