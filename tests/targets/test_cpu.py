@@ -1,3 +1,4 @@
+import mmap
 import re
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from torch import nn
 import stepwell
 from stepwell.lowering.description import Core
 from stepwell.lowering.tiling import register_tile
-from stepwell.runtime.cpu import linker
+from stepwell.runtime.cpu import features, linker
 from stepwell.targets.cpu import machine, target
 
 CORES = {
@@ -63,6 +64,21 @@ def test_register_tile_fits_and_hides_latency(core):
 def test_instruction_sets(name, instruction):
     model, x = network()
     assert re.search(instruction, str(stepwell.lower(model, (x,), target=f"cpu:{name}", to="asm")))
+
+
+@pytest.mark.parametrize("has_dots", [True, False])
+def test_the_kernel_says_whether_arm_has_dot_products(has_dots, monkeypatch):
+    """LLVM's answer is as on an Arm Linux host, where it never mentions them."""
+    monkeypatch.setattr(features.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(features.llvm, "get_host_cpu_features", lambda: {"neon": True, "fp-armv8": True})
+    monkeypatch.setattr(features, "_auxiliary_value", lambda entry: {16: 0b11 | has_dots << 20}[entry])
+    monkeypatch.setattr(linker, "architecture", lambda: "aarch64")
+    assert bool(machine.find_machine.__wrapped__("").dots) == has_dots
+    assert linker.missing(target.CpuTarget("aarch64-dot").requirements) == ([] if has_dots else ["dotprod"])
+
+
+def test_the_auxiliary_vector_is_read():
+    assert features._auxiliary_value(6) == mmap.PAGESIZE  # AT_PAGESZ
 
 
 def test_program_for_another_machine_compiles_and_refuses_to_run():

@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 from stepwell.codegen.llvm import Processor
 from stepwell.errors import InputError
 from stepwell.lowering.description import Core
+from stepwell.runtime.cpu.features import host_features
 
 KIB = 1024
 
@@ -71,7 +72,7 @@ def find_machine(name: str) -> Machine:
         raise InputError(
             f"unknown target 'cpu:{name}'; the CPU targets are cpu, {', '.join(f'cpu:{n}' for n in NAMED)}"
         )
-    features = llvm.get_host_cpu_features()
+    features = host_features()
     is_x86 = llvm.get_process_triple().startswith("x86_64")
     present = tuple(sorted(name for name in features if features[name] and (name in _USEFUL or not is_x86)))
     absent = tuple(sorted(set(features) - set(present)))
