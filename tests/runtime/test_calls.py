@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,9 +27,37 @@ def test_any_team_gives_the_same_bits(compiled, threads, openmp, monkeypatch):
     monkeypatch.setattr(program, "threads", 1)
     expected = program(x)
     program.threads = threads
-    if not openmp:
-        monkeypatch.setattr("stepwell.runtime.cpu.team._pytorch_openmp", lambda: None)
-    assert all(torch.equal(program(x), expected) for _ in range(100))
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads if openmp else 1)  # its pool serves a call of just as many threads
+    try:
+        assert all(torch.equal(program(x), expected) for _ in range(100))
+    finally:
+        torch.set_num_threads(usual)
+
+
+def test_threads_move_between_teams_of_different_sizes(compiled, monkeypatch):
+    (_, program), x = compiled, torch.randn(301, 64)
+    monkeypatch.setattr(program, "threads", 1)
+    expected = program(x)
+    for threads in torch.randint(1, 9, [500]).tolist():
+        program.threads = threads
+        assert torch.equal(program(x), expected)
+
+
+@pytest.mark.parametrize(("ours", "pytorchs"), [(2, 4), (4, 2), (3, 3)])
+def test_no_thread_is_restarted_between_pytorchs_operators(compiled, ours, pytorchs, monkeypatch):
+    (_, program), x, large, usual = compiled, torch.randn(301, 64), torch.ones(1 << 20), torch.get_num_threads()
+    monkeypatch.setattr(program, "threads", ours)
+    torch.set_num_threads(pytorchs)
+    try:
+        seen = []
+        for _ in range(10):
+            for step in (lambda: program(x), large.neg):
+                step()
+                seen.append(set(os.listdir("/proc/self/task")))
+    finally:
+        torch.set_num_threads(usual)
+    assert set().union(*seen[2:]) <= seen[0] | seen[1]
 
 
 def test_concurrent_calls(compiled):

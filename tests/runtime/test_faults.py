@@ -29,9 +29,16 @@ FAULTS = {
         print(os.wait()[1] == 0 and right(program))
     """,
     "one core": """
+        os.environ.pop("OMP_NUM_THREADS", None)
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         crowded = stepwell.load(path, threads=8)
         print(stepwell.load(path).threads == 1 and all(right(crowded) for _ in range(100)))
+    """,
+    "every count of threads": """
+        program, before = stepwell.load(path), len(os.listdir("/proc/self/task"))
+        for program.threads in range(1, 33):
+            assert right(program)
+        print(len(os.listdir("/proc/self/task")) - before == 31)
     """,
     "awkward inputs": """
         program, mapped = stepwell.load(path), np.load(path + ".x.npy", mmap_mode="r")

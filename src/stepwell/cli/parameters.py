@@ -29,7 +29,7 @@ Sizes = Annotated[
 Target = Annotated[str, Option(help="`stepwell targets` lists them.")]
 OptLevel = Annotated[int, Option("--opt-level", "-O", min=0, max=2, help="0 gives plain loops.")]
 Precision = Annotated[str, Option(help="source, or bf16 or int8 for products with weights.")]
-Threads = Annotated[int | None, Option(min=1, help="By default, the cores that this process may use.")]
+Threads = Annotated[int | None, Option(min=1, help="By default, OMP_NUM_THREADS or the usable cores.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="The file to write.")]
 DumpDir = Annotated[Path | None, Option(help="Write the IR to this folder, with the weights beside it.")]

@@ -16,7 +16,7 @@ from stepwell.errors import InputError, StepwellError
 from stepwell.options import Options
 from stepwell.runtime import container
 from stepwell.runtime.arrays import TORCH, kind_of, numpy_dtype
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import default_threads
 from stepwell.runtime.files import open_source
 from stepwell.runtime.program import Program
 from stepwell.runtime.saved import Saved
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class Subject:
     def __init__(self, source: str, inputs: Sequence[str] | None, target: str = "cpu", **options: Any) -> None:
         self.target, self.options = target, Options(**options)
-        self.threads = self.options.threads or available_cores()
+        self.threads = self.options.threads or default_threads()
         self.given = arrays.read_inputs(inputs or ())
         file, _, function = source.rpartition(":")
         self._function = function if file.lower().endswith(".py") else ""

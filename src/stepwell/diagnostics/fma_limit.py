@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from stepwell.codegen import llvm
+from stepwell.runtime.cores import unpinned
 from stepwell.runtime.cpu.linker import link
 from stepwell.targets.cpu.machine import find_machine
 
@@ -45,5 +46,5 @@ def gflops(threads: int, bursts: int = 200, target: str = "cpu") -> float:
         spin(ITERATIONS, (ctypes.c_float * 16)(*[1e-3] * 16))
         return ITERATIONS * flops / (time.perf_counter() - start) / 1e9
 
-    with ThreadPoolExecutor(threads) as pool:
+    with unpinned(), ThreadPoolExecutor(threads) as pool:
         return sum(pool.map(lambda _: statistics.median(burst() for _ in range(bursts)), range(threads)))

@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import os
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stepwell.errors import InputError, UnsupportedError
+from stepwell.errors import FileError, InputError, UnsupportedError
 from stepwell.frontends.model import Model
 from stepwell.frontends.tensorflow.folders import require_saved_model
 from stepwell.options import Options
@@ -32,6 +34,8 @@ _BY_SUFFIX = {
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     source = Path(source) if isinstance(source, str) else source
     name, extra = _front_end(source, example_inputs)
+    if extra == "torch":
+        _require_temporary_folder()
     try:
         module = importlib.import_module(f"stepwell.frontends.{name}")
     except ModuleNotFoundError as error:
@@ -41,6 +45,15 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         ) from None
     model: Model = module.import_model(source, example_inputs, options)
     return model
+
+
+def _require_temporary_folder() -> None:
+    """PyTorch's tracer makes a folder as it is imported. If that fails, it can never be imported in this process."""
+    if "torch._dynamo" not in sys.modules and "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        try:
+            tempfile.TemporaryFile().close()
+        except OSError as error:
+            raise FileError(f"PyTorch needs a writable temporary folder, which TMPDIR can name: {error}") from None
 
 
 def is_pytorch(source: Any, example_inputs: Any) -> bool:

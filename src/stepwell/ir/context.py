@@ -1,7 +1,6 @@
 """The process's one MLIR context, and modules to and from bytes."""
 
 import io
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -12,8 +11,9 @@ from torch_mlir._mlir_libs import _mlir, _stablehlo, _torchMlir
 from torch_mlir.passmanager import PassManager
 
 from stepwell.errors import CompileError
+from stepwell.locks import fork_safe_lock
 
-_LOCK = threading.RLock()  # the context is not safe for concurrent use
+_LOCK = fork_safe_lock()  # the context is not safe for concurrent use
 
 
 @cache

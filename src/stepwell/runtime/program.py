@@ -2,7 +2,7 @@
 
 import copy
 import os
-import threading
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,14 +12,17 @@ from typing import Any
 import numpy as np
 
 from stepwell.errors import InputError, RunError
+from stepwell.locks import fork_safe_lock
 from stepwell.options import Options
 from stepwell.runtime import container
 from stepwell.runtime.arrays import TORCH, Bytes, kind_of
 from stepwell.runtime.caller import Caller
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import default_threads
 from stepwell.runtime.executable import Simulation, load_executable
 from stepwell.runtime.profile import Profile
 from stepwell.runtime.saved import Saved
+
+FORK_PATIENCE = 2  # the seconds for which a fork waits for a call that is changing a program's state
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Program:
         self.threads = threads
         self._artifact = parts.artifact
         self._state = parts.typed_state()
-        self._state_lock = threading.Lock()
+        self._state_lock = fork_safe_lock(FORK_PATIENCE, _warn_of_torn_state)
         self._caller: Caller | None = None
         self._simulation: Callable[[], AbstractContextManager[Simulation]] | None = None
         self._direct = -1  # how many arguments a call has if they are the tensor inputs as they stand
@@ -63,13 +66,13 @@ class Program:
 
     @property
     def threads(self) -> int:
-        """How many a call uses. Setting None gives the cores that this process may use."""
+        """How many a call uses. Setting None gives `OMP_NUM_THREADS`, or the cores that this process may use."""
         return self._threads
 
     @threads.setter
     def threads(self, count: int | None) -> None:
         self._chosen_threads = Options(threads=count).threads
-        self._threads = count or available_cores()
+        self._threads = count or default_threads()
 
     def __repr__(self) -> str:
         return f"<stepwell.Program {self.signature}>"
@@ -143,6 +146,15 @@ class Program:
             return caller.call(values, self._threads, times)
         with nullcontext() if self._state.keys() <= kwargs.keys() else self._state_lock:
             return caller.call(values, self._threads, times)
+
+
+def _warn_of_torn_state() -> None:
+    warnings.warn(
+        f"This process was forked while another thread was over {FORK_PATIENCE} s into a call of a Stepwell program "
+        "with state. Here, that program's state may hold only some of the call's updates.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _copy(array: Any) -> Any:

@@ -1,5 +1,6 @@
 """Start workers, hand them jobs, and turn their crashes and hangs into errors."""
 
+import fcntl
 import os
 import signal
 import socket
@@ -7,13 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, wait
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from stepwell.diagnostics.reproducer import save_reproducer
 from stepwell.errors import CompileError, InputError
-from stepwell.runtime.cores import available_cores
+from stepwell.locks import fork_safe_lock
+from stepwell.runtime.cores import PINNING_VARIABLES, available_cpus, unpinned
 from stepwell.workers.lowering import Announce, Step
 
 MOST_WORKERS = 8  # each holds a copy of MLIR and LLVM
@@ -21,7 +24,10 @@ IDLE_SECONDS = 60  # after which a worker exits and gives its memory back
 STAGE_SECONDS = 120
 
 _START = Step("start")
+_NOT_FOR_WORKERS = (*PINNING_VARIABLES, "PYTHONWARNINGS", "PYTHONOPTIMIZE")
 _idle: list["_Worker"] = []
+# A child that was forked while a worker starts would hold its pipes open, and we would wait for them to close.
+_starting = fork_safe_lock(patience=10)
 
 
 class Task(Protocol):
@@ -30,25 +36,63 @@ class Task(Protocol):
     def run(self, announce: Announce) -> Any: ...
 
 
+def _private_copy(descriptor: int) -> int:
+    """Duplicate a descriptor, so that it blocks and is not in the place of a standard stream that was closed."""
+    copy = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+    os.set_blocking(copy, True)  # after `socket.setdefaulttimeout`, a new socket does not
+    return copy
+
+
+def _new_log() -> IO[bytes]:
+    """Open a file for what a worker prints. Where the system can keep it in memory, it needs no temporary folder."""
+    with open(os.memfd_create("log"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+        return open(_private_copy(file.fileno()), "rb")
+
+
+def _environment() -> dict[str, str]:
+    """Return the caller's variables, without those that would change how the compiler runs, and its search path."""
+    kept = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_WORKERS}
+    paths = os.pathsep.join(path for path in sys.path if path and isinstance(path, str))
+    return kept | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
+
+
+@contextmanager
+def _surviving_sigpipe() -> Iterator[None]:
+    """Make a write to a dead worker an error, even if the caller has let SIGPIPE end the process."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        yield
+    finally:
+        if signal.SIGPIPE in signal.sigpending() - blocked:
+            signal.sigwait([signal.SIGPIPE])
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
 class _Worker:
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # A fresh interpreter: `multiprocessing` would import the caller's `__main__` again, or fork its threads.
-        with theirs:
+        try:
+            with _starting, unpinned():
+                self._start()
+        except OSError as error:
+            raise CompileError(f"the compiler's worker process cannot be started: {error}") from None
+        self.step = _START
+        self.heard = time.monotonic()
+
+    def _start(self) -> None:
+        with ExitStack() as stack:
+            ours, theirs = map(stack.enter_context, socket.socketpair())
+            self.connection, self._log = Connection(_private_copy(ours.fileno())), _new_log()
+            stack.callback(os.close, descriptor := _private_copy(theirs.fileno()))
+            # A fresh interpreter: `multiprocessing` would import the caller's `__main__` again, or fork its threads.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stepwell.workers.serve", str(theirs.fileno()), str(IDLE_SECONDS)],
-                env=os.environ
-                | {"PYTHONPATH": os.pathsep.join(path for path in sys.path if path), "OPENBLAS_NUM_THREADS": "1"},
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", "stepwell.workers.serve", str(descriptor), str(IDLE_SECONDS)],
+                env=_environment(),
+                pass_fds=[descriptor],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 start_new_session=True,  # Ctrl-C goes to the caller alone
             )
-        self.connection = Connection(ours.detach())
-        self.step = _START
-        self.heard = time.monotonic()
 
     def deadline(self, limit: float) -> float:
         return self.heard + (max(limit, STAGE_SECONDS) if self.step == _START else limit)
@@ -79,7 +123,7 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 def _width() -> int:
-    return min(available_cores(), MOST_WORKERS)
+    return min(available_cpus(), MOST_WORKERS)
 
 
 def _take() -> _Worker:
@@ -109,7 +153,7 @@ def run_jobs(
     jobs: Sequence[Task], announce: Announce = lambda step: None, done: Callable[[int, Any], None] = lambda *_: None
 ) -> list[Any]:
     """Run jobs side by side. `done` is given each one's number and outcome as it comes."""
-    limit, waiting = _stage_limit(), list(enumerate(jobs))[::-1]
+    limit, width, waiting = _stage_limit(), _width(), list(enumerate(jobs))[::-1]
     busy: dict[_Worker, int] = {}
     outcomes: dict[int, Any] = {}
 
@@ -119,7 +163,7 @@ def run_jobs(
 
     try:
         while waiting or busy:
-            if waiting and len(busy) < _width():
+            if waiting and len(busy) < width:
                 worker, (number, job) = _take(), waiting.pop()
                 busy[worker], worker.step, worker.heard = number, _START, time.monotonic()
                 message = (job, limit)
@@ -133,7 +177,8 @@ def run_jobs(
                 worker = next(other for other in busy if other.connection is ready[0])
             try:
                 if message:
-                    worker.connection.send(message)
+                    with _surviving_sigpipe():
+                        worker.connection.send(message)
                     continue
                 kind, content = worker.connection.recv()
             except (EOFError, OSError):

@@ -12,7 +12,7 @@ import loky
 
 from stepwell.diagnostics.kit import interface, trial
 from stepwell.diagnostics.kit.cases import CASES
-from stepwell.errors import StepwellError, UnsupportedError
+from stepwell.errors import FileError, StepwellError, UnsupportedError
 from stepwell.runtime.executable import find_runtime
 from stepwell.targets import find_target
 
@@ -105,7 +105,10 @@ def check_target(
     except Exception as error:
         keep(Result(INTERFACE, "failed", f"making the target raised {type(error).__name__}: {error}"))
         return report
-    folder = Path(tempfile.mkdtemp(prefix="stepwell-kit-"))
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="stepwell-kit-"))
+    except OSError as error:
+        raise FileError(f"the kit needs a temporary folder, which TMPDIR can name: {error}") from None
     child = _Child(folder)
     try:
         if keep(child.judge(INTERFACE, "passed", interface.faults, name, described)):

@@ -18,7 +18,7 @@ SCRATCH = 4
 SCRATCH_STRIDE = 5  # from one thread's scratch to the next
 TIMES = 6  # where each launch adds its nanoseconds, or 0
 STATUS = 7  # 0, or the number of the check or measurement that stopped the call, from 1. Nothing runs unless it is 0.
-# A device's runtime that will raise an error of its own sets it below 0.
+# A device's runtime that will raise an error of its own sets it to -1, and `interrupts.py` has another such value.
 ARGUMENTS = 8  # the symbols, and the addresses of the inputs and of the outputs
 
 # A change in what one of these does gets a new version, so that code compiled earlier keeps running.

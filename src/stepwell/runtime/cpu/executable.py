@@ -13,6 +13,8 @@ from stepwell.runtime import arrays
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact, Entry
 from stepwell.runtime.cpu import abi, linker, team
+from stepwell.runtime.cpu.frame import Frame
+from stepwell.runtime.cpu.interrupts import INTERRUPTED, WATCH_WORDS, Watch, diverting_interrupts
 from stepwell.runtime.executable import Allocate, Sizes
 
 
@@ -32,7 +34,9 @@ class _Workspace:
     """What one call needs to itself."""
 
     def __init__(self, words: int, addresses: int) -> None:
-        self.frame: Any = (ctypes.c_int64 * words)()
+        memory = (ctypes.c_int64 * (WATCH_WORDS + words))()
+        self.watch = Watch(memoryview(memory).cast("B").cast("q"))
+        self.frame: Any = (ctypes.c_int64 * words).from_buffer(memory, 8 * WATCH_WORDS)
         self.words = memoryview(self.frame).cast("B").cast("q")  # quicker to index
         start = 8 * (words - addresses)
         self.set_addresses = functools.partial(struct.Struct(f"{addresses}q").pack_into, self.frame, start)
@@ -83,13 +87,26 @@ def link_host(artifact: Artifact, objects: Sequence[bytes], functions: Callable[
     return linker.link(objects, exports, {name: address for name, address in imports.items() if address})
 
 
+def _run_with_callbacks(run: Callable[[Any], None], frame: Any) -> None:
+    """Run a host function that calls a device's runtime, which may be in Python, so that Ctrl-C is never lost."""
+    errors = []
+
+    def stop(error: BaseException) -> None:
+        errors.append(error)
+        Frame(ctypes.addressof(frame)).stop()
+
+    with diverting_interrupts(stop):
+        run(frame)
+    if errors:
+        raise errors[0]
+
+
 class _HostFunction(HostFunction):
-    def __init__(self, library: Any, name: str, entry: Entry, may_use_openmp: bool) -> None:
+    def __init__(self, library: Any, name: str, entry: Entry, may_use_openmp: bool, imports: Sequence[str]) -> None:
         super().__init__(library, name, entry)
-        self._may_use_openmp = may_use_openmp
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
-            linker.runtime_library()["stepwell_run"]
-        )  # releases the GIL
+        self._may_use_openmp, self._may_loop = may_use_openmp, abi.TEST in imports
+        run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(linker.runtime_library()["stepwell_run"])  # releases the GIL
+        self._run = run if set(imports) <= set(abi.FUNCTIONS) else functools.partial(_run_with_callbacks, run)
         self._workspaces: list[_Workspace] = []
 
     def run(
@@ -110,20 +127,26 @@ class _HostFunction(HostFunction):
         words[abi.WEIGHTS] = weights.address
         words[abi.TIMES] = 0 if times is None else times.ctypes.data
         words[abi.STATUS] = 0
+        if self._may_loop:
+            workspace.watch.start()
+        crew = None
         try:
             while True:
                 width = threads if sizes.most_tiles > 1 else 1
                 if workspace.sizes is not sizes or workspace.width != width:
                     workspace.fit(sizes, width, kept)
                 workspace.set_addresses(*addresses)
-                helpers = team.borrow(width, self._may_use_openmp) if width > 1 else None
-                words[abi.TEAM] = helpers.address if helpers else 0
-                self._run(workspace.frame)
-                if helpers:
-                    team.give_back(helpers)
-                if (status := words[abi.STATUS]) <= 0:
-                    return sizes
+                if width > 1 and (crew := crew or team.borrow()):
+                    words[abi.TEAM] = crew.team(width, self._may_use_openmp)
+                else:
+                    words[abi.TEAM] = 0
                 workspace.sizes = None  # a measurement writes over the symbols
+                self._run(workspace.frame)
+                if (status := words[abi.STATUS]) <= 0:
+                    if status == INTERRUPTED:
+                        workspace.watch.raise_exception()
+                    workspace.sizes = sizes
+                    return sizes
                 if failed := self._entry.stops[status - 1]:
                     raise failed.exception()
                 guess, sizes = sizes, self.sizes(tuple(words[abi.ARGUMENTS : abi.ARGUMENTS + len(sizes.symbols)]))
@@ -132,6 +155,8 @@ class _HostFunction(HostFunction):
                     if old != new:
                         addresses[len(sizes.inputs) + number] = allocate(number, new)
         finally:
+            if crew:
+                team.give_back(crew)
             self._workspaces.append(workspace)
 
 
@@ -148,12 +173,17 @@ class CpuExecutable:
             raise RunError(f"this program needs a processor with {lacking}; compile it for target 'cpu' to run it here")
         self._artifact, self.overwrites = artifact, artifact.main.overwrites
         self._library = link_host(artifact, artifact.code, self.function)
-        main = _HostFunction(self._library, "main", artifact.main, self.may_use_openmp)
+        main = self._host_function("main", artifact.main)
         self.sizes, self.run = main.sizes, main.run
+
+    def _host_function(self, name: str, entry: Entry) -> _HostFunction:
+        return _HostFunction(self._library, name, entry, self.may_use_openmp, self._artifact.imports)
 
     def function(self, name: str) -> int | None:
         """The address of one of the runtime's functions. A subclass may add to them."""
-        return linker.runtime_library()[name] if name in abi.FUNCTIONS else None
+        if name not in abi.FUNCTIONS:
+            return None
+        return int(linker.runtime_library()["stepwell_watching_test" if name == abi.TEST else name])
 
     def prepare(self, weights: Sequence[Bytes], snapshot: bool, threads: int) -> CpuWeights:
         entry = self._artifact.prepare
@@ -165,7 +195,7 @@ class CpuExecutable:
         for copy, original in zip(copies, kept):
             copy[:] = original
         if entry:
-            function = _HostFunction(self._library, "prepare", entry, self.may_use_openmp)
+            function = self._host_function("prepare", entry)
             places = [block.ctypes.data for block in prepared]
             function.run(function.sizes(()), places, lambda number, _: places[number], CpuWeights.of(weights), threads)
         return CpuWeights.of([*(copies if snapshot else kept), *prepared])

@@ -10,13 +10,20 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from stepwell.errors import RunError
+from stepwell.locks import fork_safe_lock
 from stepwell.runtime.cpu import abi
+from stepwell.runtime.cpu.features import host_features
 
 _RELAX = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "aarch64": "call void @llvm.aarch64.isb(i32 15)",  # `yield` does nothing on most cores
 }
+_PYTHON_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch")
+_EXPORTS = ("stepwell_run", "stepwell_serve", "stepwell_seat", "stepwell_dismiss", "stepwell_watching_test")
 _serial = itertools.count()
+
+# llvmlite holds this around every call. A child that was forked during one would also find LLVM's own locks taken.
+fork_safe_lock(patience=10, existing=llvm.ffi.lib._lock._lock)
 
 
 @functools.cache
@@ -26,7 +33,7 @@ def architecture() -> str:
 
 def missing(requirements: Sequence[str]) -> list[str]:
     wanted, *features = requirements
-    present = dict(llvm.get_host_cpu_features())
+    present = host_features()
     if present.get("sve"):
         bits = 8 * (ctypes.CDLL(None).prctl(abi.SVE_GET_LENGTH) & 0xFFFF)
         present |= {f"sve{least}": True for least in range(128, bits + 1, 128)}
@@ -39,10 +46,10 @@ def _jit() -> Any:
     llvm.initialize_native_asmprinter()
     # ORC, since MCJIT accepts a missing symbol and crashes at the call. JITLink, since RuntimeDyld maps each section
     # apart, and aborts the process when code lands more than 2 GiB from its constants.
-    return _immortal(llvm.create_lljit_compiler(use_jit_link=True))
+    return immortal(llvm.create_lljit_compiler(use_jit_link=True))
 
 
-def _immortal(resource: Any) -> Any:
+def immortal(resource: Any) -> Any:
     """Keep a resource even while the interpreter shuts down, when threads may still be running its code."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
     return resource
@@ -71,6 +78,7 @@ def runtime_ir(architecture: str) -> str:
 @functools.cache
 def runtime_library() -> Any:
     _jit()
-    module = llvm.parse_assembly(runtime_ir(architecture()))
+    text = runtime_ir(architecture()) + "\n" + resources.files(__package__).joinpath("python.ll").read_text()
+    python = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _PYTHON_FUNCTIONS}
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(reloc="pic", codemodel="small")
-    return _immortal(link([machine.emit_object(module)], [*abi.FUNCTIONS, "stepwell_run", "stepwell_help"], {}))
+    return immortal(link([machine.emit_object(llvm.parse_assembly(text))], [*abi.FUNCTIONS, *_EXPORTS], python))

@@ -25,9 +25,9 @@ declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 declare i64 @llvm.umax.i64(i64, i64)
 
-define internal i64 @now() {
+define internal i64 @now(i32 %clock) {
   %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 1, ptr %time)
+  call i32 @clock_gettime(i32 %clock, ptr %time)
   %seconds = load i64, ptr %time
   %part = getelementptr i64, ptr %time, i64 1
   %nanoseconds = load i64, ptr %part
@@ -230,9 +230,9 @@ plain:
   call void @dispatch(ptr %frame, ptr %kernel, ptr %words, i64 %tiles)
   br label %done
 timed:
-  %before = call i64 @now()
+  %before = call i64 @now(i32 1)
   call void @dispatch(ptr %frame, ptr %kernel, ptr %words, i64 %tiles)
-  %after = call i64 @now()
+  %after = call i64 @now(i32 1)
   %spent = sub i64 %after, %before
   %slot = getelementptr i64, ptr %times, i64 %number
   atomicrmw add ptr %slot, i64 %spent monotonic

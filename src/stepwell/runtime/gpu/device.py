@@ -1,10 +1,12 @@
 """What a kind of GPU must provide to the one runtime that serves them all."""
 
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from stepwell.errors import RunError
 from stepwell.runtime.gpu.kernel import Kernel
 
 
@@ -32,6 +34,15 @@ class Block:
     def __init__(self, address: int, size: int, free: Callable[[int], None]) -> None:
         self.address, self.size = address, size
         weakref.finalize(self, free, address).atexit = False
+
+
+def require_opener(process: int) -> None:
+    """Refuse to use a device that another process opened. No driver survives a fork, and some would hang."""
+    if os.getpid() != process:
+        raise RunError(
+            "the GPU was opened before this process was forked, and cannot be used in it: "
+            'start processes with the method "spawn", or fork before the first program is loaded'
+        )
 
 
 class Queue(Protocol):

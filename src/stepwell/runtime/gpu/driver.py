@@ -1,6 +1,7 @@
 """A GPU behind CUDA's driver interface, or HIP's, which mirrors it."""
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from stepwell.errors import RunError
-from stepwell.runtime.cores import available_cores
-from stepwell.runtime.gpu.device import Block, Command, Copy
+from stepwell.runtime.cores import available_cpus, unpinned
+from stepwell.runtime.gpu.device import Block, Command, Copy, require_opener
 from stepwell.runtime.gpu.kernel import Kernel
 
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
@@ -32,7 +33,7 @@ class DriverDevice:
     def __init__(self, call: Driver, ordinal: int) -> None:
         self.call, self.ordinal = call, ordinal
         self._context = call("DevicePrimaryCtxRetain", call("DeviceGet", ordinal))  # the one that PyTorch uses
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
         self._queues: dict[int | None, _Stream] = {}
         self._garbage: list[tuple[str, Any]] = []
         self._depth = 0
@@ -47,6 +48,7 @@ class DriverDevice:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        require_opener(self._process)
         with self._lock, self._current():
             self._depth += 1
             try:
@@ -75,7 +77,7 @@ class DriverDevice:
             with self._current():
                 return self.call.load(code)
 
-        with ThreadPoolExecutor(available_cores()) as pool:  # the driver assembles or links each
+        with unpinned(), ThreadPoolExecutor(available_cpus()) as pool:  # the driver assembles or links each
             loaded = list(pool.map(load_one, [code for code, _ in modules]))
         functions = {}
         for module, (_, kernels) in zip(loaded, modules):

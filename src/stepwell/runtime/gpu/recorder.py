@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from stepwell.runtime.cpu.interrupts import diverting_interrupts
 from stepwell.runtime.gpu import abi
 from stepwell.runtime.gpu.device import Command, Copy, Dispatch, Queue
 from stepwell.runtime.gpu.kernel import Kernel
@@ -39,12 +40,17 @@ class Recorder:
         self._frame = frame
         _running[ctypes.addressof(frame)] = self
         try:
-            function(frame)
+            with diverting_interrupts(self.fail):
+                function(frame)
         finally:
             del _running[ctypes.addressof(frame)]
         if self._error:
             raise self._error
         self._flush()
+
+    def fail(self, error: BaseException) -> None:
+        """Keep an error for the end of the call. It cannot pass through compiled code, which now runs idly."""
+        self._error = self._error or error
 
     def add(self, command: Command) -> None:
         self._pending.append(command)
@@ -98,9 +104,9 @@ def _callback(method: Callable[..., Any], arguments: int) -> Any:
     def call(frame: int, *words: int) -> bool:
         recorder = _running[frame]
         try:
-            return bool(method(recorder, *words))
-        except BaseException as error:  # it cannot pass through compiled code, which now runs idly to its end
-            recorder._error, recorder.status, recorder._pending = error, -1, []
+            return not recorder._error and bool(method(recorder, *words))
+        except BaseException as error:
+            recorder.fail(error)
             return False
 
     return ctypes.CFUNCTYPE(ctypes.c_bool, *[_Word] * (1 + arguments))(call)

@@ -63,7 +63,11 @@ def link(code: bytes) -> bytes:
     linker = next(filter(None, map(shutil.which, (str(_root() / "llvm/bin/ld.lld"), *_LINKERS))), None)
     if not linker:
         raise RunError(f"a program for ROCm is linked as it is loaded, but there is no ld.lld in {_root()} or on PATH")
-    with tempfile.TemporaryDirectory() as folder:
+    try:
+        scratch = tempfile.TemporaryDirectory()
+    except OSError as error:
+        raise RunError(f"linking a program for ROCm needs a temporary folder, which TMPDIR can name: {error}") from None
+    with scratch as folder:
         source, result = Path(folder, "kernels.o"), Path(folder, "kernels.hsaco")
         source.write_bytes(code)
         done = subprocess.run(

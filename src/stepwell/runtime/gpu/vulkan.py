@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 from stepwell.errors import RunError
 from stepwell.runtime.gpu import shaders
-from stepwell.runtime.gpu.device import Block, Command, Copy, Dispatch
+from stepwell.runtime.gpu.device import Block, Command, Copy, Dispatch, require_opener
 from stepwell.runtime.gpu.executable import GpuExecutable
 from stepwell.runtime.gpu.kernel import Kernel
 
@@ -49,12 +50,13 @@ class VulkanDevice:
         self.features = [name for name in _FEATURES.values() if name in adapter.features]
         self._wgpu: Any = wgpu
         self._device: Any = adapter.request_device_sync(required_features=self.features, required_limits=self.limits)
-        self._lock, self._numbers = threading.RLock(), itertools.count(1)
+        self._lock, self._process, self._numbers = threading.RLock(), os.getpid(), itertools.count(1)
         self._buffers: dict[int, Any] = {}
         self._status, self._may_have_cut = self._buffer(4), False
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        require_opener(self._process)
         with self._lock:
             try:
                 yield
