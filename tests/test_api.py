@@ -48,7 +48,7 @@ def test_positions_follow_forward(scaled):
         (lambda p, x, s: p(x.double(), s), "'x' must have dtype float32, not float64"),
         (lambda p, x, s: p(x.tolist(), s), "'x' must be a NumPy, PyTorch, JAX or TensorFlow array"),
         (lambda p, x, s: p(x.to("meta"), s), "'x' must be a dense tensor on the CPU"),
-        (lambda p, x, s: p(x.to_sparse(), s), "'x' must be a dense tensor on the CPU"),
+        (lambda p, x, s: p(x.to_sparse(), s), "'x' must be a dense tensor on the CPU, not a torch.sparse_coo one"),
         (lambda p, x, s: p(x, s, 2), "'factor' was compiled in as 3"),
     ],
 )

@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from stepwell.errors import InputError
+from stepwell.runtime.torch_memory import address_of, dense_tensor, reach, require_readable
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 ALIGNMENT = 64
@@ -56,8 +57,15 @@ class NumPyKind:
     def dtype(self, array: Any) -> str:
         return str(array.dtype.name)
 
+    def shape(self, array: Any, name: str) -> tuple[int, ...]:
+        return tuple(array.shape)
+
     def dense(self, array: Any, name: str) -> Any:
-        array = np.asarray(array)
+        """Return an array that holds the values one after another at its `address`, or raise an `InputError`."""
+        if type(array) is not np.ndarray:
+            if isinstance(array, np.ndarray) and np.ma.is_masked(array):
+                raise InputError(f"input {name!r} has masked elements: choose their values with `filled`")
+            array = np.asarray(array)
         flags = array.flags
         if flags.c_contiguous and flags.aligned and array.dtype.isnative:
             return array
@@ -92,6 +100,8 @@ class JaxKind(NumPyKind):
     def dense(self, array: Any, name: str) -> Any:
         if isinstance(array, sys.modules["jax"].core.Tracer):
             raise InputError(f"input {name!r} is being traced by JAX: a program cannot run under jit, grad or vmap")
+        if array.is_deleted():
+            raise InputError(f"input {name!r} is a JAX array that has been deleted or donated")
         return super().dense(array, name)
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
@@ -125,25 +135,23 @@ class TorchKind(NumPyKind):
     def dtype(self, array: Any) -> str:
         return str(array.dtype)[len("torch.") :]
 
-    def dense(self, array: Any, name: str) -> Any:
-        if not self.holds(array) or array.layout is not sys.modules["torch"].strided or array.is_nested:
-            raise InputError(
-                f"input {name!r} must be a dense tensor on the CPU, not a {array.layout} one on {array.device}"
-            )
-        array = array.resolve_neg().contiguous()
-        if array.numel() and not array.data_ptr():
-            raise InputError(f"input {name!r} is a {type(array).__name__} with no memory of its own")
-        return array
+    def shape(self, array: Any, name: str) -> tuple[int, ...]:
+        if array.is_nested or sys.modules["torch"].nn.parameter.is_lazy(array):
+            require_readable(array, name)  # it has no shape, and this says why
+        return tuple(array.shape)
 
-    def address(self, array: Any) -> int:
-        return int(array.data_ptr())
+    def dense(self, array: Any, name: str) -> Any:
+        if not self.holds(array):
+            raise InputError(f"input {name!r} must be a dense tensor on the CPU, not one on {array.device}")
+        return dense_tensor(array, name)
+
+    address = staticmethod(address_of)
 
     def span(self, array: Any) -> tuple[int, int]:
         start = array.data_ptr()
         if array.is_contiguous():  # as every empty one is
             return start, start + array.nbytes
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.stride()))
-        return start, start + reach * array.element_size()
+        return start, start + reach(array) * array.element_size()
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         torch = sys.modules["torch"]
@@ -152,6 +160,8 @@ class TorchKind(NumPyKind):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def is_writable(self, array: Any) -> bool:
+        if array._is_zerotensor():
+            return False
         return array.is_contiguous() or all(stride or size < 2 for size, stride in zip(array.shape, array.stride()))
 
     def update(self, array: Any, value: Any) -> None:

@@ -46,7 +46,7 @@ class Caller:
         values = self._with_key(values)
         values = [_as_array(value, spec) for value, spec in zip(values, self._specs)]
         kinds = [_kind(*pair, self._kinds.get(number)) for number, pair in enumerate(zip(values, self._specs))]
-        shapes = tuple(tuple(value.shape) for value in values)
+        shapes = tuple(kind.shape(value, spec.name) for kind, value, spec in zip(kinds, values, self._specs))
         sizes = self._executable.sizes(self._signature.solve(shapes))
         for spec, shape, expected in zip(self._specs, shapes, sizes.inputs):
             if shape != expected:

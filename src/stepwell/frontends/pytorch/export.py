@@ -39,6 +39,8 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     }
     # A static cache comes back as it was passed in, since to return a new one would copy it in every step.
     in_cache = key_values.in_static_cache(program.call_spec.out_spec)
+    if len(in_cache) != len(returned):
+        raise UnsupportedError("the model returns a tensor subclass that wraps other tensors, as an input or weight is")
     new_values = {new: number for number, (old, new) in enumerate(updates.items()) if old in inputs}
     same = {n: new_values[result] for n, result in enumerate(returned) if in_cache[n] and result in new_values}
     made = [
@@ -91,8 +93,8 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     bytecode = import_graph(ranges, measured, entering, fixed, body, leaving, tied, conditions, pairs)
     return Model(
         bytecode,
-        [nodes.as_bytes(stored[node]) for node in weights],
-        [nodes.as_bytes(stored[node]) for node in state],
+        [nodes.as_bytes(stored[node], placeholders[node].target) for node in weights],
+        [nodes.as_bytes(stored[node], placeholders[node].target) for node in state],
         signature,
         is_whole=True,
     )

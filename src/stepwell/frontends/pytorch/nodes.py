@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_
 from torch.utils import _pytree as pytree
 
 from stepwell.runtime.arrays import Bytes
+from stepwell.runtime.torch_memory import dense_tensor
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -121,15 +122,7 @@ def is_size_arithmetic(node: Node) -> bool:
     return is_number(node) and (not is_operator or operator_name(node.target).startswith("aten.sym_"))
 
 
-def as_bytes(tensor: torch.Tensor) -> Bytes:
-    """The elements in row-major order, not copied if they already are."""
-    return (
-        tensor.detach()
-        .resolve_neg()
-        .contiguous()
-        .cpu()
-        .reshape(-1)
-        .as_strided([tensor.numel()], [1])
-        .view(torch.uint8)
-        .numpy()
-    )
+def as_bytes(weight: torch.Tensor, name: str, order: tuple[int, ...] | None = None) -> Bytes:
+    """A weight's elements in row-major order, or with its dimensions in `order`, not copied if they already are."""
+    dense: torch.Tensor = dense_tensor(weight, name, order, "weight").detach().cpu()
+    return dense.reshape(-1).as_strided([weight.numel()], [1]).view(torch.uint8).numpy()

@@ -1,6 +1,5 @@
 """Call one compiled segment of a graph on PyTorch tensors."""
 
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,20 +11,18 @@ from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
 from stepwell.frontends.pytorch.freezing import FrozenWeights
 from stepwell.frontends.pytorch.importer import Port, import_graph
 from stepwell.frontends.pytorch.partition import HOST, Segment
+from stepwell.locks import fork_safe_lock
 from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.executable import Executable, Sizes, load_executable
 from stepwell.runtime.formula import extend
 from stepwell.runtime.overlaps import overlap
+from stepwell.runtime.torch_memory import address_of, dense_tensor
 
 
 def _port(node: Node) -> Port:
     """In the traced layout: PyTorch's later views rely on an output's, and an input's then needs no copy."""
     order = nodes.memory_order(Port(node).tensor)
     return Port(node, None if order is None or list(order) == sorted(order) else order)
-
-
-def _dense(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
-    return (tensor if order is None else tensor.permute(order)).contiguous()
 
 
 class CompiledSegment:
@@ -59,11 +56,14 @@ class CompiledSegment:
             outputs,
             updates=self._updates,
         )
-        self._live, self._fixed = ([(number, port.order) for number, port in part] for part in (live, fixed))
+        self._live, self._fixed = (
+            [(number, port.node.name, port.order) for number, port in part] for part in (live, fixed)
+        )
         self._outputs = [(port.tensor.dtype, port.order, port.inverse) for port in outputs]
         self._build, self._threads, self._device = build, threads, segment.device
         self.last_sizes: Sizes | None = None
-        self._lock = threading.Lock()
+        self._checked: dict[int, int] = {}  # by argument, the address at which a parameter was found to be dense
+        self._lock = fork_safe_lock()
         self._executable: Executable | None = None
         self._frozen = FrozenWeights(self._prepare)
 
@@ -86,8 +86,25 @@ class CompiledSegment:
         return in_place
 
     def _prepare(self, weights: Sequence[torch.Tensor]) -> Any:
-        blocks = [nodes.as_bytes(_dense(weight, order)) for weight, (_, order) in zip(weights, self._fixed)]
+        blocks = [nodes.as_bytes(weight, name, order) for weight, (_, name, order) in zip(weights, self._fixed)]
         return self._load().prepare(blocks, snapshot=False, threads=self._threads or torch.get_num_threads())
+
+    def _dense_inputs(self, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[int]]:
+        """Return the tensors whose memory holds the live inputs, and their addresses.
+
+        A model has hundreds of parameters, so one is checked again only when it has moved. Dynamo guards its layout.
+        """
+        inputs, addresses, checked, parameter = [], [], self._checked, torch.nn.Parameter
+        for number, name, order in self._live:
+            tensor = given = args[number]
+            if type(given) is not parameter or (address := given.data_ptr()) != checked.get(number):
+                tensor = dense_tensor(given, name, order)
+                address = tensor.data_ptr()
+                if type(given) is parameter and address and address == given.data_ptr():
+                    checked[number] = address
+            inputs.append(tensor)
+            addresses.append(address)
+        return inputs, addresses
 
     def _in_place(self, args: Sequence[Any], inputs: list[torch.Tensor], starts: list[int]) -> list[tuple[int, Any]]:
         """Outputs, with the arguments to write them over. Dynamo's guards do not keep two of those from overlapping."""
@@ -99,9 +116,9 @@ class CompiledSegment:
 
     def __call__(self, *args: Any, times: Any = None) -> list[torch.Tensor]:
         executable = self._executable or self._load()
-        weights = self._no_weights or self._frozen.prepared([args[number] for number, _ in self._fixed])
+        weights = self._no_weights or self._frozen.prepared([args[number] for number, _, _ in self._fixed])
         sizes = self._static_sizes or executable.sizes(extend(args[: self._symbols], self._computed.sizes))
-        inputs = [_dense(args[number], order) for number, order in self._live]
+        inputs, addresses = self._dense_inputs(args)
         outputs: list[Any] = [None] * len(self._outputs)
 
         def allocate(number: int, shape: tuple[int, ...]) -> int:
@@ -112,10 +129,9 @@ class CompiledSegment:
                 if order
                 else torch.empty(shape, dtype=dtype, device=self._device)
             )
-            return tensor.data_ptr()
+            return address_of(tensor)
 
         threads = self._threads or torch.get_num_threads()
-        addresses = [tensor.data_ptr() for tensor in inputs]
         if self._overwrites:
             for number, tensor in self._in_place(args, inputs, addresses):
                 outputs[number] = tensor
