@@ -145,7 +145,8 @@ class TorchKind(NumPyKind):
             raise InputError(f"input {name!r} must be a dense tensor on the CPU, not one on {array.device}")
         return dense_tensor(array, name)
 
-    address = staticmethod(address_of)
+    def address(self, array: Any) -> int:
+        return address_of(array)
 
     def span(self, array: Any) -> tuple[int, int]:
         start = array.data_ptr()
