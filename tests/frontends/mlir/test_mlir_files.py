@@ -74,6 +74,24 @@ def doubling_calls(depth):
     return in_main(call.format(0)) + inner + f"func.func @f{depth}() {{ return }}"
 
 
+def nested(calls, regions=0):
+    """A function that negates its input inside some calls, and then inside some branches."""
+    body = "%0 = arith.negf %x : f32"
+    for _ in range(regions):
+        body = f"%0 = scf.if %flag -> f32 {{ {body} scf.yield %0 : f32 }} else {{ scf.yield %x : f32 }}"
+    bodies = [*(f"%0 = func.call @f{n + 1}(%x, %flag) : (f32, i1) -> f32" for n in range(calls)), body]
+    head = "func.func @{}(%x: f32, %flag: i1) -> f32"
+    return "\n".join(f"{head.format(f'f{n}' if n else 'main')} {{ {b} return %0 : f32 }}" for n, b in enumerate(bodies))
+
+
+@pytest.mark.parametrize(("calls", "regions"), [(100, 0), (90, 10)])
+def test_nesting_up_to_the_limit(tmp_path, calls, regions):
+    assert stepwell.compile(saved(tmp_path, nested(calls, regions)))(2.0, True) == -2
+    for deeper in (nested(calls + 1, regions), nested(calls, regions + 1)):
+        with pytest.raises(UnsupportedError, match="100 deep"):
+            stepwell.compile(saved(tmp_path, deeper))
+
+
 BAD = {
     "empty": ("", InputError, "m.mlir is empty"),
     "pointer": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", InputError, "Git LFS pointer"),

@@ -56,6 +56,10 @@ def test_external_data_past_2_gb_through_a_cache_of_links(tmp_path):
     np.testing.assert_array_equal(stepwell.compile(folder / "M.ONNX")(X), X + W)
 
 
+def test_functions_nested_up_to_the_limit():
+    np.testing.assert_array_equal(stepwell.compile(chain(29, 1))(X), -X)
+
+
 def test_nested_functions_and_nodes_out_of_order():
     def passing(inner):
         inner.attribute.add(name="alpha", ref_attr_name="alpha", type=onnx.AttributeProto.FLOAT)
@@ -129,7 +133,7 @@ BAD = {
     "does not fit its shape": make(weight=TensorProto(name="w", dims=[2**50], data_type=1, float_data=[1])),
     "operator Shrug": make([node("Shrug", ["x"], ["y"])]),
     "recursive": make([call("F")], functions=[function("F", [call("F")])]),
-    "30 deep": chain(40, 1),
+    "30 deep": chain(30, 1),
     "500000 nodes": chain(20, 4),
     "256 GiB": make([node("Constant", [], ["s"], value_ints=[2**24, 2**24]), node("ConstantOfShape", ["s"], ["y"])]),
 }

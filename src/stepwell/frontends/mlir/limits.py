@@ -16,7 +16,7 @@ MOST_OPERATIONS = 2_000_000  # once every call is inlined
 
 
 def check_limits(main: Any, callees: dict[str, Any], operations: Sequence[Any]) -> None:
-    _Nesting(callees).measure(main.operation, 0)
+    _Nesting(callees).body(main.operation, 0)
     makers = {result.type: op for op in reversed(operations) for result in op.results}
     for type, op in makers.items():
         if isinstance(type, ir.RankedTensorType):
@@ -31,24 +31,30 @@ class _Nesting:
         self._measured: dict[str, tuple[int, int] | None] = {}
 
     def measure(self, op: Any, above: int) -> tuple[int, int]:
-        """How many operations one stands for, and how many levels lie under it."""
+        """How many operations one stands for, and how many regions and calls nest in it. `above` enclose it."""
         parts = []
         if above <= MOST_NESTING:
-            inner = (child.operation for region in op.regions for block in region.blocks for child in block.operations)
-            parts = [self.measure(child, above + 1) for child in inner]
+            if len(op.regions):
+                parts.append(self.body(op, above + 1))
             if name := {"func.call": "callee", "stablehlo.composite": "decomposition"}.get(op.name):
                 parts.append(self._call(op, op.attributes[name].value, above))
         count, below = 1 + sum(count for count, _ in parts), max((levels + 1 for _, levels in parts), default=0)
         if above + below > MOST_NESTING:
             raise _refusal(op, f"regions and calls are nested more than {MOST_NESTING} deep, which is the limit")
-        if count > MOST_OPERATIONS:
-            raise _refusal(op, f"its calls expand to more than {MOST_OPERATIONS:,} operations, which is the limit")
         return count, below
+
+    def body(self, op: Any, above: int) -> tuple[int, int]:
+        """The same for all that is in an operation's regions. A function's body is at the level that its call opens."""
+        inner = (child.operation for region in op.regions for block in region.blocks for child in block.operations)
+        parts = [self.measure(child, above) for child in inner]
+        if (count := sum(count for count, _ in parts)) > MOST_OPERATIONS:
+            raise _refusal(op, f"its calls expand to more than {MOST_OPERATIONS:,} operations, which is the limit")
+        return count, max((levels for _, levels in parts), default=0)
 
     def _call(self, op: Any, name: str, above: int) -> tuple[int, int]:
         if name not in self._measured:
             self._measured[name] = None
-            count, below = self.measure(self._callees[name].operation, above + 1) if name in self._callees else (0, 0)
+            count, below = self.body(self._callees[name].operation, above + 1) if name in self._callees else (0, 0)
             self._measured[name] = count, below
         if (measured := self._measured[name]) is None:
             raise _refusal(op, f"@{name} calls itself, which is not supported")
