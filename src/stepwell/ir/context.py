@@ -1,9 +1,11 @@
 """The process's one MLIR context, and modules to and from bytes."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from pathlib import PurePath
 from typing import Any
 
 from torch_mlir import ir
@@ -118,6 +120,12 @@ def source_line(location: Any) -> str:
     places = list(_places(location))
     lines = (f"{place.filename}:{place.start_line}" for place in places if isinstance(place, ir.FileLineColLoc))
     return next(lines, "") or (str(places[0].name_str) if places else "")
+
+
+def without_folders(place: str) -> str:
+    """What `source_line` gave, with only the name of its file, for a program that may go to other machines."""
+    file = re.match(r".*?(?=:\d+(:|$))|/.*", place)  # a node's name may have slashes too, but has no line
+    return PurePath(file[0]).name + place[file.end() :] if file else place
 
 
 def position(location: Any, names: Mapping[str, str] = {}) -> str:

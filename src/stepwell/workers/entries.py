@@ -4,7 +4,7 @@ import numpy as np
 from torch_mlir import ir
 
 from stepwell.ir import poly
-from stepwell.ir.context import source_line
+from stepwell.ir.context import source_line, without_folders
 from stepwell.ir.function import CHECK, CONSTANTS, IN_PLACE, LAUNCH, MEASURE, PORTS, Function, Opaque
 from stepwell.ir.poly import Shape
 from stepwell.ir.reader import read
@@ -85,7 +85,11 @@ def _describe(function: Function) -> Entry:
         kept=tuple(range(len(function.weights))) if kept is None else tuple(number.value for number in kept),
         live_bytes=largest_live_set(lifetimes),
         launches=tuple(
-            Launch(node.attributes["kernel"].value, node.attributes["loops"].value, source_line(node.location))
+            Launch(
+                node.attributes["kernel"].value,
+                node.attributes["loops"].value,
+                without_folders(source_line(node.location)),
+            )
             for node in named(LAUNCH)
         ),
         stops=tuple(

@@ -13,6 +13,7 @@ from stepwell.errors import CompileError, InvalidModelError, UnsupportedError
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.evaluate import Evaluator
 from stepwell.ir import expr, poly
+from stepwell.ir.context import without_folders
 from stepwell.ir.expr import Accumulator, Expr, Index, Tensor, apply, is_float
 from stepwell.ir.function import CHECK, Function, Generic, Opaque, View, elementwise
 from stepwell.ir.poly import Atom, Poly, Shape, Size
@@ -215,7 +216,8 @@ class Op:
         """Fail the call, as the built-in exception named `error`, unless a condition holds at every index."""
         ok = self.reduce("min", (), shape, "i1", lambda _, index: holds(index[: len(shape)]))
         if self.scope.evaluator.values(ok.tensor) != [1]:
-            self.opaque(CHECK, [ok], [], error=error, message=f"{message} ({self.where})")
+            what, at, place = self.where.partition(" at ")
+            self.opaque(CHECK, [ok], [], error=error, message=f"{message} ({what}{at}{without_folders(place)})")
 
     def require(self, condition: Expr) -> None:
         self.scope.requirements.setdefault(condition, self.where)

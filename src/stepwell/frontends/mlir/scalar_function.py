@@ -7,7 +7,7 @@ from torch_mlir import ir
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.builder import dtypes
 from stepwell.ir import build
-from stepwell.ir.context import position
+from stepwell.ir.context import position, without_folders
 from stepwell.ir.function import LAUNCH
 from stepwell.ir.marks import DESCRIPTION, STAGE
 from stepwell.runtime.artifact import Entry, Launch
@@ -32,7 +32,8 @@ def wrap_scalar_function(module: ir.Module, func: Any) -> None:
     def specs(kind: str, types: list[str]) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(f"{kind}_{number}", dtypes.NAMES[type], ()) for number, type in enumerate(types))
 
-    entry = Entry((), (0,) * len(inputs), (0,), (8,), (), 0, (Launch(name, "1", position(func.location)),), ())
+    launch = Launch(name, "1", without_folders(position(func.location)))
+    entry = Entry((), (0,) * len(inputs), (0,), (8,), (), 0, (launch,), ())
     description = Description(entry, None, Signature.flat(specs("input", inputs), specs("output", results)), ())
     module.operation.attributes[DESCRIPTION] = build.attribute(description.to_text())
     module.operation.attributes[STAGE] = build.attribute("buffers")
