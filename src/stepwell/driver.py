@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stepwell import pipeline
 from stepwell.cache import Cache
-from stepwell.diagnostics.dumps import make_folder
+from stepwell.diagnostics.dumps import check_dump_folder, make_folder
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.export.module import STABLEHLO, Interface
 from stepwell.frontends.model import Model
@@ -49,12 +49,14 @@ class Built:
 
 
 def settings_for(model: Model, target: str, options: Options, text_folder: Path | None = None) -> Settings:
-    """Also writes the weights to the folders that the text of the IR goes to."""
-    dump_dir, name = Path(options.dump_dir).absolute() if options.dump_dir else None, ""
-    for folder in filter(None, (dump_dir, text_folder)):
+    """Also writes the weights to the folders that the text of the IR goes to, once it is known to be safe."""
+    dump_dir = Path(options.dump_dir).absolute() if options.dump_dir else None
+    if dump_dir:
+        check_dump_folder(dump_dir, options.dump, pipeline.stage_names(find_target(target)), model.sources)
+    folders = [folder for folder in (dump_dir, text_folder) if folder]
+    for folder in folders:
         make_folder(folder)
-        name = save_weights(model, folder)
-    watching = options.verify_each, dump_dir, options.dump, name
+    watching = options.verify_each, dump_dir, options.dump, save_weights(model, folders)
     return Settings(full_name(target), options.opt_level, *watching, precision=options.precision)
 
 

@@ -18,11 +18,17 @@ from stepwell.runtime.signature import Signature, TensorSpec
 Arrays = dict[int | str, Any]  # by position or by name
 
 
+def name_and_path(text: str) -> tuple[str, Path]:
+    """The parts of an argument `NAME=FILE`. The name is empty if the argument is only a file."""
+    name, _, path = ("", "", text) if Path(text).exists() or "=" not in text else text.partition("=")
+    return name, Path(path)
+
+
 def read_inputs(given: Sequence[str]) -> Arrays:
     found: Arrays = {}
     for text in given:
-        name, _, path = ("", "", text) if Path(text).exists() or "=" not in text else text.partition("=")
-        loaded = _load(Path(path))
+        name, path = name_and_path(text)
+        loaded = _load(path)
         if name and len(loaded) != 1:
             raise InputError(f"{path} holds {len(loaded)} arrays, so it cannot be the input {name!r}")
         for key, array in loaded.items():

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from stepwell.cli import display
 from stepwell.cli import parameters as p
 from stepwell.cli.subject import Subject
-from stepwell.errors import InputError
+from stepwell.overwriting import protect_sources
 from stepwell.runtime.files import read_source, replacing
 from stepwell.runtime.program import Program
 
@@ -38,15 +38,16 @@ def compile(
 ) -> None:
     """Compile a model and save it. Example inputs fix its shapes."""
     from stepwell.driver import compile_model
-    from stepwell.objects import write_object
+    from stepwell.objects import OBJECT_MARK, check_object_files, write_object
 
     start = time.perf_counter()
     options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
     subject = Subject(source, inputs, target, precision=precision, **options)
     default = subject.path.absolute().stem + (".o" if emit is Emit.OBJECT else ".stepwell")
     path = output / default if output and output.is_dir() else output or Path(default)
-    if path.exists() and subject.path.exists() and path.samefile(subject.path) and not subject.is_saved:
-        raise InputError(f"{path} is the model itself; write the program to another file")
+    subject.check_output(path, OBJECT_MARK if emit is Emit.OBJECT and path != output else None)
+    if emit is Emit.OBJECT:
+        check_object_files(subject.model, path)  # before the settings, which write to the folder of dumps
     with display.progress_bar() as progress:
         if emit is Emit.OBJECT:
             files = write_object(subject.model, subject.settings, path, progress)
@@ -85,6 +86,7 @@ def lower(
     driver.check_stage(target, to)
     options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
     subject = Subject(source, inputs, target, precision=precision, **options)
+    subject.check_output(output)
     needs_weights = to not in (STABLEHLO, *find_target(target).listings)
     with display.progress_bar() as progress:
         settings = driver.settings_for(
@@ -112,6 +114,8 @@ def opt(
     from stepwell.workers.opt import OptJob
     from stepwell.workers.pool import run_jobs
 
+    if output:
+        protect_sources(output, [file])
     job = OptJob(Source(str(file), None, read_source(file)), tuple(passes or ()), target, opt_level, locations)
     _write(run_jobs([job])[0], output)
 

@@ -26,11 +26,12 @@ def explain(
 ) -> None:
     """Write one HTML page that follows each source line to its kernel, and that through every stage."""
     from stepwell.diagnostics.explain.graphs import whole_graph
-    from stepwell.diagnostics.explain.page import page
+    from stepwell.diagnostics.explain.page import PAGE_MARK, page
     from stepwell.frontends.sources import is_pytorch
     from stepwell.workers.lowering import Settings
 
     subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
+    path, mark = (output, None) if output else (Path(f"{subject.path.absolute().stem}.html"), PAGE_MARK)
     try:
         model = subject.model
     except CompileError as refusal:
@@ -38,15 +39,16 @@ def explain(
             raise
         from stepwell.diagnostics.explain.fallback import partial_graphs
 
+        subject.check_output(path, mark, has_model=False)
         settings = Settings(target, opt_level, precision=precision)
         try:
             graphs, fallbacks = partial_graphs(*subject.source, settings, subject.threads)
         except Exception:  # it does not run under `torch.compile` either
             raise refusal from None
     else:
+        subject.check_output(path, mark)
         graph = whole_graph(model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
         graphs, fallbacks = [graph], []
-    path = output or Path(f"{subject.path.absolute().stem}.html")
     text = page(Path(source).name, target, subject.threads, graphs, fallbacks)
     with replacing(path) as file:
         file.write(text.encode(errors="replace"))

@@ -27,6 +27,7 @@ def run(
 ) -> None:
     """Run a program or a model once. Without --output, the results are printed."""
     subject = Subject(source, inputs, threads=threads, opt_level=opt_level, precision=precision)
+    subject.check_output(output)
     program, values = subject.program(), subject.inputs(may_make_up=False)
     results = arrays.named_results(program(*values), program.signature)
     updated = (number for number in program.signature.updated if number < len(values))
@@ -93,6 +94,7 @@ def profile(
 ) -> None:
     """Time each kernel. Inputs that are not given are made up."""
     subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
+    subject.check_output(timeline)
     measured = subject.program().profile(*subject.inputs(sizes))
     if timeline:
         measured.save_timeline(timeline)

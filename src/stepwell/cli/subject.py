@@ -1,6 +1,5 @@
 """What a command works on: a model or a saved program, and its inputs."""
 
-import runpy
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -12,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stepwell.cli import arrays, display
-from stepwell.errors import InputError, StepwellError
+from stepwell.cli.python_source import call_function
+from stepwell.errors import InputError
 from stepwell.options import Options
+from stepwell.overwriting import has_mark, protect_foreign, protect_sources
 from stepwell.runtime import container
 from stepwell.runtime.arrays import TORCH, kind_of, numpy_dtype
 from stepwell.runtime.cores import default_threads
@@ -36,6 +37,7 @@ class Subject:
         self._function = function if file.lower().endswith(".py") else ""
         self.path = Path(file if self._function else source)
         self.progress: Progress | None = None
+        self._read = {self.path, *(arrays.name_and_path(text)[1] for text in inputs or ())}  # the files read so far
 
     @cached_property
     def is_saved(self) -> bool:
@@ -51,7 +53,8 @@ class Subject:
             raise InputError(f"{self.path} is compiled already, and this needs the model that it was compiled from")
         if self.path.suffix.lower() == ".py" and not self._function:
             raise InputError(f"name the function that returns the model, as in {self.path}:build")
-        found = _call(self.path, self._function) if self._function else self.path
+        found, files = call_function(self.path, self._function) if self._function else (self.path, set())
+        self._read |= files
         model, examples = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
         # A `.pt2` states its own inputs.
         return model, None if self.path.suffix.lower() == ".pt2" else arrays.as_examples(self.given, examples)
@@ -65,7 +68,19 @@ class Subject:
         find_target(self.target)
         warm_up()
         with redirect_stdout(sys.stderr):
-            return import_model(*self.source, self.options)
+            model = import_model(*self.source, self.options)
+        self._read.update(model.sources)
+        return replace(model, sources=tuple(self._read))
+
+    def check_output(self, path: Path | None, mark: bytes | None = None, has_model: bool = True) -> None:
+        """Refuse to write over a file that was read. Without `has_model`, importing the model has failed.
+
+        For a name that the user did not give, `mark` is the pattern by which Stepwell knows a file of its own.
+        """
+        if path:
+            protect_sources(path, self.model.sources if has_model and not self.is_saved else self._read)
+        if path and mark:
+            protect_foreign(path, has_mark(path, mark))
 
     @cached_property
     def settings(self) -> "Settings":
@@ -113,17 +128,3 @@ def _as_numpy(value: Any, dtype: str) -> Any:
         return np.array(value)
     data = value.detach().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
     return data.view(numpy_dtype(dtype)).reshape(value.shape).copy()
-
-
-def _call(path: Path, name: str) -> Any:
-    sys.path.insert(0, str(path.absolute().parent))  # as when Python runs it
-    try:
-        with redirect_stdout(sys.stderr):  # what a model prints is no part of the JSON or the IR
-            defined = runpy.run_path(str(path.absolute()))
-            if not callable(defined.get(name)):
-                raise InputError(f"{path} defines no function {name!r}")
-            return defined[name]()
-    except StepwellError:
-        raise
-    except Exception as error:
-        raise InputError(f"{path}:{name} raised {type(error).__name__}: {error}") from None

@@ -1,13 +1,17 @@
 """Write the IR to numbered files as it is lowered."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from stepwell.errors import FileError
+from stepwell.ir import marks
+from stepwell.overwriting import has_mark, protect_foreign, protect_sources
 
 _BEFORE_FAILURE = "before-failure.mlir"
+_MARK = re.escape(marks.TARGET).encode()  # an attribute of every module that is dumped
 
 
 @dataclass
@@ -41,6 +45,19 @@ class Dumper:
             (self.folder / name).write_text(text, encoding="utf-8")
         except OSError as error:
             raise FileError(error.errno, f"cannot write {self.folder / name}: {error.strerror}") from None
+
+
+def check_dump_folder(folder: Path, mode: str, stages: Sequence[str], sources: Sequence[Path]) -> None:
+    """Refuse a folder in which a dump could replace one of the `sources`, or a file that is not an earlier dump."""
+    names = [f"{number}-{stage}.{suffix}" for number, stage in enumerate(stages) for suffix in ("mlir", "txt")]
+    paths = [folder / name for name in ([_BEFORE_FAILURE] if mode == "failure" else names)]
+    if mode in ("passes", "changes"):
+        paths += folder.glob("[0-9].[0-9][0-9]-*.mlir")
+    # A listing has no mark, and is known by the dumps of the stages before it.
+    has_dumps = any(has_mark(path, _MARK) for path in paths)
+    for path in paths:
+        protect_sources(path, sources)
+        protect_foreign(path, has_dumps if path.suffix == ".txt" else has_mark(path, _MARK))
 
 
 def make_folder(folder: Path) -> None:

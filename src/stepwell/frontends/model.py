@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from stepwell.errors import InputError
@@ -25,6 +26,7 @@ class Model:
     # The source's own, if it has one. Unless it is whole, its tensors and symbols are those that the function states.
     signature: Signature | None = None
     is_whole: bool = False
+    sources: tuple[Path, ...] = ()  # the files that it was read from, which no output may replace
 
     def complete(self, description: Description, constants: list[Bytes]) -> tuple[Signature, list[Bytes]]:
         """The signature and all the weights, given what the compiler found. Only a dump can disagree with that."""

@@ -6,12 +6,13 @@ import os
 import sys
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stepwell.errors import FileError, InputError, UnsupportedError
 from stepwell.frontends.model import Model
-from stepwell.frontends.tensorflow.folders import require_saved_model
+from stepwell.frontends.tensorflow.folders import require_saved_model, saved_model_files
 from stepwell.options import Options
 
 # Each front end's module, which has an `import_model`, and the extra that it needs.
@@ -44,7 +45,9 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
             f'run `pip install ".[{extra}]"` in a clone of Stepwell, for its `{extra}` extra'
         ) from None
     model: Model = module.import_model(source, example_inputs, options)
-    return model
+    if not isinstance(source, Path):
+        return model
+    return replace(model, sources=(*(saved_model_files(source) if source.is_dir() else [source]), *model.sources))
 
 
 def _require_temporary_folder() -> None:

@@ -1,30 +1,41 @@
 """The file that lies beside a dump, with what the IR leaves out: the weights, the state and the signature."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import xxhash
 
 from stepwell.frontends.model import Model
+from stepwell.overwriting import has_mark, is_among, protect_foreign
 from stepwell.runtime import container, manifest
 
 _NAME = re.compile(rb"weights-[0-9a-f]{16}\.bin")
+_KIND = "the weights of a dump"
 
 
-def save_weights(model: Model, folder: Path) -> str:
-    """Return its name, which follows from its contents, so that no dump is ever paired with another's weights."""
-    if not (model.weights or model.state or model.signature):
+def save_weights(model: Model, folders: Sequence[Path]) -> str:
+    """Write the file to each folder and return its name.
+
+    That follows from its contents, so that no dump is ever paired with another's weights.
+    """
+    if not folders or not (model.weights or model.state or model.signature):
         return ""
     contents = {
-        "kind": "the weights of a dump",
+        "kind": _KIND,
         "signature": model.signature and manifest.write_signature(model.signature),
         "is_whole": model.is_whole,
         "state": len(model.state),
     }
     *_, checksum = container.chunks(contents, model.state + model.weights)
     name = f"weights-{xxhash.xxh3_64_hexdigest(checksum)}.bin"
-    container.write(folder / name, contents, model.state + model.weights, durable=False)
+    paths = [folder / name for folder in folders]
+    for path in paths:
+        protect_foreign(path, has_mark(path, container.mark_of(_KIND)))
+    for path in paths:
+        if not is_among(path, model.sources):  # or else these very contents were read from it
+            container.write(path, contents, model.state + model.weights, durable=False)
     return name
 
 
@@ -37,6 +48,5 @@ def weights_beside(dump: Path, data: bytes) -> Path | None:
 def with_weights(model: Model, path: Path) -> Model:
     contents, blocks = container.read(path)
     signature, count = contents["signature"] and manifest.read_signature(contents["signature"]), contents["state"]
-    return replace(
-        model, weights=blocks[count:], state=blocks[:count], signature=signature, is_whole=contents["is_whole"]
-    )
+    weights, state, is_whole = blocks[count:], blocks[:count], contents["is_whole"]
+    return replace(model, weights=weights, state=state, signature=signature, is_whole=is_whole, sources=(path,))

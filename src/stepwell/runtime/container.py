@@ -36,6 +36,11 @@ def chunks(manifest: dict[str, Any], blocks: Sequence[Block]) -> Iterator[Block]
     yield checksum.digest()
 
 
+def mark_of(kind: str) -> bytes:
+    """A regular expression for the start of a file whose manifest begins with this `kind`."""
+    return rb'\A%s.{%d}\{"kind":"%s"' % (MAGIC, _HEADER.size - len(MAGIC), kind.encode())
+
+
 def offsets(manifest: dict[str, Any], blocks: Sequence[Block]) -> list[int]:
     """Where each block starts in the file."""
     return list(itertools.accumulate(map(len, chunks(manifest, blocks))))[2:-1:2]

@@ -15,6 +15,7 @@ from stepwell.runtime.executable import find_runtime
 from stepwell.targets import find_target
 
 CONTEXT_LINES = 3
+PAGE_MARK = " · Stepwell</title>".encode()  # tells a page that was written here
 
 
 def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbacks: Sequence[tuple[str, str]]) -> str:

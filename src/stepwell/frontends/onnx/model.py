@@ -12,7 +12,7 @@ from stepwell.frontends.builder import dtypes
 from stepwell.frontends.model import Model, example_shapes
 from stepwell.frontends.onnx.importer import import_graph, opsets_of
 from stepwell.frontends.onnx.structure import check_limits, check_names, inputs_of
-from stepwell.frontends.onnx.tensors import Tensors
+from stepwell.frontends.onnx.tensors import Tensors, external_files
 from stepwell.frontends.onnx_dialect.lowering import DTYPES
 from stepwell.options import Options
 from stepwell.runtime.arrays import kind_of
@@ -31,7 +31,15 @@ def import_model(source: Path | onnx.ModelProto, example_inputs: Any, options: O
     shapes = example_shapes(example_inputs, [value.name for value in inputs])
     if shapes:
         _check_dtypes(inputs, example_inputs)
-    return Model(*import_graph(model, inputs, shapes, Tensors(path)))
+    return Model(*import_graph(model, inputs, shapes, Tensors(path)), sources=external_files(model, path))
+
+
+def external_files_of(path: Path) -> tuple[Path, ...]:
+    """The files of a model's external data, or nothing if the path does not hold a model."""
+    try:
+        return external_files(_parse(path), path)
+    except InputError:
+        return ()
 
 
 def _parse(path: Path) -> onnx.ModelProto:

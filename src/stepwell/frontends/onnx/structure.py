@@ -68,20 +68,22 @@ def in_order(graph: GraphProto) -> list[NodeProto]:
     return ordered
 
 
-def _texts(message: Message) -> Iterator[str | bytes]:
+def parts_of(message: Message) -> Iterator[Message | str | bytes]:
+    """Every message and every name inside a message, at any depth."""
     for field in message.DESCRIPTOR.fields:
         if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _PROSE:
             found = getattr(message, field.name)
             if isinstance(found, Message | str | bytes):
                 found = [found] if message.HasField(field.name) else []
             for item in found:
-                yield from _texts(item) if isinstance(item, Message) else [item]
+                yield item
+                yield from parts_of(item) if isinstance(item, Message) else ()
 
 
 def check_names(model: ModelProto) -> None:
     """Protobuf gives a string that is not UTF-8 as bytes."""
     for part in (model.graph, *model.functions, *model.opset_import):
-        if name := next((text for text in _texts(part) if isinstance(text, bytes)), None):
+        if name := next((text for text in parts_of(part) if isinstance(text, bytes)), None):
             raise InputError(f"the model is not valid: the name {name!r} is not UTF-8")
 
 

@@ -11,9 +11,19 @@ from onnx import TensorProto
 
 from stepwell.errors import InputError
 from stepwell.frontends.builder import dtypes
+from stepwell.frontends.onnx.structure import parts_of
 from stepwell.frontends.onnx_dialect.lowering import DTYPES
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.files import open_source
+
+
+def external_files(model: onnx.ModelProto, path: Path | None) -> tuple[Path, ...]:
+    """The files beside a model's own that hold any of its tensors, even those of a function that is never called."""
+    if not path:
+        return ()
+    tensors = (part for owner in (model.graph, *model.functions) for part in parts_of(owner))
+    entries = (entry for tensor in tensors if isinstance(tensor, TensorProto) for entry in tensor.external_data)
+    return tuple({path.parent / entry.value for entry in entries if entry.key == "location"})
 
 
 class Tensors:

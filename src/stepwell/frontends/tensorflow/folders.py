@@ -16,3 +16,8 @@ def require_saved_model(folder: Path) -> None:
     for file in (graphs[0], *shards):
         with open_source(file):  # for what it says of an empty file or a Git LFS pointer
             pass
+
+
+def saved_model_files(folder: Path) -> list[Path]:
+    """The files that belong to a SavedModel, without any others that lie in its folder."""
+    return [file for pattern in ("*.pb", "*.pbtxt", "variables/**/*", "assets/**/*") for file in folder.glob(pattern)]
