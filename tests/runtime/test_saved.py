@@ -19,6 +19,7 @@ import stepwell
 from stepwell import InputError, StepwellError
 from stepwell.runtime import container
 from stepwell.runtime.cpu import linker
+from stepwell.runtime.saved import Saved
 
 FORMATS = Path(__file__).with_name("formats")
 Pair = collections.namedtuple("Pair", "low high")
@@ -232,8 +233,8 @@ def use_random_key(program):
 
 @pytest.mark.parametrize("path", sorted(FORMATS.rglob("*.stepwell")), ids=lambda p: f"{p.parent.name}/{p.stem}")
 def test_files_of_every_format_open(path):
-    """These files are never written again. Each is for one architecture, and any other must refuse it."""
-    if linker.architecture() not in path.stem:
+    """These files are never written again. A processor that lacks what one needs must refuse it."""
+    if linker.missing(Saved.unpack(*container.read(path), path.name).artifact.requirements):
         with pytest.raises(StepwellError, match="needs a processor with"):
             stepwell.load(path)
         return
