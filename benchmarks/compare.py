@@ -20,7 +20,7 @@ from benchmarks import frameworks, models, report
 from benchmarks.engines import ENGINES, LOWER_PRECISION, NEED_ONNX, NEED_QUANTIZED
 from benchmarks.quantize import quantize
 from benchmarks.rounds import interleave, median_seconds
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import default_threads
 
 TOLERANCE = 1e-4  # of the largest output
 _call = None  # in an engine's process
@@ -94,7 +94,7 @@ def main():
         help="or `others`, or any timm architecture",
     )
     parser.add_argument("--engines", nargs="+", default=list(ENGINES), choices=ENGINES)
-    parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="where the figures and the chart go")
     given = parser.parse_args()

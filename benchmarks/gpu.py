@@ -18,7 +18,7 @@ import torch
 
 import stepwell
 from benchmarks import models
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import available_cpus
 
 ROUNDS, ROUND_SECONDS = 9, 0.03
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}  # of the largest value, or else twice eager's error
@@ -119,8 +119,8 @@ def main():
         [],
     )
     with context.Manager() as manager:
-        for first in range(0, len(cases), available_cores()):
-            group = cases[first : first + available_cores()]
+        for first in range(0, len(cases), available_cpus()):
+            group = cases[first : first + available_cpus()]
             shared = given, manager.Barrier(len(group)), manager.Lock()
             with ProcessPoolExecutor(len(group), context) as pool:
                 outcomes += [future.result() for future in [pool.submit(run, *case, *shared) for case in group]]

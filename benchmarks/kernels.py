@@ -12,7 +12,7 @@ from benchmarks import models
 from benchmarks.report import table
 from benchmarks.rounds import interleave
 from stepwell.diagnostics import fma_limit
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import default_threads
 
 LARGE = 100e6  # floating-point operations in one launch
 
@@ -43,7 +43,7 @@ def shares_of_limit(work, seconds, limits, pick_time, pick_limit):
 def main():
     parser = argparse.ArgumentParser(description="Compare the models' large contractions with the FMA limit.")
     parser.add_argument("--models", nargs="+", default=list(models.MODELS))
-    parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, available_cores()}))
+    parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, default_threads()}))
     parser.add_argument("--rounds", type=int, default=7)
     given = parser.parse_args()
     titles = [

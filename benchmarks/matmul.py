@@ -10,7 +10,7 @@ import stepwell
 from benchmarks.report import table
 from benchmarks.rounds import interleave, median_seconds
 from stepwell.diagnostics import fma_limit
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import default_threads
 
 SHAPES = ((1024, 1024, 1024), (2048, 2048, 2048), (512, 3072, 768))
 
@@ -30,7 +30,7 @@ def main():
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
-    counts, rows = sorted({1, available_cores()}), []
+    counts, rows = sorted({1, default_threads()}), []
     torch.set_grad_enabled(False)
     for m, n, k in SHAPES:
         x, layer = torch.randn(m, k), torch.nn.Linear(k, n, bias=False)

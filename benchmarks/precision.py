@@ -6,7 +6,7 @@ import os
 from benchmarks import models
 from benchmarks.compare import compare
 from benchmarks.report import table
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import default_threads
 
 TITLES = {
     "onnxruntime_int8": "ONNX Runtime, int8",
@@ -21,7 +21,7 @@ def main():
     parser = argparse.ArgumentParser(description="Time models in lower precision, and give each one's error.")
     parser.add_argument("--models", nargs="+", default=list(models.MODELS))
     parser.add_argument("--engines", nargs="+", default=list(TITLES), choices=TITLES)
-    parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

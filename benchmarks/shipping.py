@@ -16,7 +16,7 @@ import time
 
 from benchmarks.report import table
 from benchmarks.rounds import interleave
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import default_threads
 
 PRELUDE = """
 import json, os, sys, time, warnings
@@ -91,7 +91,7 @@ def run(folder, name, *scripts, cache=None):
     environment = os.environ | {"STEPWELL_CACHE_DIR": cache or tempfile.mkdtemp(dir=folder)}
     environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     start = time.time()
-    command = [sys.executable, "-c", source, folder, str(available_cores()), name]
+    command = [sys.executable, "-c", source, folder, str(default_threads()), name]
     printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     figures = json.loads(printed.splitlines()[-1])
     return figures | {"seconds": figures.get("done", start) - start}
