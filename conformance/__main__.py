@@ -11,7 +11,7 @@ from pebble import ProcessExpired, ProcessPool
 
 from conformance import report
 from conformance.outcomes import CRASH, FAULTS
-from stepwell.runtime.cores import available_cores
+from stepwell.runtime.cores import available_cpus
 
 CASE_SECONDS = 180
 ANY = re.compile("")
@@ -92,7 +92,7 @@ def main():
     parser.add_argument("--opt-level", type=int, default=2)
     parser.add_argument("--target", default="cpu", help="any other keeps its outcomes apart, and writes no page")
     parser.add_argument("--every", type=int, default=1, help="run only one name in so many")
-    parser.add_argument("--processes", type=int, default=available_cores())
+    parser.add_argument("--processes", type=int, default=available_cpus())
     parser.add_argument("--out", type=Path, default=Path("build/conformance"), help="a folder for the outcomes")
     parser.add_argument("--page", type=Path, help="the page in which to rewrite each suite's section")
     given = parser.parse_args()
