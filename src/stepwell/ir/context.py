@@ -61,6 +61,11 @@ def to_text(module: ir.Module) -> str:
     return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
 
 
+def is_within(op: Any, name: str) -> bool:
+    """Whether an operation is in a region, at any depth, of one that has a given name."""
+    return op.parent is not None and (op.parent.name == name or is_within(op.parent, name))
+
+
 def functions(module: ir.Module) -> list[Any]:
     return [op for op in module.operation.regions[0].blocks[0].operations if op.operation.name == "func.func"]
 

@@ -1,14 +1,17 @@
 """Cut the `kernels` stage into modules that are compiled side by side, and cached, one by one."""
 
 import hashlib
+import math
 from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
-from stepwell.ir.context import all_operations, functions, to_bytecode
-from stepwell.ir.function import LAUNCH
+from stepwell.ir.context import all_operations, functions, is_within, to_bytecode
+from stepwell.ir.function import LAUNCH, WHILE
 from stepwell.ir.marks import STAGE
 from stepwell.ir.rewriting import hosts
+
+MOST_INLINED_ITERATIONS = 64  # of a kernel's loops: past that, the time that its call takes no longer shows
 
 
 class Part(NamedTuple):
@@ -26,9 +29,15 @@ def split(module: ir.Module) -> list[Part]:
             names[old] = f"{family}_{(key := _hash([func])).hex()[:24]}"
             func.attributes["sym_name"] = ir.StringAttr.get(names[old])
             groups[key] = [func]
+    inlined = set()
     for op in (op for func in host for op in all_operations(func) if op.name == LAUNCH):
         name = op.attributes["kernel"].value
         op.attributes["kernel"] = ir.FlatSymbolRefAttr.get(names.get(name, name))
+        if _is_worth_inlining(op):
+            inlined.add(names.get(name))
+    for key, (func,) in list(groups.items()):
+        if func.attributes["sym_name"].value in inlined:
+            host += groups.pop(key)
     parts = []
     for key, group in {_hash(host): host, **groups}.items():
         part = ir.Module.create()
@@ -37,6 +46,13 @@ def split(module: ir.Module) -> list[Part]:
             part.body.append(func)
         parts.append(Part(key, to_bytecode(part)))
     return parts
+
+
+def _is_worth_inlining(launch: Any) -> bool:
+    """Whether a loop launches a tiny kernel on the CPU, which is then compiled together with the host functions."""
+    sizes = launch.attributes["loops"].value.split("x")
+    is_tiny = "?" not in sizes and math.prod(int(size or 1) for size in sizes) <= MOST_INLINED_ITERATIONS
+    return is_tiny and getattr(launch.attributes.get("device"), "value", "cpu") == "cpu" and is_within(launch, WHILE)
 
 
 def _hash(group: list[Any]) -> bytes:

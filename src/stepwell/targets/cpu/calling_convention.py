@@ -21,12 +21,12 @@ POINTER = "!llvm.ptr"
 _DYNAMIC_INDEX = -(2**31)
 
 
-def apply_calling_convention(module: ir.Module, launchers: Mapping[str, str] = {}) -> None:
+def apply_calling_convention(module: ir.Module, host: type["Host"], launchers: Mapping[str, str] = {}) -> None:
     """`launchers` names, for an accelerator, the runtime's function `(frame, kernel, words, number)` that runs one."""
     for func in filter(is_kernel, functions(module)):
         with func.location:
             _unpack_kernel_arguments(func)
-    Host.lower_all(module, launchers)
+    host.lower_all(module, launchers)
 
 
 def advance(pointer: Value, offset: int | Value, element: str = "i64") -> Value:
@@ -40,7 +40,7 @@ def advance(pointer: Value, offset: int | Value, element: str = "i64") -> Value:
     )
 
 
-def _load(words: Value, slot: int, type: str) -> Value:
+def load_word(words: Value, slot: int, type: str) -> Value:
     value = build.value("llvm.load", [advance(words, slot)], "i64" if type == "index" else type)
     return build.value("arith.index_cast", [value], type) if type == "index" else value
 
@@ -96,7 +96,7 @@ def _unpack_kernel_arguments(func: Any) -> None:
                 value = memref_at(scratch, argument.type, (0,), indices)  # only ever viewed, so its size is not read
             else:
                 is_symbol = "stepwell.range" in marks
-                loaded.append(_load(words, len(loaded), "index" if is_symbol else POINTER))
+                loaded.append(load_word(words, len(loaded), "index" if is_symbol else POINTER))
                 value = (
                     loaded[-1]
                     if is_symbol
@@ -165,7 +165,7 @@ class Host:
                 )
                 counts[is_weight] += 1
                 if "stepwell.range" in marks:
-                    symbol = _load(self._frame, self._slots[argument][1], "index")
+                    symbol = load_word(self._frame, self._slots[argument][1], "index")
                     argument.replace_all_uses_with(symbol)
                     self._slots[symbol] = self._slots[argument]
             most = build.constant(max((len(op.operands) for op in self._launches), default=0), "i64")
@@ -189,9 +189,7 @@ class Host:
                 elif op.name == COPY:
                     self._copy(op)
                 elif op.name == TEST:
-                    op.result.replace_all_uses_with(
-                        *self._linker.call(self.test, [self._frame, self._flag(op)], ["i1"])
-                    )
+                    op.result.replace_all_uses_with(self._test(op))
         for op in reversed(operations):
             op.erase()
         _set_arguments(self._func, len(self._old), [])
@@ -206,6 +204,9 @@ class Host:
             size = build.value("arith.select", [is_there, build.constant(0, "index"), size], "index")
         self._runtime(self.copy, size, *places)
 
+    def _test(self, op: Any) -> Value:
+        return self._linker.call(self.test, [self._frame, self._flag(op)], ["i1"])[0]
+
     def _flag(self, op: Any) -> Value:
         return build.value("llvm.load", [self._address(op.operands[0])], "i8")
 
@@ -215,7 +216,7 @@ class Host:
             arena, offset, *_ = buffer.owner.operands
             return advance(self._address(arena), _word(offset), "i8")
         is_weight, slot = self._slots[buffer]
-        return _load(_load(self._frame, abi.WEIGHTS, POINTER) if is_weight else self._frame, slot, POINTER)
+        return load_word(load_word(self._frame, abi.WEIGHTS, POINTER) if is_weight else self._frame, slot, POINTER)
 
     def _launch(self, op: Any, number: int) -> None:
         symbols = [operand for operand in op.operands if str(operand.type) == "index"]
@@ -224,12 +225,13 @@ class Host:
         if launcher := self._launcher(op):
             self._runtime(launcher, self._linker.kernel(kernel), self._words, count)
         else:
-            self._start(kernel, symbols, count)
+            self._start(op, symbols, count)
 
     def _launcher(self, op: Any) -> str | None:
         return self._launchers.get(getattr(op.attributes.get("device"), "value", "cpu"))
 
-    def _start(self, kernel: str, symbols: list[Value], number: Value) -> None:
+    def _start(self, op: Any, symbols: list[Value], number: Value) -> None:
+        kernel = op.attributes["kernel"].value
         (tiles,) = self._linker.call(f"{kernel}_tiles", symbols, ["index"])
         self._runtime(abi.LAUNCH, self._linker.kernel(kernel), self._words, tiles, number)
 
@@ -250,7 +252,7 @@ class Host:
         with self._linker.module():
             query = build.function(f"{self._name}_query", [pointer, pointer], [])
         with build.block(query.regions[0], [pointer, pointer]) as (given, answers):
-            symbols = [_load(given, number, "index") for number in range(len(sizes.symbols))]
+            symbols = [load_word(given, number, "index") for number in range(len(sizes.symbols))]
             indices = build.Indices(lambda atom: symbols[atom.number])
             most = {"tiles": indices(0), "scratch": indices(0)}
             for name, *arguments in launched:

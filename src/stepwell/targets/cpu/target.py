@@ -21,6 +21,7 @@ from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
 from stepwell.targets.cpu.flush_denormals import flush_denormals
+from stepwell.targets.cpu.host import CpuHost
 from stepwell.targets.cpu.machine import NAMED, find_machine
 from stepwell.targets.cpu.select_dots import select_dots
 
@@ -84,7 +85,7 @@ class CpuTarget:
         core = self.machine.core if opt_level else None
         on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", WORDS, *(() if opt_level else ("linalg",)))
         layout = ModulePass("set-data-layout", lambda module: llvm.set_data_layout(module, self.machine.processor))
-        convention = partial(apply_calling_convention, launchers=dict(self.launchers))
+        convention = partial(apply_calling_convention, host=CpuHost, launchers=dict(self.launchers))
         calls = ModulePass("calling-convention", convention), ModulePass("call-libm", call_libm)
         dots = partial(select_dots, instructions=self.machine.dots, lanes=self.machine.core.lanes("i32"))
         flush = partial(flush_denormals, architecture=self.machine.processor.architecture)

@@ -28,7 +28,7 @@ class DeviceHost(Host):
     def _flag(self, op: Any) -> Value:
         return self._address(op.operands[0])
 
-    def _start(self, kernel: str, symbols: list[Value], number: Value) -> None:
+    def _start(self, op: Any, symbols: list[Value], number: Value) -> None:
         self._runtime(abi.LAUNCH, self._words, number)
 
     def _on_threads(self) -> list[Any]:
