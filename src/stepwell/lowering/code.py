@@ -78,6 +78,14 @@ class Code:
             else self.variable(self.index(size), *poly.interval(size))
         )
 
+    def as_index(self, word: Value, low: float = 0) -> Size:
+        """Stand for an i64 in polynomials."""
+        return self.variable(build.value("arith.index_cast", [word], "index"), low)
+
+    def word(self, size: Size) -> Value:
+        """Compute an index as an i64."""
+        return build.value("arith.index_cast", [self.index(size)], "i64")
+
     def less(self, a: Size, b: Size) -> Value:
         return build.value("arith.cmpi", [self.index(a), self.index(b)], "i1", predicate=2)
 

@@ -102,11 +102,11 @@ class _Scatter(_Expansion):
             index = [0 if size == 1 else at for at, size in zip((outer, step, lane), where.shape)]
             found = code.read(where.tensor, poly.linearize(index, where.shape))
             # Compared in 64 bits, which an index may not have.
-            row = build.value("arith.subi", [found, _word(code, start)], "i64")
-            is_ours = build.value("arith.cmpi", [row, _word(code, stop - start)], "i1", predicate=6)  # unsigned, less
+            row = build.value("arith.subi", [found, code.word(start)], "i64")
+            is_ours = build.value("arith.cmpi", [row, code.word(stop - start)], "i1", predicate=6)  # unsigned, less
 
             def write() -> None:
-                place = self.offset(outer, code.variable(build.value("arith.index_cast", [found], "index")), lane)
+                place = self.offset(outer, code.as_index(found), lane)
                 value = code.read(updates.tensor, poly.linearize((outer, step, lane), updates.shape))
                 if self.node.attributes["combiner"].value:
                     value = self.combined(code, code.read(self.result, place), value)
@@ -144,13 +144,9 @@ class _Sort(_Expansion):
 
             at_most, less = 3, 2  # signed
             (rank,) = count(position + 1, self.length, count(0, position, [code.index(0)], at_most), less)
-            code.write(self.result, self.offset(outer, code.variable(rank), lane), _word(code, position))
+            code.write(self.result, self.offset(outer, code.variable(rank), lane), code.word(position))
 
         code.when_less(number, self.source.count, place)
-
-
-def _word(code: ThreadCode, size: Size) -> Value:
-    return build.value("arith.index_cast", [code.index(size)], "i64")
 
 
 def expansion_of(node: Opaque, gpu: Gpu) -> ThreadSchedule:
