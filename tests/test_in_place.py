@@ -114,6 +114,121 @@ def test_only_the_rows_written_are_touched(how):
     assert cache.sum(2).nonzero()[:, 1].tolist() == [3, 9, 40]
 
 
+def flat_view(cache, rows, new):
+    cache.view(-1, 8)[rows * (cache.shape[2] // 8)] = new
+
+
+def layer(cache, rows, new):
+    cache.view(2, 32, -1)[1][rows % 32, :8] = new
+
+
+def transposed(cache, rows, new):
+    cache.transpose(1, 2)[0, 3:11, rows] += new.T
+
+
+def added_through_a_transposition(cache, rows, new):
+    cache.transpose(1, 2).index_add_(2, rows, new.repeat(1, cache.shape[2] // 8).T[None])
+
+
+def apart(cache, rows, new):
+    cache.view(64, 4, -1)[rows, :, rows] = new[:, :4]
+
+
+def added_to_a_slice(cache, rows, new):
+    cache[:, 3:41:37, 5:13] += new
+
+
+def halves(cache, rows, new):
+    keys, values = cache[0, :, :8].chunk(2)
+    keys.index_copy_(0, rows[1:], new[:1])
+    values[8] = keys[3] * 2
+
+
+def open_position(cache, rows, new):
+    for number, position in enumerate(rows.tolist()):
+        torch._check(position >= 0)
+        torch._check(position < 64)
+        cache.narrow(1, position, 1)[..., :8].copy_(new[number])
+
+
+def old_row_beside_the_new(cache, rows, new):
+    old = cache[0, rows, :8].clone()
+    cache[0, rows, :8] = new
+    return old + cache[0, rows.flip(0), :8]
+
+
+def returned_view(cache, rows, new):
+    flat_view(cache, rows, new)
+    return cache[0, 3]
+
+
+@pytest.mark.parametrize("how", ["program", "backend"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        flat_view,
+        layer,
+        transposed,
+        added_through_a_transposition,
+        apart,
+        added_to_a_slice,
+        halves,
+        open_position,
+        old_row_beside_the_new,
+        returned_view,
+    ],
+)
+def test_a_write_through_a_view_touches_only_its_rows(write, how):
+    (cache, pages), (twin, twins_pages), rest = untouched(), untouched(), (torch.tensor([40, 3]), torch.randn(2, 8))
+    compiled = strict(write) if how == "backend" else stepwell.compile(write, (cache, *rest))
+    results = compiled(cache, *rest), write(twin, *rest)
+    assert pages() == twins_pages()
+    assert_same(*zip(results, (cache, twin)))
+
+
+def test_an_integer_argument_is_an_open_position():
+    def write(cache, position, new):
+        cache[0, position : position + 2, 1:9] += new
+
+    (cache, pages), compiled = untouched(), strict(write, dynamic=True)
+    for position in (7, 30):
+        compiled(cache, position, torch.ones(2, 8))
+    assert pages() == [7, 8, 30, 31]
+    assert cache.sum(2).nonzero()[:, 1].tolist() == [7, 8, 30, 31] and cache.sum() == 32
+
+
+def test_a_returned_view_stays_one_and_a_copy_stays_apart():
+    def write(cache, rows, new):
+        cache.view(10, 19)[rows] = new[0]
+        return cache[1], cache.clone()
+
+    cache, *rest = arguments()
+    view, copy = strict(write)(cache, *rest)
+    assert torch.equal(copy, cache)
+    cache.zero_()
+    assert not view.any() and copy.any()
+
+
+def test_a_branch_writes_in_place_unless_a_check_follows():
+    def write(cache, rows, new):
+        cache.copy_(torch.cond(new.sum() > 0, lambda: cache.index_copy(1, rows, new), lambda: cache.clone()))
+
+    def write_and_check(cache, rows, new):
+        write(cache, rows, new)
+        return new[(cache[0, 3, 0] > 1e6).long().view(1) + 2]
+
+    cache, rows, new = arguments()
+    program = stepwell.compile(write, (cache, rows, new))
+    assert program._artifact.main.overwrites and program.memory(cache, rows, new).arena < cache.nbytes
+    for sign in (1, -1):
+        check_update(program, write, cache, rows, sign * new.abs())
+    before = cache.clone()
+    for failing, given in ((program, rows + 2), (stepwell.compile(write_and_check, (cache, rows, new)), rows)):
+        with pytest.raises(IndexError):
+            failing(cache, given, new.abs() + 1)
+        assert torch.equal(cache, before)
+
+
 def test_a_failed_check_writes_nothing():
     def both(keys, values, rows, new):
         keys.index_copy_(1, rows, new)

@@ -101,7 +101,8 @@ def _placement(graph: GraphModule, target: str | None) -> tuple[torch.device, st
 
 def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int], is_inference: bool = False) -> Any:
     device, target = _placement(graph, options.target)
-    partition = Partition(graph, device)
+    # A backward pass might read an input's old value.
+    partition = Partition(graph, device, updated_inputs(graph.graph) if is_inference and device == HOST else {})
     if partition.obstacles and options.strict:
         return make_boxed_func(_raising(support.refuse(partition.obstacles, "leave out `strict` to run it in PyTorch")))
     if partition.obstacles:
@@ -116,9 +117,6 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
         if getattr(node.meta.get("desc"), "idx", None) in frozen and not nodes.symbolic_values(node)
     }
 
-    # PyTorch's operators, or a backward pass, might read an input's old value after the segment.
-    updates = updated_inputs(graph.graph) if is_inference and partition.is_whole and device == HOST else {}
-
     def compile_segment(segment: Segment) -> CompiledSegment:
         own = (
             replace(options, dump_dir=Path(options.dump_dir) / f"graph_{next(_dumps)}") if options.dump_dir else options
@@ -128,6 +126,6 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
             model = Model(bytecode)
             return driver.build(model, driver.settings_for(model, target, own)).artifact
 
-        return CompiledSegment(segment, weights, build, options.threads, updates)
+        return CompiledSegment(segment, weights, build, options.threads)
 
     return make_boxed_func(partition.stitch(compile_segment).forward)

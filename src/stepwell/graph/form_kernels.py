@@ -15,16 +15,19 @@ from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
 from stepwell.graph.lower_precision import lower_precision
+from stepwell.graph.mask_scatters import mask_scatters
 from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
 from stepwell.graph.pack_weights import pack_weights
 from stepwell.graph.preferences import Preferences, has_cpu_schedules
 from stepwell.graph.scatter_in_place import scatter_in_place
+from stepwell.graph.select_ranks import select_ranks
 from stepwell.graph.simplify import simplify
 from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.graph.winograd import winograd
-from stepwell.ir.function import Function, Node, regions_of
+from stepwell.graph.write_through_views import write_through_views
+from stepwell.ir.function import Function, Node, as_scatter, regions_of
 from stepwell.ir.rewriting import rewrite_hosts
 from stepwell.ir.stage import GraphPass, ModulePass, Pass
 
@@ -49,12 +52,21 @@ def tuned_passes(
         if tuning.precision != "source":
             lower_precision(function, tuning.precision, dots)
 
+    def fold_views(function: Function) -> None:
+        """Into sorts and scatters first, since `simplify` dissolves the views that those two passes look for."""
+        if is_cpu:
+            select_ranks(function)
+        if device == "cpu":
+            write_through_views(function)
+        simplify(function)
+
     lays_out = without != "layout"
     steps: list[tuple[str, Callable[[Function], None], bool]] = [
-        ("simplify", simplify, True),
+        ("simplify", fold_views, True),
         ("lower-precision", narrow, is_cpu),
         ("integer-products", partial(integer_products, left=byte), is_cpu),
         ("fuse-elementwise", fuse_elementwise, without != "fusion"),
+        ("mask-scatters", mask_scatters, device == "cpu"),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
         # All of these need to know which loop is innermost.
         ("winograd", partial(winograd, preferences=preferences), is_cpu and lays_out and tuning.opt_level > 1),
@@ -72,7 +84,7 @@ def tuned_passes(
 
     def group(function: Function) -> list[list[Node]]:
         groups = [[node] for node in function.nodes] if without == "fusion" else group_kernels(function, preferences)
-        return scatter_in_place(function, groups, over_inputs=device == "cpu" and function.name == "main")
+        return scatter_in_place(function, groups, over_inputs=device == "cpu")
 
     return [
         *([ModulePass("offload", placement)] if placement else []),
@@ -96,11 +108,13 @@ def plain_passes(device: str) -> list[Pass]:
 def _outline(module: ir.Module, device: str, group: Callable[[Function], list[list[Node]]]) -> None:
     outliner = Outliner(module, device)
 
-    def outline(function: Function) -> None:
-        separate_outputs(function)
+    def outline(function: Function, hands_on: bool = False) -> None:
+        separate_outputs(function, hands_on)
         for node in function.nodes:
+            # Outside loops and away from writes a branch keeps its copy, which as a kernel uses all the threads.
+            writes = any(as_scatter(inner) for region in regions_of(node) for inner in region.walk())
             for region in regions_of(node):
-                outline(region)
+                outline(region, hands_on or writes or region.is_loop_body)
         outliner.outline(function, group(function))
 
     rewrite_hosts(module, outline)

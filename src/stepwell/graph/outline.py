@@ -33,11 +33,15 @@ from stepwell.ir.reader import is_kernel
 from stepwell.ir.writer import write
 
 
-def separate_outputs(function: Function) -> None:
-    """Copy outputs where need be, so that each has memory of its own, whose size is known when it is written."""
-    free = function.made()
+def separate_outputs(function: Function, hands_on: bool = False) -> None:
+    """Copy outputs where need be, so that each has memory of its own, whose size is known when it is written.
+
+    A loop body may give back a value that it leaves alone. With `hands_on`, a branch may give a tensor from outside.
+    """
+    free = function.made().union(function.captured() if hands_on and function.is_branch else ())
     for number, view in reversed(list(enumerate(function.outputs))):  # the new values of inputs choose first
-        if view.tensor not in free or view.adds_symbols or (0 in view.shape and view.shape != view.tensor.shape):
+        is_free = view.tensor in free or (function.is_loop_body and view.tensor is function.inputs[number])
+        if not is_free or view.adds_symbols or (0 in view.shape and view.shape != view.tensor.shape):
             function.nodes.append(copy_of(view))
             function.outputs[number] = View(function.nodes[-1].results[0], view.shape)
         free.discard(view.tensor)

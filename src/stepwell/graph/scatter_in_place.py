@@ -1,14 +1,15 @@
-"""Let a scatter write over its operand where nothing reads that afterwards.
+"""Let a scatter write over its operand, and order the kernels so that nothing reads that operand afterwards.
 
 That is how a loop fills a table row by row, and how a step of decoding adds a row to its caller's key-value cache.
+`lowering/sharing.py` checks each such write again, and has the operand copied if it is still needed.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from stepwell.graph.read_before_writing import Groups, read_before_writing, readers_of
 from stepwell.ir.expr import Tensor
-from stepwell.ir.function import CHECK, IN_PLACE, MEASURE, SCATTER, UPDATES, WORDS, Function, Node, Opaque
-
-Groups = list[list[Node]]
+from stepwell.ir.function import IF, IN_PLACE, SCATTER, STOPS, WHILE, Function, Node, Opaque
 
 
 def scatter_in_place(function: Function, groups: Groups, over_inputs: bool) -> Groups:
@@ -18,58 +19,62 @@ def scatter_in_place(function: Function, groups: Groups, over_inputs: bool) -> G
     call that fails must leave its inputs as they were.
     """
     function.nodes = [node for group in groups for node in group]
-    updated = _updated_inputs(function) if over_inputs else set()
-    if updated:
-        early = _needed_by_stops(groups)
-        late = [group for group in groups if group not in early]
-        updated &= {_base(group[0]) for group in late}
-        groups = early + late if updated else groups
-        function.nodes = [node for group in groups for node in group]
-    chosen = _last_readers(function, updated)
-    marked = {node: replace(node, attributes=node.attributes | {IN_PLACE: True}) for node in chosen}
-    groups = [[marked.get(node, node) if isinstance(node, Opaque) else node for node in group] for group in groups]
-    function.nodes = [node for group in groups for node in group]
-    return groups
+    ours = function.made().union(function.inputs if function.is_loop_body else ())
+    origins = _origins(function.nodes)
+    if function.is_branch:  # whether what it reads from outside is needed later is settled outside
+        theirs = set(origins.values()) - ours
+    else:
+        theirs = {old for new, old in function.updates() if over_inputs and origins.get(new) is old}
+    if theirs:
+        groups = _with_stops_first(groups)
+    ours = (ours | theirs) - function.returned()
+    opaque = [node for group in groups for node in group if isinstance(node, Opaque)]
+    last_writers = {base: node for node in opaque for base, _ in _writes(node) if base in ours}
+    for base, writer in last_writers.items():
+        groups = read_before_writing(groups, writer, base)
+
+    marked: dict[Node, Node] = {
+        node: replace(node, attributes=node.attributes | {IN_PLACE: True})
+        for base, node in last_writers.items()
+        if node.name == SCATTER
+        and readers_of(groups, base)[-1] == [node]
+        and not node.operands[0].adds_symbols
+        and all(view.tensor is not base for view in node.operands[1:])
+    }
+    return [[marked.get(node, node) for node in group] for group in groups]
 
 
-def _base(node: Node) -> Tensor | None:
-    return node.operands[0].tensor if isinstance(node, Opaque) and node.name == SCATTER else None
+def _writes(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor that an operation could change where it lies, with the result that it would become."""
+    if not isinstance(node, Opaque):
+        return
+    if node.name in (SCATTER, WHILE) or IN_PLACE in node.attributes:
+        yield from zip((view.tensor for view in node.operands), node.results)
+    for branch in node.regions if node.name == IF else ():
+        origins, made = _origins(branch.nodes), branch.made()
+        for view, result in zip(branch.outputs, node.results):
+            if (base := origins.get(view.tensor, view.tensor)) not in made:
+                yield base, result
 
 
-def _last_readers(function: Function, inputs: set[Tensor]) -> list[Opaque]:
-    """The scatters that can overwrite their operand, if they may also overwrite these inputs."""
-    users, returned, ours = function.users(), function.returned(), function.made() | inputs
-    carried = {(old, new.tensor) for old, new in zip(function.inputs, function.outputs) if function.is_loop_body}
-    found = []
-    for node in function.nodes:
-        if not isinstance(node, Opaque) or node.name != SCATTER:
-            continue
-        base, *others = (operand.tensor for operand in node.operands)
-        is_ours = (base in ours or (base, node.results[0]) in carried) and not node.operands[0].adds_symbols
-        has_alias = any(isinstance(user, Opaque) and user.name == WORDS for user in users[base])
-        if is_ours and not has_alias and users[base][-1] is node and base not in returned and base not in others:
-            found.append(node)
-    return found
+def _origins(nodes: Iterable[Node]) -> dict[Tensor, Tensor]:
+    """For each result of a chain of writes, the tensor that the chain starts from."""
+    origins: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        origins.update({result: origins.get(base, base) for base, result in _writes(node)})
+    return origins
 
 
-def _updated_inputs(function: Function) -> set[Tensor]:
-    """Those whose new value comes of scatters alone."""
-    inputs, outputs = dict(enumerate(function.inputs)), dict(enumerate(view.tensor for view in function.outputs))
-    origins: dict[Tensor | None, Tensor] = {}
-    for node in _last_readers(function, set(function.inputs) - function.weights):
-        origins[node.results[0]] = origins.get(node.operands[0].tensor, node.operands[0].tensor)
-    pairs = ((outputs.get(new.value), inputs.get(old.value)) for new, old in function.attributes.get(UPDATES, ()))
-    return {old for new, old in pairs if old and origins.get(new) is old}
-
-
-def _needed_by_stops(groups: Groups) -> Groups:
-    """The checks and measurements, with all that they depend on, in order."""
+def _with_stops_first(groups: Groups) -> Groups:
+    """Move what can stop the call, with all that it depends on, in front of the other work."""
     needed: set[Tensor] = set()
-    found = []
+    early, late = [], []
     for group in reversed(groups):
         inner = Function("group", nodes=group)
-        stops = any(isinstance(node, Opaque) and node.name in (CHECK, MEASURE) for node in inner.walk())
+        stops = any(isinstance(node, Opaque) and node.name in STOPS for node in inner.walk())
         if stops or not needed.isdisjoint(inner.made()):
             needed.update(inner.captured())
-            found.append(group)
-    return found[::-1]
+            early.append(group)
+        else:
+            late.append(group)
+    return early[::-1] + late[::-1]

@@ -213,6 +213,11 @@ def const(value: Number, type: str) -> Expr:
     return Const(str(int(value) & 1 if type == "i1" else (int(value) + half) % (2 * half) - half), type)
 
 
+def word(size: Size) -> Expr:
+    """A size or an index as an i64."""
+    return const(size, "i64") if isinstance(size, int) else apply("arith.index_cast", Index(size), type="i64")
+
+
 def load(tensor: Tensor, shape: Sequence[Size], index: Sequence[Size | Expr]) -> Load:
     """A load whose index may hold expressions of type `index`."""
     args: list[Expr] = []

@@ -127,6 +127,7 @@ MEASURE = "stepwell.measure"  # its sizes are symbols that depend on data, and i
 SCAN = "stepwell.scan"  # running totals, by its `combiner`, along the middle of three dimensions
 SCATTER = "stepwell.scatter"  # a copy with rows replaced or combined at given positions, along the same
 SORT = "stepwell.sort"  # the positions that put i64 keys in stable ascending order, along the same
+RANK = "stepwell.rank"  # the first few of those positions, or with a second operand the one that has that rank
 LAUNCH = "stepwell.launch"  # runs a kernel on a device
 WORDS = "stepwell.words"  # the same memory as its operand, as i32
 DOT = "stepwell.dot"  # in a body: the sum of the products of the parts of two words, whose `left` ones have a type
@@ -134,12 +135,14 @@ DOT = "stepwell.dot"  # in a body: the sum of the products of the parts of two w
 DOTS = {"i16": ("i8", "i32"), "u8": ("i8", "i32"), "i8": ("i8", "i32"), "bf16": ("bf16", "f32")}
 IF = "scf.if"  # the outputs of its first region if its operand, one boolean, is true, and else of its second
 WHILE = "scf.while"  # its operands, passed through its second region for as long as its first gives true for them
+STOPS = (CHECK, MEASURE, WHILE)  # where a call can end early: a loop can be interrupted
 PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs
 UPDATES = "stepwell.updates"  # on `main`: pairs of numbers, of an output and of the input whose new value it is
 CONSTANTS = "stepwell.constants"  # on a module: the bytes of the last weights of `main`, which the source held itself
 ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
 DEVICE = "stepwell.device"  # on a kernel that runs beside the target's own: its accelerator
 IN_PLACE = "in_place"  # on a scatter or a launch: its result is written over its first operand
+REGION = "region"  # the name of each function that is a part of a branch or a loop
 
 
 @dataclass
@@ -152,6 +155,7 @@ class Function:
     outputs: list[View] = field(default_factory=list)
     is_kernel: bool = False  # a kernel also takes the tensors that it writes its outputs to
     is_loop_body: bool = False  # then each output is the next value of an input
+    is_branch: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)
 
     def users(self) -> defaultdict[Tensor, list[Node]]:
@@ -166,6 +170,29 @@ class Function:
 
     def made(self) -> set[Tensor]:
         return {result for node in self.nodes for result in node.results}
+
+    def updated_inputs(self) -> set[Tensor]:
+        """The inputs that the model changes in place."""
+        numbers = {old.value for _, old in self.attributes.get(UPDATES, ())}
+        return {tensor for number, tensor in enumerate(self.inputs) if number in numbers}
+
+    def updates(self) -> list[tuple[Tensor, Tensor]]:
+        """The new value of each input that the model changes in place, with that input."""
+        pairs = self.attributes.get(UPDATES, ())
+        return [(self.outputs[new.value].tensor, self.inputs[old.value]) for new, old in pairs]
+
+    def could_overwrite(self, tensor: Tensor) -> bool:
+        """Whether views and scatters alone lead to a tensor from one that a write in place would save copying.
+
+        Those are the inputs that the model changes, and what enters or leaves a branch or a loop.
+        """
+        for node in reversed(self.nodes):
+            if tensor not in node.results:
+                continue
+            if not (as_scatter(node) or viewed_by(node)):
+                return bool(regions_of(node))
+            tensor = node.inputs[0]
+        return self.name == REGION or tensor in self.updated_inputs()
 
     def captured(self) -> list[Tensor]:
         """What a region reads from outside."""
@@ -203,6 +230,18 @@ def regions_of(node: Node) -> tuple[Function, ...]:
     return node.regions if isinstance(node, Opaque) else ()
 
 
+def as_scatter(node: Node) -> Opaque | None:
+    return node if isinstance(node, Opaque) and node.name == SCATTER else None
+
+
+def viewed_by(node: Node) -> Load | None:
+    """The one load of an operation that only picks elements by their positions, or None for any other."""
+    if not isinstance(node, Generic) or node.is_reduction or len(node.body) != 1:
+        return None
+    (value,) = node.body
+    return value if isinstance(value, Load) and not value.padding and not value.args else None
+
+
 def sizes_of(node: Node) -> list[Size]:
     """Every size and index that an operation mentions."""
     sizes = [*node.sizes, *(size for result in node.results for size in result.shape)]
@@ -221,8 +260,8 @@ def elementwise(shape: Sequence[Size], value: Expr, location: Any = None, result
     return Generic(shape, len(shape), (result or Tensor(value.type, shape),), (value,), (), location)
 
 
-def copy_of(view: View, location: Any = None) -> Generic:
-    return elementwise(view.shape, view.at(poly.counters(len(view.shape))), location)
+def copy_of(view: View, location: Any = None, result: Tensor | None = None) -> Generic:
+    return elementwise(view.shape, view.at(poly.counters(len(view.shape))), location, result)
 
 
 def renamed_views(views: Sequence[View], renamed: dict[Tensor, Tensor]) -> list[View]:

@@ -6,8 +6,10 @@ A polynomial is kept in one canonical form, so `==` proves two sizes equal. What
 from __future__ import annotations
 
 import math
+import operator
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, TypeAlias
 
 
@@ -235,6 +237,13 @@ def split_multiple(size: Size, divisor: Size) -> tuple[Size, Size]:
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     whole, rest = split_multiple(size, divisor)
     return whole if rest == 0 and divisor != 0 else None
+
+
+def common_factor(sizes: Iterable[Size]) -> Size:
+    """The largest product of a number and atoms that divides every term of some sizes."""
+    parts = [part for size in sizes for part in terms(size).items()] or [((), 1)]
+    atoms = reduce(operator.and_, (Counter(monomial) for monomial, _ in parts))
+    return from_terms({tuple(sorted(atoms.elements())): math.gcd(*(factor for _, factor in parts))})
 
 
 def divide(size: Size, divisor: Size) -> tuple[Size, Size]:

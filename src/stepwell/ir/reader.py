@@ -11,7 +11,7 @@ from stepwell.ir import affine, expr, poly
 from stepwell.ir.build import Value
 from stepwell.ir.context import source_line
 from stepwell.ir.expr import Accumulator, Expr, Index, Load, Tensor
-from stepwell.ir.function import DOT, IF, WHILE, Function, Generic, Opaque, View, elementwise
+from stepwell.ir.function import DOT, IF, REGION, WHILE, Function, Generic, Opaque, View, elementwise
 from stepwell.ir.poly import Shape, Size
 from stepwell.ir.sizes import Sizes, argument_attributes
 
@@ -82,13 +82,14 @@ class _Reader:
         operands = (self._flag(op.operands[0]),) if op.name == IF else tuple(map(self._view, op.operands))
         regions = tuple(self._region(region.blocks[0], operands) for region in op.regions)
         regions[1].is_loop_body = op.name == WHILE
+        regions[0].is_branch = regions[1].is_branch = op.name == IF
         results = tuple(Tensor(view.tensor.type, view.shape) for view in regions[1].outputs)
         self.function.nodes.append(Opaque(op.name, operands, results, location=op.location, regions=regions))
         self.tensors.update((value, _whole(tensor, tensor.shape)) for value, tensor in zip(op.results, results))
 
     def _region(self, block: Any, arguments: tuple[View, ...]) -> Function:
         outer = self.function, self.tensors, self.scalars
-        self.function, self.tensors, self.scalars = Function("region"), dict(self.tensors), dict(self.scalars)
+        self.function, self.tensors, self.scalars = Function(REGION), dict(self.tensors), dict(self.scalars)
         for value, view in zip(block.arguments, arguments):
             self.function.inputs.append(Tensor(view.tensor.type, view.shape))
             self.tensors[value] = _whole(self.function.inputs[-1], view.shape)

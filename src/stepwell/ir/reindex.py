@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Expr, Load, Tensor
-from stepwell.ir.function import Generic
+from stepwell.ir.function import Generic, View, elementwise
 from stepwell.ir.poly import Shape, Size
 from stepwell.ir.writer import has_indexing_map
 
@@ -104,6 +104,19 @@ def reshaped(load: Load, shape: Shape, sizes: Shape) -> Load | Split | None:
             dim = _Dim(wanted, parts[1])
         new.append(_Dim(wanted, dim.index, dim.padded))
     return _with_dims(load, new[::-1] + [dim for dim in _dims(load) if dim.size == 1 and dim.padded])
+
+
+def over_own_loops(part: Expr, node: Generic) -> tuple[Generic, Load]:
+    """An operation that computes part of a node's body over only the loops it uses, and the node's load of that."""
+    used = sorted(part.loops)
+    (value,) = expr.substitute([part], dict(zip(used, poly.counters(len(used)))))
+    apart = elementwise([node.sizes[loop.number] for loop in used], value, node.location)
+    return apart, View(apart.results[0], apart.shape).at([loop.poly for loop in used])
+
+
+def may_be_idle(part: Expr, node: Generic) -> bool:
+    """Whether a loop that a part of a node's body does not use may be empty. Its loads need not be in range then."""
+    return any(not poly.at_most(1, size) for n, size in enumerate(node.sizes) if poly.loop(n) not in part.loops)
 
 
 def redirect(node: Generic, tensor: Tensor, shape: Shape, change: Callable[[Load], Expr | None]) -> Generic | None:

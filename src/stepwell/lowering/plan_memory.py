@@ -60,7 +60,7 @@ def _write_host(function: Function, lifetimes: Lifetimes, plan: Plan) -> None:
         for tensor, offset in offsets.items():
             operands = [arguments[-1], code.index(offset), *code.index.dynamic(tensor.shape)]
             buffers[tensor] = build.value("memref.view", operands, _memref(View(tensor, tensor.shape)))
-        _Body(code, lifetimes, buffers).write(function)
+        _Body(code, lifetimes, buffers, function.updated_inputs()).write(function)
         build.operation("func.return")
 
 
@@ -69,6 +69,7 @@ class _Body:
     code: Code
     lifetimes: Lifetimes
     buffers: dict[Tensor, Value]
+    updated: set[Tensor]  # the inputs whose addresses the caller may give for outputs
 
     def write(self, function: Function) -> None:
         for node in function.nodes:
@@ -77,8 +78,8 @@ class _Body:
                 if node.regions:
                     self._control(node)
                 elif node.name != WORDS:  # which only gives memory another name
-                    if IN_PLACE in node.attributes:  # over an input, if the caller gives its address for the output
-                        self._copy(node.operands[:1], node.results, **{IN_PLACE: True})
+                    if IN_PLACE in node.attributes:
+                        self._copy(node.operands[:1], node.results)
                     buffers = map(self._buffer, [*(view.tensor for view in node.operands), *node.results])
                     build.operation(node.name, [*map(self.code.index, node.sizes), *buffers], **node.attributes)
 
@@ -88,10 +89,11 @@ class _Body:
     def _test(self, flag: View) -> Value:
         return build.value(TEST, [self._buffer(flag.tensor)], "i1")
 
-    def _copy(self, sources: Sequence[View], destinations: Sequence[Tensor], **attributes: Any) -> None:
+    def _copy(self, sources: Sequence[View], destinations: Sequence[Tensor]) -> None:
         for view, tensor in zip(sources, destinations):
             if self.lifetimes.home(view.tensor) is not self.lifetimes.home(tensor):
                 size = self.code.index(bytes_of(tensor))
+                attributes = {IN_PLACE: True} if view.tensor in self.updated else {}
                 build.operation(COPY, [size, self._buffer(view.tensor), self._buffer(tensor)], **attributes)
 
     def _control(self, node: Opaque) -> None:

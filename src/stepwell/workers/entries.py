@@ -5,7 +5,7 @@ from torch_mlir import ir
 
 from stepwell.ir import poly
 from stepwell.ir.context import source_line, without_folders
-from stepwell.ir.function import CHECK, CONSTANTS, IN_PLACE, LAUNCH, MEASURE, PORTS, Function, Opaque
+from stepwell.ir.function import CHECK, CONSTANTS, LAUNCH, MEASURE, PORTS, Function, Opaque
 from stepwell.ir.poly import Shape
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import hosts
@@ -76,7 +76,6 @@ def _describe(function: Function) -> Entry:
     kept, lifetimes = function.attributes.get("stepwell.kept"), Lifetimes(function)
     inputs = {tensor: n for n, tensor in enumerate(t for t in function.inputs if t not in function.weights)}
     outputs = {view.tensor: number for number, view in enumerate(function.outputs)}
-    in_place = [(lifetimes.home(n.results[0]), n.operands[0].tensor) for n in named(LAUNCH) if IN_PLACE in n.attributes]
     return Entry(
         symbols=tuple(int(min(max(0, symbol.low), symbol.high)) for symbol in function.symbols),
         input_ranks=tuple(len(tensor.shape) for tensor in function.inputs if tensor not in function.weights),
@@ -96,5 +95,5 @@ def _describe(function: Function) -> Entry:
             Check(node.attributes["error"].value, node.attributes["message"].value) if node.name == CHECK else None
             for node in named(CHECK, MEASURE)
         ),
-        overwrites=tuple((outputs[new], inputs[old]) for new, old in in_place if new in outputs and old in inputs),
+        overwrites=tuple((outputs[new], inputs[old]) for new, old in lifetimes.overwrites),
     )

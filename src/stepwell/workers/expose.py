@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stepwell.frontends.builder import dtypes
 from stepwell.ir.context import building, source_line, to_bytecode
-from stepwell.ir.function import IN_PLACE, PORTS, Opaque, View
+from stepwell.ir.function import IN_PLACE, PORTS, UPDATES, Opaque, View
 from stepwell.ir.reader import read
 from stepwell.ir.rewriting import hosts, replace_function
 from stepwell.runtime.signature import TensorSpec
@@ -37,6 +37,7 @@ class ExposeJob:
             makers = [(getattr(n.attributes.get("kernel"), "value", n.name), source_line(n.location)) for n, _ in made]
             main.outputs = [View(result, result.shape) for _, result in made]
             main.attributes.pop(PORTS, None)
+            main.attributes.pop(UPDATES, None)
             replace_function(func, [main])
             outputs = tuple(TensorSpec("", dtypes.NAMES[result.type], ()) for _, result in made)
             return Exposed(to_bytecode(lowering.module), outputs, makers)

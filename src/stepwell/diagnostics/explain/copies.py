@@ -6,7 +6,7 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.ir.context import all_operations, run_passes, source_line
-from stepwell.ir.function import IF, IN_PLACE, LAUNCH, WHILE, Function, Opaque
+from stepwell.ir.function import IF, LAUNCH, WHILE, Function, Opaque
 from stepwell.lowering.bufferize import ONE_SHOT
 from stepwell.lowering.lifetimes import Lifetimes
 
@@ -51,15 +51,12 @@ def host_copies(main: Function) -> list[Copy]:
             moves += [(node.regions[1].outputs, "The loop's body still reads the old value while it writes the new.")]
         elif node.name == IF:
             moves = [(branch.outputs, "Both branches must end in one buffer.") for branch in node.regions]
-        elif (
-            node.name == LAUNCH
-            and node.attributes["kernel"].value.startswith("scatter")
-            and IN_PLACE not in node.attributes
-        ):
+        elif node.name == LAUNCH and node.attributes["kernel"].value.startswith("scatter"):
             moves = [(node.operands[:1], "The tensor that it scatters into is the caller's, or is read later.")]
         for views, why in moves:
             for view, result in zip(views, node.results):
-                if lifetimes.home(view.tensor) is not lifetimes.home(result):
+                home = lifetimes.home(result)
+                if lifetimes.home(view.tensor) is not home and (home, view.tensor) not in lifetimes.overwrites:
                     where = node.attributes["kernel"].value if node.name == LAUNCH else node.name
                     type = f"{result.type}[{', '.join(map(str, result.shape))}]"
                     found.append(Copy(where, type, source_line(node.location), why))

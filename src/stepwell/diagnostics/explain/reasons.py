@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stepwell.ir.context import origins
 from stepwell.ir.function import DEVICE, LAUNCH, Function, Opaque
 
-_WHOLE = ("scan", "sort", "scatter")
+_WHOLE = ("scan", "sort", "rank", "scatter")
 
 
 def family_of(node: Opaque) -> str:

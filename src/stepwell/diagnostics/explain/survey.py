@@ -175,7 +175,7 @@ def _why_slow(name: str, module: ir.Module, opt_level: int) -> str:
         return "At opt_level 0 every kernel is plain loops."
     if name.rpartition("_")[0].endswith("_contraction"):
         return ""  # an accelerator's, whose calls are commands
-    if name.rpartition("_")[0] in ("scan", "sort", "scatter"):
+    if name.rpartition("_")[0] in ("scan", "sort", "rank", "scatter"):
         return "Linalg cannot express it, so it is a fixed expansion into loops, and is not tiled for the target."
     if calls:
         return f"It calls the C library for {', '.join(sorted(calls))}, one element at a time: there is no vector code."

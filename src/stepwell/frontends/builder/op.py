@@ -15,7 +15,7 @@ from stepwell.frontends.builder.evaluate import Evaluator
 from stepwell.ir import expr, poly
 from stepwell.ir.context import without_folders
 from stepwell.ir.expr import Accumulator, Expr, Index, Tensor, apply, is_float
-from stepwell.ir.function import CHECK, Function, Generic, Opaque, View, elementwise
+from stepwell.ir.function import CHECK, REGION, Function, Generic, Opaque, View, elementwise
 from stepwell.ir.poly import Atom, Poly, Shape, Size
 
 Position: TypeAlias = Sequence[Size | Expr]
@@ -104,7 +104,7 @@ class Scope:
 
     def nested(self, inputs: list[Tensor]) -> Scope:
         return replace(
-            self, function=Function("region", self.function.symbols, inputs), is_nested=True, requirements={}, start=0
+            self, function=Function(REGION, self.function.symbols, inputs), is_nested=True, requirements={}, start=0
         )
 
     def check_requirements(self) -> None:

@@ -4,24 +4,36 @@ Its graphs are functional: each returns the new value of an input that the model
 into the input. Given the input itself as that value, the copy only counts a new version.
 """
 
-from collections import Counter
 from typing import Any
 
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTOutput
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._guards import TracingContext
 from torch.fx import Graph, Node
 
 from stepwell.frontends.pytorch import nodes
 
 
 def updated_inputs(graph: Graph) -> dict[Node, Node]:
-    """The input of each new value, unless another result is a view of either."""
+    """The input of each new value, unless a result that must not show the update is a view of either."""
     inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
     end: Any = graph.output_node()
-    owners = Counter(nodes.storage_owner(result) for result in end.args[0] if isinstance(result, Node))
+    results = [pair for pair in zip(end.args[0], end.meta.get("desc", ())) if isinstance(pair[0], Node)]
+    owners = [nodes.storage_owner(result) for result, what in results if not _is_view_of_an_input(what)]
+    read = {nodes.storage_owner(result) for result, _ in results}
     return {
         new: old
-        for new, what in zip(end.args[0], end.meta.get("desc", ()))
+        for new, what in results
         if isinstance(what, InputMutationAOTOutput)
         and (old := inputs.get(what.mutated_input))
-        and (owners[new], owners[old]) == (1, 0)
+        and owners.count(nodes.storage_owner(new)) == 1
+        and old not in read
     }
+
+
+def _is_view_of_an_input(what: Any) -> bool:
+    """Whether a result is an input or a view of one in the model itself. PyTorch then makes it anew from that input."""
+    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+    if metadata is None or not isinstance(what, PlainAOTOutput):
+        return False
+    return metadata.output_info[what.idx].output_type in (OutputType.is_input, OutputType.alias_of_input)

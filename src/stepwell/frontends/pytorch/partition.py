@@ -4,7 +4,7 @@ Views belong to neither. Each side makes those that it needs, so that a result t
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ class Segment:
     outputs: list[Node] = field(default_factory=list)
     symbols: Ranges = field(default_factory=dict)
     measured: Ranges = field(default_factory=dict)  # the symbols that it computes from data
+    updates: dict[Node, Node] = field(default_factory=dict)  # for an output, the input that it may be written over
 
 
 HOST = torch.device("cpu")
@@ -42,8 +43,9 @@ def _within(number: int, low: float, high: float) -> int:
 
 
 class Partition:
-    def __init__(self, module: GraphModule, device: torch.device = HOST) -> None:
-        self._module, self._device = module, device
+    def __init__(self, module: GraphModule, device: torch.device = HOST, updates: Mapping[Node, Node] = {}) -> None:
+        """`updates` has the new value of each input that may be overwritten, with that input."""
+        self._module, self._device, self._updates = module, device, updates
         self.obstacles: dict[Node, str] = {}
         self._sources: dict[Any, tuple[Node, int | None]] = {}  # the number or the dimension that gives each symbol
         # Segments run in even phases, and PyTorch in odd ones. A node joins the earliest that its operands allow.
@@ -78,7 +80,8 @@ class Partition:
             tensors = [source for source in node.all_input_nodes if not nodes.is_number(source)]
             sources = [self._sources[symbol][0] for symbol in ranges_in([node]) if symbol in self._sources]
             after = max((self._phase[source] for source in (*tensors, *sources)), default=-1)
-            if nodes.is_view(node):
+            # The new value of an input must leave a segment in that input's shape, to be written over it.
+            if nodes.is_view(node) and not (node in self._updates and nodes.storage_owner(node) in self._compiled):
                 self._phase[node] = max(after, self._phase[node])
             else:
                 self._phase[node] = after + after % 2
@@ -106,11 +109,6 @@ class Partition:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
                 self._sources.setdefault(size.node.expr, (node, dim))
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether one segment does all the work."""
-        return not self._in_pytorch
-
     def _is_free_view(self, node: Node) -> bool:
         return nodes.is_view(node) and node not in self.obstacles and node not in self._compiled
 
@@ -133,6 +131,10 @@ class Partition:
             for symbol, bounds in ranges_in(segment.body).items():
                 is_own = symbol not in self._sources or self._sources[symbol][0] in inside
                 (segment.measured if is_own else segment.symbols)[symbol] = bounds
+        # Any later step might read an input's old value, or fail after the input has changed.
+        last = max([*segments, *(self._phase[node] for node in self._in_pytorch)], default=0)
+        if last in segments:
+            segments[last].updates = dict(self._updates)
         return segments
 
     def stitch(self, compile_segment: Callable[[Segment], Callable[..., Any]]) -> GraphModule:

@@ -1,6 +1,6 @@
 """Call one compiled segment of a graph on PyTorch tensors."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -34,17 +34,18 @@ class CompiledSegment:
         frozen: Collection[Node],
         build: Callable[[bytes], Artifact],
         threads: int | None,
-        updates: Mapping[Node, Node] = {},
     ) -> None:
-        """`updates` has, for an output, the input that may be overwritten and returned in its place."""
         self._symbols = len(segment.symbols)
         ports = list(enumerate(map(_port, segment.inputs), self._symbols))
         live, fixed = (
             [(number, port) for number, port in ports if (port.node in frozen) == wanted] for wanted in (False, True)
         )
-        outputs = [_port(node) for node in segment.outputs]
+        # The new value of an input takes that input's layout, so that it can be written over it.
+        outputs = [Port(node, _port(segment.updates.get(node, node)).order) for node in segment.outputs]
         places = {port: number for number, (_, port) in enumerate(live)}
-        olds = (Port(updates[port.node], port.order) if port.node in updates else None for port in outputs)
+        olds = (
+            Port(segment.updates[port.node], port.order) if port.node in segment.updates else None for port in outputs
+        )
         self._updates = [(number, places[old]) for number, old in enumerate(olds) if old in places]
         self._computed = ComputedSizes(segment.symbols, segment.body)
         self.bytecode = import_graph(

@@ -94,7 +94,7 @@ def gather(op: Node, x: Array, indices: Array, slice_sizes: Sizes, *, dimension_
 
 
 @lowers("scatter")
-def scatter(op: Node, *operands: Array, scatter_dimension_numbers: Any) -> list[Array]:
+def scatter(op: Node, *operands: Array, scatter_dimension_numbers: Any, unique_indices: bool = False) -> list[Array]:
     """As in XLA, a window that lies partly outside is dropped whole."""
     dims, count = scatter_dimension_numbers, len(operands) // 2
     inputs, updates, along = operands[:count], operands[count + 1 :], dims.index_vector_dim
@@ -130,14 +130,19 @@ def scatter(op: Node, *operands: Array, scatter_dimension_numbers: Any) -> list[
         return op.conform(x, sizes).reshape([poly.product(sizes[:leading]), poly.product(sizes[leading:])])
 
     where = op.map(extent[:outer], row)
-    results = combine_at(op, [rows(x, shape, rank) for x in inputs], where, [rows(x, extent, outer) for x in updates])
+    bases, values = [rows(x, shape, rank) for x in inputs], [rows(x, extent, outer) for x in updates]
+    is_unique = unique_indices or all(extent[dim] == 1 for dim in scattered)
+    results = combine_at(op, bases, where, values, is_unique=is_unique)
     return [result.reshape(shape) for result in results]
 
 
 def combine_at(
-    op: Node, bases: Sequence[Array], where: Array, updates: Sequence[Array], region: int = 0
+    op: Node, bases: Sequence[Array], where: Array, updates: Sequence[Array], region: int = 0, is_unique: bool = False
 ) -> list[Array]:
-    """Combine rows of matrices, in order, into the rows that `where` gives. A row of -1 is skipped."""
+    """Combine rows of matrices, in order, into the rows that `where` gives. A row of -1 is skipped.
+
+    `is_unique` says that no row is given twice.
+    """
     (count, width), types = updates[0].shape, [dtype for _, dtype in op.results]
     where = where.reshape([count])
 
@@ -145,7 +150,15 @@ def combine_at(
         lines = [base.reshape([1, *base.shape]), rows.reshape([1, *rows.shape, 1]), values.reshape([1, *values.shape])]
         return inner.opaque(SCATTER, lines, [(lines[0].shape, base.dtype)], combiner=combiner)[0].reshape(base.shape)
 
-    if combine := plain_combiner(op, region):
+    combine = plain_combiner(op, region)
+    if combine and is_unique and op.compute != op.dtype == bases[0].dtype and poly.at_most(1, bases[0].shape[0]):
+        # Each element is rounded once anyway, so only the rows that change need be widened.
+        def total(index: Shape) -> Expr:
+            old = bases[0].at([as_index(clamped(where, index[:1], bases[0].shape[0] - 1)), index[1]], op.compute)
+            return combine(old, updates[0].at(index, op.compute))
+
+        return [write(op, bases[0], where, op.rounded(op.map([count, width], total, op.compute), op.dtype))]
+    if combine:
         base, values = op.rounded(bases[0], op.compute), op.rounded(updates[0], op.compute)
         operation = combine(*(Accumulator(number, base.tensor.type) for number in range(2)))
         assert isinstance(operation, Apply)

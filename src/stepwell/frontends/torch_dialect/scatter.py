@@ -9,7 +9,7 @@ from stepwell.frontends.torch_dialect.lowering import lowers
 from stepwell.frontends.torch_dialect.reductions import around
 from stepwell.ir import poly
 from stepwell.ir.expr import Accumulator, Apply, Expr, Index, apply, compare, is_float, select
-from stepwell.ir.function import SCATTER, UPDATES, Opaque
+from stepwell.ir.function import SCATTER
 from stepwell.ir.poly import Shape, Size
 
 _KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "multiply": "prod", "prod": "prod", "amax": "max", "amin": "min"}
@@ -25,16 +25,6 @@ def scatter(op: Op, base: Array, where: Array, updates: Array, kind: str | None)
     )
     name = combiner.name if isinstance(combiner, Apply) else ""
     return op.opaque(SCATTER, [base, where, updates], [(base.shape, base.dtype)], combiner=name)[0]
-
-
-def is_updated_input(op: Op, x: Array) -> bool:
-    """Whether it is an input that the function updates, or has come of one by scatters."""
-    updated = {old.value for _, old in op.function.attributes.get(UPDATES, ())}
-    tensors = {tensor for number, tensor in enumerate(op.function.inputs) if number in updated}
-    for node in op.function.nodes if tensors else ():
-        if isinstance(node, Opaque) and node.name == SCATTER and node.operands[0].tensor in tensors:
-            tensors.update(node.results)
-    return x.tensor in tensors
 
 
 def scatter_slice(op: Op, x: Array, source: Array, dim: int, first: Size, step: Size) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepwell.frontends.builder.op import Array, Op, Scalar, element, scalar, with_item
 from stepwell.frontends.torch_dialect.lowering import lowers
-from stepwell.frontends.torch_dialect.scatter import is_updated_input, scatter_slice
+from stepwell.frontends.torch_dialect.scatter import scatter_slice
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Const, Expr, Index, compare, select
 from stepwell.ir.poly import Shape, Size
@@ -153,7 +153,9 @@ def never_empty(op: Op, x: Array, dim: int, fill: Expr | int = 0) -> Array:
 def slice_scatter(op: Op, x: Array, source: Array, dim: int, start: Size | None, end: Size | None, step: Size) -> Array:
     dim = x.axis(dim)
     first, count = slice_start(start, x.shape[dim]), source.shape[dim]
-    if count not in (0, x.shape[dim]) and x.tensor.count != 0 and is_updated_input(op, x):
+    if count == x.shape[dim] and first == 0:
+        return op.finish(source)
+    if count != 0 and x.tensor.count != 0 and op.function.could_overwrite(x.tensor):
         return scatter_slice(op, x, source, dim, first, step)
 
     def value(index: Shape) -> Expr:

@@ -1,0 +1,90 @@
+"""Turn a choice between a tensor and a scatter into it into a scatter that skips some positions.
+
+Under `vmap` a branch runs both ways and then selects, which would be two passes over the tensor for each write:
+
+%b = scatter(%a, %rows, %x)           %c = scatter(%a, select(%flags[...], %rows, -1), %x)
+%c = select(%flags, %b, %a)
+"""
+
+from collections.abc import Iterator
+
+from stepwell.graph.move_scatter import SKIPPED, is_worth_moving, move_scatter, row_width
+from stepwell.ir import expr, poly
+from stepwell.ir.expr import Apply, Expr, Load, Tensor
+from stepwell.ir.function import Function, Generic, Node, Opaque, as_scatter, renamed_views, with_tensors
+from stepwell.ir.reindex import over_own_loops
+from stepwell.ir.strided import Strided
+
+
+def mask_scatters(function: Function) -> None:
+    if not any(map(as_scatter, function.nodes)):
+        return
+    scatters: dict[Tensor, Opaque] = {}
+    renamed: dict[Tensor, Tensor] = {}
+    original, function.nodes = function.nodes, []
+    for node in original:
+        node = with_tensors(node, renamed)
+        masked = _as_scatters(function, node, scatters) if isinstance(node, Generic) else []
+        if masked:
+            renamed[node.results[0]] = masked[-1].results[0]
+        function.nodes += masked or [node]
+        scatters.update((new.results[0], scatter) for new in masked or [node] if (scatter := as_scatter(new)))
+    function.outputs = renamed_views(function.outputs, renamed)
+    function.drop_dead_nodes()
+
+
+def _choices(value: Expr, condition: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """The leaves of a tree of selects, each with the condition under which it is chosen."""
+    if isinstance(value, Apply) and value.name == "arith.select":
+        flag, chosen, other = value.args
+        yield from _choices(chosen, condition & flag)
+        yield from _choices(other, condition & ~flag)
+    else:
+        yield value, condition
+
+
+def _as_scatters(function: Function, node: Generic, scatters: dict[Tensor, Opaque]) -> list[Node]:
+    """Operations, of which the last gives the same result, or none if the node is no such choice."""
+    if node.is_reduction or len(node.body) != 1 or not all(poly.at_most(1, size) for size in node.sizes):
+        return []
+    choices, count = list(_choices(node.body[0], expr.const(1, "i1"))), node.results[0].count
+    histories = []  # of each choice: its tensor, and then the operands of the scatters that made it
+    for value, condition in choices:
+        if not isinstance(value, Load) or value.padding or value.tensor.count != count:
+            return []
+        if Strided.of(value.offset, node.sizes) != Strided.whole(count):
+            return []
+        if all(size == 1 or poly.loop(number) in condition.loops for number, size in enumerate(node.sizes)):
+            return []  # to compute that condition would be a pass over the tensor itself
+        histories.append([value.tensor])
+        while scatter := scatters.get(histories[-1][-1]):
+            histories[-1].append(scatter.operands[0].tensor)
+    base = next((tensor for tensor in histories[0] if all(tensor in history for history in histories)), None)
+    if base is None:
+        return []
+    writes = [
+        (scatters[tensor], condition)
+        for history, (_, condition) in zip(histories, choices)
+        for tensor in reversed(history[: history.index(base)])
+    ]
+    nodes: list[Node] = []
+    # Each element meets one condition alone, so the writes of different choices never touch the same.
+    for scatter, condition in writes if is_worth_moving(function, [s for s, _ in writes], base) else ():
+        nodes += _masked(scatter, nodes[-1].results[0] if nodes else base, condition, node)
+    return nodes
+
+
+def _masked(scatter: Opaque, base: Tensor, condition: Expr, choice: Generic) -> list[Node]:
+    """Operations that apply a scatter to the elements of `base` for which a condition in a choice's loops holds."""
+    flags, flag = over_own_loops(condition, choice)
+    varying = max((loop.number + 1 for loop in condition.loops), default=0)
+    run = poly.product(choice.sizes[varying:])  # of elements with one flag
+    width = row_width(scatter, [run, base.count])
+    spread = Strided.of(flag.offset, (*choice.sizes[:varying], run // width))
+    assert spread, "a dense tensor is evenly spaced"
+
+    def place(row: Expr) -> Expr:
+        number = expr.apply("arith.index_cast", spread.offset_of(row), type="index")
+        return expr.select(expr.load(flag.tensor, [flag.tensor.count], [number]), row, SKIPPED)
+
+    return [flags, *move_scatter(scatter, base, width, place)]
