@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models conformance example-target check gpu-check bench bench-others bench-shipping bench-kernels profile clean
+.PHONY: demo test test-models fuzz conformance example-target check gpu-check bench bench-others bench-shipping bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,10 @@ test: .venv/.dev
 # Pretrained models, which this downloads, small models of many other architectures, and the slow variants of tests.
 test-models: .venv/.dev
 	$(BIN)/pytest -m "(models or slow) and not hardware"
+
+# Every kernel family at every small size, for every CPU variant; MINUTES=60 runs for that long, and not for one lap.
+fuzz: .venv/.dev
+	$(BIN)/python -m fuzz $(if $(MINUTES),--minutes $(MINUTES)) $(ARGS)
 
 # PyTorch's OpInfo database and ONNX's node tests; ARGS="--suite onnx" runs one. `make test` runs a sample of each.
 conformance: .venv/.dev

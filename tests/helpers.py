@@ -17,6 +17,7 @@ from filecheck.parser import Parser
 from torch.utils import _pytree as pytree
 
 import stepwell
+from fuzz.variants import run_jobs_here
 
 # As a share of the largest expected value.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -65,16 +66,9 @@ def kernels(program):
 
 def compile_here(monkeypatch):
     """Run the compiler in this process and with no cache, so that a test's patches reach it."""
-
-    def run_jobs(jobs, announce=lambda step: None, done=lambda number, outcome: None):
-        outcomes = [job.run(announce) for job in jobs]
-        for item in enumerate(outcomes):
-            done(*item)
-        return outcomes
-
     monkeypatch.setenv("STEPWELL_CACHE_MB", "0")
     for module in ("driver", "diagnostics.check"):
-        monkeypatch.setattr(f"stepwell.{module}.run_jobs", run_jobs)
+        monkeypatch.setattr(f"stepwell.{module}.run_jobs", run_jobs_here)
 
 
 def file_check(text, checks):

@@ -1,0 +1,188 @@
+"""Cut the sweep into batches of cases that are compiled together, and run one."""
+
+import random
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from unittest.mock import patch
+
+import torch
+
+import stepwell
+from fuzz.bounds import SHARES, first_fault
+from fuzz.draw import Draw
+from fuzz.families import FAMILIES, FEW
+from fuzz.patterns import PATTERNS, fill
+from fuzz.variants import VARIANTS, compiling_as
+
+MOST_CASES = 12  # in one compilation
+EXAMPLE = 7  # the size at which an open dimension is traced
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some sizes of one dimension. The seed picks all else anew for each size, unless the dimension is open."""
+
+    variant: str
+    family: str
+    dimension: str
+    is_open: bool
+    seed: int
+    sizes: tuple[int, ...]
+
+    def __str__(self):
+        sizes = ",".join(map(str, self.sizes))
+        return (
+            f"{self.variant}/{self.family}/{self.dimension}/{'open' if self.is_open else 'fixed'}/{self.seed}/{sizes}"
+        )
+
+    @staticmethod
+    def parse(text):
+        variant, family, dimension, kind, seed, sizes = text.split("/")
+        if variant not in VARIANTS or family not in FAMILIES or dimension not in FAMILIES[family].dimensions:
+            raise ValueError(text)
+        return Batch(variant, family, dimension, kind == "open", int(seed), tuple(map(int, sizes.split(","))))
+
+    def singles(self):
+        return [replace(self, sizes=(size,)) for size in self.sizes]
+
+
+def largest_size(variant):
+    """Just past two vectors."""
+    return 2 * VARIANTS[variant].core.lanes("f32") + 2
+
+
+def lap(seed, variants=VARIANTS, families=FAMILIES):
+    """Every size of every dimension, for each family and variant, in an order that the seed picks."""
+    batches = []
+    for variant in variants:
+        sizes = tuple(range(1, largest_size(variant) + 1))
+        for name in families:
+            for dimension in FAMILIES[name].dimensions:
+                chunks = (sizes[first : first + MOST_CASES] for first in range(0, len(sizes), MOST_CASES))
+                batches += [Batch(variant, name, dimension, False, seed, chunk) for chunk in chunks]
+            batches += [Batch(variant, name, open, True, seed, sizes) for open in FAMILIES[name].open_dimensions]
+    random.Random(seed).shuffle(batches)
+    return batches
+
+
+class _Case:
+    def __init__(self, batch, size):
+        self.family = FAMILIES[batch.family]
+        self._seed = str(replace(batch, sizes=() if batch.is_open else (size,)))
+        choose, most = random.Random(f"sizes of {self._seed}"), largest_size(batch.variant)
+        self.sizes = {
+            name: choose.randint(1, 3 if name in FEW else choose.choice((4, most, most)))
+            for name in self.family.dimensions
+        } | {batch.dimension: size}
+        draw = Draw(self._seed, is_reference=True)
+        self.family.function(draw, **self.sizes)
+        self.operands, self.patterns = draw.operands, [name for name in PATTERNS if name not in draw.patterns_left_out]
+        self.share = max(self.family.share, SHARES[draw.dtype])
+        self.generator = torch.Generator().manual_seed(choose.getrandbits(32) + size)
+
+    def results(self, values, is_reference=True):
+        results = self.family.function(Draw(self._seed, values, is_reference), **self.sizes)
+        return list(results) if isinstance(results, tuple) else [results]
+
+
+class _Model(torch.nn.Module):
+    """It takes a list of inputs for each case, and gives a list of results for each."""
+
+    def __init__(self, cases, weights):
+        """For each case, `weights` has the values of the operands that are compiled in, by their numbers."""
+        super().__init__()
+        self._cases, self._weights = cases, weights
+
+    def forward(self, inputs):
+        return [
+            case.results(_merged(weights, given), is_reference=False)
+            for case, weights, given in zip(self._cases, self._weights, inputs)
+        ]
+
+
+def _merged(weights, inputs):
+    rest = iter(inputs)
+    return [weights[number] if number in weights else next(rest) for number in range(len(weights) + len(inputs))]
+
+
+def _inputs(case, weights, pattern):
+    operands = [operand for number, operand in enumerate(case.operands) if number not in weights]
+    return fill(operands, pattern if pattern in case.patterns else "noise", case.generator)
+
+
+def _weights(case, numbers):
+    return dict(zip(numbers, fill([case.operands[number] for number in numbers], "noise", case.generator)))
+
+
+@dataclass
+class Findings:
+    faults: list[str] = field(default_factory=list)
+    cases: int = 0
+    refused: int = 0  # open sizes that PyTorch's tracing ruled out, since they make some dimension 1
+    reached: Counter = field(default_factory=Counter)  # kernel families, and dot-product instructions
+
+    def add(self, other):
+        self.faults += other.faults
+        self.cases += other.cases
+        self.refused += other.refused
+        self.reached += other.reached
+
+
+def _compile(batch, model, inputs, findings, **options):
+    family, choose = FAMILIES[batch.family], random.Random(str(replace(batch, sizes=())))
+    with compiling_as(batch.variant, has_small_caches=choose.random() < 0.3) as selected, ExitStack() as patches:
+        for name, value in family.constants.items():
+            patches.enter_context(patch(name, value))
+        program = stepwell.compile(model, (inputs,), threads=2, **family.options, **options)
+    findings.reached += selected
+    findings.reached.update(launch.kernel.rpartition("_")[0] for launch in program._artifact.main.launches)
+    return program
+
+
+def _judge(program, singles, cases, weights, findings):
+    faults = {}
+    for pattern in PATTERNS:
+        inputs = [_inputs(case, compiled_in, pattern) for case, compiled_in in zip(cases, weights)]
+        for single, case, compiled_in, given, results in zip(singles, cases, weights, inputs, program(inputs)):
+            if fault := first_fault(results, case.results, case.operands, _merged(compiled_in, given), case.share):
+                faults.setdefault(single, f"{single} {case.sizes}, with {pattern}: {fault}")
+    findings.faults += faults.values()
+    findings.cases += len(cases)
+
+
+def _run_fixed(batch, findings):
+    cases = [_Case(batch, size) for size in batch.sizes]
+    weights = [_weights(case, [n for n, operand in enumerate(case.operands) if operand.is_weight]) for case in cases]
+    examples = [_inputs(case, compiled_in, "noise") for case, compiled_in in zip(cases, weights)]
+    _judge(_compile(batch, _Model(cases, weights), examples, findings), batch.singles(), cases, weights, findings)
+
+
+def _run_open(batch, findings):
+    """A dimension of an operand is open if it differs between two sizes, and such an operand cannot be a weight."""
+    example, other = _Case(batch, EXAMPLE), _Case(batch, 2 * EXAMPLE)
+    open_dims = [
+        {dim: torch.export.Dim.DYNAMIC for dim, (a, b) in enumerate(zip(first.shape, second.shape)) if a != b}
+        for first, second in zip(example.operands, other.operands)
+    ]
+    weights = _weights(
+        example, [n for n, operand in enumerate(example.operands) if operand.is_weight and not open_dims[n]]
+    )
+    shapes = ([[dims or None for number, dims in enumerate(open_dims) if number not in weights]],)
+    model, inputs = _Model([example], [weights]), [_inputs(example, weights, "noise")]
+    program = _compile(batch, model, inputs, findings, dynamic_shapes=shapes)
+    for single in batch.singles():
+        try:
+            _judge(program, [single], [_Case(batch, *single.sizes)], [weights], findings)
+        except stepwell.InputError as error:
+            if "the model was traced for Ne(" not in str(error):
+                raise
+            findings.refused += 1
+
+
+def run(batch):
+    """Compile a batch and check each of its cases on each pattern of values. An error of the compiler's is raised."""
+    findings = Findings()
+    with torch.no_grad():
+        (_run_open if batch.is_open else _run_fixed)(batch, findings)
+    return findings

@@ -1,0 +1,272 @@
+"""One function for each kernel family and each way of multiplying. Its parameters are the dimensions that are swept.
+
+A function's choices must not depend on its sizes, since one program may be compiled for all sizes of a dimension.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+
+NARROW = (torch.bfloat16, torch.float16)
+# However little it would gain, so that sizes from 1 take it.
+ALWAYS_WINOGRAD = {"stepwell.graph.winograd.MOST_COST": math.inf}
+FEW = ("batch", "heads")  # dimensions that stay small while another is swept
+
+
+@dataclass(frozen=True)
+class Family:
+    function: Callable
+    options: dict = field(default_factory=dict)  # of `stepwell.compile`
+    constants: dict = field(default_factory=dict)  # of the compiler, to replace
+    share: float = 0  # by which `bounds` moves operands, if more than their type's
+    open_dimensions: tuple[str, ...] = ()  # those that are also swept as open sizes of one program
+
+    @property
+    def dimensions(self):
+        return list(inspect.signature(self.function).parameters)[1:]
+
+
+FAMILIES = {}
+
+
+def family(**fields):
+    def register(function):
+        FAMILIES[function.__name__] = Family(function, **fields)
+        return function
+
+    return register
+
+
+@family(open_dimensions=("batch", "rows", "depth", "columns"))
+def product(draw, batch, rows, depth, columns):
+    draw.float_type(*NARROW, torch.float64)
+    left, right = draw.data(batch, rows, depth), draw.choice(draw.weight, draw.weight, draw.data)
+    return draw.epilogue(left @ right(*[batch] * draw.chance(0.3), depth, columns))
+
+
+@family()
+def reduced_products(draw, rows, depth, columns):
+    """These index their operands as a matrix product does, but need not add."""
+    products = draw.data(rows, depth, 1) * draw.weight(depth, columns)
+    return draw.epilogue(draw.choice(torch.amax, torch.amin, torch.sum)(products, 1))
+
+
+def _integer_operand(draw, make, *shape, type):
+    dtype = draw.choice(torch.int8, torch.uint8)
+    zero = draw.choice(0, 0, 7, torch.iinfo(dtype).max)
+    widened = draw.widened(make(*shape, dtype=dtype), type)
+    return widened - zero if zero else widened
+
+
+@family(open_dimensions=("rows", "depth"))
+def integer_product(draw, rows, depth, columns):
+    left = _integer_operand(draw, draw.data, rows, depth, type=torch.int32)
+    right = _integer_operand(draw, draw.choice(draw.weight, draw.data), depth, columns, type=torch.int32)
+    sums = left @ right
+    steps = (lambda: sums, lambda: 5 - sums, lambda: sums * 3 + sums.clamp(min=0), lambda: sums.T)
+    return draw.choice(*steps)()
+
+
+def _narrowed_layer(draw, rows, depth, columns, **properties):
+    """Shallower layers keep their precision."""
+    depth += 15
+    if draw.chance(0.6):
+        left = draw.data(rows, depth, **properties)
+        return draw.epilogue(left @ draw.weight(depth, columns, is_frozen=True, **properties))
+    size, image = draw.choice(1, 3), draw.data(1, depth, 3, rows, **properties)
+    weights = draw.weight(columns, depth, size, size, is_frozen=True, **properties)
+    return draw.epilogue(F.conv2d(image, weights, padding=size // 2), 1)
+
+
+@family(options={"precision": "bf16"}, share=2**-7, open_dimensions=("rows",))
+def layer_in_bf16(draw, rows, depth, columns):
+    return _narrowed_layer(draw, rows, depth, columns)
+
+
+@family(options={"precision": "int8"}, constants=ALWAYS_WINOGRAD, share=1 / 127, open_dimensions=("rows",))
+def layer_in_int8(draw, rows, depth, columns):
+    draw.patterns_left_out.add("NaN")  # it reaches all that shares its scale
+    return _narrowed_layer(draw, rows, depth, columns, is_shared_scale=True)
+
+
+def _window(draw, height, width):
+    """A window's size, its other arguments, and the sides of an image that it fits into at `height` and `width` 1."""
+    size, dilation = (draw.choice(1, 2, 3, 3, 5), draw.choice(1, 2, 3, 3, 5)), draw.choice(1, 1, 1, 2)
+    padding = tuple(draw.choice(0, side // 2) for side in size)
+    sides = [n + max((side - 1) * dilation - 2 * pad, 0) for n, side, pad in zip((height, width), size, padding)]
+    return size, {"stride": draw.choice(1, 1, 2), "padding": padding, "dilation": dilation}, sides
+
+
+def _filters(draw, *shape):
+    """Winograd's method rounds relative to a filter's largest weight, and not to each."""
+    return draw.weight(*shape, is_shared_scale=shape[2:] == (3, 3))
+
+
+@family(open_dimensions=("batch", "height", "width"))
+def convolution(draw, batch, channels, filters, height, width):
+    draw.float_type(*NARROW)
+    (size, arguments, sides), groups = _window(draw, height, width), draw.choice(1, 1, 1, 2)
+    image, weights = draw.data(batch, channels * groups, *sides), _filters(draw, filters * groups, channels, *size)
+    return draw.epilogue(F.conv2d(image, weights, groups=groups, **arguments), 1)
+
+
+@family()
+def convolution_gradients(draw, channels, filters, height, width):
+    size, arguments, sides = _window(draw, height, width)
+    image, weights = draw.data(draw.choice(1, 2), channels, *sides), _filters(draw, filters, channels, *size)
+    result = F.conv2d(image, weights, **arguments)
+    draw.patterns_left_out.add("NaN")  # eager multiplies a NaN by padding where a formula need not
+    gradient = torch.where(result > 0, draw.data(*result.shape), 0)
+    return (
+        torch.nn.grad.conv2d_input(image.shape, weights, gradient, **arguments),
+        torch.nn.grad.conv2d_weight(image, weights.shape, gradient, **arguments),
+    )
+
+
+def _three_by_three(draw, batch, channels, filters, height, width):
+    padding = draw.choice(0, 1, 1)
+    image = draw.data(batch, channels + 1, height + 2 - 2 * padding, width + 2 - 2 * padding)
+    return draw.epilogue(F.conv2d(image, _filters(draw, filters + 1, channels + 1, 3, 3), padding=padding), 1)
+
+
+@family(constants=ALWAYS_WINOGRAD, open_dimensions=("batch", "height", "width"))
+def winograd(draw, batch, channels, filters, height, width):
+    return _three_by_three(draw, batch, channels, filters, height, width)
+
+
+@family(options={"opt_level": 3}, constants=ALWAYS_WINOGRAD, open_dimensions=("width",))
+def winograd_in_large_tiles(draw, channels, filters, height, width):
+    draw.patterns_left_out.update(("blank", "one-hot", "outlier", "NaN"))  # a result depends on its whole tile
+    return _three_by_three(draw, 1, channels, filters, height, width)
+
+
+@family(constants=ALWAYS_WINOGRAD, open_dimensions=("width",))
+def integer_convolution(draw, channels, filters, height, width):
+    """As quantized files have it: on floats that were bytes. The sums are exact, and are then rounded once."""
+    size, arguments, sides = _window(draw, height, width)
+    if draw.chance(0.4):
+        size, arguments, sides = (3, 3), {"padding": 1}, (height, width)
+    image = _integer_operand(draw, draw.data, 1, channels, *sides, type=torch.float32)
+    weights = _integer_operand(draw, draw.weight, filters, channels, *size, type=torch.float32)
+    return F.conv2d(image * 0.25, weights * 0.5, **arguments)
+
+
+@family(open_dimensions=("height", "width"))
+def depthwise(draw, channels, height, width):
+    draw.float_type(*NARROW)
+    size, arguments, sides = _window(draw, height, width)
+    image, weights = draw.data(1, channels, *sides), _filters(draw, channels * draw.choice(1, 1, 2), 1, *size)
+    return draw.epilogue(F.conv2d(image, weights, groups=channels, **arguments), 1)
+
+
+@family(open_dimensions=("channels",))
+def pooling(draw, channels, height, width):
+    draw.float_type(*NARROW)
+    size, arguments, sides = _window(draw, height, width)
+    image = draw.data(draw.choice(1, 2), channels, *sides)
+    if draw.chance(0.5):
+        return draw.epilogue(F.max_pool2d(image, size, **arguments), 1)
+    counts_padding = draw.chance(0.5)
+    return draw.epilogue(F.avg_pool2d(image, size, arguments["stride"], arguments["padding"], False, counts_padding), 1)
+
+
+@family(open_dimensions=("heads", "keys"))
+def attention(draw, heads, queries, keys, features, values):
+    """Fewer than 12 queries are not fused, and more than 128 keys take several blocks."""
+    queries, keys, group = queries + draw.choice(0, 11, 11, 11), keys + draw.choice(0, 0, 125), draw.choice(1, 1, 3)
+    query = draw.data(heads, group, queries, features)
+    key, value = draw.data(heads, 1, keys, features), draw.data(heads, 1, keys, values)
+    scores = query @ key.mT * 0.3
+    position = torch.arange(queries)[:, None] - torch.arange(scores.shape[-1])
+    masks = (
+        lambda: scores,
+        lambda: scores.tanh() * 5,
+        lambda: scores + draw.weight(queries, keys),
+        lambda: scores.masked_fill(position < 0, -math.inf),
+        lambda: scores + torch.where(position < 0, -math.inf, 0),
+        lambda: scores.masked_fill(~draw.data(queries, keys, dtype=torch.bool), torch.finfo(torch.float32).min),
+    )
+    return draw.epilogue(draw.choice(*masks)().softmax(-1) @ value)
+
+
+@family(open_dimensions=("rows", "length"))
+def rows_and_norms(draw, rows, length):
+    draw.float_type(*NARROW, torch.float64)
+    x = draw.data(draw.choice(1, 3), rows, length)
+    steps = (
+        lambda: x.softmax(draw.choice(1, 2)),
+        lambda: (x + draw.weight(length)).softmax(-1),
+        lambda: F.layer_norm(x, x.shape[2:], draw.weight(length)),
+        lambda: F.rms_norm(x, x.shape[1:], eps=1e-5),
+        lambda: x - x.amax(-1, keepdim=True),
+    )
+    return draw.epilogue(draw.choice(*steps)())
+
+
+@family(open_dimensions=("rows", "length"))
+def reduction(draw, rows, length):
+    draw.float_type(*NARROW, torch.float64)
+    x, dim = draw.data(draw.choice(1, 3), rows, length), draw.choice(0, 1, 2)
+    steps = (
+        lambda: draw.epilogue(x.sum(dim)),
+        lambda: x.mean((dim, dim - 1)),
+        lambda: draw.epilogue(x.amax(dim)),
+        lambda: (x * draw.data(rows, length)).sum(dim),
+        lambda: x.argmax(dim),
+        lambda: (x > 1).any(dim),
+        lambda: draw.data(rows, length, dtype=draw.choice(torch.int8, torch.int16)).sum(dim - 1 if dim else 0),
+        lambda: x.cumsum(dim),
+    )
+    return draw.choice(*steps)()
+
+
+@family(open_dimensions=("rows", "length"))
+def elementwise(draw, rows, length):
+    draw.float_type(*NARROW, torch.float64)
+    x, y = draw.data(rows, length), draw.data(rows, length)
+    dim, row, shift = draw.choice(0, 1), torch.arange(x.shape[0])[:, None], draw.choice(1, 2, 3)
+    steps = (
+        lambda: x * y,
+        lambda: x + draw.data(rows, 1),
+        lambda: torch.cat([x, y.exp().clamp(max=9), x], dim),
+        lambda: torch.stack([x + y, x - y, x * y], dim),
+        lambda: torch.stack([x + y, x - y]).repeat_interleave(shift, 0),
+        lambda: torch.stack([x + y, x - y]).repeat(shift, 1, 1),
+        lambda: F.pad(x, (shift, 1, 0, shift), value=0.5),
+        lambda: x.flip(dim) + y.roll(shift, dim),
+        lambda: torch.where(row // 2 < shift, x, y),
+        lambda: torch.where(x > y, x, y.flip(dim)),
+        lambda: x.index_select(dim, draw.indices(rows + 1, limit=(rows, length)[dim])),
+        lambda: x.gather(1, draw.indices(rows, length, limit=length)),
+    )
+    return draw.epilogue(draw.choice(*steps)())
+
+
+@family(open_dimensions=("rows",))
+def ordering(draw, rows, length):
+    """Only values are compared, since PyTorch leaves the order of equal ones open."""
+    draw.float_type(*NARROW)
+    x, count, is_largest = draw.data(rows, length), min(draw.choice(1, 2, 5, 20), length), draw.chance(0.5)
+    steps = (
+        lambda: x.sort(draw.choice(0, 1), descending=is_largest).values,
+        lambda: x.topk(count, largest=is_largest).values,
+        lambda: x.kthvalue(count).values,
+        lambda: x.median(1).values,
+    )
+    return draw.choice(*steps)()
+
+
+@family()
+def scatter(draw, rows, length, updates):
+    x, dim = draw.data(rows, length) * 2, draw.choice(0, 1)
+    size, shape = (rows, length)[dim], (updates, length) if dim == 0 else (rows, updates)
+    steps = (
+        lambda: x.index_add(dim, draw.indices(updates, limit=size), draw.data(*shape)),
+        lambda: x.scatter_add(dim, draw.indices(*shape, limit=size), draw.data(*shape)),
+        lambda: x.slice_scatter(draw.data(*shape).narrow(dim, 0, min(size, updates)), dim, -min(size, updates)),
+    )
+    return draw.epilogue(draw.choice(*steps)())

@@ -1,0 +1,107 @@
+"""Run any CPU variant's schedules and instruction selection on this machine.
+
+LLVM splits or widens vectors of any length for the host. Only the dot products are the variant's own instructions, and
+each is replaced by its arithmetic in the LLVM IR, after Stepwell has selected it.
+"""
+
+import os
+import re
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from unittest.mock import patch
+
+from stepwell.codegen import llvm
+from stepwell.targets.cpu.machine import NAMED, Machine, describe, find_machine
+
+_V3 = NAMED["x86-64-v3"]
+# Beside the named targets are two that only a host can be.
+VARIANTS = {
+    **{name: describe(processor) for name, processor in NAMED.items()},
+    "sse2": describe(replace(_V3, features=("sse2",))),
+    "avx-vnni": describe(replace(_V3, features=(*_V3.features, "avxvnni"))),
+}
+# Caches so small that tiny operands are cut into blocks and passes, as large ones are on a real core.
+SMALL_CACHES = {"l1_bytes": 256, "l2_bytes": 4096}
+
+# For each instruction, as its maker's manual defines it: how the left and the right operand are widened.
+_WIDENINGS = {
+    "vpdpbusd": ("zext", "sext"),
+    "sdot": ("sext", "sext"),
+    "pmadd": ("sext", "sext"),
+    "dpbf16ps": ("fpext", "fpext"),
+}
+_DECLARATION = re.compile(rf"^declare (<.*?>) @llvm\.(\S*?({'|'.join(_WIDENINGS)})\S*?)\((.*)\).*$", re.MULTILINE)
+_VECTOR = re.compile(r"<(\d+) x (\w+)>")
+_EMPTY_ASSEMBLY = re.compile(r'call <[^>]*> asm "", "=v,0"\((.*?)\)')
+
+
+@dataclass(frozen=True)
+class _Guest(Machine):
+    """This machine's processor with another's core and dot products."""
+
+    instructions: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def dots(self):
+        return dict(self.instructions)
+
+
+def _definition(result, name, kind, parameters):
+    """A function that adds the products of neighbouring parts to each lane, starting from a total if it takes one."""
+    lanes, wide = _VECTOR.fullmatch(result).groups()
+    types = [match[0] for match in _VECTOR.finditer(parameters)]
+    parts, letter = int(_VECTOR.fullmatch(types[-1])[1]), "f" if wide == "float" else ""
+    group, widened, (left, right) = parts // int(lanes), f"<{parts} x {wide}>", _WIDENINGS[kind]
+    arguments = [f"{type} %{argument}" for type, argument in zip(types, ("total", "left", "right")[-len(types) :])]
+    lines = [
+        f"define internal {result} @spelled.{name}({', '.join(arguments)}) alwaysinline {{",
+        f"%a = {left} {arguments[-2]} to {widened}",
+        f"%b = {right} {arguments[-1]} to {widened}",
+        f"%products = {letter}mul {widened} %a, %b",
+    ]
+    total = "%total" if len(types) == 3 else "zeroinitializer"
+    for part in range(group):
+        picks = ", ".join(f"i32 {position}" for position in range(part, parts, group))
+        lines.append(f"%part{part} = shufflevector {widened} %products, {widened} poison, <{lanes} x i32> <{picks}>")
+        lines.append(f"%sum{part} = {letter}add {result} {total}, %part{part}")
+        total = f"%sum{part}"
+    return "\n".join([*lines, f"ret {result} {total}", "}"])
+
+
+def _with_arithmetic(text, selected):
+    """LLVM IR with no instruction that is particular to a processor. Those that it had are counted in `selected`."""
+    for declaration in list(_DECLARATION.finditer(text)):
+        name = declaration[2]
+        selected[name] += 1
+        text = text.replace(declaration[0], _definition(*declaration.groups()))
+        text = text.replace(f"@llvm.{name}(", f"@spelled.{name}(")
+    return _EMPTY_ASSEMBLY.sub(r"freeze \1", text)
+
+
+def run_jobs_here(jobs, announce=lambda step: None, done=lambda number, outcome: None):
+    """A stand-in for the pool of workers, so that patches in this process reach the compiler."""
+    outcomes = [job.run(announce) for job in jobs]
+    for item in enumerate(outcomes):
+        done(*item)
+    return outcomes
+
+
+@contextmanager
+def compiling_as(variant, has_small_caches=False):
+    """Make the target `cpu` compile as a variant does, and yield a count of the dot products that it selects."""
+    machine, selected, translate = VARIANTS[variant], Counter(), llvm.translate
+    core = replace(machine.core, **SMALL_CACHES) if has_small_caches else machine.core
+    guest = _Guest(find_machine("").processor, core, tuple(machine.dots.items()))
+    replacements = {
+        "stepwell.targets.cpu.target.find_machine": lambda name: guest,
+        "stepwell.codegen.llvm.translate": lambda module: _with_arithmetic(translate(module), selected),
+        "stepwell.driver.run_jobs": run_jobs_here,
+        "stepwell.driver.warm_up": lambda *count: None,
+        "stepwell.api.warm_up": lambda *count: None,
+    }
+    with ExitStack() as patches:
+        patches.enter_context(patch.dict(os.environ, STEPWELL_CACHE_MB="0"))
+        for name, replacement in replacements.items():
+            patches.enter_context(patch(name, replacement))
+        yield selected
