@@ -9,6 +9,7 @@ from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import stepwell
+from fuzz.variants import compiling_as
 
 
 def fused(function, *inputs, **options):
@@ -37,6 +38,15 @@ def test_causal_with_shared_keys(dtype):
     fused(lambda *x: sdpa(*x, is_causal=True, enable_gqa=True), *operands(300, 300, (4, 2), dtype=dtype))
 
 
+@pytest.mark.parametrize("variant", ["x86-64-v3", "x86-64-v4"])
+def test_heads_narrower_than_half_a_vector(variant):
+    """Their results are stored with the queries innermost, or the heads that share their keys."""
+    with compiling_as(variant):
+        fused(sdpa, *operands(37, 21, features=(3, 3)))
+        fused(lambda *x: sdpa(*x, enable_gqa=True), *operands(13, 5, (16, 1), features=(2, 2)))
+        check(torch.nn.TransformerEncoderLayer(32, 8, 16).eval(), torch.randn(40, 2, 32), levels=[2])
+
+
 def test_rows_that_are_all_masked_are_what_each_spelling_makes_them():
     mask = torch.rand(17, 140) > 0.5
     mask[3], mask[5, :130] = False, False
@@ -61,6 +71,15 @@ def test_a_mask_from_data_hides_whole_blocks(masked):
     mask = torch.full((70, 400), masked).triu(200)
     mask[7], mask[40, :300], mask[40, 300:] = masked, masked, 0
     fused(lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1) @ v, *operands(70, 400), mask)
+
+
+def test_a_finite_mask_does_not_hide_a_score_that_outweighs_it():
+    mask = torch.zeros(20, 300)
+    mask[:, 100:] = -1e30
+    q, k, v = operands(20, 300)
+    q[..., 0], k[..., 0] = 1e31, 0
+    k[:, :, 290, 0] = 1
+    fused(lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1) @ v, q, k, v, mask)
 
 
 def test_a_mask_from_positions_and_documents():

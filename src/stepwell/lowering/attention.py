@@ -28,7 +28,7 @@ from stepwell.lowering.accumulate import Accumulation
 from stepwell.lowering.code import Code
 from stepwell.lowering.description import Core
 from stepwell.lowering.elementwise import Lines
-from stepwell.lowering.masks import NEVER, is_hidden
+from stepwell.lowering.masks import MODERATE_BITS, NEVER, is_hidden
 from stepwell.lowering.rows import reduce_row
 from stepwell.lowering.tiling import ENOUGH_TILES, even_block, register_tile
 from stepwell.lowering.vectorize import Lanes, Point, Vectorizer
@@ -36,7 +36,6 @@ from stepwell.lowering.vectorize import Lanes, Point, Vectorizer
 MOST_QUERIES = 256  # that share a copy of the keys and values
 LEAST_QUERIES = 64  # with fewer, that copy costs more than a few per cent
 MOST_KEYS = 128  # a panel's scores then take a quarter of L1, and its two products pay for the rescaling
-_INFINITY_BITS = 0x7F800000
 # In scratch, what is computed is indexed by these.
 ROW, LANE, STEP = poly.counters(3)
 
@@ -59,8 +58,10 @@ class AttentionSchedule:
         self._q, self._sums = (Tensor("f32", (rows, across)) for rows in (its.features, self._values))
         self._k, self._v = (Tensor("f32", (self._key_block, size + line)) for size in (its.features, self._values))
         self._scores, self._state = Tensor("f32", (self._key_block, self._width)), Tensor("f32", (2, across))
-        self._largest = Tensor("i32", (2,))
+        self._largest = Tensor("i32", (3,))  # the bits of the largest query, key and value
         moving = (load for load in _outermost_loads(its.score) if self._loops[0] in load.loops)
+        is_masked = is_hidden(its.score, PEAK) is not NEVER
+        self._may_skip = is_masked and not poly.at_most(self._keys, self._key_block)
         self._masks = {load: Tensor(load.type, (self._key_block, across)) for load in moving}
         self.scratch = (
             self._q,
@@ -103,6 +104,8 @@ class AttentionSchedule:
             return expr.substitute([value], fixed | counters)[0]
 
         self._lines(code, (its.features, queries), _store(self._q, at(its.query, {feature: ROW, query: top + LANE})))
+        if self._may_skip:
+            self._find_largest(code, 0, self._q, (its.features, queries))
         zero, whole = expr.const(0, "f32"), self._query_block
         self._lines(code, (self._values, whole), _store(self._sums, zero))
         self._lines(code, (2, whole), _store(self._state, select(expr.before(ROW, 1), -math.inf, zero)))
@@ -121,21 +124,23 @@ class AttentionSchedule:
         code.repeat(0, poly.ceil_div(self._keys, self._key_block), key_block)
         self._finish(code, fixed, top, queries)
 
+    def _find_largest(self, code: Code, slot: int, tensor: Tensor, sizes: Shape) -> None:
+        """Keep the bits of an operand's largest magnitude. A mask does not hide a huge one, an infinity or a NaN."""
+        bits, most = apply("arith.bitcast", _load(tensor), type="i32") & (2**31 - 1), Accumulator(0, "i32")
+        update, store = apply("arith.maxsi", most, bits), Store(self._largest, slot, most)
+        reduce_row(code, Nest(sizes, 0, (store,), (update,), (most.like(0),)), self._core)
+
     def _block(self, code: Code, score: Expr, queries: Size, keys: Size) -> None:
         hidden = is_hidden(score, _load(self._state, 0))
-        may_skip = hidden is not NEVER and not poly.at_most(self._keys, self._key_block)
-        if may_skip:  # a weight of 0 on an infinity or a NaN is a NaN, so a block with one is never skipped
-            for number, (tensor, size) in enumerate(((self._k, self._its.features), (self._v, self._values))):
-                bits = apply("arith.bitcast", _load(tensor), type="i32") & (2**31 - 1)
-                most = Accumulator(0, "i32")
-                update, store = apply("arith.maxsi", most, bits), Store(self._largest, number, most)
-                reduce_row(code, Nest((keys, size), 0, (store,), (update,), (most.like(0),)), self._core)
+        if self._may_skip:
+            self._find_largest(code, 1, self._k, (keys, self._its.features))
+            self._find_largest(code, 2, self._v, (keys, self._values))
 
         def run(panel: Size) -> None:
             group = [
                 Lanes(poly.loop(1), panel * self._width + n * self._lanes, self._lanes) for n in range(self._vectors)
             ]
-            if may_skip:
+            if self._may_skip:
                 is_skipped = self._is_skipped(code, hidden, group, keys)
                 code.when(is_skipped, lambda: None, lambda: self._panel(code, score, group, keys))
             else:
@@ -156,9 +161,8 @@ class AttentionSchedule:
             kind = build.parse_attribute("#vector.kind<and>")
             return [build.value("vector.reduction", totals, "i1", kind=kind)] if self._lanes > 1 else totals
 
-        largest = apply("arith.maxsi", *(expr.load(self._largest, (2,), [number]) for number in range(2)))
-        is_finite = Vectorizer(code).vector(compare("lt", largest, _INFINITY_BITS), Point({}, group[0]))
-        ends = at(0, at(keys - 1, [is_finite]))
+        query, key, value = (compare("lt", expr.load(self._largest, (3,), [n]), MODERATE_BITS) for n in range(3))
+        ends = at(0, at(keys - 1, [Vectorizer(code).vector(query & key & value, Point({}, group[0]))]))
         (may_be,) = every(ends)
         return code.choose(may_be, lambda: every(code.fold(1, keys - 1, ends, at)), lambda: [may_be])[0]
 
@@ -261,18 +265,18 @@ class AttentionSchedule:
         )
         (result,) = expr.replace([result], {MIXED: sums * peak, TOTAL: total})
         self._lines(code, (self._values, queries), _store(self._sums, select(expr.before(0, self._keys), result, 0)))
-        counters = {query: top + ROW, column: LANE}
-        stores = (
-            Store(
-                store.tensor,
-                poly.substitute(store.offset, fixed | counters),
-                expr.replace(expr.substitute([store.value], fixed | counters), {MIXED: _load(self._sums, LANE, ROW)})[
-                    0
-                ],
-            )
-            for store in its.nest.stores
+        # Lines run along the result's innermost dimension, which is the queries if a head is too narrow for a vector.
+        is_by_queries = its.query_loop == its.nest.parallel - 1
+        at_query, at_column = (LANE, ROW) if is_by_queries else (ROW, LANE)
+        counters = fixed | {query: top + at_query, column: at_column}
+        values = expr.replace(
+            expr.substitute(its.nest.values, counters), {MIXED: _load(self._sums, at_column, at_query)}
         )
-        self._lines(code, (queries, self._values), *stores)
+        stores = (
+            Store(store.tensor, poly.substitute(store.offset, counters), value)
+            for store, value in zip(its.nest.stores, values)
+        )
+        self._lines(code, (self._values, queries) if is_by_queries else (queries, self._values), *stores)
 
 
 def _outermost_loads(value: Expr) -> list[Load]:

@@ -47,6 +47,13 @@ class Point:
             index, self.counters | {self.lanes.loop: self.lanes.start if position is None else position}
         )
 
+    def is_contiguous(self, offset: Size) -> bool:
+        """Whether an offset provably grows by one from each lane to the next."""
+        if (stride := poly.coefficient(offset, self.lanes.loop)) is not None:
+            return stride == 1
+        first = self.at(offset)
+        return all(self.at(offset, self.lanes.start + lane) - first == lane for lane in range(1, self.lanes.width))
+
 
 ANYWHERE = Point({}, Lanes(poly.loop(0), 0, 1))  # for an expression that depends on no loop
 
@@ -98,8 +105,18 @@ class Vectorizer:
     def store(self, stores: Sequence[Store], points: Sequence[Point]) -> None:
         for point in points:
             for store in stores:
-                value = self.vector(store.value, point)
-                self._code.write(store.tensor, point.at(store.offset), value, point.lanes.width, self.mask(point.lanes))
+                self._write(store, point, self.vector(store.value, point))
+
+    def _write(self, store: Store, point: Point, value: Value) -> None:
+        """Write a vector whole if its lanes are neighbours in memory, and otherwise lane by lane."""
+        lanes = point.lanes
+        if lanes.width == 1 or point.is_contiguous(store.offset):
+            self._code.write(store.tensor, point.at(store.offset), value, lanes.width, self.mask(lanes))
+            return
+        # Backwards, because lanes that are out of range land on the last one in range, which must then be written last.
+        for lane in reversed(range(lanes.width)):
+            offset = point.at(store.offset, lanes.position(lane))
+            self._code.write(store.tensor, offset, extract(value, lane, store.tensor.type))
 
     def _once(self, key: Any, compute: Any) -> Value:
         if key not in self._known:
@@ -178,12 +195,7 @@ class Vectorizer:
         lanes = point.lanes
         if any(lanes.loop in poly.variables(load.index[dim]) for dim in load.padded_dims):
             return False
-        if any(lanes.loop in arg.loops for arg in load.args):
-            return False
-        if (stride := load.stride(lanes.loop)) is not None:
-            return stride == 1
-        first = point.at(load.offset)
-        return all(point.at(load.offset, lanes.start + lane) - first == lane for lane in range(1, lanes.width))
+        return not any(lanes.loop in arg.loops for arg in load.args) and point.is_contiguous(load.offset)
 
     def _guarded(self, load: Load, point: Point, position: Size, offset: Size, width: int) -> Value:
         code, mask = self._code, self.mask(point.lanes) if width > 1 else None
