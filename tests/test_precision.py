@@ -8,6 +8,7 @@ from onnx_graph import Graph
 from torch import nn
 
 import stepwell
+from fuzz.variants import compiling_as
 from stepwell.targets.cpu import target as cpu
 
 
@@ -81,6 +82,21 @@ def test_quantized_products_are_exact(monkeypatch, dots):
     np.testing.assert_array_equal(second, (x.astype(int) - 255) @ matrix)
 
 
+@pytest.mark.parametrize("variant", ["x86-64-v3", "x86-64-v4-dot", "aarch64-dot"])
+def test_products_of_one_word_or_a_few(variant):
+    """The first addition of such a sum is folded away, so a dot product's use may be anything."""
+    graph, random = Graph(), np.random.default_rng(0)
+    matrices = [random.integers(-128, 128, (depth, 16), np.int8) for depth in (2, 4, 8)]
+    inputs = [random.integers(0, 256, (4, len(matrix)), np.uint8) for matrix in matrices]
+    given = [graph.input(f"x{number}", np.uint8, *x.shape) for number, x in enumerate(inputs)]
+    with compiling_as(variant) as selected:
+        program = graph.compile(*(graph.MatMulInteger(x, matrix, np.uint8(7)) for x, matrix in zip(given, matrices)))
+    assert selected
+    for result, x, matrix in zip(program(*inputs), inputs, matrices):
+        np.testing.assert_array_equal(result, (x.astype(int) - 7) @ matrix)
+
+
+@pytest.mark.parametrize("depth", [16, 64])
 @pytest.mark.parametrize(
     ("target", "precision", "instruction"),
     [
@@ -90,8 +106,8 @@ def test_quantized_products_are_exact(monkeypatch, dots):
         ("cpu:aarch64-dot", "int8", "sdot"),
     ],
 )
-def test_the_instruction(target, precision, instruction):
-    text = stepwell.lower(nn.Linear(64, 64), (torch.ones(6, 64),), target=target, to="asm", precision=precision)
+def test_the_instruction(target, precision, instruction, depth):
+    text = stepwell.lower(nn.Linear(depth, 64), (torch.ones(6, depth),), target=target, to="asm", precision=precision)
     assert instruction in str(text)
 
 

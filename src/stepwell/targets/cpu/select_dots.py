@@ -1,9 +1,10 @@
-"""Lower each `stepwell.dot`, with the addition that follows it, to the processor's instruction.
+"""Lower each `stepwell.dot` to the processor's instruction, which also does the addition that follows, if one does.
 
 One that does not fill a register, as at the end of a row, or that this processor lacks, becomes ordinary arithmetic.
 """
 
 import functools
+from typing import Any
 
 from torch_mlir import ir
 
@@ -17,15 +18,28 @@ from stepwell.lowering.vectorize import extract, is_vector, shuffle
 def select_dots(module: ir.Module, instructions: dict[str, str], lanes: int) -> None:
     for op in all_operations(module):
         if op.name == DOT:
-            (use,) = op.result.uses
-            addition, kind = use.owner, op.attributes["left"].value
-            total = addition.operands[1 - use.operand_number]
-            with ir.InsertionPoint(addition), op.location:
+            (left, right), kind, addition = op.operands, op.attributes["left"].value, _addition_of(op.result)
+            last = op if addition is None else addition
+            with ir.InsertionPoint(last), op.location:
+                others = (value for value in last.operands if value != op.result)
+                total = _zero_like(op.result, DOTS[kind][1]) if addition is None else next(others)
                 is_whole = is_vector(total) and total.type.shape[0] == lanes
-                result = _added(total, *op.operands, kind, instructions.get(kind) if is_whole else None)  # type: ignore[call-arg]
-            addition.result.replace_all_uses_with(result)
-            addition.erase()
+                result = _added(total, left, right, kind, instructions.get(kind) if is_whole else None)
+            last.result.replace_all_uses_with(result)
+            if addition is not None:
+                addition.erase()
             op.erase()
+
+
+def _addition_of(dot: Value) -> Any:
+    """The addition that is a dot product's only use, or None. A sum's first one is folded away, since it adds to 0."""
+    users = [use.owner.operation for use in dot.uses]
+    return users[0] if len(users) == 1 and users[0].name in ("arith.addi", "arith.addf") else None
+
+
+def _zero_like(value: Value, element: str) -> Value:
+    zero = build.constant(0, element)
+    return build.value("vector.broadcast", [zero], value.type) if is_vector(value) else zero
 
 
 def _added(total: Value, left: Value, right: Value, kind: str, instruction: str | None) -> Value:
