@@ -33,6 +33,19 @@ def test_linear_with_packed_and_with_live_weights(rows, depth, columns):
     check(lambda x, w, v: (F.linear(x, w, b).relu(), x @ v), x, w, w.T.contiguous(), levels=[2])
 
 
+def test_the_largest_of_many_products_is_no_sum():
+    """A deep sum goes in several passes, whose results are added."""
+    check(lambda a, b: (a[:, :, None] * b).amax(1), torch.randn(40, 4096), torch.randn(4096, 24), levels=[2])
+
+
+def test_a_choice_by_a_function_of_a_short_loop():
+    def repeated(x, y):
+        pair = torch.stack([x + y, x - y])
+        return pair.repeat_interleave(3, 0) * 2, pair.repeat(3, 1) * 2, torch.cat([x[None], y[None]]).repeat(2, 1)
+
+    check(repeated, torch.randn(19), torch.randn(19), levels=[2])
+
+
 def test_batched_products():
     a, b = torch.randn(2, 3, 19, 23), torch.randn(2, 3, 23, 29)
     check(lambda a, b: (a @ b, a.mT @ a, a @ b[0, 0], a[:, :1] @ b), a, b)

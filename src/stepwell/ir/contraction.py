@@ -39,7 +39,7 @@ class Contraction:
     def of(nest: Nest) -> Contraction | None:
         """The left operand is one that slides, or else one that lacks the last parallel loop."""
         operands, term = idioms.factors(nest.update), idioms.reduced_term(nest.update)
-        if not operands or not term or getattr(nest.update[0], "name", "") not in ("arith.addf", "arith.addi"):
+        if not operands or not term:
             return None
         left, right = (
             f"u{load.type[1:]}" if isinstance(arg, Apply) and arg.name == "arith.extui" else load.type

@@ -33,10 +33,15 @@ def reduced_term(update: Sequence[Expr]) -> Expr | None:
     return terms[0] if len(terms) == 1 and not terms[0].accumulates else None
 
 
+def is_sum(update: Sequence[Expr]) -> bool:
+    """Whether a reduction adds its terms, rather than taking their largest, say."""
+    return reduced_term(update) is not None and getattr(update[0], "name", "") in ("arith.addf", "arith.addi")
+
+
 def factors(update: Sequence[Expr]) -> tuple[Load, ...]:
     """The two operands of a reduction that sums products of elements, else nothing."""
     term = reduced_term(update)
-    if not isinstance(term, Apply) or term.name not in ("arith.mulf", "arith.muli", DOT):
+    if not isinstance(term, Apply) or term.name not in ("arith.mulf", "arith.muli", DOT) or not is_sum(update):
         return ()
     operands = [arg.args[0] if isinstance(arg, Apply) and arg.name in _WIDENINGS else arg for arg in term.args]
     loads = tuple(dict.fromkeys(operand for operand in operands if isinstance(operand, Load)))

@@ -152,11 +152,12 @@ class Nest:
 
 
 def _is_threshold(part: Expr) -> bool:
-    """`counter < constant`."""
+    """Whether an expression is `counter < constant`, for a loop's counter itself and no function of it."""
     if not isinstance(part, Apply) or part.name != "arith.cmpi" or part.attributes != expr.SIGNED_LESS:
         return False
     a, b = part.args
-    return isinstance(a, Index) and isinstance(b, Index) and bool(poly.as_atom(a.value)) and isinstance(b.value, int)
+    atom = poly.as_atom(a.value) if isinstance(a, Index) else None
+    return atom is not None and atom.kind == "loop" and isinstance(b, Index) and isinstance(b.value, int)
 
 
 MOST_UNROLLED = 36  # a Winograd tile

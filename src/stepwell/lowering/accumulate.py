@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from stepwell.ir import build, idioms, poly
 from stepwell.ir.build import Value
-from stepwell.ir.expr import Apply, Expr
+from stepwell.ir.expr import Expr, is_float
 from stepwell.ir.poly import Shape, Size
 from stepwell.lowering.code import Code, vector_type
 from stepwell.lowering.vectorize import Vectorizer, is_vector
@@ -24,7 +24,7 @@ class Blocking:
 
 
 def is_float_sum(update: Sequence[Expr]) -> bool:
-    return isinstance(update[0], Apply) and update[0].name == "arith.addf"
+    return idioms.is_sum(update) and is_float(update[0].type)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ PLAIN_SUM = Blocking(64, "f64")
 
 
 def blocking_for(update: Sequence[Expr], is_contraction: bool) -> Blocking | None:
-    if not (idioms.reduced_term(update) and is_float_sum(update)):
+    if not is_float_sum(update):
         return None
     # A contraction's tile fills the registers, so its blocks are long, and their total is no wider.
     return Blocking(8192, update[0].type) if is_contraction else PLAIN_SUM

@@ -7,7 +7,6 @@ from stepwell.ir import expr, idioms, poly
 from stepwell.ir.expr import Load
 from stepwell.ir.nest import Nest
 from stepwell.ir.poly import Shape, Size
-from stepwell.lowering.accumulate import is_float_sum
 from stepwell.lowering.description import Core
 
 MOST_ROWS = 8  # each row of a register tile takes an address register
@@ -151,12 +150,9 @@ def _with_passes(tiling: Tiling, nest: Nest, core: Core) -> Tiling:
     """Cut a deep contraction, so that a tile's rows stay in L1 while several panels pass them."""
     depth = poly.product(nest.sizes[nest.parallel :])
     most = core.l1_bytes * 3 // 4 // (tiling.height * expr.byte_width(nest.update[0].type))
-    if (
-        not (is_float_sum(nest.update) or idioms.factors(nest.update))
-        or not isinstance(depth, int)
-        or depth <= most
-        or poly.estimate(tiling.row_tiles) <= 2
-    ):
+    if not idioms.is_sum(nest.update) or not isinstance(depth, int):  # the passes' results are added
+        return tiling
+    if depth <= most or poly.estimate(tiling.row_tiles) <= 2:
         return tiling
     deep = max(range(nest.parallel, len(nest.sizes)), key=lambda number: poly.estimate(nest.sizes[number]))
     fewest, size = math.ceil(depth / most), poly.estimate(nest.sizes[deep])

@@ -5,6 +5,7 @@ Upstream's `convert-math-to-libm` would also take `fma`, `sqrt` and `floor`, whi
 
 from torch_mlir import ir
 
+from stepwell.errors import CompileError
 from stepwell.ir import build
 from stepwell.ir.context import all_operations
 from stepwell.lowering.vectorize import extract, is_vector
@@ -19,6 +20,8 @@ def call_libm(module: ir.Module) -> None:
             continue
         (operand,) = op.operands
         element = operand.type.element_type if is_vector(operand) else operand.type
+        if str(element) not in ("f32", "f64"):
+            raise CompileError(f"the C library has no `{op.name}` for {element}: widen its operand to f32 first")
         name = op.name.removeprefix("math.") + "f" * (str(element) == "f32")
         if name not in declared:
             declared.add(name)

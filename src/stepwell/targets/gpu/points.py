@@ -25,9 +25,7 @@ UNROLLED_OPERATIONS = 128
 
 def blocking_for(nest: Nest) -> Blocking | None:
     """Totals are no wider than their terms, since many devices are slow at f64, or lack it."""
-    return (
-        Blocking(256, nest.update[0].type) if idioms.reduced_term(nest.update) and is_float_sum(nest.update) else None
-    )
+    return Blocking(256, nest.update[0].type) if is_float_sum(nest.update) else None
 
 
 def combiner_of(nest: Nest) -> Apply:

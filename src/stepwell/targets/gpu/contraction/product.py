@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Apply, Load
+from stepwell.ir.expr import Load
 from stepwell.ir.nest import MIN_REUSE, Nest
 from stepwell.ir.poly import Atom, Size
 from stepwell.targets.gpu.description import Gpu
@@ -50,8 +50,7 @@ class Product:
 
 def product_of(nest: Nest, gpu: Gpu) -> Product | None:
     """None unless each element is used often enough for a tile to pay."""
-    loads, update = idioms.factors(nest.update), nest.update[0] if nest.update else None
-    if not loads or not isinstance(update, Apply) or update.name not in ("arith.addf", "arith.addi"):
+    if not (loads := idioms.factors(nest.update)):
         return None
     if any(load.args or load.type == "i1" for load in loads) or nest.parallel == len(nest.sizes):
         return None
