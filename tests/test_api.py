@@ -211,7 +211,7 @@ def test_unsupported_operator_names_itself_and_its_line():
         ({"speed": 11}, InputError, "unknown option 'speed'"),
         ({"freeze": True}, InputError, "unknown option 'freeze'"),
         ({"threads": 0}, InputError, "'threads' must be a positive integer"),
-        ({"opt_level": 3}, InputError, "'opt_level' must be 0, 1 or 2"),
+        ({"opt_level": 4}, InputError, "'opt_level' must be 0, 1, 2 or 3"),
         ({"target": "tpu"}, InputError, "unknown target 'tpu'"),
         ({"target": "cpu:vax"}, InputError, "unknown target 'cpu:vax'"),
         ({"example_inputs": None}, InputError, "example_inputs are needed"),

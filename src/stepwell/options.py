@@ -33,7 +33,7 @@ class Options:
         self._require(
             "threads", self.threads is None or (type(self.threads) is int and self.threads > 0), "a positive integer"
         )
-        self._require("opt_level", type(self.opt_level) is int and 0 <= self.opt_level <= 2, "0, 1 or 2")
+        self._require("opt_level", type(self.opt_level) is int and 0 <= self.opt_level <= 3, "0, 1, 2 or 3")
         self._require("precision", self.precision in ("source", "bf16", "int8"), "'source', 'bf16' or 'int8'")
         self._require(
             "decompositions", isinstance(self.decompositions, Mapping | None), "a mapping from operators to functions"

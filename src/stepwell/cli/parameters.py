@@ -27,7 +27,9 @@ Sizes = Annotated[
     list[str] | None, Option("--size", metavar="NAME=N", help="An open size, where inputs are made up. By default 1.")
 ]
 Target = Annotated[str, Option(help="`stepwell targets` lists them.")]
-OptLevel = Annotated[int, Option("--opt-level", "-O", min=0, max=2, help="0 gives plain loops.")]
+OptLevel = Annotated[
+    int, Option("--opt-level", "-O", min=0, max=3, help="0 gives plain loops; 3 trades exact zeros for speed.")
+]
 Precision = Annotated[str, Option(help="source, or bf16 or int8 for products with weights.")]
 Threads = Annotated[int | None, Option(min=1, help="By default, OMP_NUM_THREADS or the usable cores.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -60,6 +60,7 @@ def tuned_passes(
             write_through_views(function)
         simplify(function)
 
+    use_winograd = partial(winograd, preferences=preferences, allows_large_tiles=tuning.opt_level > 2)
     lays_out = without != "layout"
     steps: list[tuple[str, Callable[[Function], None], bool]] = [
         ("simplify", fold_views, True),
@@ -69,7 +70,7 @@ def tuned_passes(
         ("mask-scatters", mask_scatters, device == "cpu"),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
         # All of these need to know which loop is innermost.
-        ("winograd", partial(winograd, preferences=preferences), is_cpu and lays_out and tuning.opt_level > 1),
+        ("winograd", use_winograd, is_cpu and lays_out and tuning.opt_level > 1),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
         ("form-dots", partial(form_dots, dots=dots), is_cpu and lays_out),
         ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),

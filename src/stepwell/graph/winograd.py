@@ -4,7 +4,9 @@ A tile of m x m results takes (m + 2)² products for each pair of channels, inst
 weights are transformed, multiplied as a batch of matrices, and transformed back. Each transform is two passes, down
 and across, of an elementwise operation that picks its formula by an index: `Nest.table_loop`.
 
-Integers that are multiplied in 16 bits take tiles of 2 x 2, whose transforms are whole numbers, and so stay exact.
+In a tile of 2 x 2 each result is computed from its own window alone, so a window of zeros gives exactly zero. In one of
+4 x 4 the rest of the tile cancels only up to rounding, so those are used only when asked for. Integers that are
+multiplied in 16 bits take tiles of 2 x 2, whose transforms are whole numbers, and so stay exact.
 """
 
 import functools
@@ -34,7 +36,7 @@ INTEGER_GROWTH = 4  # of an input by its transform, and of a result, since the w
 MOST_COST = 0.85  # of the direct method's: a smaller gain is not worth the memory
 
 
-def winograd(function: Function, preferences: Preferences) -> None:
+def winograd(function: Function, preferences: Preferences, allows_large_tiles: bool = False) -> None:
     weight_only, lanes = function.weight_only(), preferences.lanes("f32")
     producers = {node.results[0]: node for node in function.nodes if isinstance(node, Generic)}
     cropped: dict[Tensor, Generic] = {}
@@ -47,6 +49,7 @@ def winograd(function: Function, preferences: Preferences) -> None:
             node = inline(cropped[tensor], node) or node
         found = Contraction.of(Nest.of(node)) if len(node.sizes) >= 6 else None
         sizes = _sizes_for(found, producers.get(found.left.tensor)) if found and _suits(found) else ()
+        sizes = sizes if allows_large_tiles else sizes[:1]
         if found and (size := _best_size(found, sizes, found.right.tensor in weight_only, lanes)):
             nodes += (parts := _Rewriter(node, found, size).nodes)
             cropped[node.results[0]] = parts[-1]
@@ -71,6 +74,7 @@ def _suits(its: Contraction) -> bool:
 
 
 def _sizes_for(its: Contraction, producer: Generic | None) -> tuple[int, ...]:
+    """The sides of the tiles that a convolution's types allow, smallest first."""
     if (*its.types, its.type) != ("i16", "i8", "i32"):
         return tuple(_POINTS) if {*its.types, its.type} == {"f32"} else ()
     fill = its.left.padding.fill if its.left.padding else its.left.like(0)
