@@ -62,22 +62,29 @@ def check(
     target: p.Target = "cpu",
     threads: p.Threads = None,
     json: p.Json = False,
+    opt_level: p.OptLevel = 2,
 ) -> None:
     """Compare the tuned program with the plain path, and name the first kernel that differs. Fails if one does."""
     from stepwell.diagnostics.check import check
 
-    subject = Subject(source, inputs, target, threads=threads)
+    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
     verdict = check(subject.model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
     if json:
         display.print_json(asdict(verdict))
     else:
         relation = "matches" if verdict.agrees else "differs from"
         print(f"The tuned program {relation} the plain path: its error is {verdict.error:.1e} of the largest value.")
+        if verdict.strays:
+            print(f"But {verdict.strays} elements differ by more than the inputs that they depend on explain.")
+        elif verdict.strays is None:
+            print("Elements were not judged by their own inputs: a loop's end or a check depends on rounding.")
         if first := verdict.first:
             where = f", from {first.source}" if first.source else ""
             print(
                 f"The first kernel that differs is {first.kernel}{where}, by {first.error:.1e}. Suspect {first.cause}."
             )
+        elif verdict.strays:
+            print("Each kernel agrees with its own plain loops. Suspect the graph passes.")
         elif not verdict.agrees:
             print("No kernel's values differ by themselves, so a result is in the wrong order, or small errors add up.")
     raise typer.Exit(0 if verdict.agrees else 1)

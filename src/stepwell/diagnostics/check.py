@@ -1,23 +1,35 @@
-"""Compare the tuned program with the plain path, and find the first kernel that differs."""
+"""Compare the tuned program with the plain path, and find the first kernel that differs.
+
+Each element must be close both by the largest value of its tensor and by the inputs that it depends on. The second is
+measured: the plain path runs again with far coarser rounding (`workers/jitter.py`), and an element may differ by a few
+times as much as that moves it.
+"""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from stepwell import driver
+from stepwell.errors import InputError, RunError
+from stepwell.frontends.builder import dtypes
 from stepwell.frontends.model import Model
 from stepwell.runtime.caller import Caller
 from stepwell.runtime.executable import load_executable
 from stepwell.runtime.saved import Saved
 from stepwell.runtime.signature import Signature
 from stepwell.workers.expose import Exposed, ExposeJob
+from stepwell.workers.jitter import JitterJob
 from stepwell.workers.lowering import Settings
 from stepwell.workers.pool import run_jobs
 
-# As a share of the plain path's largest value. Integers must be equal.
+# As a share of the plain path's largest value, and of each term that an element sums. Integers must be equal.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+MARGIN = 4  # times the furthest that coarser rounding moved an element
+MOST_TRIALS = 12  # one trial may by chance leave an element almost where it was
+FLUSHED = 1e-30  # a difference this small may come from a flushed denormal
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,8 @@ class Verdict:
     agrees: bool
     error: float  # the largest of any result
     first: Difference | None = None
+    # Elements that are close by the largest value, but not by their own inputs. None if that could not be judged.
+    strays: int | None = 0
 
 
 def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any], threads: int) -> Verdict:
@@ -45,22 +59,72 @@ def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any],
     def results(parts: Saved, outputs: Any = None) -> list[Any]:
         return _run(parts, outputs, inputs, threads)
 
+    def rebuilt(bytecode: bytes, settings: Settings, outputs: Any = None) -> list[Any]:
+        return results(replace(tuned, artifact=driver.build(Model(bytecode), settings).artifact), outputs)
+
+    def jittered(bytecode: bytes, outputs: Any = None) -> Iterator[list[Any]]:
+        """The results of each trial. They end early if coarser rounding could hang the program, or makes it fail."""
+        shares = {type: TOLERANCES[name] for type, name in dtypes.NAMES.items() if name in TOLERANCES}
+        with suppress(RunError, InputError):
+            for trial in range(MOST_TRIALS):
+                if (changed := run_jobs([JitterJob(bytecode, plain, shares, trial)])[0]) is None:
+                    return
+                yield rebuilt(changed, plain, outputs)
+
     pairs = list(zip(results(tuned), results(driver.compile_model(model, plain))))
-    error = max((_error(*pair) for pair in pairs), default=0.0)
-    if all(_agree(*pair) for pair in pairs):
-        return Verdict(True, error)
+    error, is_close = max((_error(*pair) for pair in pairs), default=0.0), all(_agree(*pair) for pair in pairs)
+    counts = _count_strays(pairs, jittered(model.bytecode)) if is_close else []
+    strays = None if counts is None else sum(counts)
+    if is_close and not strays:
+        return Verdict(True, error, None, strays)
 
-    def intermediates(exposed: Exposed, settings: Settings) -> list[Any]:
-        built = driver.build(Model(exposed.bytecode), settings)
-        return results(replace(tuned, artifact=built.artifact), exposed.outputs)
-
-    fused, separate = run_jobs([ExposeJob(model.bytecode, its) for its in (replace(settings, dump_dir=None), plain)])
-    values = intermediates(fused, replace(settings, dump_dir=None))
+    settings = replace(settings, dump_dir=None)
+    fused, separate = run_jobs([ExposeJob(model.bytecode, each) for each in (settings, plain)])
+    values = rebuilt(fused.bytecode, settings, fused.outputs)
     # The same kernels as plain loops show a fault in a schedule.
-    for (kernel, source), value, expected in zip(fused.makers, values, intermediates(fused, plain)):
-        if not _agree(value, expected):
-            return Verdict(False, error, Difference(kernel, source, _error(value, expected), "its schedule"))
-    return Verdict(False, error, next(_strangers(fused, values, [*inputs, *intermediates(separate, plain)]), None))
+    pairs = list(zip(values, rebuilt(fused.bytecode, plain, fused.outputs)))
+    counts = _count_strays(pairs, jittered(fused.bytecode, fused.outputs)) if strays else None
+    for number, ((kernel, source), pair) in enumerate(zip(fused.makers, pairs)):
+        if not _agree(*pair) or (counts and counts[number]):
+            return Verdict(False, error, Difference(kernel, source, _error(*pair), "its schedule"), strays)
+    others = [*inputs, *rebuilt(separate.bytecode, plain, separate.outputs)]
+    return Verdict(False, error, None if strays else next(_strangers(fused, values, others), None), strays)
+
+
+def _count_strays(pairs: Sequence[tuple[Any, Any]], trials: Iterator[list[Any]]) -> list[int] | None:
+    """For each value and the expected one, how many elements differ by more than rounding explains.
+
+    Trials are run only while some do. The result is None if more were needed than there are.
+    """
+    excess = [_excess(*pair) for pair in pairs]
+    for _ in range(MOST_TRIALS):
+        if not any(np.any(left > 0) for left in excess):
+            break
+        if (moved := next(trials, None)) is None:
+            return None
+        for number, ((_, expected), other) in enumerate(zip(pairs, moved)):
+            distance = _distance(other, expected) if other.shape == expected.shape else np.inf
+            excess[number] = np.where(excess[number] > MARGIN * distance, excess[number], 0)
+    return [int(np.count_nonzero(left > 0)) for left in excess]
+
+
+def _distance(value: Any, expected: Any) -> Any:
+    """How far each element is from the expected one: 0 between NaNs, and infinite between a NaN and a number."""
+    with np.errstate(all="ignore"):
+        distance = np.abs(value.astype(np.float64) - expected.astype(np.float64))
+    return np.where(_differs(value, expected), np.nan_to_num(distance, nan=np.inf, posinf=np.inf), 0)
+
+
+def _excess(value: Any, expected: Any) -> Any:
+    """Each element's error, or 0 where that is small beside the element itself."""
+    if value.shape != expected.shape or expected.dtype.name not in TOLERANCES:
+        return 0
+    distance, size = _distance(value, expected), np.nan_to_num(np.abs(expected.astype(np.float64)), posinf=0)
+    return np.where(distance > TOLERANCES[expected.dtype.name] * size + FLUSHED, distance, 0)
+
+
+def _differs(value: Any, expected: Any) -> Any:
+    return (value != expected) & ((value == value) | (expected == expected))
 
 
 def _strangers(fused: Exposed, values: Sequence[Any], plain: Sequence[Any]) -> Iterator[Difference]:
@@ -92,7 +156,7 @@ def _wide(array: Any) -> Any:
 def _error(value: Any, expected: Any) -> float:
     if value.shape != expected.shape:
         return np.inf
-    differs = (value != expected) & ((value == value) | (expected == expected))
+    differs = _differs(value, expected)
     if not differs.any():
         return 0.0
     value, expected = value.astype(np.float64), expected.astype(np.float64)
