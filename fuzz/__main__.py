@@ -10,13 +10,13 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 # The processes share the cores, and PyTorch's idle threads would spin on them. It reads this as it loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+import loky
 from pebble import ProcessPool
 
 from fuzz import batches
 from fuzz.families import FAMILIES
 from fuzz.variants import VARIANTS
 from stepwell.codegen.llvm import configure_process
-from stepwell.runtime.cores import available_cpus
 
 BATCH_SECONDS = 600
 BATCHES_IN_A_PROCESS = 100  # MLIR frees no type or attribute, so a process grows
@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES), metavar="FAMILY")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), metavar="VARIANT")
     parser.add_argument("--only", type=batches.Batch.parse, help="one batch, as a fault names it, in this process")
-    parser.add_argument("--processes", type=int, default=len(available_cpus()))
+    parser.add_argument("--processes", type=int, default=loky.cpu_count())
     given, start = parser.parse_args(), time.monotonic()
     if given.only:
         total = batches.run(given.only)
