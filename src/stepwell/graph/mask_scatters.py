@@ -8,6 +8,7 @@ Under `vmap` a branch runs both ways and then selects, which would be two passes
 
 from collections.abc import Iterator
 
+from stepwell.graph.inline import inline
 from stepwell.graph.move_scatter import SKIPPED, is_worth_moving, move_scatter, row_width
 from stepwell.ir import expr, poly
 from stepwell.ir.expr import Apply, Expr, Load, Tensor
@@ -20,17 +21,30 @@ def mask_scatters(function: Function) -> None:
     if not any(map(as_scatter, function.nodes)):
         return
     scatters: dict[Tensor, Opaque] = {}
+    broadcasts: dict[Tensor, Generic] = {}
     renamed: dict[Tensor, Tensor] = {}
     original, function.nodes = function.nodes, []
     for node in original:
         node = with_tensors(node, renamed)
-        masked = _as_scatters(function, node, scatters) if isinstance(node, Generic) else []
+        masked = []
+        if isinstance(node, Generic) and not node.is_reduction and len(node.body) == 1:
+            choice = node
+            for tensor in filter(broadcasts.__contains__, node.inputs):  # a condition with several readers is not fused
+                choice = inline(broadcasts[tensor], choice) or choice
+            if node.results[0].type == "i1" and _is_broadcast(choice.body[0], choice):
+                broadcasts[node.results[0]] = choice
+            masked = _as_scatters(function, choice, scatters)
         if masked:
             renamed[node.results[0]] = masked[-1].results[0]
         function.nodes += masked or [node]
         scatters.update((new.results[0], scatter) for new in masked or [node] if (scatter := as_scatter(new)))
     function.outputs = renamed_views(function.outputs, renamed)
     function.drop_dead_nodes()
+
+
+def _is_broadcast(part: Expr, node: Generic) -> bool:
+    """Whether a part of a node's body is the same all along one of its loops."""
+    return any(size != 1 and poly.loop(number) not in part.loops for number, size in enumerate(node.sizes))
 
 
 def _choices(value: Expr, condition: Expr) -> Iterator[tuple[Expr, Expr]]:
@@ -45,7 +59,7 @@ def _choices(value: Expr, condition: Expr) -> Iterator[tuple[Expr, Expr]]:
 
 def _as_scatters(function: Function, node: Generic, scatters: dict[Tensor, Opaque]) -> list[Node]:
     """Operations, of which the last gives the same result, or none if the node is no such choice."""
-    if node.is_reduction or len(node.body) != 1 or not all(poly.at_most(1, size) for size in node.sizes):
+    if not all(poly.at_most(1, size) for size in node.sizes):
         return []
     choices, count = list(_choices(node.body[0], expr.const(1, "i1"))), node.results[0].count
     histories = []  # of each choice: its tensor, and then the operands of the scatters that made it
@@ -54,7 +68,7 @@ def _as_scatters(function: Function, node: Generic, scatters: dict[Tensor, Opaqu
             return []
         if Strided.of(value.offset, node.sizes) != Strided.whole(count):
             return []
-        if all(size == 1 or poly.loop(number) in condition.loops for number, size in enumerate(node.sizes)):
+        if not _is_broadcast(condition, node):
             return []  # to compute that condition would be a pass over the tensor itself
         histories.append([value.tensor])
         while scatter := scatters.get(histories[-1][-1]):

@@ -16,6 +16,7 @@ from stepwell.lowering.description import Core
 from stepwell.lowering.elementwise import Lines
 from stepwell.lowering.kernel import Schedule
 from stepwell.lowering.ordering import RankSchedule, SortSchedule
+from stepwell.lowering.rows import units_per_tile
 
 MOST_PARTS = 16  # of a scatter's result: each part's thread reads all the positions
 UPDATE_COST = 64  # of finding a row and missing it in the cache, in elements that could be copied meanwhile
@@ -68,25 +69,25 @@ class _Scan(_Expansion):
 
 
 class _Scatter(_Expansion):
-    """A tile owns a range of the result's rows: it copies them if need be, and applies their updates in order."""
+    """A tile owns some shares of the result's rows: it copies them if need be, and applies their updates in order."""
 
     def __init__(self, node: Opaque, core: Core) -> None:
         super().__init__(node, core)
-        by_rows = node.operands[1].shape[2] == 1 and poly.estimate(self.inner) >= core.lanes("f32")
-        touched = node.operands[2].shape[1] if IN_PLACE in node.attributes else self.length
-        work = poly.estimate(touched * self.inner) // core.least_tile_work
+        _, count, lanes = node.operands[1].shape
+        copied = 0 if IN_PLACE in node.attributes else self.length
+        by_rows = lanes == 1 and poly.estimate(self.inner) >= core.lanes("f32")
+        most_rows = count if copied == 0 and isinstance(count, int) else self.length
+        work = poly.estimate(most_rows * self.inner) // core.least_tile_work
         self._parts = max(1, min(MOST_PARTS // max(1, poly.estimate(self.outer)), work)) if by_rows else 1
         self._shares = self.outer * self._parts
-        # A few small updates take less time than handing them to another thread would.
-        cost = node.operands[2].shape[1] * (self.inner + UPDATE_COST) + touched * self.inner
-        self._per_tile = max(1, core.least_tile_work // max(1, poly.estimate(cost)))
+        self._per_tile = units_per_tile(core, count * lanes * UPDATE_COST + (count + copied) * self.inner)
         self.tiles = poly.ceil_div(self._shares, self._per_tile)
 
     def emit(self, code: Code, first: Size, last: Size) -> None:
         _, where, updates = self.node.operands
         share, (_, count, lanes) = poly.ceil_div(self.length, self._parts), where.shape
 
-        def tile(number: Size) -> None:
+        def own_share(number: Size) -> None:
             outer, part = map(code.name, poly.divide(number, self._parts))
             top = code.name(poly.minimum(part * share, self.length))
             rows = code.name(poly.maximum(poly.minimum(share, self.length - top), 0))
@@ -112,7 +113,8 @@ class _Scatter(_Expansion):
 
             code.each((count, lanes), update)
 
-        code.repeat(first * self._per_tile, poly.minimum(last * self._per_tile, self._shares), tile)
+        per_tile = code.name(self._per_tile)
+        code.repeat(first * per_tile, poly.minimum(last * per_tile, self._shares), own_share)
 
 
 def expansion_of(node: Opaque, core: Core) -> Schedule:

@@ -18,7 +18,7 @@ from stepwell.lowering.vector_math import fused
 from stepwell.lowering.vectorize import Lanes, Point, Vectorizer, extract, shuffle
 
 
-def _units_per_tile(core: Core, cost: Size) -> Size:
+def units_per_tile(core: Core, cost: Size) -> Size:
     """How many units of work make a tile worth handing to another thread."""
     return poly.ceil_div(core.least_tile_work, poly.maximum(cost, 1))
 
@@ -49,7 +49,7 @@ class ElementwiseSchedule:
     @property
     def _per_tile(self) -> Size:
         nest = self.lines.nest
-        return _units_per_tile(self.core, nest.sizes[-1] * (len(nest.parts) + 2))
+        return units_per_tile(self.core, nest.sizes[-1] * (len(nest.parts) + 2))
 
     @property
     def tiles(self) -> Size:
@@ -89,7 +89,7 @@ class RowSchedule:
             self._nests.append((merged, outer - (len(nest.sizes) - len(merged.sizes))))
         self.scratch = tuple(local.values())
         costs = (_cost(replace(nest, sizes=nest.sizes[outer:])) + 16 * core.lanes("f32") for nest, outer in self._nests)
-        self._per_tile = _units_per_tile(core, sum(costs))
+        self._per_tile = units_per_tile(core, sum(costs))
         self.tiles = poly.ceil_div(rows, self._per_tile)
 
     def describe(self) -> dict[str, int]:

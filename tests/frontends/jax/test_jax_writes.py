@@ -45,11 +45,11 @@ def filled_by(step):
     return lambda x: lax.fori_loop(0, LENGTH, lambda i, table: step(x, i, table), x / 4)
 
 
-def check_one_pass(function, x):
-    """The result is the only table, and only the kernel that starts it has its size."""
+def check_one_pass(function, x, tables=1):
+    """The results are the only tables, and only the kernels that start them have their size."""
     program = check(function, x)
     sizes = [math.prod(int(n or 1) for n in launch.loops.split("x")) for launch in program._artifact.main.launches]
-    assert sum(size >= LENGTH for size in sizes) == 1
+    assert sum(size >= LENGTH for size in sizes) == tables
     assert program.memory(x).arena < x.nbytes / 2
 
 
@@ -63,6 +63,17 @@ def test_a_loop_writes_in_place(step):
 @pytest.mark.parametrize("step", [under_a_branch, under_a_switch, swapped])
 def test_a_loop_writes_in_place_under_vmap(step):
     check_one_pass(jax.vmap(filled_by(step)), normal(3, LENGTH))
+
+
+def test_two_tables_share_a_batched_condition():
+    def split(x):
+        def step(i, state):
+            high, low, n = state
+            return lax.cond(x[i] > 0, lambda: (high.at[n].set(x[i]), low, n + 1), lambda: (high, low.at[i].add(1), n))
+
+        return lax.fori_loop(0, LENGTH, step, (x / 4, x / 2, 0))
+
+    check_one_pass(jax.vmap(split), normal(3, LENGTH), tables=2)
 
 
 def test_rows_of_a_batch_stop_at_different_iterations():
