@@ -1,4 +1,4 @@
-"""The TFLite operators that the converter to TOSA gets wrong, which `frontends/tflite.py` hides from it."""
+"""The TFLite operators that the converter to TOSA gets wrong, which `frontends/tflite.py` hides from it or marks."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from torch_mlir import ir
 from stepwell.errors import UnsupportedError
 from stepwell.ir import build
 from stepwell.ir.build import Value
-from stepwell.ir.context import all_operations, position
+from stepwell.ir.context import all_operations, origins, position
 
 MARK = "stepwell"  # the description of a model that was prepared for this
+FULLY_CONNECTED = " (fully connected)"  # ends the name of that operator's result, and so of its location
 
 
 def lower_tflite_operators(module: ir.Module) -> None:
@@ -28,6 +29,10 @@ def lower_tflite_operators(module: ir.Module) -> None:
             op.erase()
         elif op.name == "tosa.resize" and is_marked and "NEAREST" in str(op.attributes["mode"]):
             _round_down(op)
+        elif op.name == "tosa.cast" and is_marked:
+            _saturate(op)
+        elif op.name == "tosa.rescale" and is_marked:
+            _round_once(op)
 
 
 def _constant(shape: list[int], value: Any) -> Value:
@@ -71,6 +76,38 @@ def _flipped(x: Value) -> Value:
     """The converter holds a uint8 as an int8 that is 128 less, which differs in its top bit."""
     top = _constant([1] * x.type.rank, ir.IntegerAttr.get(x.type.element_type, -128))
     return build.value("tosa.bitwise_xor", [x, top], x.type)
+
+
+def _maker(value: Value, name: str) -> Any:
+    """The operation that gives a value if it has this name, and otherwise None."""
+    return value.owner.operation if isinstance(value, ir.OpResult) and value.owner.operation.name == name else None
+
+
+def _clamp_operand(op: Any, low: float, high: float) -> None:
+    x = op.operands[0]
+    number = ir.IntegerAttr.get if isinstance(x.type.element_type, ir.IntegerType) else ir.FloatAttr.get
+    with ir.InsertionPoint(op), op.location:
+        for name, bound in (("tosa.maximum", low), ("tosa.minimum", high)):
+            x = build.value(name, [x, _constant([1] * x.type.rank, number(x.type.element_type, bound))], x.type)
+    op.operands[0] = x
+
+
+def _saturate(narrowing: Any) -> None:
+    """Correct the last step of a `QUANTIZE`, `cast(add(cast(x / scale), zero point))`, which would wrap around."""
+    old, new = (value.type.element_type for value in (narrowing.operands[0], narrowing.result))
+    if str(old) != "i32" or str(new) not in ("i8", "i16"):
+        return
+    addition = _maker(narrowing.operands[0], "tosa.add")
+    rounding = _maker((addition or narrowing).operands[0], "tosa.cast")
+    if rounding and str(rounding.operands[0].type.element_type) == "f32":
+        _clamp_operand(rounding, -(2.0**30), 2.0**30)  # so that adding the zero point cannot overflow
+        _clamp_operand(narrowing, -(2 ** (new.width - 1)), 2 ** (new.width - 1) - 1)
+
+
+def _round_once(op: Any) -> None:
+    """TFLite rounds the scaled sums of a `FULLY_CONNECTED` once. The converter rounds twice, as for a convolution."""
+    if any(name.endswith(FULLY_CONNECTED) for name, _ in origins(op.location)):
+        op.attributes["rounding_mode"] = ir.Attribute.parse("#tosa.rounding_mode<SINGLE_ROUND>")
 
 
 def _round_down(op: Any) -> None:
