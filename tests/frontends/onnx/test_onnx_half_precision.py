@@ -84,7 +84,7 @@ def layers():
     g, weights = Graph(), [weight(500, 64), weight(64, 64, 1, 1), weight(64, 128), weight(64, 128)]
     x = g.Relu(g.Gather(weights[0], g.input("ids", "int64", 1, 8, 8)))
     x = g.Conv(g.Transpose(x, perm=[0, 3, 1, 2]), weights[1])
-    x = g.Tanh(g.MatMul(g.Reshape(g.Mul(x, x), [64, 64]), weights[2]))
+    x = g.Tanh(g.MatMul(g.Reshape(g.Mul(x, x), [64, 64]), g.Mul(weights[2], np.float16(0.5))))
     return g.model(g.Gemm(x, weights[3], transB=1)), sum(w.nbytes for w in weights)
 
 
@@ -103,3 +103,22 @@ def test_products_reach_the_matrix_units():
     program = stepwell.compile(model, target="npu")
     assert len(program.simulate(ids).seconds) == 3
     assert_matches(program, model.SerializeToString(), [{"ids": ids}], 1e-2)
+
+
+def test_operators_with_inputs_of_several_types_keep_the_stated_ones():
+    g, wide = Graph(), np.ones(2, np.float32)
+    x = g.input("x", "float16", 2, 4)
+    image = g.Reshape(g.Div(x, np.float16(100)), [1, 2, 2, 2])
+    outputs = [
+        g.Resize(image, "", np.array([1, 1, 2, 2], np.float32), mode="linear"),
+        g.MaxPool(image, kernel_shape=[2, 2], pads=[1, 1, 0, 0]),
+        g.Pow(np.float32(2), image),
+        g.ScatterND(weight(30, 4), [[3], [7]], g.Neg(x)),
+        g.Pad(weight(30, 4), [1, 0, 0, 1], g.Neg(np.float16(0.1))),
+        g.CumSum(g.Abs(x), np.int64(1)),
+        *g.TopK(g.Neg(x), [2], results=2),
+        *g.LSTM(g.Squeeze(image, [0]), weight(1, 32, 2), weight(1, 32, 8), hidden_size=8, results=2),
+    ]
+    assert_matches(g.compile(*outputs), g.model(*outputs).SerializeToString(), [{"x": X}], 2e-3)
+    results = g.compile(*g.BatchNormalization(image, wide, wide, wide, wide, training_mode=1, results=3))(X)
+    assert [result.dtype for result in results] == [np.float16, np.float32, np.float32]

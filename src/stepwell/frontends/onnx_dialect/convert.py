@@ -27,7 +27,7 @@ def convert_onnx(module: ir.Module, rounds_factors: bool) -> None:
     (func,) = functions(module)
     body = func.regions[0].blocks[0]
     entry = Entry(func, [tensor_type(argument.type) or ((), "") for argument in body.arguments])
-    halves = HalfPrecision(rounds_factors)
+    halves = HalfPrecision(entry.scope.function.weights, rounds_factors)
     results = _Conversion(module.operation.attributes[OPSET].value, halves).block(body, entry.scope, entry.arguments)
     entry.scope.check_requirements()  # first, since the scope knows the operations by their positions
     halves.read_in_place(entry.scope.function)

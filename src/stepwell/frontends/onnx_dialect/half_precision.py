@@ -8,7 +8,7 @@ states. The next operator reads the value from before that rounding, so most of 
 bf16 has the range of f32, and is rounded by every operator.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,14 +47,21 @@ _TYPED_LIKE: dict[str, Sequence[int | None]] = {
 class HalfPrecision:
     """Lowers the operators of one function, and remembers the f32 value behind each f16 one."""
 
-    def __init__(self, rounds_factors: bool) -> None:
+    def __init__(self, weights: Iterable[Tensor], rounds_factors: bool) -> None:
         """With `rounds_factors`, products take their operands in f16, as matrix instructions need them."""
         self._rounds_factors = rounds_factors
+        self._fixed = set(weights)  # with the constants, and what is computed from those alone
         self._unrounded: dict[Tensor, Tensor] = {}
         self._copies: set[Tensor] = set()  # f32 copies of tensors that exist only in f16, such as weights
 
     def lower(self, op: Node, name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
         """The results of an operator, in the types that the model states."""
+        results = self._lower(op, name, inputs, attributes)
+        if all(x.tensor in self._fixed for x in inputs if isinstance(x, Array)):
+            self._fixed.update(x.tensor for x in results if isinstance(x, Array))
+        return results
+
+    def _lower(self, op: Node, name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
         halves = [x for x in inputs if _is_half(x)]
         only_moves = name in _MOVES or (name in _SCATTERS and attributes.get("reduction", "none") == "none")
         if name in _CASTS and inputs:
@@ -64,9 +71,12 @@ class HalfPrecision:
         if only_moves and not any(x.tensor in self._unrounded for x in halves):
             return op.results_of(name, inputs, attributes)
 
-        keeps = not (self._rounds_factors and name in _PRODUCTS)
-        given = [self._before_rounding(x) for x in inputs] if keeps else inputs
-        results = op.results_of(name, [self._copy(op, x) if _is_half(x) else x for x in given], attributes)
+        def widened(x: Array) -> Array:
+            # A weight that the model computes is stored once it is prepared, so it too stays narrow for a product.
+            is_rounded = name in _PRODUCTS and (self._rounds_factors or x.tensor in self._fixed)
+            return self._copy(op, x) if is_rounded or x.tensor not in self._unrounded else self._before_rounding(x)
+
+        results = op.results_of(name, [widened(x) if _is_half(x) else x for x in inputs], attributes)
         first = next(number for number, x in enumerate(inputs) if x and is_float(dtypes.storage(x.dtype)))
         sources = _TYPED_LIKE.get(name, [first] * len(results))
         return [
