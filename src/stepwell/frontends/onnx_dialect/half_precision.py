@@ -19,7 +19,7 @@ from stepwell.frontends.builder.op import Array, Op
 from stepwell.frontends.onnx_dialect.lowering import Node
 from stepwell.ir import expr
 from stepwell.ir.expr import Apply, Const, Expr, Load, Tensor, is_float
-from stepwell.ir.function import Function, Generic, View, elementwise, regions_of
+from stepwell.ir.function import Function, Generic, Opaque, View, elementwise, regions_of
 from stepwell.ir.poly import counters
 
 # These depend on the stated type, or hand their inputs on to a subgraph or a sequence. So do those of other domains.
@@ -106,22 +106,22 @@ class HalfPrecision:
 
     def _read_in_place(self, function: Function, originals: dict[Tensor, Tensor]) -> None:
         def redirect(load: Load) -> Expr:
-            fill = load.padding and _in_half(load.padding.fill)
+            fill = _in_half(load.padding.fill) if load.padding else None
             if load.tensor not in originals or (load.padding and not fill):
                 return load
             narrow = Load(originals[load.tensor], load.shape, load.index, None, load.args)
             return dtypes.convert(narrow.with_padding(load.padded_dims, fill), "f16", "f32")
 
-        nodes = []
+        nodes: list[Generic | Opaque] = []
         for node in function.nodes:
             for region in regions_of(node):
                 self._read_in_place(region, originals)
                 region.drop_dead_nodes()
             if isinstance(node, Generic):
-                is_suspect = node.results[0] in self._copies or not originals.keys().isdisjoint(node.inputs)
-                node = node.with_loads(redirect) if is_suspect else node
+                is_affected = node.results[0] in self._copies or not originals.keys().isdisjoint(node.inputs)
+                node = node.with_loads(redirect) if is_affected else node
                 # What only moves such elements, as a transposition does, is one more copy.
-                if is_suspect and len(node.body) == 1 and not node.init and (moved := _in_half(node.body[0])):
+                if is_affected and len(node.body) == 1 and not node.init and (moved := _in_half(node.body[0])):
                     nodes.append(original := elementwise(node.shape, moved, node.location))
                     originals[node.results[0]] = original.results[0]
                     load = View(original.results[0], node.shape).at(counters(node.parallel))

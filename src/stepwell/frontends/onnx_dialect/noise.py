@@ -52,7 +52,7 @@ def _draws(op: Node, shape: Sequence[Size], seed: float | None) -> Draws:
 def _fraction(bits: Expr, precision: int, dtype: str) -> Expr:
     """A uniform number in [0, 1), from the lowest `precision` of some random bits."""
     whole = dtypes.convert(bits & (2**precision - 1), "i64", "i32" if precision < 32 else "i64")
-    return dtypes.convert(whole, whole.type, dtype) / 2**precision
+    return dtypes.convert(whole, whole.type, dtype) / (1 << precision)
 
 
 def _giving_floats(op: Node, shape: Sequence[Size], dtype: int | str) -> Node:
