@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import assert_same, kernels
 from jax_helpers import check
+from onnx_graph import Graph
 
 import stepwell
 
@@ -59,6 +60,14 @@ def test_a_long_line_needs_scratch_for_its_positions_alone():
     program = stepwell.compile(function, (x,), threads=1)
     assert_same(program(x), function(x))
     assert "sort" not in kernels(program) and program.memory(x).scratch < 9 * len(x)
+
+
+def test_onnx_top_k_with_an_open_k():
+    g = Graph()
+    outputs = g.TopK(g.input("x", "float32", "n", 3), g.input("k", "int64", 1), axis=0, results=2)
+    x = np.random.default_rng(0).integers(20, size=(101, 3)).astype(np.float32)
+    program = g.check(outputs, [{"x": x[:n], "k": [k]} for n, k in ((101, 0), (101, 7), (101, 101), (1, 1))])
+    assert "rank" in kernels(program) and "sort" not in kernels(program)
 
 
 def test_jax_top_k():

@@ -57,6 +57,18 @@ def test_loops():
         program(floats(2, 3), np.array(3), np.array(True))
 
 
+def test_a_branch_in_a_loop_writes_in_place():
+    g = Graph()
+    x = g.input("x", "float32", 1201)
+    b, i, on, table = loop_body("filling", 1201)
+    item = b.Gather(x, b.Unsqueeze(i, [0]))
+    written = branch(lambda c: c.ScatterND(table, c.Reshape(i, [1, 1]), item))
+    chosen = b.If(b.Greater(item, np.float32(0)), then_branch=written, else_branch=branch(lambda c: c.Identity(table)))
+    program = g.check([g.Loop(1201, True, g.Neg(x), body=b.body(b.Identity(on), chosen))], [{"x": floats(1201)}])
+    assert [launch.loops for launch in program._artifact.main.launches].count("1201") == 1
+    assert program.memory(floats(1201)).arena < 1201
+
+
 def test_a_value_grows_only_in_a_loop_that_can_be_unrolled():
     g = Graph()
     x, trips = g.input("x", "float32", "n"), g.input("trips", "int64")
