@@ -114,6 +114,7 @@ SELECTIONS = {
 }
 ORDERS = {
     "random": torch.randn,
+    "uniform": torch.rand,
     "sorted": lambda size: torch.randn(size).sort().values,
     "reversed": lambda size: torch.randn(size).sort(descending=True).values,
     "equal": torch.ones,
