@@ -7,9 +7,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch_mlir import ir
+
 from stepwell.ir import build
 from stepwell.ir.build import Value
-from stepwell.ir.context import is_within
+from stepwell.ir.context import all_operations, is_within
 from stepwell.ir.function import IF, IN_PLACE, WHILE
 from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.calling_convention import POINTER, Host, load_word
@@ -41,6 +43,20 @@ class CpuHost(Host):
         if all(use.owner.name != IF for use in op.result.uses):
             return super()._test(op)
         return _both(self._is_zero(abi.STATUS), build.value("arith.trunci", [self._flag(op)], "i1"))
+
+    def _address(self, buffer: Value) -> Value:
+        is_arena = self._slots.get(buffer) == (False, abi.ARENA)
+        return self._arena if is_arena and self._has_loop else super()._address(buffer)
+
+    @functools.cached_property
+    def _has_loop(self) -> bool:
+        return any(op.name == WHILE for op in all_operations(self._func))
+
+    @functools.cached_property
+    def _arena(self) -> Value:
+        """Loaded only once, which lets LLVM tell the tensors in it apart, and hand their values on in registers."""
+        with ir.InsertionPoint.at_block_begin(self._body):
+            return load_word(self._frame, abi.ARENA, POINTER)
 
     def _is_zero(self, slot: int) -> Value:
         return _equal(load_word(self._frame, slot, "i64"), build.constant(0, "i64"))
