@@ -1,5 +1,6 @@
 """Object files, linked into C programs. Those for another architecture run under QEMU."""
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -165,3 +166,32 @@ def test_random_operators_draw_anew_in_each_call_and_process(tmp_path):
     printed = b"".join(subprocess.check_output(command, cwd=tmp_path) for _ in range(2))
     draws = np.frombuffer(printed, np.float32).reshape(4, 5) - np.arange(5)
     assert len(np.unique(draws, axis=0)) == 4 and draws.min() >= 0 and draws.max() <= 1
+
+
+def test_the_default_threads_follow_openmp_and_affinity(tmp_path):
+    g = Graph()
+    model = import_model(g.model(g.Neg(g.input("x", "float32", 5))), None, Options())
+    write_object(model, Settings("cpu", 2), tmp_path / "net.o", Progress())
+    source = r"""
+        #include <stdio.h>
+        #include "net.h"
+
+        int main(void) {
+            net_model *model;
+            if (net_open("net.weights", 0, &model)) return 2;
+            FILE *status = fopen("/proc/self/status", "r");
+            for (int letter; (letter = getc(status)) != EOF;) putchar(letter);
+        }
+    """
+    command, cpus = linked(tmp_path, source, "net.o"), sorted(os.sched_getaffinity(0))
+
+    def threads(allowed, **environment):
+        os.sched_setaffinity(0, allowed)
+        try:
+            status = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+        finally:
+            os.sched_setaffinity(0, cpus)
+        return int(status.partition("Threads:")[2].split()[0])
+
+    assert (threads(cpus), threads(cpus[-1:])) == (len(cpus), 1)
+    assert [threads(cpus[-1:], OMP_NUM_THREADS=text) for text in ("3", "5,2", "", "many", "-2")] == [3, 5, 1, 1, 1]

@@ -21,6 +21,7 @@ _SEAT_THREAD = 3
 _ANSWERS = 3  # that a query gives before the dimensions
 _PAGE = 4096
 _LARGEST_SIZE = 2**40
+_MASK_BYTES = 1024  # of an affinity mask, for the 8,192 processors that Linux can be built for
 # Linux's numbers.
 _CLOSE_ON_EXEC, _SEEK_END, _PROT_READ, _MAP_PRIVATE, _ONLINE_CORES = 0o2000000, 2, 1, 2, 84
 
@@ -76,6 +77,18 @@ def _allocate(code: Words, size: Word) -> Word:
     return code.call("aligned_alloc", "pww", _PAGE, code.aligned(code.apply("add", size, 1), _PAGE))
 
 
+def _default_threads(code: Words) -> Word:
+    """Emit the count for a caller who gives none: `OMP_NUM_THREADS`, or else the processors that affinity allows."""
+    count, mask = code.stack(1), code.stack(_MASK_BYTES // 8)
+    code.store(count, 0, code.call("sysconf", "wi", _ONLINE_CORES))
+    with code.when(code.call("sched_getaffinity", "iiwp", 0, _MASK_BYTES, mask), "==", 0):
+        code.store(count, 0, code.call("__sched_cpucount", "iwp", _MASK_BYTES, mask))  # what `CPU_COUNT` calls
+    with code.when(text := code.call("getenv", "pp", code.data(b"OMP_NUM_THREADS\0")), "!=", 0):
+        stated = code.call("atoi", "ip", text)
+        code.store(count, 0, code.select(code.test(stated, ">", 0), stated, code.load(count)))
+    return code.load(count)
+
+
 def _open(module: Any, interface: Interface) -> None:
     code, file, prepare = Words(module, UNCHECKED_OPEN, "ipip"), interface.file, interface.prepare
     path, wanted, result = code.arguments
@@ -105,7 +118,7 @@ def _open(module: Any, interface: Interface) -> None:
         code.call("memcmp", "ippw", end, code.data(file.checksum), len(file.checksum)), "==", 0, Status.WRONG_WEIGHTS
     )
 
-    threads = code.select(code.test(wanted, ">", 0), wanted, code.call("sysconf", "wi", _ONLINE_CORES))
+    threads = code.select(code.test(wanted, ">", 0), wanted, _default_threads(code))
     team_bytes = _seat(code, 0, threads)
     require(team := _allocate(code, team_bytes), "!=", 0, Status.NO_MEMORY)
     code.call("memset", "ppiw", team, 0, team_bytes)

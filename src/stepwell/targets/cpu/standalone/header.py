@@ -39,7 +39,8 @@ def header(interface: Interface) -> str:
         f"const char *{name}_error(int status);",
         "/* A model serves one call at a time. For calls side by side, open one for each. */\n"
         f"typedef struct {name}_model {name}_model;",
-        "/* Map the weights, prepare them and start the threads: one for each core if `threads` is 0. */\n"
+        "/* Map the weights, prepare them and start the threads.\n"
+        "   If `threads` is 0, there are OMP_NUM_THREADS, or else one for each processor that affinity allows. */\n"
         f"int {name}_open(const char *weights, int threads, {name}_model **model);\n"
         f"void {name}_close({name}_model *model);",
         "/* Tensors are dense and row-major, and one that is written overlaps no other. */\n"
