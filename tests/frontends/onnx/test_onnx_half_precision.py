@@ -122,3 +122,21 @@ def test_operators_with_inputs_of_several_types_keep_the_stated_ones():
     assert_matches(g.compile(*outputs), g.model(*outputs).SerializeToString(), [{"x": X}], 2e-3)
     results = g.compile(*g.BatchNormalization(image, wide, wide, wide, wide, training_mode=1, results=3))(X)
     assert [result.dtype for result in results] == [np.float16, np.float32, np.float32]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "all = SequenceConstruct(x)  first = Constant<value_int = 0>()  v = SequenceAt(all, first)",
+        """on = Constant<value = bool {1}>()
+        v = If(on) <then_branch = a () => (float16[2, 4] p) { p = Abs(x) },
+                    else_branch = b () => (float16[2, 4] q) { q = Neg(x) }>""",
+    ],
+    ids=["sequence", "subgraph"],
+)
+def test_an_input_that_comes_by_another_way_is_not_taken_for_a_weight(source):
+    identity = ", ".join(map(str, np.eye(4, dtype=np.float16).view(np.uint16).ravel()))
+    body = (
+        f"{source}  w = Constant<value = float16[4, 4] {{{identity}}}>()  s = Mul(v, v)  m = MatMul(s, w)  y = Sqrt(m)"
+    )
+    np.testing.assert_array_equal(stepwell.compile(parsed(body, ""))(X, True), abs(X), strict=True)

@@ -16,7 +16,7 @@ import numpy as np
 
 from stepwell.frontends.builder import dtypes
 from stepwell.frontends.builder.op import Array, Op
-from stepwell.frontends.onnx_dialect.lowering import Node
+from stepwell.frontends.onnx_dialect.lowering import Items, Node
 from stepwell.ir import expr
 from stepwell.ir.expr import Apply, Const, Expr, Load, Tensor, is_float
 from stepwell.ir.function import Function, Generic, Opaque, View, elementwise, regions_of
@@ -57,7 +57,8 @@ class HalfPrecision:
     def lower(self, op: Node, name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
         """The results of an operator, in the types that the model states."""
         results = self._lower(op, name, inputs, attributes)
-        if all(x.tensor in self._fixed for x in inputs if isinstance(x, Array)):
+        has_subgraph = any(map(callable, attributes.values()))  # which may read values that are not among the inputs
+        if not has_subgraph and all(x.tensor in self._fixed for x in _arrays_in(inputs)):
             self._fixed.update(x.tensor for x in results if isinstance(x, Array))
         return results
 
@@ -128,6 +129,11 @@ class HalfPrecision:
                     node = replace(node, body=(dtypes.convert(load, "f16", "f32"),))
             nodes.append(node)
         function.nodes = nodes
+
+
+def _arrays_in(inputs: Sequence[Any]) -> list[Array]:
+    """The arrays among an operator's inputs, with those that its sequences hold."""
+    return [array for x in inputs if x is not None for array in (x.arrays if isinstance(x, Items) else [x])]
 
 
 def _is_half(x: Any) -> bool:
