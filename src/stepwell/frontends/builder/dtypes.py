@@ -21,6 +21,7 @@ SMALL = {f"e{name}": f"float8_e{name}" for name in ("4m3fn", "4m3fnuz", "5m2", "
 SMALL |= {"e8m0": "float8_e8m0fnu", "e2m1": "float4_e2m1fn", "e2m3": "float6_e2m3fn", "e3m2": "float6_e3m2fn"}
 SMALL |= {name: name for name in ("int4", "uint4", "int2", "uint2")}
 NAMES |= SMALL
+MANTISSA_BITS = {"f16": 10, "bf16": 7, "f32": 23, "f64": 52}  # those that are stored, without the leading 1
 
 
 def storage(dtype: str) -> str:

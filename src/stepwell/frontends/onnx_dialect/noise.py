@@ -22,7 +22,7 @@ from stepwell.ir.expr import Expr, apply, compare, is_float, select
 from stepwell.ir.poly import Shape, Size
 
 Draws: TypeAlias = Callable[[Shape], Expr]  # from an element's index to its 64 random bits
-_PRECISION = {"bf16": 8, "f16": 11, "f32": 24, "f64": 53}  # in bits
+_PRECISION = {dtype: bits + 1 for dtype, bits in dtypes.MANTISSA_BITS.items()}
 
 
 def _shifted(x: Expr, bits: int) -> Expr:

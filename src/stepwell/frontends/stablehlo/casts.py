@@ -9,8 +9,6 @@ from stepwell.frontends.stablehlo.pointwise import pointwise
 from stepwell.ir.expr import Expr, Index, apply, bit_width, compare, is_float, select
 from stepwell.ir.poly import Shape
 
-_MANTISSA_BITS = {"f16": 10, "bf16": 7, "f32": 23, "f64": 52}
-
 
 @lowers("convert", "arith.index_cast")
 def convert(op: Node, x: Array) -> Array:
@@ -59,7 +57,7 @@ def bitcast_convert(op: Node, x: Array) -> Array:
 @lowers("reduce_precision")
 def reduce_precision(op: Node, x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
     """Round the mantissa to even, and then send what the exponent cannot hold to infinity or to zero."""
-    width, mantissa = bit_width(x.dtype), _MANTISSA_BITS[x.dtype]
+    width, mantissa = bit_width(x.dtype), dtypes.MANTISSA_BITS[x.dtype]
     exponent, dropped = width - 1 - mantissa, mantissa - mantissa_bits
 
     def function(value: Expr) -> Expr:
