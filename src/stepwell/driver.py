@@ -49,7 +49,7 @@ class Built:
 
 
 def settings_for(model: Model, target: str, options: Options, text_folder: Path | None = None) -> Settings:
-    """Also writes the weights to the folders that the text of the IR goes to, once it is known to be safe."""
+    """Turn options into a worker's settings. Each folder that will get IR is checked, and given the weights."""
     dump_dir = Path(options.dump_dir).absolute() if options.dump_dir else None
     if dump_dir:
         check_dump_folder(dump_dir, options.dump, pipeline.stage_names(find_target(target)), model.sources)

@@ -9,7 +9,10 @@ from stepwell.frontends.torch_dialect.convert import convert_torch
 
 
 def convert_to_linalg(module: ir.Module, rounds_factors: bool = False) -> None:
-    """`rounds_factors` says that the target multiplies f16 faster than f32, which ONNX leaves it free to choose."""
+    """Convert a module from whichever dialect its front end wrote.
+
+    `rounds_factors` says that the target multiplies f16 faster than f32, which ONNX leaves it free to choose.
+    """
     if DIALECT in module.operation.attributes:
         convert_upstream(module)
     elif OPSET in module.operation.attributes:

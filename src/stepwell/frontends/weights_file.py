@@ -18,7 +18,7 @@ _KIND = "the weights of a dump"
 def save_weights(model: Model, folders: Sequence[Path]) -> str:
     """Write the file to each folder and return its name.
 
-    That follows from its contents, so that no dump is ever paired with another's weights.
+    The name follows from the contents, so that no dump is ever paired with another's weights.
     """
     if not folders or not (model.weights or model.state or model.signature):
         return ""

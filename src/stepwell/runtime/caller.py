@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 
 class Caller:
-    """It takes the inputs and then the state, flat. A random key may follow them, to repeat a call's draws."""
+    """Calls an executable on a flat list of the inputs and then the state. A random key after them repeats draws."""
 
     def __init__(
         self, signature: Signature, executable: Executable, weights: Weights, kinds: Sequence[NumPyKind | None] = ()
@@ -42,7 +42,7 @@ class Caller:
         self._in_place = dict(self._updates.items() & set(getattr(executable, "overwrites", ())))
 
     def plan(self, values: Sequence[Any]) -> tuple[Sequence[Any], Plan]:
-        """Also gives the values, with Python's numbers as arrays and with the random key, if it takes one."""
+        """Check the values, and return them with their plan. Python's numbers become arrays, and a key may be added."""
         values = self._with_key(values)
         values = [_as_array(value, spec) for value, spec in zip(values, self._specs)]
         kinds = [_kind(*pair, self._kinds.get(number)) for number, pair in enumerate(zip(values, self._specs))]

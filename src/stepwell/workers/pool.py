@@ -50,7 +50,7 @@ def _new_log() -> IO[bytes]:
 
 
 def _environment() -> dict[str, str]:
-    """Return the caller's variables, without those that would change how the compiler runs, and its search path."""
+    """Return a worker's environment: the caller's variables and search path, without what would upset the compiler."""
     kept = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_WORKERS}
     paths = os.pathsep.join(path for path in sys.path if path and isinstance(path, str))
     return kept | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}

@@ -31,7 +31,10 @@ class _Nesting:
         self._measured: dict[str, tuple[int, int] | None] = {}
 
     def measure(self, op: Any, above: int) -> tuple[int, int]:
-        """How many operations one stands for, and how many regions and calls nest in it. `above` enclose it."""
+        """Return how many operations `op` expands to, and how deeply regions and calls nest inside it.
+
+        `above` is the number of regions and calls that enclose it.
+        """
         parts = []
         if above <= MOST_NESTING:
             if len(op.regions):
@@ -44,7 +47,7 @@ class _Nesting:
         return count, below
 
     def body(self, op: Any, above: int) -> tuple[int, int]:
-        """The same for all that is in an operation's regions. A function's body is at the level that its call opens."""
+        """Measure the operations in `op`'s regions. A function's body adds no level to the one that its call opens."""
         inner = (child.operation for region in op.regions for block in region.blocks for child in block.operations)
         parts = [self.measure(child, above) for child in inner]
         if (count := sum(count for count, _ in parts)) > MOST_OPERATIONS:

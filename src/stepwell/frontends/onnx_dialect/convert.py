@@ -23,7 +23,7 @@ _RANDOM = ("onnx.Random", "onnx.Bernoulli", "onnx.Multinomial", "onnx.Dropout")
 
 
 def convert_onnx(module: ir.Module, rounds_factors: bool) -> None:
-    """`rounds_factors` asks that the products of an f16 model take their operands in f16."""
+    """Lower an ONNX function to linalg. With `rounds_factors`, an f16 model's products take their operands in f16."""
     (func,) = functions(module)
     body = func.regions[0].blocks[0]
     entry = Entry(func, [tensor_type(argument.type) or ((), "") for argument in body.arguments])

@@ -22,7 +22,10 @@ _DYNAMIC_INDEX = -(2**31)
 
 
 def apply_calling_convention(module: ir.Module, host: type["Host"], launchers: Mapping[str, str] = {}) -> None:
-    """`launchers` names, for an accelerator, the runtime's function `(frame, kernel, words, number)` that runs one."""
+    """Make kernels take their arguments as words, and have the class `host` lower the host functions.
+
+    `launchers` names, for an accelerator, the runtime's function `(frame, kernel, words, number)` that runs a kernel.
+    """
     for func in filter(is_kernel, functions(module)):
         with func.location:
             _unpack_kernel_arguments(func)
