@@ -153,3 +153,10 @@ def test_hips_header_declares_each_call_as_it_is_made(tmp_path):
         VENDORS / "amd/include",
         tmp_path / "check.c",
     )
+
+
+def test_each_pass_for_vulkan_leaves_ir_that_can_be_verified_and_dumped(tmp_path):
+    options = {"target": "vulkan", "dump_dir": tmp_path, "dump": "passes", "verify_each": True}
+    stepwell.compile(torch.neg, (torch.ones(5),), **options)
+    (dump,) = tmp_path.glob("*-convert-gpu-to-spirv.mlir")
+    assert "spirv.mlir.selection" in dump.read_text()

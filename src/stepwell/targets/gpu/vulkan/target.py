@@ -29,8 +29,7 @@ class VulkanTarget(GpuTarget):
         super().__init__(PORTABLE, ["vulkan"])
 
     def device_passes(self) -> Sequence[Pass]:
-        control_flow = ModulePass("convert-scf-to-spirv", lambda m: run_passes(m, "gpu.module(convert-scf-to-spirv)"))
-        return [ModulePass("convert-gpu-to-spirv", convert_to_spirv), control_flow]
+        return [ModulePass("convert-gpu-to-spirv", convert_to_spirv)]
 
     def device_code(self, module: ir.Module) -> bytes:
         copy = ir.Module.parse(to_bytecode(module))

@@ -53,6 +53,8 @@ def convert_to_spirv(module: ir.Module) -> None:
     shader.attributes["vce_triple"] = parse_attribute(needs)
     device.attributes["spirv.target_env"] = parse_attribute(f"#spirv.target_env<{needs}, #spirv.resource_limits<>>")
     device.attributes["targets"] = build.attribute([device.attributes["spirv.target_env"]])
+    # Not a pass of its own: until this has run, the module does not verify, and so could not be dumped.
+    run_passes(module, "gpu.module(convert-scf-to-spirv)")
 
 
 def _declare(shared_bytes: int) -> dict[str, str]:
