@@ -41,7 +41,8 @@ def first_fault(results, reference, operands, values, share):
         movements = list(_movements(operands, values, share, generator))
         for sign in (1, -1):  # both ways, so that an element on the edge of a ReLU or a tie crosses it
             moved = [value if step is None else value.double() + sign * step for value, step in zip(values, movements)]
-            bound = torch.fmax(bound, MARGIN * (_flat(reference(moved)) - expected).abs())
+            distance = (_flat(reference(moved)) - expected).abs()
+            bound = torch.fmax(bound, MARGIN * distance.where(is_rounded, 0))  # a position or a flag must be exact
     wrong = (~is_equal & ~(error <= bound)).nonzero().flatten().tolist()
     if not wrong:
         return None

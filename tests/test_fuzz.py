@@ -4,9 +4,12 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import torch
 
 from fuzz import batches
 from fuzz.batches import Batch
+from fuzz.bounds import SHARES, first_fault
+from fuzz.draw import Operand
 from fuzz.families import FAMILIES
 from fuzz.variants import VARIANTS
 
@@ -58,3 +61,15 @@ def test_noise_beside_a_blank_region_is_a_fault(monkeypatch):
     monkeypatch.setitem(FAMILIES, "winograd", replace(FAMILIES["winograd"], options={"opt_level": 3}))
     faults = batches.run(Batch("x86-64-v3", "winograd", "height", False, 0, (12, 15, 16))).faults
     assert faults and not any("with noise" in fault for fault in faults)
+
+
+def test_the_wrong_one_of_two_tied_positions_is_a_fault():
+    x = torch.tensor([0.0, 2.0, 2.0])
+    operands = [Operand(x.shape, x.dtype, is_weight=False, is_data=True, is_shared_scale=False, limit=None)]
+
+    def fault(position):
+        return first_fault(
+            [torch.tensor(position)], lambda values: [values[0].argmax()], operands, [x], SHARES[x.dtype]
+        )
+
+    assert fault(2) and not fault(1)
