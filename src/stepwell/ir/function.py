@@ -155,8 +155,8 @@ class Function:
     outputs: list[View] = field(default_factory=list)
     is_kernel: bool = False  # a kernel also takes the tensors that it writes its outputs to
     is_loop_body: bool = False  # then each output is the next value of an input
-    is_branch: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)
+    is_branch: bool = False  # then it may give a tensor from outside as an output
 
     def users(self) -> defaultdict[Tensor, list[Node]]:
         result = defaultdict(list)
