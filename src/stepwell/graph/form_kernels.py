@@ -53,7 +53,7 @@ def tuned_passes(
             lower_precision(function, tuning.precision, dots)
 
     def fold_views(function: Function) -> None:
-        """Into sorts and scatters first, since `simplify` dissolves the views that those two passes look for."""
+        """Fold views into their readers. Sorts and scatters go first, since `simplify` dissolves their views."""
         if is_cpu:
             select_ranks(function)
         if device == "cpu":

@@ -13,7 +13,10 @@ from stepwell.ir.reindex import redirect
 
 @dataclass(frozen=True)
 class Strided:
-    """It has as few dimensions as it can, so two are equal if they list the same elements in the same order."""
+    """A view as an offset, a shape and strides, all in elements.
+
+    It has as few dimensions as it can, so two are equal if they list the same elements in the same order.
+    """
 
     start: Size
     shape: Shape

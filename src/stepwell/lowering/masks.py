@@ -8,13 +8,13 @@ from stepwell.ir.expr import Accumulator, Apply, Const, Expr
 NEVER = expr.const(0, "i1")
 # Models mask with minus infinity, or with their type's least number. The second hides a score only beside a real one.
 _MASKED, _REAL = -1e30, -1e20
-# Those of 2**30 as an f32. A product of operands below that, times a modest scale, is far too small to undo a mask.
+# The bits of 2**30 as an f32. A product of smaller operands, times a modest scale, is far too small to undo a mask.
 MODERATE_BITS = (127 + 30) << 23
 _MOST_SCALE = 2**10
 
 
 def is_hidden(score: Expr, peak: Expr) -> Expr:
-    """A condition that is enough for that, given the row's largest score so far, if the operands are moderate."""
+    """A condition under which a score gets no weight, if its operands are moderate. `peak` is its row's largest yet."""
     limit = expr.select(expr.compare("gt", peak, _REAL), peak.like(_MASKED), -math.inf)
 
     def hidden(part: Expr) -> Expr:

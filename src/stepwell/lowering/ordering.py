@@ -12,8 +12,8 @@ from stepwell.ir.function import Opaque
 from stepwell.ir.poly import Size
 from stepwell.lowering.code import Code
 
-# A round of selection counts keys into 2 to the power of this many buckets. The most fill a part of L1, and the
-# fewest bound the number of rounds.
+# A round of selection counts keys into 2**bits buckets. The upper limit keeps the buckets in L1, and the lower one
+# bounds the number of rounds.
 FEWEST_BITS, MOST_BITS = 4, 11
 FEW_KEYS = 4  # selection leaves this many candidates to the sort
 _LESS, _AT_MOST, _EQUAL = 2, 3, 0  # the predicates of `arith.cmpi`, for signed numbers
@@ -121,9 +121,8 @@ class RankSchedule:
         # A position is written before it is known whether it stays, so each list has room for one more.
         self._candidates, self._accepted = (Tensor("i64", (size + 1,)) for size in (self._length, self._count))
         self._buckets = Tensor("i64", (1 << MOST_BITS,))
-        self._state = Tensor(
-            "i64", (3,)
-        )  # how many candidates there are, the wanted rank among them, how many accepted
+        # How many candidates there are, the wanted rank among them, and how many keys are accepted.
+        self._state = Tensor("i64", (3,))
         self.scratch = (*self._sort.scratch, self._candidates, self._accepted, self._buckets, self._state)
 
     def describe(self) -> dict[str, int]:

@@ -30,6 +30,8 @@ class _Handover(NamedTuple):
 
 
 class Sharing:
+    """Where each tensor of a host function lives (`home`), and which outputs may be written over their inputs."""
+
     def __init__(self, function: Function) -> None:
         self._inputs, self._returned = set(function.inputs), function.returned()
         self._weights, self._updated = function.weights, function.updated_inputs()
@@ -107,7 +109,7 @@ class Sharing:
         loops: int,
         kinds: dict[Tensor, _Source],
     ) -> set[Tensor]:
-        """As `_visit`, for the copies of some tensors to others, which are made one after another."""
+        """Note the handover of each source to its target, in turn, and return the tensors needed before them all."""
         for view, target in reversed(list(zip(sources, targets))):
             source = self.home(view.tensor)
             if source is not target:

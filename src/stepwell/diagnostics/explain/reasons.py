@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stepwell.ir.context import origins
 from stepwell.ir.function import DEVICE, LAUNCH, Function, Opaque
 
-_WHOLE = ("scan", "sort", "rank", "scatter")
+EXPANDED = ("scan", "sort", "rank", "scatter")  # the families of kernels that hold one operation, and no linalg
 
 
 def family_of(node: Opaque) -> str:
@@ -39,7 +39,7 @@ def why_alone(launch: Opaque, readers: Sequence[Opaque], is_returned: bool) -> s
         return f"{len(others)} operations read it, and each would have to compute it again."
     if readers[0].name != LAUNCH:
         return f"The host function reads it, for `{others[0]}`."
-    if whole := next((family for family in (own, *others) if family in _WHOLE), None):
+    if whole := next((family for family in (own, *others) if family in EXPANDED), None):
         return f"A {whole} is a kernel of its own, with its operands and its result in memory."
     if any(family.endswith("_contraction") for family in (own, *others)):
         return "It passes between the CPU and an accelerator, or from one of the accelerator's kernels to the next."

@@ -9,7 +9,7 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.diagnostics.explain.copies import Copy, host_copies, kernel_copies
-from stepwell.diagnostics.explain.reasons import family_of, why_alone, why_together
+from stepwell.diagnostics.explain.reasons import EXPANDED, family_of, why_alone, why_together
 from stepwell.ir import idioms, poly
 from stepwell.ir.context import all_operations, building, functions, notes, origins, to_bytecode
 from stepwell.ir.function import LAUNCH, Function, Generic, Opaque
@@ -175,7 +175,7 @@ def _why_slow(name: str, module: ir.Module, opt_level: int) -> str:
         return "At opt_level 0 every kernel is plain loops."
     if name.rpartition("_")[0].endswith("_contraction"):
         return ""  # an accelerator's, whose calls are commands
-    if name.rpartition("_")[0] in ("scan", "sort", "rank", "scatter"):
+    if name.rpartition("_")[0] in EXPANDED:
         return "Linalg cannot express it, so it is a fixed expansion into loops, and is not tiled for the target."
     if calls:
         return f"It calls the C library for {', '.join(sorted(calls))}, one element at a time: there is no vector code."
