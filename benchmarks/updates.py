@@ -137,8 +137,10 @@ def cases():
     """Each case's name, and a function from a scale to its rivals, of which the first is the framework."""
     for write in (flat_rows, layer_rows, transposed_rows, added_to_a_slice, slice_at_an_open_position):
         yield f"cache: {write.__name__}", functools.partial(cache_write, write)
-    for loop in (under_a_branch, under_a_switch, in_nested_loops, under_vmap, stacked_under_vmap):
+    for loop in (under_a_branch, in_nested_loops, under_vmap, stacked_under_vmap):
         yield f"loop: {loop.__name__}", functools.partial(jax_function, loop, LOOP_STEPS)
+    # Here XLA copies the table in each step, and would take most of a minute for one call at the larger size.
+    yield "loop: under_a_switch", functools.partial(jax_function, under_a_switch, LOOP_STEPS // 10)
     yield "selection: lax.top_k(10)", functools.partial(jax_function, jax_top_10, VALUES)
     for name, function in SELECTIONS.items():
         for order in ORDERS if name in ("topk(10)", "median") else ["random"]:

@@ -17,6 +17,8 @@ from stepwell.runtime.cpu.frame import Frame
 from stepwell.runtime.cpu.interrupts import INTERRUPTED, WATCH_WORDS, Watch, diverting_interrupts
 from stepwell.runtime.executable import Allocate, Sizes
 
+MOST_KNOWN_SIZES = 256
+
 
 @dataclass(frozen=True)
 class CpuWeights:
@@ -62,8 +64,17 @@ class HostFunction:
     def __init__(self, library: Any, name: str, entry: Entry) -> None:
         self._library, self._entry, self._address = library, entry, library[name]
         self._query = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library[f"{name}_query"])
+        self._known_sizes: dict[tuple[int, ...], Sizes] = {}
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
+        """Recent answers are kept, since working one out takes longer than a small write in place."""
+        if (sizes := self._known_sizes.get(symbols)) is None:
+            if len(self._known_sizes) >= MOST_KNOWN_SIZES:
+                self._known_sizes.clear()
+            sizes = self._known_sizes[symbols] = self._query_sizes(symbols)
+        return sizes
+
+    def _query_sizes(self, symbols: tuple[int, ...]) -> Sizes:
         entry = self._entry
         symbols += entry.symbols[len(symbols) :]
         answers = (ctypes.c_int64 * (3 + sum(entry.input_ranks + entry.output_ranks)))()
