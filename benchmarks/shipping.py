@@ -61,23 +61,24 @@ CALL = """
 COMPILE = """
     import torch, transformers
     from benchmarks import models
-    from stepwell import Program, driver
+    from stepwell import Program
+    from stepwell.driver import compilation
     from stepwell.frontends.pytorch import export
     from stepwell.options import Options
-    from stepwell.workers import pool
+    from stepwell.driver.workers import pool
     if name.isdecimal():
         sizes = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128, "vocab_size": 100}
         model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=int(name), **sizes)).eval()
         inputs = (torch.ones(1, 32, dtype=torch.long),)
     else:
         model, inputs = models.load(name)
-    driver.check_stage("cpu", "asm")  # as `stepwell.compile` does: load the target, and start a worker
+    compilation.check_stage("cpu", "asm")  # as `stepwell.compile` does: load the target, and start a worker
     pool.warm_up()
     marks, trace = [time.perf_counter()], export.trace
     export.trace = lambda *args: (trace(*args), marks.append(time.perf_counter()))[0]
     imported = export.import_model(model, inputs, Options())
     marks.append(time.perf_counter())
-    parts = driver.compile_model(imported, driver.settings_for(imported, "cpu", Options()))
+    parts = compilation.compile_model(imported, compilation.settings_for(imported, "cpu", Options()))
     marks.append(time.perf_counter())
     Program(parts, threads)
     marks.append(time.perf_counter())

@@ -96,8 +96,8 @@ def compiling_as(variant, has_small_caches=False):
     replacements = {
         "stepwell.targets.cpu.target.find_machine": lambda name: guest,
         "stepwell.codegen.llvm.translate": lambda module: _with_arithmetic(translate(module), selected),
-        "stepwell.driver.run_jobs": run_jobs_here,
-        "stepwell.driver.warm_up": lambda *count: None,
+        "stepwell.driver.compilation.run_jobs": run_jobs_here,
+        "stepwell.driver.compilation.warm_up": lambda *count: None,
         "stepwell.api.warm_up": lambda *count: None,
     }
     with ExitStack() as patches:

@@ -67,7 +67,7 @@ def kernels(program):
 def compile_here(monkeypatch):
     """Run the compiler in this process and with no cache, so that a test's patches reach it."""
     monkeypatch.setenv("STEPWELL_CACHE_MB", "0")
-    for module in ("driver", "diagnostics.check"):
+    for module in ("driver.compilation", "diagnostics.check"):
         monkeypatch.setattr(f"stepwell.{module}.run_jobs", run_jobs_here)
 
 

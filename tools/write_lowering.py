@@ -8,7 +8,7 @@ import torch
 from torch_mlir import ir
 
 import stepwell
-from stepwell.ir.context import building
+from stepwell.ir.mlir.context import building
 
 PAGE = Path(__file__).parent.parent / "docs" / "lowering.md"
 TARGET = "cpu:x86-64-v3"  # so that every machine writes the same page

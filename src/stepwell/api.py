@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell import driver
+from stepwell.driver import compilation
+from stepwell.driver.workers.pool import warm_up
 from stepwell.frontends.sources import import_model
 from stepwell.options import Options
 from stepwell.runtime.program import Program
 from stepwell.targets import find_target
-from stepwell.workers.pool import warm_up
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,13 +31,13 @@ def compile(source: Any, example_inputs: Any = None, target: str = "cpu", **opti
     find_target(target)
     warm_up()
     model = import_model(source, example_inputs, parsed)
-    return Program(driver.compile_model(model, driver.settings_for(model, target, parsed)), parsed.threads)
+    return Program(compilation.compile_model(model, compilation.settings_for(model, target, parsed)), parsed.threads)
 
 
 def lower(source: Any, example_inputs: Any = None, target: str = "cpu", to: str = "linalg", **options: Any) -> Lowered:
     """Compile a model as far as the stage `to`, or export it with `to="stablehlo"`."""
     parsed = Options.parse(options)
-    driver.check_stage(target, to)
+    compilation.check_stage(target, to)
     warm_up()
     model = import_model(source, example_inputs, parsed)
-    return Lowered(to, driver.stage_text(model, driver.settings_for(model, target, parsed), to))
+    return Lowered(to, compilation.stage_text(model, compilation.settings_for(model, target, parsed), to))

@@ -14,7 +14,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from stepwell import driver
+from stepwell.driver import compilation
+from stepwell.driver.workers.pool import warm_up
 from stepwell.errors import StepwellError
 from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import nodes, support
@@ -27,7 +28,6 @@ from stepwell.frontends.pytorch.segment import CompiledSegment
 from stepwell.options import BackendOptions
 from stepwell.runtime.artifact import Artifact
 from stepwell.targets import find_target, full_name
-from stepwell.workers.pool import warm_up
 
 _dumps = itertools.count()
 
@@ -124,7 +124,7 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
 
         def build(bytecode: bytes) -> Artifact:
             model = Model(bytecode)
-            return driver.build(model, driver.settings_for(model, target, own)).artifact
+            return compilation.build(model, compilation.settings_for(model, target, own)).artifact
 
         return CompiledSegment(segment, weights, build, options.threads)
 

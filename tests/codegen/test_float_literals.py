@@ -6,7 +6,7 @@ import pytest
 from torch_mlir import ir
 
 from stepwell.codegen.llvm import Processor, object_code, translate
-from stepwell.ir.context import building
+from stepwell.ir.mlir.context import building
 from stepwell.runtime.cpu.linker import link
 
 RANDOM = np.random.default_rng(0)

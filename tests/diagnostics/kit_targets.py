@@ -3,7 +3,7 @@
 import ctypes
 from dataclasses import replace
 
-from stepwell.ir.context import all_operations
+from stepwell.ir.mlir.context import all_operations
 from stepwell.sdk.runtime import CpuExecutable
 from stepwell.sdk.targets import CpuTarget, ModulePass, UnsupportedError
 

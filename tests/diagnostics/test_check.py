@@ -8,17 +8,18 @@ import torch.nn.functional as F
 from helpers import compile_here
 from torch import nn
 
-from stepwell import Program, driver
+from stepwell import Program
 from stepwell.diagnostics import check
 from stepwell.diagnostics.ablate import ablations
+from stepwell.driver import compilation
+from stepwell.driver.workers.lowering import Settings
 from stepwell.frontends.sources import import_model
 from stepwell.graph import form_kernels, winograd
 from stepwell.graph.fuse_elementwise import fuse_elementwise
-from stepwell.ir import expr
-from stepwell.ir.function import Generic
-from stepwell.lowering import vector_math
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.function import Generic
+from stepwell.lowering.emit import vector_math
 from stepwell.options import Options
-from stepwell.workers.lowering import Settings
 
 SETTINGS, X = Settings("cpu", 2), torch.randn(2, 3, 9, 9)
 
@@ -40,7 +41,7 @@ def model():
 
 
 def verdict(model):
-    return check.check(model, SETTINGS, driver.compile_model(model, SETTINGS), [X.numpy()], 1)
+    return check.check(model, SETTINGS, compilation.compile_model(model, SETTINGS), [X.numpy()], 1)
 
 
 def doubled(roots):
@@ -72,7 +73,7 @@ def test_the_first_kernel_that_differs_is_named(model, monkeypatch, plant, cause
 
 def test_each_ablation_is_another_program_with_the_same_results(model):
     assert verdict(model).agrees
-    whole = driver.compile_model(model, SETTINGS)
+    whole = compilation.compile_model(model, SETTINGS)
     for _, parts in ablations(model, SETTINGS):
         assert parts.artifact.code != whole.artifact.code
         torch.testing.assert_close(Program(parts, 1)(X), Program(whole, 1)(X), atol=1e-4, rtol=0)
@@ -80,7 +81,7 @@ def test_each_ablation_is_another_program_with_the_same_results(model):
 
 def judged(function, *inputs, settings=SETTINGS):
     model = import_model(function, inputs, Options())
-    return check.check(model, settings, driver.compile_model(model, settings), [x.numpy() for x in inputs], 1)
+    return check.check(model, settings, compilation.compile_model(model, settings), [x.numpy() for x in inputs], 1)
 
 
 @pytest.mark.parametrize(("level", "agrees"), [(2, True), (3, False)])

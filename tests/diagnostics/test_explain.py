@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from stepwell.cli.reports import explain
 from stepwell.diagnostics.explain.copies import kernel_copies
-from stepwell.ir.context import building
+from stepwell.ir.mlir.context import building
 
 HOSTILE = "</script><img src=x onerror=alert(1)>{{ 7 * 7 }}"
 MODEL = f"""

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
 import stepwell
-from stepwell.ir.context import building, run_passes
+from stepwell.ir.mlir.context import building, run_passes
 
 
 def run_in_xla(text, inputs):

@@ -162,7 +162,7 @@ def test_large_tiles(target, monkeypatch):
     small = find_target(target)
     small.gpu = replace(small.gpu, multiprocessors=1, matrix=small.gpu.matrix[-1:])
     compile_here(monkeypatch)
-    monkeypatch.setattr("stepwell.workers.lowering.find_target", lambda name: small)
+    monkeypatch.setattr("stepwell.driver.workers.lowering.find_target", lambda name: small)
 
     def run(a, b, c, image, filters):
         return a @ b, b.T @ a.T, a[1:] @ a.T, c @ c.T, a.float() @ b.float(), F.conv2d(image, filters, padding=1)

@@ -13,8 +13,8 @@ from stepwell.graph.hoist_weights import hoist_weights
 from stepwell.graph.lay_out import lay_out
 from stepwell.graph.pack_weights import pack_weights
 from stepwell.graph.simplify import simplify
-from stepwell.ir.context import building, run_passes
 from stepwell.ir.editor import Editor
+from stepwell.ir.mlir.context import building, run_passes
 from stepwell.ir.stage import GraphPass
 from stepwell.targets import find_target
 

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from stepwell.ir import affine, poly
-from stepwell.ir.context import building
+from stepwell.ir.loops import poly
+from stepwell.ir.mlir import affine
+from stepwell.ir.mlir.context import building
 
 A, B = poly.symbol(0, 0, 12), poly.symbol(1, 1, 7)
 POINTS = list(itertools.product(range(13), range(1, 8)))

@@ -2,7 +2,7 @@ import pytest
 from torch_mlir import ir
 
 from stepwell import CompileError
-from stepwell.ir.context import building
+from stepwell.ir.mlir.context import building
 from stepwell.ir.stage import Stage
 
 

@@ -5,7 +5,7 @@ import pytest
 from torch_mlir import ir
 
 import stepwell.targets.npu
-from stepwell.ir.context import building, load_dialects, run_passes
+from stepwell.ir.mlir.context import building, load_dialects, run_passes
 from stepwell.targets.npu.dialect import Npu
 
 TILES = "{tile_m = 16, tile_n = 16, tile_k = 16}"

@@ -68,7 +68,7 @@ def test_openmp_pins_the_main_thread_alone(tmp_path):
         from stepwell.runtime.cores import default_threads
         everywhere, usual = os.sched_getaffinity(0), default_threads()
         import torch, stepwell
-        from stepwell.workers import pool
+        from stepwell.driver.workers import pool
         pinned, x = os.sched_getaffinity(0), torch.ones(512, 512)
         program = stepwell.compile(torch.nn.Linear(512, 512), (x,))
         assert len(pinned) == 1 and program.threads == usual

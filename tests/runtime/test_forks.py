@@ -67,16 +67,16 @@ def test_a_call_that_never_ends_does_not_hold_up_the_fork(start, tmp_path):
 def test_a_child_compiles_while_its_parent_is_compiling(tmp_path):
     script = """
     import torch
-    from stepwell import driver
-    from stepwell.ir.context import building
-    fast, x, build = torch.compile(lambda x: x + 1, backend="stepwell"), torch.ones(3), driver.build
+    from stepwell.driver import compilation
+    from stepwell.ir.mlir.context import building
+    fast, x, build = torch.compile(lambda x: x + 1, backend="stepwell"), torch.ones(3), compilation.build
     stuck = threading.Event()
     def slow_build(*arguments):
-        driver.build = build
+        compilation.build = build
         with building():
             stuck.set()
             time.sleep(600)
-    driver.build = slow_build
+    compilation.build = slow_build
     repeat(lambda: fast(x))
     stuck.wait()
     print(in_child(lambda: fast(x)[0] == 2 and stepwell.compile(torch.neg, (x,))(x)[0] == -1), flush=True)

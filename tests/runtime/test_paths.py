@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import stepwell
-from stepwell.driver import Progress
+from stepwell.driver.compilation import Progress
+from stepwell.driver.objects import write_object
+from stepwell.driver.workers.lowering import Settings
 from stepwell.frontends.sources import import_model
-from stepwell.ir.context import without_folders
-from stepwell.objects import write_object
+from stepwell.ir.mlir.context import without_folders
 from stepwell.options import Options
-from stepwell.workers.lowering import Settings
 
 EXTRACT = """func.func @main(%x: tensor<?xf32>, %i: index) -> f32 {
   %0 = tensor.extract %x[%i] : tensor<?xf32>

@@ -9,7 +9,7 @@ from torch import nn
 
 import stepwell
 from stepwell.lowering.description import Core
-from stepwell.lowering.tiling import register_tile
+from stepwell.lowering.schedules.tiling import register_tile
 from stepwell.runtime.cpu import features, linker
 from stepwell.targets.cpu import machine, target
 

@@ -11,13 +11,13 @@ from onnx_graph import Graph
 from system_tools import require_compiler, require_tool
 from torch import nn
 
-from stepwell.driver import Progress
+from stepwell.driver.compilation import Progress
+from stepwell.driver.objects import write_object
+from stepwell.driver.workers.lowering import Settings
 from stepwell.frontends.sources import import_model
-from stepwell.objects import write_object
 from stepwell.options import Options
 from stepwell.runtime.cpu import linker
 from stepwell.targets import find_target
-from stepwell.workers.lowering import Settings
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 CALLER = r"""

@@ -37,8 +37,8 @@ def compile(
     json: p.Json = False,
 ) -> None:
     """Compile a model and save it. Example inputs fix its shapes."""
-    from stepwell.driver import compile_model
-    from stepwell.objects import OBJECT_MARK, check_object_files, write_object
+    from stepwell.driver.compilation import compile_model
+    from stepwell.driver.objects import OBJECT_MARK, check_object_files, write_object
 
     start = time.perf_counter()
     options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
@@ -79,20 +79,20 @@ def lower(
     time_passes: p.TimePasses = False,
 ) -> None:
     """Print one stage of a model. A file gets the weights beside it, so that it can be edited and compiled."""
-    from stepwell import driver
+    from stepwell.driver import compilation
     from stepwell.export.module import STABLEHLO
     from stepwell.targets import find_target
 
-    driver.check_stage(target, to)
+    compilation.check_stage(target, to)
     options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
     subject = Subject(source, inputs, target, precision=precision, **options)
     subject.check_output(output)
     needs_weights = to not in (STABLEHLO, *find_target(target).listings)
     with display.progress_bar() as progress:
-        settings = driver.settings_for(
+        settings = compilation.settings_for(
             subject.model, target, subject.options, output.parent if output and needs_weights else None
         )
-        text = driver.stage_text(subject.model, settings, to, progress)
+        text = compilation.stage_text(subject.model, settings, to, progress)
     _write(text, output)
     if time_passes:
         display.print_pass_times(progress)
@@ -110,9 +110,9 @@ def opt(
     locations: Annotated[bool, Option("--locations", help="Print where each operation came from.")] = False,
 ) -> None:
     """Run passes on an MLIR file, in the order given, and print the result."""
+    from stepwell.driver.workers.opt import OptJob
+    from stepwell.driver.workers.pool import run_jobs
     from stepwell.frontends.mlir.source import Source
-    from stepwell.workers.opt import OptJob
-    from stepwell.workers.pool import run_jobs
 
     if output:
         protect_sources(output, [file])

@@ -13,7 +13,7 @@ from rich.progress import Progress as Bar
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
-    from stepwell.driver import Progress
+    from stepwell.driver.compilation import Progress
 
 
 def _console(stderr: bool) -> Console:
@@ -52,7 +52,7 @@ def size(count: int) -> str:
 @contextmanager
 def progress_bar() -> Iterator["Progress"]:
     """Shown only on a terminal."""
-    from stepwell.driver import Progress
+    from stepwell.driver.compilation import Progress
 
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     console = _console(stderr=True)

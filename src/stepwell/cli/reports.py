@@ -27,8 +27,8 @@ def explain(
     """Write one HTML page that follows each source line to its kernel, and that through every stage."""
     from stepwell.diagnostics.explain.graphs import whole_graph
     from stepwell.diagnostics.explain.page import PAGE_MARK, page
+    from stepwell.driver.workers.lowering import Settings
     from stepwell.frontends.sources import is_pytorch
-    from stepwell.workers.lowering import Settings
 
     subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
     path, mark = (output, None) if output else (Path(f"{subject.path.absolute().stem}.html"), PAGE_MARK)

@@ -23,9 +23,9 @@ from stepwell.runtime.program import Program
 from stepwell.runtime.saved import Saved
 
 if TYPE_CHECKING:
-    from stepwell.driver import Progress
+    from stepwell.driver.compilation import Progress
+    from stepwell.driver.workers.lowering import Settings
     from stepwell.frontends.model import Model
-    from stepwell.workers.lowering import Settings
 
 
 class Subject:
@@ -61,9 +61,9 @@ class Subject:
 
     @cached_property
     def model(self) -> "Model":
+        from stepwell.driver.workers.pool import warm_up
         from stepwell.frontends.sources import import_model
         from stepwell.targets import find_target
-        from stepwell.workers.pool import warm_up
 
         find_target(self.target)
         warm_up()
@@ -84,7 +84,7 @@ class Subject:
 
     @cached_property
     def settings(self) -> "Settings":
-        from stepwell.driver import settings_for
+        from stepwell.driver.compilation import settings_for
 
         return settings_for(self.model, self.target, self.options)
 
@@ -96,7 +96,7 @@ class Subject:
             if self.options.precision != "source":
                 raise InputError(f"{self.path} is compiled already, so --precision cannot change it")
             return Saved.unpack(*container.read(self.path), str(self.path))
-        from stepwell.driver import compile_model
+        from stepwell.driver.compilation import compile_model
 
         with display.progress_bar() as self.progress:
             return compile_model(self.model, self.settings, self.progress)

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from stepwell import cache as store
 from stepwell.cli import display
 from stepwell.cli import parameters as p
+from stepwell.driver import cache as store
 from stepwell.errors import RunError
 
 
@@ -18,7 +18,7 @@ def targets(
     json: p.Json = False,
 ) -> None:
     """List the targets, and whether this machine runs each. Or check one."""
-    from stepwell import pipeline
+    from stepwell.driver import pipeline
     from stepwell.runtime.executable import find_runtime
     from stepwell.targets import find_target, target_names
 

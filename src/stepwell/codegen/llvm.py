@@ -9,7 +9,7 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 
 from stepwell.codegen.float_literals import as_hexadecimal
-from stepwell.ir.context import run_passes
+from stepwell.ir.mlir.context import run_passes
 
 # Conversions are expanded before this point, but x86-64 widens a bf16 just to select it, and then calls this helper
 # of compiler-rt, which the process lacks. Such a value is exact, so there is nothing to round.

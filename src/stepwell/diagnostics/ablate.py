@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stepwell import driver
+from stepwell.driver import compilation
+from stepwell.driver.workers.lowering import Settings
 from stepwell.frontends.model import Model
 from stepwell.runtime.saved import Saved
-from stepwell.workers.lowering import Settings
 
 TECHNIQUES = ("fusion", "layout", "tiling", "vectorization")
 
 
 def ablations(model: Model, settings: Settings) -> Iterator[tuple[str, Saved]]:
-    driver.require_untuned(model, settings)
+    compilation.require_untuned(model, settings)
     for name in TECHNIQUES:
-        yield name, driver.compile_model(model, replace(settings, without=name))
+        yield name, compilation.compile_model(model, replace(settings, without=name))

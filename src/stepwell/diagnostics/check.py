@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from stepwell import driver
+from stepwell.driver import compilation
+from stepwell.driver.workers.expose import Exposed, ExposeJob
+from stepwell.driver.workers.jitter import JitterJob
+from stepwell.driver.workers.lowering import Settings
+from stepwell.driver.workers.pool import run_jobs
 from stepwell.errors import InputError, RunError
-from stepwell.frontends.builder import dtypes
 from stepwell.frontends.model import Model
 from stepwell.runtime.caller import Caller
 from stepwell.runtime.executable import load_executable
 from stepwell.runtime.saved import Saved
 from stepwell.runtime.signature import Signature
-from stepwell.workers.expose import Exposed, ExposeJob
-from stepwell.workers.jitter import JitterJob
-from stepwell.workers.lowering import Settings
-from stepwell.workers.pool import run_jobs
+from stepwell.to_linalg.builder import dtypes
 
 # As a share of the plain path's largest value, and of each term that an element sums. Integers must be equal.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -51,7 +51,7 @@ class Verdict:
 
 def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any], threads: int) -> Verdict:
     """`inputs` are NumPy arrays, flat."""
-    driver.require_untuned(model, settings)
+    compilation.require_untuned(model, settings)
     plain = replace(settings, opt_level=0, dump_dir=None)
     inputs = [*inputs, *tuned.typed_state().values()]
     inputs += [np.zeros((), np.uint64)] * tuned.signature.is_random  # one random key, so that all runs draw alike
@@ -60,7 +60,7 @@ def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any],
         return _run(parts, outputs, inputs, threads)
 
     def rebuilt(bytecode: bytes, settings: Settings, outputs: Any = None) -> list[Any]:
-        return results(replace(tuned, artifact=driver.build(Model(bytecode), settings).artifact), outputs)
+        return results(replace(tuned, artifact=compilation.build(Model(bytecode), settings).artifact), outputs)
 
     def jittered(bytecode: bytes, outputs: Any = None) -> Iterator[list[Any]]:
         """The results of each trial. They end early if coarser rounding could hang the program, or makes it fail."""
@@ -71,7 +71,7 @@ def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any],
                     return
                 yield rebuilt(changed, plain, outputs)
 
-    pairs = list(zip(results(tuned), results(driver.compile_model(model, plain))))
+    pairs = list(zip(results(tuned), results(compilation.compile_model(model, plain))))
     error, is_close = max((_error(*pair) for pair in pairs), default=0.0), all(_agree(*pair) for pair in pairs)
     counts = _count_strays(pairs, jittered(model.bytecode)) if is_close else []
     strays = None if counts is None else sum(counts)

@@ -10,8 +10,9 @@ from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
 from stepwell.export.code import Array, Code, compare, convert, emit, pointwise, reinterpret, tensor_type
-from stepwell.ir import build, expr
-from stepwell.ir.expr import Apply, Expr, apply, select
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.expr import Apply, Expr, apply, select
+from stepwell.ir.mlir import build
 
 _SAME = {
     **{name: name for name in "atan2 cbrt ceil floor log rsqrt select sqrt tan tanh".split()},

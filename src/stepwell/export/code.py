@@ -8,11 +8,12 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
-from stepwell.ir import build, poly
-from stepwell.ir.build import Value
-from stepwell.ir.expr import Number, Tensor, is_float
-from stepwell.ir.function import View
-from stepwell.ir.poly import Atom, Shape, Size
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Number, Tensor, is_float
+from stepwell.ir.loops.function import View
+from stepwell.ir.loops.poly import Atom, Shape, Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
 from stepwell.runtime.arrays import Bytes
 
 

@@ -21,11 +21,11 @@ from stepwell.export.code import (
     scalar,
     transpose,
 )
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Apply, Const, Expr, Index, Load
-from stepwell.ir.function import View
-from stepwell.ir.poly import Atom, Shape, Size
-from stepwell.ir.reindex import tidy
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply, Const, Expr, Index, Load
+from stepwell.ir.loops.function import View
+from stepwell.ir.loops.poly import Atom, Shape, Size
+from stepwell.ir.loops.reindex import tidy
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from torch_mlir import ir
 from stepwell.export.code import Array, Code, constant, convert, emit, reinterpret, tensor_type
 from stepwell.export.operations import drop_checks, write_body
 from stepwell.export.own import embed_weights, is_stablehlo_alone
-from stepwell.ir import build, poly
-from stepwell.ir.context import run_passes
-from stepwell.ir.function import Function
-from stepwell.ir.poly import Atom
-from stepwell.ir.reader import read
-from stepwell.ir.rewriting import hosts
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.function import Function
+from stepwell.ir.loops.poly import Atom
+from stepwell.ir.loops.reader import read
+from stepwell.ir.loops.rewriting import hosts
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.context import run_passes
 from stepwell.ir.stage import Stage
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.signature import TensorSpec

@@ -9,10 +9,11 @@ from stepwell.export.code import Array, Code, Region, compare, integers, loop, n
 from stepwell.export.grid import Grid
 from stepwell.export.structured import combining, write_generic
 from stepwell.export.windows import margins
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.context import source_line
-from stepwell.ir.expr import Accumulator, Apply
-from stepwell.ir.function import CHECK, IF, MEASURE, SCAN, SCATTER, SORT, WHILE, Function, Generic, Opaque
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Apply
+from stepwell.ir.loops.function import CHECK, IF, MEASURE, SCAN, SCATTER, SORT, WHILE, Function, Generic, Opaque
+from stepwell.ir.mlir.context import source_line
 
 
 def drop_checks(function: Function) -> None:

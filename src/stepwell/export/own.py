@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from stepwell.export.code import constant
-from stepwell.ir import build
-from stepwell.ir.context import all_operations, functions
-from stepwell.ir.function import ARGUMENT, CONSTANTS
-from stepwell.ir.sizes import argument_attributes
+from stepwell.ir.loops.function import ARGUMENT, CONSTANTS
+from stepwell.ir.loops.sizes import argument_attributes
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.context import all_operations, functions
 from stepwell.runtime.arrays import Bytes
 
 

@@ -21,9 +21,11 @@ from stepwell.export.code import (
 )
 from stepwell.export.grid import Grid, Spread
 from stepwell.export.windows import Window, margins, window_of
-from stepwell.ir import build, expr, idioms, poly
-from stepwell.ir.expr import Accumulator, Apply, Expr, Index
-from stepwell.ir.function import Generic
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Index
+from stepwell.ir.loops.function import Generic
+from stepwell.ir.mlir import build
 
 
 def write_generic(code: Code, node: Generic) -> list[Array]:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Apply, Expr, Index, Load
-from stepwell.ir.function import Generic
-from stepwell.ir.poly import Shape, Size
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply, Expr, Index, Load
+from stepwell.ir.loops.function import Generic
+from stepwell.ir.loops.poly import Shape, Size
 
 _EXACT_WIDENINGS = ("arith.extf", "arith.extsi")
 

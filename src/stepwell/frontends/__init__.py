@@ -1,1 +1,1 @@
-"""One front end for each framework. Each imports a model in the caller's process, and ends at the `linalg` stage."""
+"""One importer for each framework. Each runs in the caller's process, and gives the `input` stage."""

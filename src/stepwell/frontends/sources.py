@@ -20,7 +20,7 @@ _PYTORCH = ("pytorch.export", "torch")
 _ONNX = ("onnx.model", "onnx")
 _JAX = ("jax.model", "jax")
 _MLIR = ("mlir.source", "")
-_TFLITE = ("tflite", "tensorflow")
+_TFLITE = ("mlir.tflite", "tensorflow")
 _TENSORFLOW = ("tensorflow.model", "tensorflow")
 _BY_SUFFIX = {
     ".pt2": _PYTORCH,

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from stepwell.ir.contraction import Contraction
-from stepwell.ir.epilogue import Step
+from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.analysis.epilogue import Step
 
 
 class Cost(NamedTuple):

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from stepwell.ir import expr, poly
-from stepwell.ir.contraction import Contraction
-from stepwell.ir.epilogue import Step
-from stepwell.ir.expr import Accumulator, Expr, Load, Tensor, apply, is_float
-from stepwell.ir.function import Generic, View, elementwise
-from stepwell.ir.poly import Shape, Size
+from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.analysis.epilogue import Step
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, apply, is_float
+from stepwell.ir.loops.function import Generic, View, elementwise
+from stepwell.ir.loops.poly import Shape, Size
 
 
 def device_kernel(

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stepwell.graph.operands import with_dim_last
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.contraction import Contraction
-from stepwell.ir.expr import Accumulator, Const, Expr, Load, Tensor, apply
-from stepwell.ir.function import DOTS, WORDS, Function, Generic, Node, Opaque, View, elementwise
-from stepwell.ir.nest import MIN_REUSE, Nest
-from stepwell.ir.writer import has_indexing_map
+from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Const, Expr, Load, Tensor, apply
+from stepwell.ir.loops.function import DOTS, WORDS, Function, Generic, Node, Opaque, View, elementwise
+from stepwell.ir.loops.nest import MIN_REUSE, Nest
+from stepwell.ir.loops.writer import has_indexing_map
 
 
 def form_dots(function: Function, dots: Sequence[str]) -> None:

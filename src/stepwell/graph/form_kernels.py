@@ -27,8 +27,8 @@ from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.graph.winograd import winograd
 from stepwell.graph.write_through_views import write_through_views
-from stepwell.ir.function import Function, Node, as_scatter, regions_of
-from stepwell.ir.rewriting import rewrite_hosts
+from stepwell.ir.loops.function import Function, Node, as_scatter, regions_of
+from stepwell.ir.loops.rewriting import rewrite_hosts
 from stepwell.ir.stage import GraphPass, ModulePass, Pass
 
 

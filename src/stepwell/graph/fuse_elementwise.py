@@ -5,9 +5,9 @@
 """
 
 from stepwell.graph.inline import inline
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Tensor
-from stepwell.ir.function import Function, Generic, Node
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import Function, Generic, Node
 
 # Past these a kernel spills registers, outruns the hardware's prefetchers, and is slow to compile.
 MOST_OPERATIONS = 200

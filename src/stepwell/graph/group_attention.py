@@ -1,11 +1,12 @@
 """Find the operations of each attention, so that they become one kernel, which never stores the scores."""
 
 from stepwell.graph.inline import inline
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.attention import Attention
-from stepwell.ir.expr import Apply, Tensor
-from stepwell.ir.function import Function, Generic, Node, Opaque, View
-from stepwell.ir.nest import Nest, nests_of
+from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply, Tensor
+from stepwell.ir.loops.function import Function, Generic, Node, Opaque, View
+from stepwell.ir.loops.nest import Nest, nests_of
 
 MOST_MASK_OPERATIONS = 60  # of a score, with the mask computed in it
 

@@ -2,10 +2,10 @@
 
 from stepwell.graph.group_attention import group_attention
 from stepwell.graph.preferences import Preferences, has_cpu_schedules
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Tensor
-from stepwell.ir.function import Function, Node, Opaque
-from stepwell.ir.nest import Nest, nests_of, shared_rows
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import Function, Node, Opaque
+from stepwell.ir.loops.nest import Nest, nests_of, shared_rows
 
 MOST_NESTS = 12  # bounds the time to compile one kernel
 

@@ -5,7 +5,7 @@ The host function then takes the weights listed in its `stepwell.kept`, followed
 
 from collections.abc import Callable
 
-from stepwell.ir.function import Function, Generic, Node, View, regions_of
+from stepwell.ir.loops.function import Function, Generic, Node, View, regions_of
 
 
 def lift_from_regions(function: Function, optimize: Callable[[Function], None]) -> None:

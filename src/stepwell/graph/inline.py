@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from stepwell.ir import expr, poly
-from stepwell.ir.context import fused
-from stepwell.ir.expr import Expr, Load
-from stepwell.ir.function import Generic
-from stepwell.ir.reindex import redirect
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Expr, Load
+from stepwell.ir.loops.function import Generic
+from stepwell.ir.loops.reindex import redirect
+from stepwell.ir.mlir.context import fused
 
 
 def inline(producer: Generic, consumer: Generic) -> Generic | None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 from stepwell.graph.inline import inline
 from stepwell.graph.simplify import simplify
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Accumulator, Apply, Const, Expr, Load, Tensor, apply, const, is_float
-from stepwell.ir.function import Function, Generic, Node, View, elementwise
-from stepwell.ir.reindex import redirect
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor, apply, const, is_float
+from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.reindex import redirect
 
 MOST_DEPTH = 2**31 // 255**2  # a longer sum may wrap in i32, which only a sum of that type or less does anyway
 _MOST_PRODUCERS = 3  # widening, centring and scaling may each be an operation

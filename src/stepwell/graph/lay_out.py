@@ -8,10 +8,11 @@ the graph, and its readers' indexing maps absorb the difference.
 from dataclasses import replace
 
 from stepwell.graph.preferences import Preferences
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Load, Tensor
-from stepwell.ir.function import Function, Generic, Node, View, elementwise
-from stepwell.ir.reindex import redirect
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Load, Tensor
+from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.reindex import redirect
 
 
 def lay_out(function: Function, preferences: Preferences) -> None:

@@ -10,12 +10,13 @@ from dataclasses import replace
 from stepwell.graph.operands import mapped
 from stepwell.graph.simplify import simplify
 from stepwell.graph.winograd import INTEGER_GROWTH
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.contraction import Contraction
-from stepwell.ir.expr import Accumulator, Expr, Load, Tensor, apply, const
-from stepwell.ir.function import Function, Generic, Node, View, elementwise
-from stepwell.ir.nest import Nest
-from stepwell.ir.poly import Shape
+from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, apply, const
+from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Shape
 
 LEAST_DEPTH = 16  # a shorter sum costs less than converting its operands, and is most of what a depthwise layer is
 

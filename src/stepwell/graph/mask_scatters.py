@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 from stepwell.graph.inline import inline
 from stepwell.graph.move_scatter import SKIPPED, is_worth_moving, move_scatter, row_width
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Apply, Expr, Load, Tensor
-from stepwell.ir.function import Function, Generic, Node, Opaque, as_scatter, renamed_views, with_tensors
-from stepwell.ir.reindex import over_own_loops
-from stepwell.ir.strided import Strided
+from stepwell.ir.analysis.strided import Strided
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply, Expr, Load, Tensor
+from stepwell.ir.loops.function import Function, Generic, Node, Opaque, as_scatter, renamed_views, with_tensors
+from stepwell.ir.loops.reindex import over_own_loops
 
 
 def mask_scatters(function: Function) -> None:

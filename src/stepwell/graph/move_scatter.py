@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Expr, Tensor
-from stepwell.ir.function import Function, Node, Opaque, View, elementwise
-from stepwell.ir.poly import Size
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Expr, Tensor
+from stepwell.ir.loops.function import Function, Node, Opaque, View, elementwise
+from stepwell.ir.loops.poly import Size
 
 SKIPPED = -1  # a position that a scatter does not write
 # A moved scatter may compute a position for each element, which costs about as much as copying this many.

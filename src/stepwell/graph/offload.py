@@ -17,14 +17,14 @@ from stepwell.graph.inline import inline
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.outline import Outliner
 from stepwell.graph.simplify import simplify
-from stepwell.ir import poly
-from stepwell.ir.context import fused, with_note
-from stepwell.ir.contraction import Contraction
-from stepwell.ir.epilogue import Step, steps_of
-from stepwell.ir.expr import Tensor
-from stepwell.ir.function import Function, Generic, Node, View, elementwise, regions_of
-from stepwell.ir.nest import Nest, with_epilogue
-from stepwell.ir.rewriting import rewrite_hosts
+from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.analysis.epilogue import Step, steps_of
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise, regions_of
+from stepwell.ir.loops.nest import Nest, with_epilogue
+from stepwell.ir.loops.rewriting import rewrite_hosts
+from stepwell.ir.mlir.context import fused, with_note
 
 MOST_FOLLOWERS = 24  # a bias, a norm, and an activation that is spelled out operation by operation
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Apply, Const, Expr, Load
-from stepwell.ir.function import Generic, View, elementwise
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply, Const, Expr, Load
+from stepwell.ir.loops.function import Generic, View, elementwise
 
 
 def with_dim_last(load: Load, dim: int, location: Any, multiple: int = 1) -> tuple[Generic, Load]:

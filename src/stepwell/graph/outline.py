@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.attention import Attention
-from stepwell.ir.context import functions, fused
-from stepwell.ir.expr import Tensor
-from stepwell.ir.function import (
+from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import (
     CHECK,
     DEVICE,
     IF,
@@ -28,9 +28,10 @@ from stepwell.ir.function import (
     sizes_of,
     with_tensors,
 )
-from stepwell.ir.poly import Atom, Shape, Size
-from stepwell.ir.reader import is_kernel
-from stepwell.ir.writer import write
+from stepwell.ir.loops.poly import Atom, Shape, Size
+from stepwell.ir.loops.reader import is_kernel
+from stepwell.ir.loops.writer import write
+from stepwell.ir.mlir.context import functions, fused
 
 
 def separate_outputs(function: Function, hands_on: bool = False) -> None:

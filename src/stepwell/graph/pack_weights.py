@@ -5,11 +5,12 @@ contraction(%x[m, k], %w[n, k])        %p = pack(%w)
 """
 
 from stepwell.graph.preferences import Preferences
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Load
-from stepwell.ir.function import Function, Generic, Node, View, elementwise
-from stepwell.ir.reindex import redirect
-from stepwell.ir.writer import has_indexing_map
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Load
+from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.reindex import redirect
+from stepwell.ir.loops.writer import has_indexing_map
 
 
 def pack_weights(function: Function, preferences: Preferences) -> None:

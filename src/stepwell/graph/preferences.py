@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from stepwell.ir.poly import Size
+from stepwell.ir.loops.poly import Size
 
 
 class Preferences(Protocol):

@@ -7,10 +7,11 @@ It waits for the other readers. One that also needs its result gets a copy of th
                               %c = %old + %b[%j]
 """
 
-from stepwell.ir import idioms, poly
-from stepwell.ir.expr import Tensor
-from stepwell.ir.function import CHECK, MEASURE, WORDS, Generic, Node, Opaque
-from stepwell.ir.reindex import may_be_idle, over_own_loops
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import CHECK, MEASURE, WORDS, Generic, Node, Opaque
+from stepwell.ir.loops.reindex import may_be_idle, over_own_loops
 
 Groups = list[list[Node]]
 

@@ -1,15 +1,15 @@
 """Let a scatter write over its operand, and order the kernels so that nothing reads that operand afterwards.
 
 That is how a loop fills a table row by row, and how a step of decoding adds a row to its caller's key-value cache.
-`lowering/sharing.py` checks each such write again, and has the operand copied if it is still needed.
+`lowering/memory/sharing.py` checks each such write again, and has the operand copied if it is still needed.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from stepwell.graph.read_before_writing import Groups, read_before_writing, readers_of
-from stepwell.ir.expr import Tensor
-from stepwell.ir.function import IF, IN_PLACE, SCATTER, STOPS, WHILE, Function, Node, Opaque
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import IF, IN_PLACE, SCATTER, STOPS, WHILE, Function, Node, Opaque
 
 
 def scatter_in_place(function: Function, groups: Groups, over_inputs: bool) -> Groups:

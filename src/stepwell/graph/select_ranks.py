@@ -6,9 +6,9 @@
 The front ends spell `topk` and `median` so, which leaves every other target a plain sort to lower.
 """
 
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Load, Tensor
-from stepwell.ir.function import RANK, SORT, Function, Generic, Node, Opaque, View, elementwise
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Load, Tensor
+from stepwell.ir.loops.function import RANK, SORT, Function, Generic, Node, Opaque, View, elementwise
 
 SHORT_LINE = 4  # so few keys are sorted sooner than they are counted into buckets
 

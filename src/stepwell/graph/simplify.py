@@ -7,11 +7,11 @@
 from dataclasses import replace
 
 from stepwell.graph.inline import inline
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Accumulator, Load, Tensor
-from stepwell.ir.function import Function, Generic, Node, renamed_views, with_tensors
-from stepwell.ir.reindex import tidy
-from stepwell.ir.writer import has_indexing_map
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Load, Tensor
+from stepwell.ir.loops.function import Function, Generic, Node, renamed_views, with_tensors
+from stepwell.ir.loops.reindex import tidy
+from stepwell.ir.loops.writer import has_indexing_map
 
 FREE_OPERATIONS = 6  # an expression of indices this small is cheaper to compute again than to load
 

@@ -7,9 +7,10 @@ Each step would otherwise touch another cache line, in few sets, and do so again
 """
 
 from stepwell.graph.preferences import Preferences
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Load
-from stepwell.ir.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Load
+from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
 
 LEAST_VECTORS = 32  # of columns, depth and stride: with fewer the copy does not pay, or the cache holds the lines
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Accumulator, Apply, Expr, Tensor
-from stepwell.ir.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Tensor
+from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
 
 
 def widen_sums(function: Function) -> None:

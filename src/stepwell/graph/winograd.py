@@ -19,12 +19,13 @@ import numpy as np
 from stepwell.graph.inline import inline
 from stepwell.graph.operands import magnitude, with_dim_last
 from stepwell.graph.preferences import Preferences
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.contraction import Contraction
-from stepwell.ir.expr import Accumulator, Expr, Load, Tensor
-from stepwell.ir.function import Function, Generic, Node, View, elementwise
-from stepwell.ir.nest import Nest
-from stepwell.ir.poly import Size
+from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor
+from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Size
 
 # Where the polynomials are evaluated, besides infinity. ±√½ and ±√2 round less than the usual ±1 and ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, math.sqrt(0.5), -math.sqrt(0.5), math.sqrt(2), -math.sqrt(2))}

@@ -10,11 +10,21 @@ The way back is a scatter to evenly spaced rows, or the transposition that undoe
 """
 
 from stepwell.graph.move_scatter import is_worth_moving, move_scatter, row_width
-from stepwell.ir import poly
-from stepwell.ir.expr import Apply, Index, Load, Tensor
-from stepwell.ir.function import Function, Generic, Node, Opaque, View, as_scatter, copy_of, elementwise, viewed_by
-from stepwell.ir.poly import Shape
-from stepwell.ir.strided import Strided
+from stepwell.ir.analysis.strided import Strided
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Apply, Index, Load, Tensor
+from stepwell.ir.loops.function import (
+    Function,
+    Generic,
+    Node,
+    Opaque,
+    View,
+    as_scatter,
+    copy_of,
+    elementwise,
+    viewed_by,
+)
+from stepwell.ir.loops.poly import Shape
 
 Writes = list[tuple[Opaque, Strided]]  # scatters, each with the place of its operand in the tensor behind it
 

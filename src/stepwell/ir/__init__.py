@@ -1,1 +1,1 @@
-"""Helpers over the MLIR bindings, and the view through which passes read and write structured operations."""
+"""What passes work with: MLIR's bindings, the loop form, analyses of that form, and the notion of a stage."""

@@ -2,10 +2,10 @@
 
 from torch_mlir import ir
 
-from stepwell.ir.context import to_bytecode
-from stepwell.ir.function import Function
-from stepwell.ir.reader import read
-from stepwell.ir.rewriting import hosts, replace_function
+from stepwell.ir.loops.function import Function
+from stepwell.ir.loops.reader import read
+from stepwell.ir.loops.rewriting import hosts, replace_function
+from stepwell.ir.mlir.context import to_bytecode
 from stepwell.ir.stage import GraphPass, Pass
 
 

@@ -7,8 +7,8 @@ from typing import TypeAlias
 from torch_mlir import ir
 
 from stepwell.errors import CompileError
-from stepwell.ir.context import all_operations, run_passes, source_line
-from stepwell.ir.function import Function
+from stepwell.ir.loops.function import Function
+from stepwell.ir.mlir.context import all_operations, run_passes, source_line
 
 
 @dataclass(frozen=True)

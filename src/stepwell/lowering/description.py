@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stepwell.ir.expr import byte_width
+from stepwell.ir.loops.expr import byte_width
 
 
 @dataclass(frozen=True)

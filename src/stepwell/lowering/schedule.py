@@ -5,22 +5,23 @@ from collections.abc import Callable
 from torch_mlir import ir
 
 from stepwell.errors import CompileError
-from stepwell.ir import idioms, poly
-from stepwell.ir.attention import Attention
-from stepwell.ir.function import Function, Generic, Node, Opaque
-from stepwell.ir.nest import Nest, nests_of, shared_rows
-from stepwell.ir.reader import read
-from stepwell.ir.rewriting import kernels
-from stepwell.lowering import vector_math
-from stepwell.lowering.accumulate import is_float_sum
-from stepwell.lowering.attention import AttentionSchedule
+from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.function import Function, Generic, Node, Opaque
+from stepwell.ir.loops.nest import Nest, nests_of, shared_rows
+from stepwell.ir.loops.reader import read
+from stepwell.ir.loops.rewriting import kernels
 from stepwell.lowering.description import SCALAR, Core
-from stepwell.lowering.elementwise import Lines
-from stepwell.lowering.expansions import expansion_of
-from stepwell.lowering.kernel import MULTIPLIES, Schedule, write_query, write_scheduled
-from stepwell.lowering.register_tiles import RegisterSchedule
-from stepwell.lowering.rows import ElementwiseSchedule, RowSchedule
-from stepwell.lowering.tiling import choose_tiling
+from stepwell.lowering.emit import vector_math
+from stepwell.lowering.emit.accumulate import is_float_sum
+from stepwell.lowering.emit.attention import AttentionSchedule
+from stepwell.lowering.emit.elementwise import Lines
+from stepwell.lowering.emit.expansions import expansion_of
+from stepwell.lowering.emit.kernel import MULTIPLIES, Schedule, write_query, write_scheduled
+from stepwell.lowering.emit.register_tiles import RegisterSchedule
+from stepwell.lowering.emit.rows import ElementwiseSchedule, RowSchedule
+from stepwell.lowering.schedules.tiling import choose_tiling
 
 
 def kernel_nests(kernel: Function) -> list[Nest]:

@@ -1,14 +1,14 @@
 """Reading, matching and rewriting operations."""
 
-from stepwell.ir.algebra import same_function
-from stepwell.ir.context import all_operations
-from stepwell.ir.contraction import Contraction
-from stepwell.ir.conversion import Rewrite, convert
-from stepwell.ir.epilogue import Step, steps_of
-from stepwell.ir.function import Function, Generic
-from stepwell.ir.reader import read
-from stepwell.ir.rewriting import kernels
-from stepwell.ir.sizes import Sizes
+from stepwell.ir.analysis.algebra import same_function
+from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.analysis.epilogue import Step, steps_of
+from stepwell.ir.loops.function import Function, Generic
+from stepwell.ir.loops.reader import read
+from stepwell.ir.loops.rewriting import kernels
+from stepwell.ir.loops.sizes import Sizes
+from stepwell.ir.mlir.context import all_operations
+from stepwell.ir.mlir.conversion import Rewrite, convert
 
 __all__ = [
     "Contraction",

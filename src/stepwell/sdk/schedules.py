@@ -1,15 +1,16 @@
 """Choosing a kernel's schedule, and emitting its loops."""
 
-from stepwell.ir import build, expr, poly
-from stepwell.ir.function import Function
-from stepwell.ir.nest import Nest
-from stepwell.lowering.accumulate import Accumulation, blocking_for
-from stepwell.lowering.code import Code
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.function import Function
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.mlir import build
 from stepwell.lowering.description import Core
-from stepwell.lowering.kernel import Schedule
+from stepwell.lowering.emit.accumulate import Accumulation, blocking_for
+from stepwell.lowering.emit.code import Code
+from stepwell.lowering.emit.kernel import Schedule
+from stepwell.lowering.emit.sweep import Sweep
+from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
 from stepwell.lowering.schedule import kernel_nests, schedule_kernels, shared_schedule, with_vector_math
-from stepwell.lowering.sweep import Sweep
-from stepwell.lowering.vectorize import Lanes, Point, Vectorizer
 
 __all__ = [
     "Accumulation",

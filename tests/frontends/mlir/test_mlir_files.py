@@ -8,7 +8,7 @@ from torch_mlir._mlir_libs import _stablehlo
 
 import stepwell
 from stepwell.errors import InputError, StepwellError, UnsupportedError
-from stepwell.ir.context import building, to_bytecode
+from stepwell.ir.mlir.context import building, to_bytecode
 
 X = np.arange(-4, 5, dtype=np.float32)
 DOUBLE = """// Doublé.

@@ -9,7 +9,7 @@ from keras import layers
 
 import stepwell
 from stepwell.errors import InputError, UnsupportedError
-from stepwell.frontends.tflite_file import packed, schema
+from stepwell.frontends.mlir.tflite_file import packed, schema
 
 SHAPE = (2, 33, 29, 3)
 WEIGHT = np.random.default_rng(0).normal(0, 0.3, (20, 12)).astype(np.float32)

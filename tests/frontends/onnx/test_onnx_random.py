@@ -10,7 +10,7 @@ from onnx_graph import Graph
 
 import stepwell
 from stepwell.diagnostics.check import check
-from stepwell.driver import compile_model, settings_for
+from stepwell.driver.compilation import compile_model, settings_for
 from stepwell.frontends.sources import import_model
 from stepwell.options import Options
 

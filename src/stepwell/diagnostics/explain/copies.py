@@ -5,10 +5,10 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir.context import all_operations, run_passes, source_line
-from stepwell.ir.function import IF, LAUNCH, WHILE, Function, Opaque
-from stepwell.lowering.bufferize import ONE_SHOT
-from stepwell.lowering.lifetimes import Lifetimes
+from stepwell.ir.loops.function import IF, LAUNCH, WHILE, Function, Opaque
+from stepwell.ir.mlir.context import all_operations, run_passes, source_line
+from stepwell.lowering.memory.bufferize import ONE_SHOT
+from stepwell.lowering.memory.lifetimes import Lifetimes
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,11 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
-from stepwell import driver
 from stepwell.diagnostics.explain.graphs import Graph
 from stepwell.diagnostics.explain.survey import SurveyJob
+from stepwell.driver import compilation
+from stepwell.driver.workers.lowering import Settings
+from stepwell.driver.workers.pool import run_jobs
 from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import nodes
 from stepwell.frontends.pytorch.decompositions import decomposition_table
@@ -19,8 +21,6 @@ from stepwell.frontends.pytorch.partition import Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
 from stepwell.frontends.pytorch.tracing import load_exported
 from stepwell.runtime.profile import launch_seconds
-from stepwell.workers.lowering import Settings
-from stepwell.workers.pool import run_jobs
 
 
 def partial_graphs(
@@ -34,7 +34,7 @@ def partial_graphs(
     obstacles: dict[tuple[str, str], None] = {}
 
     def compile_segment(segment: Segment) -> Any:
-        compiled = CompiledSegment(segment, (), lambda code: driver.build(Model(code), settings).artifact, threads)
+        compiled = CompiledSegment(segment, (), lambda code: compilation.build(Model(code), settings).artifact, threads)
         return lambda *args: compiled(*calls.setdefault(compiled, args)) if compiled not in calls else compiled(*args)
 
     def compile_graph(graph: Any, examples: Any) -> Any:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stepwell.diagnostics.explain.survey import Survey, SurveyJob
+from stepwell.driver.workers.lowering import Settings
+from stepwell.driver.workers.pool import run_jobs
 from stepwell.frontends.model import Model
 from stepwell.runtime.caller import Caller
 from stepwell.runtime.executable import load_executable
 from stepwell.runtime.profile import launch_seconds
 from stepwell.runtime.saved import Saved
-from stepwell.workers.lowering import Settings
-from stepwell.workers.pool import run_jobs
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
-from stepwell import driver
 from stepwell.diagnostics import fma_limit
+from stepwell.driver import compilation
+from stepwell.driver.workers.lowering import Settings
 from stepwell.frontends.mlir.source import Source
 from stepwell.frontends.model import Model
 from stepwell.runtime.program import Program
-from stepwell.workers.lowering import Settings
 
 _SWEEP = b"""
 func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
@@ -25,7 +25,7 @@ class Limits:
     def __init__(self, threads: int) -> None:
         self.gflops = fma_limit.gflops(threads, _BURSTS)
         model = Model(Source("sweep", None, _SWEEP).pack())
-        self._sweep = Program(driver.compile_model(model, Settings("cpu", 2)), threads)
+        self._sweep = Program(compilation.compile_model(model, Settings("cpu", 2)), threads)
         self._rate = functools.cache(self._measure)
 
     def _measure(self, size: int) -> float:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stepwell.ir.context import origins
-from stepwell.ir.function import DEVICE, LAUNCH, Function, Opaque
+from stepwell.ir.loops.function import DEVICE, LAUNCH, Function, Opaque
+from stepwell.ir.mlir.context import origins
 
 EXPANDED = ("scan", "sort", "rank", "scatter")  # the families of kernels that hold one operation, and no linalg
 

@@ -10,16 +10,17 @@ from torch_mlir import ir
 
 from stepwell.diagnostics.explain.copies import Copy, host_copies, kernel_copies
 from stepwell.diagnostics.explain.reasons import EXPANDED, family_of, why_alone, why_together
-from stepwell.ir import idioms, poly
-from stepwell.ir.context import all_operations, building, functions, notes, origins, to_bytecode
-from stepwell.ir.function import LAUNCH, Function, Generic, Opaque
-from stepwell.ir.marks import STAGE
-from stepwell.ir.reader import is_kernel, read
-from stepwell.ir.rewriting import hosts
-from stepwell.lowering.arena import bytes_of, plan_arena
-from stepwell.lowering.lifetimes import Lifetimes
-from stepwell.workers.job import parse_module
-from stepwell.workers.lowering import Announce, Lowering, Settings
+from stepwell.driver.workers.job import parse_module
+from stepwell.driver.workers.lowering import Announce, Lowering, Settings
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.function import LAUNCH, Function, Generic, Opaque
+from stepwell.ir.loops.reader import is_kernel, read
+from stepwell.ir.loops.rewriting import hosts
+from stepwell.ir.mlir.context import all_operations, building, functions, notes, origins, to_bytecode
+from stepwell.ir.mlir.marks import STAGE
+from stepwell.lowering.memory.arena import bytes_of, plan_arena
+from stepwell.lowering.memory.lifetimes import Lifetimes
 
 Origin = tuple[str, str]  # an operator's or a node's name, and its `file:line`
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from stepwell import pipeline
+from stepwell.driver import pipeline
 from stepwell.errors import RunError
 from stepwell.graph.preferences import Preferences
 from stepwell.ir.stage import Pass, Stage

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stepwell import api, pipeline
+from stepwell import api
 from stepwell.diagnostics.kit.cases import CASES
 from stepwell.diagnostics.kit.graph import Graph, Value
+from stepwell.driver import pipeline
 from stepwell.runtime.program import load
 from stepwell.targets import find_target
 

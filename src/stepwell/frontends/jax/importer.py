@@ -12,12 +12,12 @@ from jax.interpreters import mlir
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
-from stepwell.frontends.builder.entry import DIMS, NAME
-from stepwell.frontends.builder.evaluate import MOST_ITERATIONS
-from stepwell.ir import build
-from stepwell.ir.context import building, functions, to_bytecode
-from stepwell.ir.function import ARGUMENT
+from stepwell.ir.loops.function import ARGUMENT
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.context import building, functions, to_bytecode
 from stepwell.runtime.arrays import Bytes
+from stepwell.to_linalg.builder.entry import DIMS, NAME
+from stepwell.to_linalg.builder.evaluate import MOST_ITERATIONS
 
 
 def import_exported(

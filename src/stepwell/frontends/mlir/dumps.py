@@ -5,18 +5,18 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.errors import InputError
-from stepwell.frontends.builder import dtypes
-from stepwell.frontends.builder.entry import as_dict
-from stepwell.frontends.linalg_dialect.convert import DIALECT
-from stepwell.frontends.linalg_dialect.lowering import dtype_of
 from stepwell.frontends.mlir.source import Source
-from stepwell.frontends.torch_dialect.convert import MEASURED, tensor_type
-from stepwell.ir import build, marks
-from stepwell.ir.context import all_operations
-from stepwell.ir.function import CONSTANTS, MEASURE, PORTS
-from stepwell.ir.marks import mark
-from stepwell.ir.rewriting import hosts
-from stepwell.ir.sizes import argument_attributes
+from stepwell.ir.loops.function import CONSTANTS, MEASURE, PORTS
+from stepwell.ir.loops.rewriting import hosts
+from stepwell.ir.loops.sizes import argument_attributes
+from stepwell.ir.mlir import build, marks
+from stepwell.ir.mlir.context import all_operations
+from stepwell.ir.mlir.marks import mark
+from stepwell.to_linalg.builder import dtypes
+from stepwell.to_linalg.builder.entry import as_dict
+from stepwell.to_linalg.linalg.convert import DIALECT
+from stepwell.to_linalg.linalg.lowering import dtype_of
+from stepwell.to_linalg.torch.convert import MEASURED, tensor_type
 
 _WEIGHT = "stepwell.weight"
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
-from stepwell.frontends.builder.op import MOST_BYTES, TOO_LARGE
-from stepwell.ir.context import position
+from stepwell.ir.mlir.context import position
+from stepwell.to_linalg.builder.op import MOST_BYTES, TOO_LARGE
 
 MOST_BRACKETS = 500
 MOST_NESTING = 100  # of regions and calls together

@@ -6,20 +6,20 @@ import numpy as np
 from torch_mlir import ir
 
 from stepwell.errors import InputError, UnsupportedError
-from stepwell.frontends.builder.entry import EXAMPLE, NAME, as_dict, mark_ports
-from stepwell.frontends.linalg_dialect.convert import DIALECT
 from stepwell.frontends.mlir.dumps import resume_dump
 from stepwell.frontends.mlir.limits import check_limits
 from stepwell.frontends.mlir.parse import parse
 from stepwell.frontends.mlir.scalar_function import wrap_scalar_function
 from stepwell.frontends.mlir.source import Source
 from stepwell.frontends.model import example_shapes
-from stepwell.frontends.stablehlo.convert import DIALECTS
-from stepwell.frontends.torch_dialect.convert import tensor_type
-from stepwell.ir import build
-from stepwell.ir.context import functions, position
-from stepwell.ir.marks import DESCRIPTION, STAGE
-from stepwell.ir.sizes import argument_attributes
+from stepwell.ir.loops.sizes import argument_attributes
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.context import functions, position
+from stepwell.ir.mlir.marks import DESCRIPTION, STAGE
+from stepwell.to_linalg.builder.entry import EXAMPLE, NAME, as_dict, mark_ports
+from stepwell.to_linalg.linalg.convert import DIALECT
+from stepwell.to_linalg.stablehlo.convert import DIALECTS
+from stepwell.to_linalg.torch.convert import tensor_type
 
 _SAVED_MODEL_NAME = "tf_saved_model.index_path"
 

@@ -9,8 +9,8 @@ from torch_mlir._mlir_libs import _stablehlo
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.mlir.limits import MOST_BRACKETS
 from stepwell.frontends.mlir.source import Source
-from stepwell.ir.context import all_operations, context, describe, position, to_bytecode
-from stepwell.ir.marks import TARGET, mark
+from stepwell.ir.mlir.context import all_operations, context, describe, position, to_bytecode
+from stepwell.ir.mlir.marks import TARGET, mark
 
 _BYTECODE = b"ML\xefR"
 _UNNAMED = "-"  # what the parser calls a text

@@ -5,14 +5,14 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
-from stepwell.frontends.builder import dtypes
-from stepwell.ir import build
-from stepwell.ir.context import position, without_folders
-from stepwell.ir.function import LAUNCH
-from stepwell.ir.marks import DESCRIPTION, STAGE
+from stepwell.ir.loops.function import LAUNCH
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.context import position, without_folders
+from stepwell.ir.mlir.marks import DESCRIPTION, STAGE
 from stepwell.runtime.artifact import Entry, Launch
 from stepwell.runtime.description import Description
 from stepwell.runtime.signature import Signature, TensorSpec
+from stepwell.to_linalg.builder import dtypes
 
 _KERNEL, _CALLEE = "stepwell_scalar", "stepwell_callee"
 

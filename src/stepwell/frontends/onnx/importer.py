@@ -15,19 +15,19 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from torch_mlir import ir
 
 from stepwell.errors import InputError, UnsupportedError
-from stepwell.frontends.builder import dtypes
-from stepwell.frontends.builder.entry import DIMS, DTYPE, NAME
 from stepwell.frontends.onnx.functions import Functions, types_in
 from stepwell.frontends.onnx.recompose import SINCE_OPSET, with_log_softmax
 from stepwell.frontends.onnx.schemas import check_node
 from stepwell.frontends.onnx.structure import MOST_INLINE, in_order, inputs_of
 from stepwell.frontends.onnx.tensors import Tensors
-from stepwell.frontends.onnx_dialect.convert import BODIES, OPSET, PREFIX
-from stepwell.frontends.onnx_dialect.lowering import DTYPES, LOWERINGS
-from stepwell.ir import build
-from stepwell.ir.build import Value
-from stepwell.ir.context import building, to_bytecode
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import building, to_bytecode
 from stepwell.runtime.arrays import Bytes
+from stepwell.to_linalg.builder import dtypes
+from stepwell.to_linalg.builder.entry import DIMS, DTYPE, NAME
+from stepwell.to_linalg.onnx.convert import BODIES, OPSET, PREFIX
+from stepwell.to_linalg.onnx.lowering import DTYPES, LOWERINGS
 
 _NO_NAMES = ("?", "*", "-1", "None")  # what some exporters call every open dimension
 

@@ -8,15 +8,15 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from stepwell.errors import InputError, UnsupportedError
-from stepwell.frontends.builder import dtypes
 from stepwell.frontends.model import Model, example_shapes
 from stepwell.frontends.onnx.importer import import_graph, opsets_of
 from stepwell.frontends.onnx.structure import check_limits, check_names, inputs_of
 from stepwell.frontends.onnx.tensors import Tensors, external_files
-from stepwell.frontends.onnx_dialect.lowering import DTYPES
 from stepwell.options import Options
 from stepwell.runtime.arrays import kind_of
 from stepwell.runtime.files import read_source
+from stepwell.to_linalg.builder import dtypes
+from stepwell.to_linalg.onnx.lowering import DTYPES
 
 
 def import_model(source: Path | onnx.ModelProto, example_inputs: Any, options: Options) -> Model:

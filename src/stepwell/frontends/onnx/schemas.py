@@ -7,8 +7,8 @@ from onnx import AttributeProto, NodeProto, TensorProto, TypeProto
 from onnx.defs import OpSchema
 
 from stepwell.errors import InputError
-from stepwell.frontends.builder import dtypes
-from stepwell.frontends.onnx_dialect.lowering import DTYPES
+from stepwell.to_linalg.builder import dtypes
+from stepwell.to_linalg.onnx.lowering import DTYPES
 
 
 def check_node(node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, TypeProto], where: str) -> None:

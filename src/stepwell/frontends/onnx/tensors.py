@@ -10,11 +10,11 @@ import onnx
 from onnx import TensorProto
 
 from stepwell.errors import InputError
-from stepwell.frontends.builder import dtypes
 from stepwell.frontends.onnx.structure import parts_of
-from stepwell.frontends.onnx_dialect.lowering import DTYPES
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.files import open_source
+from stepwell.to_linalg.builder import dtypes
+from stepwell.to_linalg.onnx.lowering import DTYPES
 
 
 def external_files(model: onnx.ModelProto, path: Path | None) -> tuple[Path, ...]:

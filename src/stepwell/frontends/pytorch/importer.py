@@ -14,16 +14,17 @@ from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
-from stepwell.frontends.builder import dtypes
 from stepwell.frontends.pytorch import nodes, symbolic
 from stepwell.frontends.pytorch.support import DTYPES, does_work
-from stepwell.frontends.torch_dialect.convert import BIND_SHAPE, MEASURED
-from stepwell.frontends.torch_dialect.higher_order import BIND_SIZE
-from stepwell.ir import build, poly
-from stepwell.ir.build import Value
-from stepwell.ir.context import building, context, to_bytecode
-from stepwell.ir.function import UPDATES
-from stepwell.ir.sizes import symbol_attributes
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.function import UPDATES
+from stepwell.ir.loops.sizes import symbol_attributes
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import building, context, to_bytecode
+from stepwell.to_linalg.builder import dtypes
+from stepwell.to_linalg.torch.convert import BIND_SHAPE, MEASURED
+from stepwell.to_linalg.torch.higher_order import BIND_SIZE
 
 # In PyTorch's `ScalarType`.
 _DTYPE_NUMBERS = {"u8": 0, "i8": 1, "i16": 2, "i32": 3, "i64": 4, "f16": 5, "f32": 6, "f64": 7, "i1": 11, "bf16": 15}

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.pytorch import nodes, symbolic
 from stepwell.frontends.pytorch.dropout import DRAW_KEY
-from stepwell.frontends.torch_dialect.lowering import LOWERINGS
+from stepwell.to_linalg.torch import LOWERINGS
 
 DTYPES = {
     torch.float64: "f64",

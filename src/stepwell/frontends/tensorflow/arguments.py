@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from stepwell.errors import InputError, UnsupportedError
-from stepwell.frontends.builder import dtypes
 from stepwell.runtime.arrays import kind_of
 from stepwell.runtime.structure import Constant, Part, describe
+from stepwell.to_linalg.builder import dtypes
 
 
 def is_tensor(value: Any) -> bool:

@@ -9,13 +9,13 @@ import tensorflow as tf
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
-from stepwell.frontends.builder import dtypes
-from stepwell.frontends.builder.entry import NAME
-from stepwell.frontends.stablehlo.attributes import tensor_type
 from stepwell.frontends.tensorflow.tracing import Traced
-from stepwell.ir import build
-from stepwell.ir.context import building, functions, to_bytecode
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.context import building, functions, to_bytecode
 from stepwell.runtime.arrays import Bytes
+from stepwell.to_linalg.builder import dtypes
+from stepwell.to_linalg.builder.entry import NAME
+from stepwell.to_linalg.stablehlo.attributes import tensor_type
 
 _ALIASES = "mhlo.input_output_alias"  # says which result is the new value of which variable
 

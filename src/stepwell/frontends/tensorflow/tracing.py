@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepwell.errors import CompileError, StepwellError, UnsupportedError
-from stepwell.frontends.builder.evaluate import MOST_ITERATIONS
+from stepwell.to_linalg.builder.evaluate import MOST_ITERATIONS
 
 
 @dataclass(frozen=True)

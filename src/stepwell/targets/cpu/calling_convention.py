@@ -6,15 +6,16 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir import build, poly
-from stepwell.ir.build import Value
-from stepwell.ir.context import all_operations, functions
-from stepwell.ir.function import CHECK, IN_PLACE, LAUNCH, MEASURE
-from stepwell.ir.poly import Shape
-from stepwell.ir.reader import is_kernel
-from stepwell.ir.rewriting import hosts
-from stepwell.ir.sizes import Sizes, argument_attributes
-from stepwell.lowering.plan_memory import COPY, TEST
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.function import CHECK, IN_PLACE, LAUNCH, MEASURE
+from stepwell.ir.loops.poly import Shape
+from stepwell.ir.loops.reader import is_kernel
+from stepwell.ir.loops.rewriting import hosts
+from stepwell.ir.loops.sizes import Sizes, argument_attributes
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import all_operations, functions
+from stepwell.lowering.memory.plan_memory import COPY, TEST
 from stepwell.runtime.cpu import abi
 
 POINTER = "!llvm.ptr"

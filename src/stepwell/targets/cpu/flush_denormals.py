@@ -7,9 +7,9 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir import build
-from stepwell.ir.rewriting import kernels
-from stepwell.lowering.kernel import MULTIPLIES
+from stepwell.ir.loops.rewriting import kernels
+from stepwell.ir.mlir import build
+from stepwell.lowering.emit.kernel import MULTIPLIES
 
 _X86_FLAGS = 0x8040  # in MXCSR: flush results, and read operands as zero
 _ARM_FLAGS = 1 << 24  # in FPCR: both

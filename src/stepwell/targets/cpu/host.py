@@ -9,10 +9,10 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir import build
-from stepwell.ir.build import Value
-from stepwell.ir.context import all_operations, is_within
-from stepwell.ir.function import IF, IN_PLACE, WHILE
+from stepwell.ir.loops.function import IF, IN_PLACE, WHILE
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import all_operations, is_within
 from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.calling_convention import POINTER, Host, load_word
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir import build, expr
-from stepwell.ir.build import Value
-from stepwell.ir.context import all_operations
-from stepwell.ir.function import DOT, DOTS
-from stepwell.lowering.vectorize import extract, is_vector, shuffle
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.function import DOT, DOTS
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import all_operations
+from stepwell.lowering.emit.vectorizer import extract, is_vector, shuffle
 
 
 def select_dots(module: ir.Module, instructions: dict[str, str], lanes: int) -> None:

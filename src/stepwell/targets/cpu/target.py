@@ -8,15 +8,15 @@ from functools import partial
 from torch_mlir import ir
 
 from stepwell.codegen import llvm
-from stepwell.ir import build
-from stepwell.ir.function import CHECK, DOT, LAUNCH, MEASURE, WORDS
-from stepwell.ir.poly import Size
+from stepwell.ir.loops.function import CHECK, DOT, LAUNCH, MEASURE, WORDS
+from stepwell.ir.loops.poly import Size
+from stepwell.ir.mlir import build
 from stepwell.ir.stage import ModulePass, Stage, upstream
-from stepwell.lowering.bufferize import BUFFERIZE_KERNELS
 from stepwell.lowering.description import Core
-from stepwell.lowering.plan_memory import COPY, TEST, plan_memory
+from stepwell.lowering.memory.bufferize import BUFFERIZE_KERNELS
+from stepwell.lowering.memory.plan_memory import COPY, TEST, plan_memory
 from stepwell.lowering.schedule import schedule_kernels
-from stepwell.lowering.tiling import register_tile
+from stepwell.lowering.schedules.tiling import register_tile
 from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention

@@ -6,12 +6,13 @@ from typing import Protocol
 
 from torch_mlir import ir
 
-from stepwell.ir import build, poly
-from stepwell.ir.build import Value
-from stepwell.ir.expr import Tensor, byte_width
-from stepwell.ir.poly import Size
-from stepwell.lowering.code import Code, stored_type, vector_type
-from stepwell.lowering.vectorize import extract
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Tensor, byte_width
+from stepwell.ir.loops.poly import Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.code import Code, stored_type, vector_type
+from stepwell.lowering.emit.vectorizer import extract
 from stepwell.targets.gpu.description import VECTOR_BYTES, Gpu
 
 SHARED_SPACE = "#gpu.address_space<workgroup>"

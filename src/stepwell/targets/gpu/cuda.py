@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from stepwell.codegen.llvm import Processor
 from stepwell.errors import InputError
-from stepwell.ir import build
+from stepwell.ir.mlir import build
 from stepwell.runtime.gpu.cuda import CudaExecutable
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.targets.gpu import nvvm

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from stepwell.ir import poly
-from stepwell.ir.expr import byte_width
-from stepwell.ir.poly import Size
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import byte_width
+from stepwell.ir.loops.poly import Size
 
 VECTOR_BYTES = 16  # the widest access of one thread
 LINE_BYTES = 128

@@ -1,13 +1,15 @@
 """Scan, scatter and sort for many threads and no scratch. Operands are viewed as `[outer, length, inner]`."""
 
 from stepwell.errors import UnsupportedError
-from stepwell.ir import build, expr, idioms, poly
-from stepwell.ir.build import Value
-from stepwell.ir.expr import Apply
-from stepwell.ir.function import IN_PLACE, SCAN, SCATTER, SORT, Opaque
-from stepwell.ir.poly import Size
-from stepwell.lowering import math_functions
-from stepwell.lowering.vectorize import ANYWHERE, Vectorizer, placeholder
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply
+from stepwell.ir.loops.function import IN_PLACE, SCAN, SCATTER, SORT, Opaque
+from stepwell.ir.loops.poly import Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit import math_functions
+from stepwell.lowering.emit.vectorizer import ANYWHERE, Vectorizer, placeholder
 from stepwell.targets.gpu.code import ThreadCode, ThreadSchedule
 from stepwell.targets.gpu.description import Gpu, power_of_two_below
 from stepwell.targets.gpu.points import LEAST_SHARE, THREADS

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from stepwell.ir import expr, poly
-from stepwell.ir.expr import Apply
-from stepwell.ir.function import Function, Generic
-from stepwell.ir.poly import Atom, Shape, Size
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply
+from stepwell.ir.loops.function import Function, Generic
+from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.runtime.formula import SIZE, Formula
 from stepwell.runtime.gpu.kernel import NARROW_INDICES
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir.build import Value
-from stepwell.ir.expr import byte_width
+from stepwell.ir.loops.expr import byte_width
+from stepwell.ir.mlir.build import Value
 from stepwell.runtime.gpu import abi
 from stepwell.targets.cpu.calling_convention import Host
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir import build
-from stepwell.ir.build import Value, parse_attribute
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value, parse_attribute
 from stepwell.targets.gpu.code import AWAIT_COPIES, COMMIT_COPIES, COPY_ASYNC, SHUFFLE
 from stepwell.targets.gpu.contraction import multipliers
 from stepwell.targets.gpu.description import LINE_BYTES

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir import build
-from stepwell.ir.rewriting import kernels
+from stepwell.ir.loops.rewriting import kernels
+from stepwell.ir.mlir import build
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.targets.gpu.schedule import GRID
 

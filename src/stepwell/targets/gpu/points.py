@@ -6,14 +6,16 @@ Where that would leave the device idle, several threads share each reduction.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from stepwell.ir import build, idioms, poly
-from stepwell.ir.build import Value
-from stepwell.ir.expr import Apply, byte_width
-from stepwell.ir.nest import Nest
-from stepwell.ir.poly import Shape, Size
-from stepwell.lowering.accumulate import Accumulation, Blocking, Step, is_float_sum
-from stepwell.lowering.vector_math import fused
-from stepwell.lowering.vectorize import Point, Vectorizer
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Apply, byte_width
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Shape, Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.accumulate import Accumulation, Blocking, Step, is_float_sum
+from stepwell.lowering.emit.vector_math import fused
+from stepwell.lowering.emit.vectorizer import Point, Vectorizer
 from stepwell.targets.gpu.code import ThreadCode
 from stepwell.targets.gpu.description import Gpu, power_of_two_below
 from stepwell.targets.gpu.units import Units, most_lanes

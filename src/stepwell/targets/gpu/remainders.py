@@ -4,12 +4,12 @@ import math
 
 from torch_mlir import ir
 
-from stepwell.ir.build import Value
-from stepwell.ir.context import all_operations
-from stepwell.ir.expr import Expr, apply, compare, select
-from stepwell.lowering.code import Code
-from stepwell.lowering.math_functions import BIAS, FRACTION_BITS, bits_of, scaled, shifted
-from stepwell.lowering.vectorize import ANYWHERE, Vectorizer, placeholder
+from stepwell.ir.loops.expr import Expr, apply, compare, select
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import all_operations
+from stepwell.lowering.emit.code import Code
+from stepwell.lowering.emit.math_functions import BIAS, FRACTION_BITS, bits_of, scaled, shifted
+from stepwell.lowering.emit.vectorizer import ANYWHERE, Vectorizer, placeholder
 from stepwell.targets.gpu.code import lanes_of, pack
 
 

@@ -7,8 +7,8 @@ from torch_mlir import ir
 
 from stepwell.codegen import llvm
 from stepwell.errors import InputError
-from stepwell.ir import build
-from stepwell.ir.build import Value
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.runtime.gpu.rocm import RocmExecutable
 from stepwell.targets.gpu.code import SHUFFLE

@@ -8,14 +8,15 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.build import Value
-from stepwell.ir.expr import Expr, Load, Tensor
-from stepwell.ir.nest import Nest
-from stepwell.ir.poly import Shape, Size
-from stepwell.lowering.accumulate import Accumulation
-from stepwell.lowering.vector_math import fused
-from stepwell.lowering.vectorize import ANYWHERE, Point, Vectorizer, placeholder
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Expr, Load, Tensor
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Shape, Size
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.accumulate import Accumulation
+from stepwell.lowering.emit.vector_math import fused
+from stepwell.lowering.emit.vectorizer import ANYWHERE, Point, Vectorizer, placeholder
 from stepwell.targets.gpu.code import ThreadCode, lanes_of
 from stepwell.targets.gpu.description import Gpu, power_of_two_above
 from stepwell.targets.gpu.points import THREADS, accumulate, blocking_for, combine, combiner_of

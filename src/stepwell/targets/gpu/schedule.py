@@ -9,15 +9,17 @@ from dataclasses import asdict
 from torch_mlir import ir
 
 from stepwell.errors import CompileError
-from stepwell.ir import build, idioms, poly
-from stepwell.ir.function import Function, Opaque
-from stepwell.ir.nest import Nest, nests_of, shared_rows
-from stepwell.ir.reader import read
-from stepwell.ir.rewriting import kernels
-from stepwell.ir.sizes import symbol_attributes
-from stepwell.lowering import math_functions
-from stepwell.lowering.arena import bytes_of
-from stepwell.lowering.code import stored_type
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.function import Function, Opaque
+from stepwell.ir.loops.nest import Nest, nests_of, shared_rows
+from stepwell.ir.loops.reader import read
+from stepwell.ir.loops.rewriting import kernels
+from stepwell.ir.loops.sizes import symbol_attributes
+from stepwell.ir.mlir import build
+from stepwell.lowering.emit import math_functions
+from stepwell.lowering.emit.code import stored_type
+from stepwell.lowering.memory.arena import bytes_of
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.targets.gpu.code import ThreadCode, ThreadSchedule
 from stepwell.targets.gpu.contraction.product import product_of

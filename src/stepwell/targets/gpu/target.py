@@ -10,12 +10,12 @@ import llvmlite.binding
 from torch_mlir import ir
 
 from stepwell.codegen import llvm
-from stepwell.ir import poly
-from stepwell.ir.context import to_bytecode
-from stepwell.ir.nest import MIN_REUSE
-from stepwell.ir.poly import Size
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.nest import MIN_REUSE
+from stepwell.ir.loops.poly import Size
+from stepwell.ir.mlir.context import to_bytecode
 from stepwell.ir.stage import ModulePass, Pass, Stage, upstream
-from stepwell.lowering.plan_memory import plan_memory
+from stepwell.lowering.memory.plan_memory import plan_memory
 from stepwell.runtime import container
 from stepwell.runtime.gpu import abi
 from stepwell.targets.cpu.target import TO_LLVM

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 from torch_mlir import ir
 
 from stepwell.codegen import llvm
-from stepwell.ir import build
-from stepwell.ir.build import Value
-from stepwell.ir.context import all_operations, run_passes
-from stepwell.ir.expr import byte_width
-from stepwell.ir.sizes import argument_attributes
+from stepwell.ir.loops.expr import byte_width
+from stepwell.ir.loops.sizes import argument_attributes
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import all_operations, run_passes
 from stepwell.ir.stage import ModulePass, Pass
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.targets.cpu.calling_convention import advance

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stepwell.ir import poly
-from stepwell.ir.nest import Nest
-from stepwell.ir.poly import Atom, Shape, Size
-from stepwell.lowering.code import Code
-from stepwell.lowering.vectorize import Lanes, Point
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Atom, Shape, Size
+from stepwell.lowering.emit.code import Code
+from stepwell.lowering.emit.vectorizer import Lanes, Point
 
 MOST_OPERATIONS = 1500  # for all the lanes of a thread: more is slow to compile, and spills
 

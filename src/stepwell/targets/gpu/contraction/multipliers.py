@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, TypeAlias
 
-from stepwell.ir import build, expr
-from stepwell.ir.build import Value
-from stepwell.ir.expr import byte_width
-from stepwell.ir.poly import Size
-from stepwell.lowering.vector_math import fused
-from stepwell.lowering.vectorize import ANYWHERE, Vectorizer, placeholder
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.expr import byte_width
+from stepwell.ir.loops.poly import Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.vector_math import fused
+from stepwell.lowering.emit.vectorizer import ANYWHERE, Vectorizer, placeholder
 from stepwell.targets.gpu.code import ThreadCode, lanes_of, pack
 from stepwell.targets.gpu.contraction.product import Product
 from stepwell.targets.gpu.contraction.staging import Staged

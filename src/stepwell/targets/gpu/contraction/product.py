@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from stepwell.ir import expr, idioms, poly
-from stepwell.ir.expr import Load
-from stepwell.ir.nest import MIN_REUSE, Nest
-from stepwell.ir.poly import Atom, Size
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Load
+from stepwell.ir.loops.nest import MIN_REUSE, Nest
+from stepwell.ir.loops.poly import Atom, Size
 from stepwell.targets.gpu.description import Gpu
 from stepwell.targets.gpu.units import Units
 

@@ -8,10 +8,11 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from stepwell.ir import build, expr, poly
-from stepwell.ir.build import Value
-from stepwell.ir.poly import Atom, Size
-from stepwell.lowering.vectorize import Vectorizer
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.poly import Atom, Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.vectorizer import Vectorizer
 from stepwell.targets.gpu.code import AWAIT_COPIES, COMMIT_COPIES, ThreadCode, pack
 from stepwell.targets.gpu.contraction.multipliers import AWAIT_PRODUCTS, PUBLISH, Work
 from stepwell.targets.gpu.contraction.staging import Stager

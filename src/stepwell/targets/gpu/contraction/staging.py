@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from stepwell.ir import build, expr, poly
-from stepwell.ir.build import Value
-from stepwell.ir.expr import Tensor
-from stepwell.ir.poly import Atom, Size
-from stepwell.lowering.vectorize import ANYWHERE, Vectorizer, all_of
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.poly import Atom, Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.vectorizer import ANYWHERE, Vectorizer, all_of
 from stepwell.targets.gpu.code import COPY_ASYNC, ThreadCode
 from stepwell.targets.gpu.contraction.product import Operand
 from stepwell.targets.gpu.description import LINE_BYTES, VECTOR_BYTES

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from stepwell.ir import poly
-from stepwell.ir.expr import byte_width
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import byte_width
 from stepwell.targets.gpu.contraction.multipliers import Multiplier, multipliers_for
 from stepwell.targets.gpu.contraction.product import Product
 from stepwell.targets.gpu.contraction.staging import Layout

@@ -7,10 +7,11 @@ import numpy as np
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
-from stepwell.ir import build, expr
-from stepwell.ir.build import Value
-from stepwell.ir.expr import Apply, Const, Expr
-from stepwell.lowering.vectorize import placeholder
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.expr import Apply, Const, Expr
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.vectorizer import placeholder
 
 _NAMES = dict(
     pair.split(":")

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stepwell.ir import build, expr
-from stepwell.ir.build import Value
-from stepwell.ir.expr import Expr
-from stepwell.lowering.math_functions import bits_of, shifted
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.expr import Expr
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.math_functions import bits_of, shifted
 from stepwell.targets.gpu.vulkan.instructions import Instructions
 from stepwell.targets.gpu.vulkan.primitives import normalized, resized
 

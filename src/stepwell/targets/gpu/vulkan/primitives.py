@@ -8,9 +8,9 @@ import functools
 import math
 import operator
 
-from stepwell.ir import expr
-from stepwell.ir.expr import Apply, Const, Expr, apply, bit_width, compare, select
-from stepwell.lowering.math_functions import BIAS, FRACTION_BITS, bits_of, shifted
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.expr import Apply, Const, Expr, apply, bit_width, compare, select
+from stepwell.lowering.emit.math_functions import BIAS, FRACTION_BITS, bits_of, shifted
 
 _UNSIGNED = ("divui", "remui", "ceildivui", "shrui", "uitofp", "extui", "index_castui", "ctlz", "cttz", "ctpop")
 _CASTS = ("extsi", "extui", "trunci", "index_cast", "index_castui")

@@ -6,7 +6,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import gpu
 
 from stepwell.errors import InputError
-from stepwell.ir.context import run_passes, to_bytecode
+from stepwell.ir.mlir.context import run_passes, to_bytecode
 from stepwell.ir.stage import ModulePass, Pass
 from stepwell.targets.gpu.description import Gpu
 from stepwell.targets.gpu.outline import device_module

@@ -11,12 +11,13 @@ import numpy as np
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
-from stepwell.ir import build, expr
-from stepwell.ir.build import Value, parse_attribute
-from stepwell.ir.context import all_operations, run_passes
-from stepwell.ir.expr import Apply, Expr
-from stepwell.lowering.math_functions import shifted
-from stepwell.lowering.vectorize import placeholder
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.expr import Apply, Expr
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value, parse_attribute
+from stepwell.ir.mlir.context import all_operations, run_passes
+from stepwell.lowering.emit.math_functions import shifted
+from stepwell.lowering.emit.vectorizer import placeholder
 from stepwell.runtime.arrays import numpy_dtype
 from stepwell.runtime.formula import evaluate
 from stepwell.runtime.gpu import shaders

@@ -1,0 +1,144 @@
+"""Take an imported module through the stages, in workers, unless the cache has the result."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from stepwell.driver import pipeline
+from stepwell.driver.cache import Cache
+from stepwell.driver.dumps import check_dump_folder, make_folder
+from stepwell.driver.workers.job import DESCRIBED, PART, PROGRAM, UNTUNED, Job, Outcome
+from stepwell.driver.workers.lowering import Settings, Step
+from stepwell.driver.workers.parts import Part
+from stepwell.driver.workers.pool import MOST_WORKERS, run_jobs, warm_up
+from stepwell.errors import InputError, UnsupportedError
+from stepwell.export.module import STABLEHLO, Interface
+from stepwell.frontends.model import Model
+from stepwell.frontends.weights_file import save_weights
+from stepwell.options import Options
+from stepwell.runtime.arrays import Bytes
+from stepwell.runtime.artifact import Artifact
+from stepwell.runtime.description import Description
+from stepwell.runtime.saved import Saved
+from stepwell.targets import find_target, fingerprint, full_name
+
+
+@dataclass
+class Progress:
+    """What a compilation has done so far. `changed` is called whenever that is more."""
+
+    changed: Callable[["Progress"], None] = lambda progress: None
+    step: Step | None = None
+    is_cached: bool = False  # whether the whole program was
+    parts: int = 0  # one for each kernel, and one for the host functions
+    parts_cached: int = 0
+    parts_compiled: int = 0
+    seconds: Counter[Step] = field(default_factory=Counter)  # summed over workers
+
+    def start(self, step: Step) -> None:
+        self.step = step
+        self.changed(self)
+
+
+@dataclass(frozen=True)
+class Built:
+    artifact: Artifact
+    description: Description
+    constants: list[Bytes]  # weights that were in the IR; they follow the others
+
+
+def settings_for(model: Model, target: str, options: Options, text_folder: Path | None = None) -> Settings:
+    """Turn options into a worker's settings. Each folder that will get IR is checked, and given the weights."""
+    dump_dir = Path(options.dump_dir).absolute() if options.dump_dir else None
+    if dump_dir:
+        check_dump_folder(dump_dir, options.dump, pipeline.stage_names(find_target(target)), model.sources)
+    folders = [folder for folder in (dump_dir, text_folder) if folder]
+    for folder in folders:
+        make_folder(folder)
+    watching = options.verify_each, dump_dir, options.dump, save_weights(model, folders)
+    return Settings(full_name(target), options.opt_level, *watching, precision=options.precision)
+
+
+def build(model: Model, settings: Settings, progress: Progress | None = None) -> Built:
+    progress, target = progress or Progress(), settings.target
+    is_watched = bool(settings.dump_dir or settings.verify_each)
+    salt = f"{fingerprint(target)} {settings.opt_level} {settings.without}"
+    programs, parts = Cache("program", f"{salt} {settings.precision}"), Cache("kernel", salt)
+    if not is_watched and (entry := programs.get(model.bytecode)):
+        manifest, blocks = entry
+        description, count, progress.is_cached = Description.from_data(manifest), manifest["code"], True
+        code, constants = list(map(bytes, blocks[:count])), blocks[count:]
+    else:
+        warm_up(MOST_WORKERS)
+        whole = run(Job(model.bytecode, settings, PROGRAM), progress)
+        assert whole.description
+        description, constants = whole.description, whole.constants
+        code = _compile(whole.parts, settings, None if is_watched else parts, progress) or [whole.code]
+        if not is_watched:
+            programs.put(model.bytecode, description.to_data() | {"code": len(code)}, [*code, *constants])
+    found = find_target(target)
+    imports = tuple(name for name in found.runtime_functions if any(name.encode() in piece for piece in code))
+    artifact = Artifact(found.device, found.requirements, imports, tuple(code), description.main, description.prepare)
+    return Built(artifact, description, constants)
+
+
+def compile_model(model: Model, settings: Settings, progress: Progress | None = None) -> Saved:
+    """The parts of a program. Its weights are still the source's own."""
+    built = build(model, settings, progress)
+    signature, weights = model.complete(built.description, built.constants)
+    return Saved(built.artifact, signature, weights, model.state, prepared=False)
+
+
+def run(job: Job, progress: Progress) -> Outcome:
+    outcome: Outcome = run_jobs([job], progress.start)[0]
+    progress.seconds.update(outcome.seconds)
+    return outcome
+
+
+def _compile(parts: list[Part], settings: Settings, cache: Cache | None, progress: Progress) -> list[bytes]:
+    code = {part.key: bytes(entry[1][0]) for part in parts if cache and (entry := cache.get(part.key))}
+    missing = sorted((part for part in parts if part.key not in code), key=lambda part: -len(part.bytecode))
+    progress.parts, progress.parts_cached = len(parts), len(code)
+
+    def keep(number: int, outcome: Outcome) -> None:
+        code[missing[number].key] = outcome.code
+        if cache:
+            cache.put(missing[number].key, {}, [outcome.code])
+        progress.parts_compiled += 1
+        progress.seconds.update(outcome.seconds)
+        progress.changed(progress)
+
+    run_jobs([Job(part.bytecode, settings, PART) for part in missing], progress.start, keep)
+    return [code[part.key] for part in parts]
+
+
+def require_untuned(model: Model, settings: Settings) -> None:
+    """Before two ways of compiling are compared: a late dump would give the same program for both."""
+    run(Job(model.bytecode, settings, UNTUNED), Progress())
+
+
+def check_stage(target: str, stage: str) -> None:
+    names = [*pipeline.stage_names(find_target(target)), STABLEHLO]
+    if stage not in names:
+        raise InputError(f"unknown stage {stage!r}; the stages of {target} are {', '.join(names)}")
+
+
+def stage_text(model: Model, settings: Settings, stage: str, progress: Progress | None = None) -> str:
+    progress = progress or Progress()
+    job = _export(model, settings, progress) if stage == STABLEHLO else Job(model.bytecode, settings, stage)
+    return run(job, progress).text
+
+
+def _export(model: Model, settings: Settings, progress: Progress) -> Job:
+    """StableHLO has no state, so the new value of an input that is updated in place is one more result."""
+    if model.state:
+        raise UnsupportedError("cannot export a model that updates its own buffers as StableHLO; pass them as inputs")
+    linalg = run(Job(model.bytecode, settings, DESCRIBED), progress)
+    bytecode, interface = model.bytecode, Interface((), (), model.weights)
+    if linalg.bytecode:
+        signature = model.whole_signature(linalg.signature)
+        updates = (replace(signature.inputs[n], name=f"updated_{signature.inputs[n].name}") for n in signature.updated)
+        bytecode = linalg.bytecode
+        interface = Interface(signature.operands, (*signature.outputs, *updates), model.weights + linalg.constants)
+    return Job(bytecode, settings, STABLEHLO, interface)

@@ -1,0 +1,47 @@
+"""The stages, in order."""
+
+from dataclasses import replace
+from functools import partial
+
+from stepwell.errors import InputError
+from stepwell.graph.form_kernels import Tuning, plain_passes, tuned_passes
+from stepwell.graph.preferences import has_cpu_schedules
+from stepwell.ir.stage import ModulePass, Stage
+from stepwell.targets import Target
+from stepwell.to_linalg.convert import convert_to_linalg
+
+_ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
+
+
+def stages(target: Target, opt_level: int, without: str = "", precision: str = "source") -> list[Stage]:
+    """`without` names one technique to leave out, in order to measure what it gives."""
+    target = target.without(without) if without else target
+    accelerator = getattr(target, "accelerator", None)
+    device = "cpu" if accelerator else target.device
+    tuning = Tuning(opt_level, precision, without)
+    graph_passes = tuned_passes(device, target.preferences, tuning, accelerator) if opt_level else plain_passes(device)
+    convert = partial(convert_to_linalg, rounds_factors=bool(accelerator) or not has_cpu_schedules(target.preferences))
+    return [
+        Stage("input", [], None),
+        Stage("linalg", [ModulePass("convert-to-linalg", convert)], _ON_TENSORS),
+        Stage("kernels", graph_passes, _ON_TENSORS),
+        *target.stages(opt_level),
+    ]
+
+
+def stage_names(target: Target) -> list[str]:
+    return [stage.name for stage in stages(target, opt_level=0)] + list(target.listings)
+
+
+def remaining(every: list[Stage], stage: str, step: str) -> list[Stage]:
+    """What follows a stage, which is itself only checked, or else what follows the pass `step` of the next one."""
+    names = [other.name for other in every]
+    if stage not in names:
+        raise InputError(f"a dump of stage `{stage}` cannot be compiled; the stages that can are {', '.join(names)}")
+    done, *rest = every[names.index(stage) :]
+    if not step:
+        return [replace(done, passes=[]), *rest]
+    steps = [other.name for other in rest[0].passes] if rest else []
+    if step not in steps:
+        raise InputError(f"no pass `{step}` follows stage `{stage}`; those that do are {', '.join(steps)}")
+    return [replace(rest[0], passes=rest[0].passes[steps.index(step) + 1 :]), *rest[1:]]

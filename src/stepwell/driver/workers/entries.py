@@ -1,0 +1,99 @@
+"""Read from the `kernels` stage what the runtime must know of each host function."""
+
+import numpy as np
+from torch_mlir import ir
+
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.function import CHECK, CONSTANTS, LAUNCH, MEASURE, PORTS, Function, Opaque
+from stepwell.ir.loops.poly import Shape
+from stepwell.ir.loops.reader import read
+from stepwell.ir.loops.rewriting import hosts
+from stepwell.ir.mlir.context import source_line, without_folders
+from stepwell.lowering.memory.arena import bytes_of, largest_live_set
+from stepwell.lowering.memory.lifetimes import Lifetimes
+from stepwell.runtime.arrays import Bytes
+from stepwell.runtime.artifact import Check, Entry, Launch
+from stepwell.runtime.description import Description
+from stepwell.runtime.signature import Signature, Symbol, TensorSpec
+
+
+def describe(module: ir.Module) -> Description:
+    found = {function.name: function for function in map(read, hosts(module))}
+    main, prepare = found["main"], found.get("prepare")
+    first = prepare or main
+    weights = tuple(poly.estimate(bytes_of(tensor)) for tensor in first.inputs if tensor in first.weights)
+    return Description(_describe(main), _describe(prepare) if prepare else None, _signature(main), weights)
+
+
+def signature_of(module: ir.Module) -> Signature:
+    return _signature(read(hosts(module)[0]))
+
+
+def constants_of(module: ir.Module) -> list[Bytes]:
+    attributes = module.operation.attributes
+    return [np.array(data).view(np.uint8) for data in attributes[CONSTANTS]] if CONSTANTS in attributes else []
+
+
+def _signature(main: Function) -> Signature:
+    if PORTS not in main.attributes:
+        return Signature.flat()
+    ports = main.attributes[PORTS]
+    names = {symbol: name.value for symbol, name in zip(main.symbols, ports["symbols"])}
+    named = {s: poly.Atom.make(names.get(s, f"measured_{s.number}"), "value").poly for s in main.symbols}
+
+    def specs(kind: str, shapes: list[Shape]) -> tuple[TensorSpec, ...]:
+        dims = ([size if isinstance(size, int) else str(poly.substitute(size, named)) for size in s] for s in shapes)
+        return tuple(
+            TensorSpec(port["name"].value, port["dtype"].value, tuple(s)) for port, s in zip(ports[kind], dims)
+        )
+
+    inputs = [tensor.shape for tensor in main.inputs]
+    symbols = tuple(Symbol(name, s.low, s.high, *_place(s, inputs)) for s, name in names.items())
+    return Signature.flat(specs("inputs", inputs), specs("outputs", [view.shape for view in main.outputs]), symbols)
+
+
+def _place(symbol: poly.Atom, inputs: list[Shape]) -> tuple[int, ...]:
+    """The input and the dimension that give a symbol, with its scale and offset there. The input is -1 if none does."""
+    found: list[tuple[int, ...]] = []
+    for number, shape in enumerate(inputs):
+        for dim, size in enumerate(shape):
+            offset = poly.substitute(size, {symbol: 0})
+            scale = poly.substitute(size, {symbol: 1}) - offset
+            if (
+                isinstance(scale, int)
+                and isinstance(offset, int)
+                and scale > 0
+                and size - offset == symbol.poly * scale
+            ):
+                found.append((number, dim, scale, offset))
+    return min(found, key=lambda place: place[2:] != (1, 0), default=(-1, 0))
+
+
+def _describe(function: Function) -> Entry:
+    def named(*names: str) -> list[Opaque]:
+        return [node for node in function.walk() if isinstance(node, Opaque) and node.name in names]
+
+    kept, lifetimes = function.attributes.get("stepwell.kept"), Lifetimes(function)
+    inputs = {tensor: n for n, tensor in enumerate(t for t in function.inputs if t not in function.weights)}
+    outputs = {view.tensor: number for number, view in enumerate(function.outputs)}
+    return Entry(
+        symbols=tuple(int(min(max(0, symbol.low), symbol.high)) for symbol in function.symbols),
+        input_ranks=tuple(len(tensor.shape) for tensor in function.inputs if tensor not in function.weights),
+        output_ranks=tuple(len(view.shape) for view in function.outputs),
+        output_bytes=tuple(poly.estimate(bytes_of(view.tensor)) for view in function.outputs),
+        kept=tuple(range(len(function.weights))) if kept is None else tuple(number.value for number in kept),
+        live_bytes=largest_live_set(lifetimes),
+        launches=tuple(
+            Launch(
+                node.attributes["kernel"].value,
+                node.attributes["loops"].value,
+                without_folders(source_line(node.location)),
+            )
+            for node in named(LAUNCH)
+        ),
+        stops=tuple(
+            Check(node.attributes["error"].value, node.attributes["message"].value) if node.name == CHECK else None
+            for node in named(CHECK, MEASURE)
+        ),
+        overwrites=tuple((outputs[new], inputs[old]) for new, old in lifetimes.overwrites),
+    )

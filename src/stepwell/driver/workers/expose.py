@@ -1,0 +1,43 @@
+"""Make every kernel's results outputs of the program, so that they can be compared."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stepwell.driver.workers.job import parse_module
+from stepwell.driver.workers.lowering import Announce, Lowering, Settings
+from stepwell.ir.loops.function import IN_PLACE, PORTS, UPDATES, Opaque, View
+from stepwell.ir.loops.reader import read
+from stepwell.ir.loops.rewriting import hosts, replace_function
+from stepwell.ir.mlir.context import building, source_line, to_bytecode
+from stepwell.runtime.signature import TensorSpec
+from stepwell.to_linalg.builder import dtypes
+
+
+class Exposed(NamedTuple):
+    bytecode: bytes  # at the `kernels` stage
+    outputs: tuple[TensorSpec, ...]  # without their shapes
+    makers: list[tuple[str, str]]  # for each, its kernel, or its branch or loop, and that one's source
+
+
+@dataclass(frozen=True)
+class ExposeJob:
+    bytecode: bytes
+    settings: Settings
+
+    def run(self, announce: Announce) -> Exposed:
+        with building():
+            module = parse_module(self.bytecode, self.settings.target, announce)
+            lowering = Lowering(module, self.settings, announce, is_shown=False)
+            for stage in lowering.stages_to("kernels"):
+                lowering.run(stage)
+            main = read(func := hosts(lowering.module)[0])
+            nodes = [node for node in main.nodes if isinstance(node, Opaque)]
+            overwritten = {node.operands[0].tensor for node in nodes if IN_PLACE in node.attributes}
+            made = [(node, result) for node in nodes for result in node.results if result not in overwritten]
+            makers = [(getattr(n.attributes.get("kernel"), "value", n.name), source_line(n.location)) for n, _ in made]
+            main.outputs = [View(result, result.shape) for _, result in made]
+            main.attributes.pop(PORTS, None)
+            main.attributes.pop(UPDATES, None)
+            replace_function(func, [main])
+            outputs = tuple(TensorSpec("", dtypes.NAMES[result.type], ()) for _, result in made)
+            return Exposed(to_bytecode(lowering.module), outputs, makers)

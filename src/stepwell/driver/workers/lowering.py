@@ -1,0 +1,152 @@
+"""Take a module through the stages, pass by pass, timing, verifying and dumping as asked."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from stepwell.driver import pipeline
+from stepwell.driver.dumps import Dumper
+from stepwell.driver.workers.entries import describe
+from stepwell.errors import InputError
+from stepwell.frontends.mlir.dumps import number_ports
+from stepwell.ir.editor import Editor
+from stepwell.ir.loops.function import DEVICE
+from stepwell.ir.mlir import build, marks
+from stepwell.ir.mlir.context import functions, to_text
+from stepwell.ir.mlir.marks import mark
+from stepwell.ir.stage import Stage, verify
+from stepwell.runtime.description import Description
+from stepwell.targets import find_target
+
+
+class Step(NamedTuple):
+    stage: str
+    name: str = ""  # of a pass
+
+    def __str__(self) -> str:
+        return f"stage `{self.stage}`" + (f", in pass `{self.name}`" if self.name else "")
+
+
+Announce = Callable[[Step], None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str
+    opt_level: int
+    verify_each: bool = False
+    dump_dir: Path | None = None
+    dump: str = "stages"
+    weights_file: str = ""  # for the text of the IR to name
+    without: str = ""  # a technique to leave out
+    precision: str = "source"
+
+
+class Lowering:
+    def __init__(self, module: ir.Module, settings: Settings, announce: Announce, is_shown: bool) -> None:
+        """`is_shown` says that the text of a stage will be asked for."""
+        self.module, self.target = module, find_target(settings.target)
+        self.names = pipeline.stage_names(self.target)
+        self.seconds: dict[Step, float] = {}
+        self.description: Description | None = None
+        self._settings, self._announce = settings, announce
+        self._dumper = Dumper(settings.dump_dir, settings.dump) if settings.dump_dir else None
+        self._is_shown = is_shown or bool(self._dumper)
+        self._start = mark(module, marks.STAGE) or "input"
+        self._opt_level = self._resume(mark(module, marks.PASS))
+        self._every = pipeline.stages(self.target, self._opt_level, settings.without, settings.precision)
+        self.stages = pipeline.remaining(self._every, self._start, mark(module, marks.PASS))
+        self._mark(marks.TARGET, settings.target)
+        self._mark(marks.OPT_LEVEL, self._opt_level)
+        if settings.weights_file:
+            self._mark(marks.WEIGHTS, settings.weights_file)
+
+    def _resume(self, step: str) -> int:
+        """Take up what a dump records, and return the optimization level to go on with."""
+        place = self.names.index(self._start) if self._start in self.names else 0
+        made_for, level = mark(self.module, marks.TARGET), mark(self.module, marks.OPT_LEVEL)
+        is_scheduled = (place, bool(step)) > (self.names.index("kernels"), False)
+        devices = {func.attributes[DEVICE].value for func in functions(self.module) if DEVICE in func.attributes}
+        accelerator = getattr(self.target, "accelerator", None)
+        is_foreign = self._start not in self.names or devices - {accelerator and accelerator.device}
+        if (is_scheduled or is_foreign) and made_for not in ("", self._settings.target):
+            raise InputError(f"this dump is already lowered for target {made_for!r}: compile it for that")
+        if is_scheduled:
+            try:
+                self.description = Description.from_text(mark(self.module, marks.DESCRIPTION))
+            except (SyntaxError, ValueError, TypeError, KeyError):
+                raise InputError(
+                    f"a dump of stage `{self._start}` needs the `{marks.DESCRIPTION}` that it was written with"
+                ) from None
+        return int(level) if level.isdecimal() and (step or is_scheduled) else self._settings.opt_level
+
+    def _mark(self, name: str, value: str | int) -> None:
+        self.module.operation.attributes[name] = build.attribute(value)
+
+    @contextmanager
+    def timed(self, step: Step) -> Iterator[None]:
+        self._announce(step)
+        start = time.perf_counter()
+        yield
+        self.seconds[step] = time.perf_counter() - start
+
+    def stages_to(self, last: str) -> list[Stage]:
+        names = [stage.name for stage in self.stages]
+        if last not in names:
+            raise InputError(f"a dump of stage `{names[0]}` cannot go back to stage `{last}`")
+        return self.stages[: names.index(last) + 1]
+
+    def run(self, stage: Stage, describes: bool = True) -> None:
+        """Run the next of `stages`. Without `describes`, the module need not have a host function."""
+        number, editor, dumper = self.names.index(stage.name), Editor(self.module), self._dumper
+        skipped = len(self._every[number].passes) - len(stage.passes)
+        if stage.name == "input" and self._is_shown:
+            number_ports(self.module)
+        for count, step in enumerate(stage.passes, skipped + 1):
+            with self._keeping(editor):
+                with self.timed(Step(stage.name, step.name)):
+                    editor.apply(step)
+                self._mark(marks.PASS, step.name)
+                if dumper and dumper.mode in ("passes", "changes"):
+                    dumper.step(number, count, step.name, *_texts(editor.snapshot()))
+                if self._settings.verify_each:
+                    verify(editor.snapshot(), f"after pass `{step.name}`")
+        with self._keeping(editor), self.timed(Step(stage.name)):
+            self._mark(marks.STAGE, stage.name)
+            if marks.PASS in editor.module().operation.attributes:
+                del self.module.operation.attributes[marks.PASS]
+            if dumper:
+                dumper.stage(number, f"{stage.name}.mlir", *_texts(editor.snapshot()))
+            stage.check(self.module)
+            if stage.name == "kernels" and describes:
+                self.description = describe(self.module)
+
+    def record_description(self) -> None:
+        """For the stages after `kernels`, whose IR no longer says it."""
+        if self._is_shown and self.description:
+            self._mark(marks.DESCRIPTION, self.description.to_text())
+
+    def listing(self, name: str) -> str:
+        with self.timed(Step(name)):
+            text = self.target.listing(self.module, name)
+        if self._dumper:
+            self._dumper.stage(self.names.index(name), f"{name}.txt", text)
+        return text
+
+    def emit(self) -> bytes:
+        with self._keeping(Editor(self.module)), self.timed(Step("code")):
+            return self.target.emit(self.module)
+
+    def _keeping(self, editor: Editor) -> AbstractContextManager[None]:
+        dumper = self._dumper
+        return dumper.keeping(to_text(editor.snapshot())) if dumper and dumper.mode == "failure" else nullcontext()
+
+
+def _texts(copy: ir.Module) -> tuple[str, str]:
+    """The whole text, and that of the operations alone."""
+    return to_text(copy), "".join(op.get_asm(use_local_scope=True, assume_verified=True) for op in copy.body.operations)

@@ -1,0 +1,60 @@
+"""Cut the `kernels` stage into modules that are compiled side by side, and cached, one by one."""
+
+import hashlib
+import math
+from typing import Any, NamedTuple
+
+from torch_mlir import ir
+
+from stepwell.ir.loops.function import LAUNCH, WHILE
+from stepwell.ir.loops.rewriting import hosts
+from stepwell.ir.mlir.context import all_operations, functions, is_within, to_bytecode
+from stepwell.ir.mlir.marks import STAGE
+
+MOST_INLINED_ITERATIONS = 64  # of a kernel's loops: past that, the time that its call takes no longer shows
+
+
+class Part(NamedTuple):
+    key: bytes  # a hash of its IR without locations
+    bytecode: bytes
+
+
+def split(module: ir.Module) -> list[Part]:
+    """A kernel is renamed after its hash, so that its code does not depend on the rest of the model."""
+    host, names, groups = hosts(module), {}, {}
+    for func in functions(module):
+        if func not in host:
+            old = func.attributes["sym_name"].value
+            func.attributes["sym_name"] = ir.StringAttr.get(family := old.rpartition("_")[0] or old)
+            names[old] = f"{family}_{(key := _hash([func])).hex()[:24]}"
+            func.attributes["sym_name"] = ir.StringAttr.get(names[old])
+            groups[key] = [func]
+    inlined = set()
+    for op in (op for func in host for op in all_operations(func) if op.name == LAUNCH):
+        name = op.attributes["kernel"].value
+        op.attributes["kernel"] = ir.FlatSymbolRefAttr.get(names.get(name, name))
+        if _is_worth_inlining(op):
+            inlined.add(names.get(name))
+    for key, (func,) in list(groups.items()):
+        if func.attributes["sym_name"].value in inlined:
+            host += groups.pop(key)
+    parts = []
+    for key, group in {_hash(host): host, **groups}.items():
+        part = ir.Module.create()
+        part.operation.attributes[STAGE] = module.operation.attributes[STAGE]
+        for func in group:
+            part.body.append(func)
+        parts.append(Part(key, to_bytecode(part)))
+    return parts
+
+
+def _is_worth_inlining(launch: Any) -> bool:
+    """Whether a loop launches a tiny kernel on the CPU, which is then compiled together with the host functions."""
+    sizes = launch.attributes["loops"].value.split("x")
+    is_tiny = "?" not in sizes and math.prod(int(size or 1) for size in sizes) <= MOST_INLINED_ITERATIONS
+    return is_tiny and getattr(launch.attributes.get("device"), "value", "cpu") == "cpu" and is_within(launch, WHILE)
+
+
+def _hash(group: list[Any]) -> bytes:
+    text = "".join(func.get_asm(use_local_scope=True, assume_verified=True) for func in group)
+    return hashlib.sha256(text.encode()).digest()

@@ -1,0 +1,46 @@
+"""A worker process: `python -m stepwell.driver.workers.serve DESCRIPTOR IDLE_SECONDS`."""
+
+import faulthandler
+import gc
+import os
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+from stepwell.codegen.llvm import configure_process
+from stepwell.driver.workers.lowering import Step
+from stepwell.errors import InputError, InvalidModelError, StepwellError, UnsupportedError
+from stepwell.ir.mlir.context import context
+
+
+def serve(connection: Connection, idle_seconds: float) -> None:
+    """Answer each job with its steps as they start, and then its outcome or its error."""
+    while connection.poll(idle_seconds):
+        job, limit = connection.recv()
+
+        def announce(step: Step) -> None:
+            # The caller enforces the limit. This ends a worker that hangs after its caller is gone.
+            faulthandler.dump_traceback_later(limit + 5, exit=True)
+            connection.send(("step", step))
+
+        try:
+            connection.send(("done", job.run(announce)))
+        except (InputError, InvalidModelError, UnsupportedError) as error:
+            connection.send(("refused", error))
+        except Exception as error:
+            connection.send(
+                ("failed", str(error) if isinstance(error, StepwellError) else traceback.format_exc(limit=-3))
+            )
+        faulthandler.cancel_dump_traceback_later()
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    sys.setrecursionlimit(10_000)  # a fused body is evaluated recursively
+    gc.set_threshold(50_000)  # passes make many small objects, and few cycles
+    configure_process()
+    context()
+    try:
+        serve(Connection(int(sys.argv[1])), float(sys.argv[2]))
+    finally:
+        os._exit(0)  # also when the caller has closed its end

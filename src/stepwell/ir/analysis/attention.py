@@ -1,0 +1,222 @@
+"""Recognise attention: a contraction, any function of each score, a softmax in any spelling, and a contraction."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor
+from stepwell.ir.loops.function import Function, Generic
+from stepwell.ir.loops.nest import Nest, nests_of
+from stepwell.ir.loops.reindex import Split, reshaped
+
+# What the expressions of an `Attention` are in terms of.
+MIXED, DOT, PEAK, TOTAL = (Accumulator(number, "f32") for number in range(4))
+LEAST_QUERIES = 12  # they lie along the lanes of its vectors
+_MOST_STEPS = 12  # between the two contractions
+_MOST_PARTS = 100  # of a score
+_CASTS = ("arith.extf", "arith.truncf")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Its loops are those of `nest`, the second contraction, whose last is over keys; and then one over features."""
+
+    nest: Nest
+    nodes: tuple[Generic, ...]  # all that come before `nest`
+    query_loop: int
+    value_loop: int
+    features: int
+    query: Expr
+    key: Expr
+    value: Expr
+    score: Expr  # of DOT
+    shift: Expr  # of PEAK, the largest score: what is subtracted before `exp`
+    result: Expr  # of MIXED and TOTAL: the sums over keys of `exp` times the value, and of `exp` alone
+
+    @staticmethod
+    def in_kernel(kernel: Function) -> Attention | None:
+        """If that is all that it computes."""
+        producers = {node.results[0]: node for node in kernel.nodes if isinstance(node, Generic)}
+        last = nests_of(kernel)[-1] if len(kernel.nodes) > 4 else None
+        found = Attention.of(last, producers) if isinstance(last, Nest) else None
+        return found if found and len(found.nodes) + len(found.nest.sources) == len(kernel.nodes) else None
+
+    @staticmethod
+    def of(nest: Nest, producers: Mapping[Tensor, Generic]) -> Attention | None:
+        operands = idioms.factors(nest.update)
+        if not operands or len(nest.sizes) != nest.parallel + 1 or not _is_sum(nest.update, nest.init):
+            return None
+        for side, weights in enumerate(operands):
+            count = poly.product(size for n, size in enumerate(nest.sizes) if poly.loop(n) in weights.loops)
+            for first in _contractions_before(weights.tensor, producers):
+                chain = _chain(weights.tensor, first, producers, _MOST_STEPS) if first.results[0].count == count else {}
+                if sum(node.is_reduction for node in chain.values()) == 3 and (
+                    found := _match(nest, side, chain, first)
+                ):
+                    return found
+        return None
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _is_sum(update: tuple[Expr, ...], init: tuple[Expr, ...]) -> bool:
+    return _is(update[0], "arith.addf") and init[0] is expr.const(0, "f32") and bool(idioms.reduced_term(update))
+
+
+def _is(value: Expr, *names: str) -> bool:
+    return isinstance(value, Apply) and value.name in names
+
+
+def _contractions_before(tensor: Tensor, producers: Mapping[Tensor, Generic]) -> list[Generic]:
+    found, seen, layer = [], {tensor}, [tensor]
+    for _ in range(_MOST_STEPS):
+        nodes = [producers[tensor] for tensor in layer if tensor in producers]
+        found += [node for node in nodes if idioms.factors(node.body)]
+        layer = list(dict.fromkeys(t for node in nodes if node not in found for t in node.inputs if t not in seen))
+        seen.update(layer)
+    return found
+
+
+def _chain(tensor: Tensor, first: Generic, producers: Mapping[Tensor, Generic], steps: int) -> dict[Tensor, Generic]:
+    """The operations on the ways from a contraction to a tensor, in an order in which they can run."""
+    chain: dict[Tensor, Generic] = {}
+    reaches: dict[Tensor, bool] = {}
+
+    def visit(tensor: Tensor, steps: int) -> bool:
+        if tensor not in reaches:
+            node = producers.get(tensor)
+            is_open = node is not None and steps > 0 and not idioms.factors(node.body)
+            inputs = [visit(other, steps - 1) for other in node.inputs] if node and is_open else []
+            reaches[tensor] = node is first or any(inputs)
+            if node and reaches[tensor]:
+                chain[tensor] = node
+        return reaches[tensor]
+
+    visit(tensor, steps)
+    return chain
+
+
+def _match(nest: Nest, side: int, chain: dict[Tensor, Generic], first: Generic) -> Attention | None:
+    try:
+        return _Matcher(nest, chain).match(side, first)
+    except _Mismatch as mismatch:
+        split = mismatch.args[0] if mismatch.args else None
+    if isinstance(split, Split) and split.loop < nest.parallel:
+        return _match(nest.with_split(split.loop, split.outer, split.inner), side, chain, first)
+    return None
+
+
+def _require(holds: object) -> None:
+    if not holds:
+        raise _Mismatch
+
+
+class _Matcher:
+    def __init__(self, nest: Nest, chain: dict[Tensor, Generic]) -> None:
+        self._nest, self._chain = nest, chain
+        self._key, self._feature = poly.loop(nest.parallel), poly.loop(nest.parallel + 1)
+
+    def _expanded(self, root: Expr) -> Expr:
+        """In the second contraction's loops, with only the chain's reductions left as loads."""
+
+        def rule(part: Expr) -> Expr:
+            if not isinstance(part, Load) or part.tensor not in self._chain:
+                return part
+            node = self._chain[part.tensor]
+            moved = reshaped(part, node.shape, self._nest.sizes)
+            if not isinstance(moved, Load) or moved.padding or moved.args:
+                raise _Mismatch(moved)
+            if node.is_reduction:
+                return moved
+            return self._expanded(expr.substitute(node.body, poly.bind_loops(moved.index))[0])
+
+        return expr.rewrite([root], rule)[0]
+
+    def _term(self, load: Load, loop: poly.Atom) -> Expr:
+        node = self._chain[load.tensor]
+        term = idioms.reduced_term(node.body)
+        _require(term and len(node.sizes) == node.parallel + 1)
+        _require(loop == self._feature or (node.sizes[-1] == self._nest.sizes[-1] and loop not in load.loops))
+        assert term
+        return self._expanded(expr.substitute([term], poly.bind_loops([*load.index, loop.poly]))[0])
+
+    def match(self, side: int, first: Generic) -> Attention:
+        nest, key, term = self._nest, self._key, idioms.reduced_term(self._nest.update)
+        assert term
+        weight, value = self._expanded(term.args[side]), term.args[1 - side]
+        reduced = [load for load in expr.loads([weight]) if load.tensor in self._chain]
+        _require(len(reduced) == len({load.tensor for load in reduced}) == 3)
+        named = {self._role(self._chain[load.tensor], first): load for load in reduced}
+        _require(named.keys() == {DOT, PEAK, TOTAL})
+        score, power = self._term(named[PEAK], key), self._term(named[TOTAL], key)
+        _require(_is(_uncast(power), "math.exp"))
+        (exponent,) = _uncast(power).args
+        _require(_is(_uncast(exponent), "arith.subf") and _uncast(_uncast(exponent).args[0]) is _uncast(score))
+        shift = _uncast(exponent).args[1]
+        result = _scaled(expr.replace([weight], {_uncast(power): MIXED})[0])
+        score, shift, result = expr.replace(
+            [score, shift, result], {load: role for role, load in named.items() if role}
+        )
+        _require(len(expr.walk([score])) <= _MOST_PARTS)
+        _require(_roles(score) == {DOT} and _roles(shift) == {PEAK} and _roles(result) == {MIXED, TOTAL})
+        _require(key not in shift.loops | result.loops and shift.type == "f32")
+
+        product = self._term(named[DOT], self._feature)
+        query, keys = product.args if key in product.args[1].loops else product.args[::-1]
+        parallel = list(map(poly.loop, range(nest.parallel)))
+        rows = [loop for loop in parallel if loop not in keys.loops | value.loops and loop in query.loops]
+        columns = [loop for loop in parallel if loop not in weight.loops]
+        _require(rows and len(columns) == 1 and key not in query.loops)
+        row = max(rows, key=lambda loop: poly.estimate(nest.sizes[loop.number])).number
+        features = first.sizes[-1]
+        _require(isinstance(features, int) and isinstance(nest.sizes[columns[0].number], int))
+        _require(poly.estimate(nest.sizes[row]) >= LEAST_QUERIES)
+        _require(not any(load.tensor in self._chain for load in expr.loads([value, *nest.values])))
+        score = score if score.type == "f32" else expr.apply("arith.extf", score, type="f32")
+        parts = query, keys, value, score, shift, result
+        return Attention(nest, tuple(self._chain.values()), row, columns[0].number, poly.estimate(features), *parts)
+
+    def _role(self, node: Generic, first: Generic) -> Expr | None:
+        if _is_sum(node.body, node.init):
+            return DOT if node is first else TOTAL
+        is_maximum = _is(node.body[0], "arith.maximumf") and node.init[0] is expr.const(-float("inf"), "f32")
+        return PEAK if is_maximum else None
+
+
+def _uncast(value: Expr) -> Expr:
+    return _uncast(value.args[0]) if _is(value, *_CASTS) else value
+
+
+def _roles(value: Expr) -> set[Expr]:
+    return {part for part in expr.walk([value]) if isinstance(part, Accumulator)}
+
+
+def _scaled(weight: Expr) -> Expr:
+    """A weight that is MIXED times something of its row, in f32 and with no rounding, so that sums can stand in."""
+    weight = _uncast(weight)
+    if weight is MIXED:
+        return weight
+    if _is(weight, "arith.mulf", "arith.divf"):
+        a, b = weight.args if weight.args[0].accumulates or _is(weight, "arith.divf") else weight.args[::-1]
+        _require(not b.accumulates)
+        b = (
+            b
+            if b.type == "f32"
+            else expr.apply("arith.extf" if expr.bit_width(b.type) < 32 else "arith.truncf", b, type="f32")
+        )
+        return _scaled(a) * b if _is(weight, "arith.mulf") else _scaled(a) / b
+    _require(_is(weight, "arith.select") and isinstance(weight.args[1], Const) and weight.args[1].value == 0)
+    condition, kept = weight.args[0], _scaled(weight.args[2])
+    if condition.accumulates:  # "is it NaN?", which all of a row's weights are, or none: ask it of their sum
+        _require(
+            isinstance(condition, Apply) and condition.name == "arith.cmpf" and expr.relation_of(condition)[0] == "ne"
+        )
+        _require(all(_scaled(arg) is kept for arg in condition.args))
+        (whole,) = expr.replace([kept], {MIXED: TOTAL})
+        condition = expr.compare("ne", whole, whole)
+    return expr.select(condition, 0, kept)

@@ -1,0 +1,108 @@
+"""A sum of products, seen as a batch of matrix products and, if one operand slides, as a convolution."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Apply, Load, is_float
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Shape, Size
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A dimension of the left operand that is indexed by `position * stride + tap * dilation + start`."""
+
+    dim: int
+    position: int  # a parallel loop
+    tap: int  # a reduction loop
+    stride: int
+    dilation: int
+    start: Size
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`batch`, `rows`, `columns` and `depth` are the numbers of its loops."""
+
+    sizes: Shape
+    parallel: int
+    left: Load
+    right: Load
+    types: tuple[str, str]  # of the operands, with "u8" and the like for those that are widened as unsigned
+    type: str  # of the sum
+    may_slide: bool = True  # otherwise it is a matrix product, whose left operand has each window written out
+
+    @staticmethod
+    def of(nest: Nest) -> Contraction | None:
+        """The left operand is one that slides, or else one that lacks the last parallel loop."""
+        operands, term = idioms.factors(nest.update), idioms.reduced_term(nest.update)
+        if not operands or not term:
+            return None
+        left, right = (
+            f"u{load.type[1:]}" if isinstance(arg, Apply) and arg.name == "arith.extui" else load.type
+            for arg, load in zip(term.args, operands)
+        )
+        found = Contraction(nest.sizes, nest.parallel, operands[0], operands[1], (left, right), term.type)
+        last = poly.loop(max(nest.parallel - 1, 0))
+        return max(found, found.swapped(), key=lambda its: (len(its.slides), last not in its.left.loops))
+
+    def swapped(self) -> Contraction:
+        return replace(self, left=self.right, right=self.left, types=(self.types[1], self.types[0]))
+
+    def _parallel(self, left: bool | None, right: bool) -> list[int]:
+        loops = map(poly.loop, range(self.parallel))
+        return [
+            loop.number
+            for loop in loops
+            if (loop in self.right.loops) == right and left in (None, loop in self.left.loops)
+        ]
+
+    @property
+    def batch(self) -> list[int]:
+        return self._parallel(True, True)
+
+    @property
+    def rows(self) -> list[int]:
+        return self._parallel(None, False)
+
+    @property
+    def columns(self) -> list[int]:
+        return self._parallel(False, True)
+
+    @property
+    def depth(self) -> list[int]:
+        return list(range(self.parallel, len(self.sizes)))
+
+    def count(self, loops: list[int]) -> Size:
+        return poly.product(self.sizes[number] for number in loops)
+
+    @property
+    def extents(self) -> tuple[Size, Size, Size]:
+        """M, N and K."""
+        return self.count(self.rows), self.count(self.columns), self.count(self.depth)
+
+    @cached_property
+    def slides(self) -> tuple[Slide, ...]:
+        """The last two dimensions along which a window of fixed size moves.
+
+        Groups of convolutions have none, nor have floats that are padded with anything but 0.
+        """
+        pads_floats = self.left.padding and is_float(self.type) and self.left.padding.fill is not self.left.like(0)
+        if not self.may_slide or self.batch or self.left.args or pads_floats:
+            return ()
+        found = []
+        for dim, index in enumerate(self.left.index):
+            loops = sorted(poly.loops_in(index))
+            others = [poly.loops_in(other) for number, other in enumerate(self.left.index) if number != dim]
+            if [loop.number < self.parallel for loop in loops] != [True, False] or set(loops) & set().union(*others):
+                continue
+            stride, dilation = (poly.coefficient(index, loop) for loop in loops)
+            is_regular = isinstance(stride, int) and isinstance(dilation, int) and min(stride, dilation) > 0
+            if is_regular and isinstance(self.sizes[loops[1].number], int):
+                steps = poly.estimate(stride or 0), poly.estimate(dilation or 0)
+                found.append(Slide(dim, loops[0].number, loops[1].number, *steps, poly.split_constant(index)[0]))
+        return tuple(found[-2:])

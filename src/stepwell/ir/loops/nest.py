@@ -1,0 +1,245 @@
+"""A loop nest: one structured operation, or a reduction together with the elementwise operation that finishes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Index, Load, Tensor
+from stepwell.ir.loops.function import Function, Generic, Opaque
+from stepwell.ir.loops.poly import Binding, Shape, Size
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Tensor
+    offset: Size
+    value: Expr  # of the accumulators, once the reduction loops are done
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """Its loads count by their `offset` alone: after loops merge, an index may overrun an unpadded dimension."""
+
+    sizes: Shape
+    parallel: int
+    stores: tuple[Store, ...]
+    update: tuple[Expr, ...] = ()
+    init: tuple[Expr, ...] = ()
+    sources: tuple[Generic, ...] = field(default=(), repr=False)
+
+    @staticmethod
+    def of(node: Generic) -> Nest:
+        offset = poly.linearize(poly.counters(node.parallel), node.shape)
+        values = [Accumulator(n, e.type) for n, e in enumerate(node.init)] or node.body
+        stores = tuple(Store(result, offset, value) for result, value in zip(node.results, values))
+        return Nest(node.sizes, node.parallel, stores, node.body if node.init else (), node.init, (node,))
+
+    @property
+    def values(self) -> tuple[Expr, ...]:
+        return tuple(store.value for store in self.stores)
+
+    @cached_property
+    def parts(self) -> list[Expr]:
+        return expr.walk(self.values + self.update + self.init)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [part for part in self.parts if isinstance(part, Load)]
+
+    def with_expressions(self, roots: Sequence[Expr]) -> Nest:
+        """Replace `values + update + init`."""
+        first, second = len(self.stores), len(self.stores) + len(self.update)
+        stores = tuple(replace(store, value=value) for store, value in zip(self.stores, roots))
+        return replace(self, stores=stores, update=tuple(roots[first:second]), init=tuple(roots[second:]))
+
+    def with_loops(self, sizes: Sequence[Size], parallel: int, old_counters: Sequence[Size]) -> Nest:
+        binding = poly.bind_loops(old_counters)
+        moved = self.with_expressions(expr.substitute(self.values + self.update + self.init, binding))
+        stores = tuple(replace(store, offset=poly.substitute(store.offset, binding)) for store in moved.stores)
+        return replace(moved, sizes=tuple(sizes), parallel=parallel, stores=stores)
+
+    def with_split(self, number: int, outer: Size, inner: Size) -> Nest:
+        new = poly.counters(len(self.sizes) + 1)
+        old = (*new[:number], new[number] * inner + new[number + 1], *new[number + 2 :])
+        return self.with_loops((*self.sizes[:number], outer, inner, *self.sizes[number + 1 :]), self.parallel + 1, old)
+
+    def with_boundary(self, rows: Size) -> tuple[Nest, int] | None:
+        """Split a parallel loop if need be, so that the first few run `rows` times in all. Also returns how many."""
+        for number in range(self.parallel + 1):
+            outer = poly.exact_quotient(rows, poly.product(self.sizes[:number]))
+            if outer == 1:
+                return self, number
+            if (
+                outer is not None
+                and number < self.parallel
+                and (inner := poly.exact_quotient(self.sizes[number], outer)) not in (None, 1)
+            ):
+                return self.with_split(number, outer, inner or 0), number + 1
+        return None
+
+    def inside(self, outer: Sequence[Size]) -> Nest:
+        """What remains for given values of the first loops."""
+        rest = self.sizes[len(outer) :]
+        return self.with_loops(rest, self.parallel - len(outer), (*outer, *poly.counters(len(rest))))
+
+    def coalesced(self, first: int = 0, last: int | None = None) -> Nest:
+        """Merge neighbouring loops, among those in a range, that step through memory as one."""
+        nest = self
+        for number in reversed(range(first, (len(self.sizes) if last is None else last) - 1)):
+            outer, inner = poly.loop(number), poly.loop(number + 1)
+            merged = {outer: 0, inner: outer.poly * nest.sizes[number + 1] + inner.poly}
+            if number + 1 != nest.parallel and nest._is_unchanged_by(merged):
+                new = poly.counters(len(nest.sizes) - 1)
+                sizes = (*nest.sizes[:number], nest.sizes[number] * nest.sizes[number + 1], *nest.sizes[number + 2 :])
+                nest = nest.with_loops(
+                    sizes, nest.parallel - (number < nest.parallel), (*new[:number], 0, *new[number:])
+                )
+        return nest
+
+    def _is_unchanged_by(self, binding: Binding) -> bool:
+        indices = [store.offset for store in self.stores]
+        for part in self.parts:
+            indices += (
+                [part.offset, *(part.index[d] for d in part.padded_dims)] if isinstance(part, Load) else part.indices
+            )
+        return all(poly.substitute(index, binding) == index for index in indices)
+
+    @cached_property
+    def reduces_along_memory(self) -> bool:
+        """Whether this is a reduction to vectorize along its innermost loop, such as a row's sum or a dot product."""
+        if idioms.reduced_term(self.update) is None or self.parallel == len(self.sizes):
+            return False
+        loads, last = expr.loads(self.update), poly.loop(len(self.sizes) - 1)
+        if any(idioms.sliding_loops(load, self.parallel) for load in loads):
+            return False
+        operands = idioms.factors(self.update)
+        if operands and min(self._reuse(load) for load in operands) >= MIN_REUSE:
+            return False
+        return self.parallel == 0 or ({load.stride(last) for load in loads} | {0} == {0, 1})
+
+    @cached_property
+    def table_loop(self) -> int | None:
+        """A short outer loop that picks among formulas of the same loads, which share their work if it is unrolled."""
+        if self.update or len(self.loads) < 2:
+            return None
+        others = [index for part in self.parts if not _is_threshold(part) for arg in part.args for index in arg.indices]
+        others += [index for part in (*self.loads, *self.values) for index in part.indices]
+        tested = {loop for part in self.parts if _is_threshold(part) for loop in part.loops}
+        for loop in sorted(tested.difference(*map(poly.loops_in, others))):
+            size = self.sizes[loop.number]
+            if loop.number < len(self.sizes) - 1 and isinstance(size, int) and size <= MOST_UNROLLED:
+                return loop.number
+        return None
+
+    def unrolled(self) -> Nest:
+        """Without its `table_loop`, and with stores for each iteration of that."""
+        if (number := self.table_loop) is None:
+            return self
+        sizes, new = self.sizes[:number] + self.sizes[number + 1 :], poly.counters(len(self.sizes) - 1)
+        stores: list[Store] = []
+        for value in range(poly.estimate(self.sizes[number])):
+            own = [part for part in self.parts if _is_threshold(part) and part.loops == {poly.loop(number)}]
+            outcomes = {part: expr.before(value, part.args[1].indices[0]) for part in own}
+            one = self.with_expressions(expr.replace(self.values, outcomes))
+            stores += one.with_loops(sizes, len(sizes), (*new[:number], value, *new[number:])).stores
+        return Nest(sizes, len(sizes), tuple(stores))
+
+    def _reuse(self, load: Load) -> int:
+        return poly.estimate(poly.product(s for n, s in enumerate(self.sizes) if poly.loop(n) not in load.loops))
+
+
+def _is_threshold(part: Expr) -> bool:
+    """Whether an expression is `counter < constant`, for a loop's counter itself and no function of it."""
+    if not isinstance(part, Apply) or part.name != "arith.cmpi" or part.attributes != expr.SIGNED_LESS:
+        return False
+    a, b = part.args
+    atom = poly.as_atom(a.value) if isinstance(a, Index) else None
+    return atom is not None and atom.kind == "loop" and isinstance(b, Index) and isinstance(b.value, int)
+
+
+MOST_UNROLLED = 36  # a Winograd tile
+MIN_REUSE = 3  # how often a contraction must use each element before register tiles beat plain dot products
+
+
+def with_epilogue(reduction: Generic, consumer: Generic) -> Nest | None:
+    """One nest for a reduction and an elementwise operation that reads each of its elements in place."""
+    first, second = Nest.of(reduction), Nest.of(consumer)
+    (result,) = reduction.results
+    reads = [load for load in consumer.loads if load.tensor is result]
+    if result.count != consumer.results[0].count or any(
+        e.padding or e.offset != second.stores[0].offset for e in reads
+    ):
+        return None
+    second = second.with_expressions(expr.replace(second.values, dict.fromkeys(reads, first.values[0])))
+    for count in range(1, max(reduction.parallel, consumer.parallel) + 1):
+        for shape in (reduction.shape, consumer.shape):
+            splits = [nest.with_boundary(poly.product(shape[:count])) for nest in (first, second)]
+            if not (splits[0] and splits[1]):
+                return None
+            first, second = splits[0][0], splits[1][0]
+    if first.sizes[: first.parallel] != second.sizes:
+        return None
+    nest = replace(first, stores=second.stores, sources=(reduction, consumer))
+    # The reduction was laid out for its innermost parallel loop, which must stay whole.
+    merged = nest.coalesced()
+    whole = (
+        not reduction.shape or poly.exact_quotient(merged.sizes[merged.parallel - 1], reduction.shape[-1]) is not None
+    )
+    return nest if whole else None
+
+
+def nests_of(function: Function) -> list[Nest | Opaque]:
+    """A function's operations in order, with each elementwise one joined to the last reduction that only it reads."""
+    users, returned = function.users(), function.returned()
+    found: dict[Generic | Opaque, Nest | Opaque] = {}
+    reductions: dict[Tensor, tuple[int, Generic]] = {}
+    for position, node in enumerate(function.nodes):
+        found[node] = Nest.of(node) if isinstance(node, Generic) else node
+        if isinstance(node, Opaque) or len(node.results) != 1:
+            continue
+        if node.is_reduction:
+            if len(users[node.results[0]]) == 1 and node.results[0] not in returned:
+                reductions[node.results[0]] = position, node
+            continue
+        for _, reduction in sorted(
+            (reductions[tensor] for tensor in node.inputs if tensor in reductions), reverse=True
+        ):
+            if nest := with_epilogue(reduction, node):
+                found[node] = nest
+                del found[reduction]
+                break
+    return list(found.values())
+
+
+def shared_rows(nests: Sequence[Nest], of_tables: bool = False) -> Size | None:
+    """The number of rows, if the nests can run one row at a time: each reads only its own row of the others.
+
+    A row is what a reduction reduces. With `of_tables` it may also be what lies inside two nests' `table_loop`s.
+    """
+    reductions = [nest for nest in nests if nest.update]
+    tables = [nest.sizes[: nest.table_loop] for nest in nests if of_tables and nest.table_loop]
+    if not all(nest.reduces_along_memory for nest in reductions) or (not reductions and len(tables) < 2):
+        return None
+    shortest = min(tables, key=len, default=())
+    rows = poly.product(reductions[0].sizes[: reductions[0].parallel] if reductions else shortest)
+    made = {store.tensor for nest in nests for store in nest.stores}
+    for whole in nests:
+        split = whole.with_boundary(rows)
+        if split is None or (whole.update and split[0].parallel != split[1]):
+            return None
+        nest, outer = split
+        row = poly.linearize(poly.counters(outer), nest.sizes[:outer])
+        for load in (load for load in nest.loads if load.tensor in made):
+            length = poly.exact_quotient(load.tensor.count, rows)
+            if length is None or load.padding:
+                return None
+            within = load.offset - row * length
+            if any(loop.number < outer for loop in poly.loops_in(within)) or not poly.stays_within(
+                within, length, nest.sizes
+            ):
+                return None
+    return rows

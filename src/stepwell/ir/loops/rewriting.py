@@ -1,0 +1,34 @@
+"""Run a pass over the `Function` view of a module's functions."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.ir.loops.function import DEVICE, Function
+from stepwell.ir.loops.reader import is_kernel, read
+from stepwell.ir.loops.writer import write
+from stepwell.ir.mlir.context import functions
+
+
+def hosts(module: ir.Module) -> list[Any]:
+    return [func for func in functions(module) if func.attributes["sym_name"].value in ("main", "prepare")]
+
+
+def kernels(module: ir.Module, accelerator: str = "") -> list[Any]:
+    """Those of an accelerator, or else all the others."""
+    found = (func for func in functions(module) if is_kernel(func))
+    return [func for func in found if getattr(func.attributes.get(DEVICE), "value", "") == accelerator]
+
+
+def replace_function(func: Any, views: Iterable[Function]) -> None:
+    with ir.InsertionPoint(func), func.location:
+        for function in views:
+            write(function)
+    func.erase()
+
+
+def rewrite_hosts(module: ir.Module, change: Callable[[Function], None]) -> None:
+    for func in hosts(module):
+        change(function := read(func))
+        replace_function(func, [function])

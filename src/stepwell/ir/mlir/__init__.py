@@ -1,0 +1,1 @@
+"""Helpers over MLIR's Python bindings."""

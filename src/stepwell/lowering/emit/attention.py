@@ -1,0 +1,316 @@
+"""Schedule attention with an online softmax, so that only a block of scores ever exists.
+
+for head, block of queries:               # what a thread takes
+    copy the queries, transposed
+    for block of keys:
+        copy its keys and values
+        for panel of queries, unless the mask hides all of it:
+            scores = keys x queries
+            raise the running peak; scale down the sums so far
+            sums += values x exp(scores - peak)
+    store(sums / total)
+
+Queries lie along the lanes. Peaks and totals are then elementwise, and keys and values need no transposing.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stepwell.ir.analysis.attention import DOT, MIXED, PEAK, TOTAL, Attention
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Load, Tensor, apply, compare, select
+from stepwell.ir.loops.nest import Nest, Store
+from stepwell.ir.loops.poly import Atom, Shape, Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.description import Core
+from stepwell.lowering.emit import vector_math
+from stepwell.lowering.emit.accumulate import Accumulation
+from stepwell.lowering.emit.code import Code
+from stepwell.lowering.emit.elementwise import Lines
+from stepwell.lowering.emit.masks import MODERATE_BITS, NEVER, is_hidden
+from stepwell.lowering.emit.rows import reduce_row
+from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
+from stepwell.lowering.schedules.tiling import ENOUGH_TILES, even_block, register_tile
+
+MOST_QUERIES = 256  # that share a copy of the keys and values
+LEAST_QUERIES = 64  # with fewer, that copy costs more than a few per cent
+MOST_KEYS = 128  # a panel's scores then take a quarter of L1, and its two products pay for the rescaling
+# In scratch, what is computed is indexed by these.
+ROW, LANE, STEP = poly.counters(3)
+
+
+class AttentionSchedule:
+    def __init__(self, its: Attention, core: Core) -> None:
+        self._its, self._core, nest = its, core, its.nest
+        self._queries, self._values, self._keys = (nest.sizes[n] for n in (its.query_loop, its.value_loop, -1))
+        self._loops = [poly.loop(n) for n in (its.query_loop, its.value_loop, nest.parallel, nest.parallel + 1)]
+        self._batch = [n for n in range(nest.parallel) if n not in (its.query_loop, its.value_loop)]
+        self._lanes = core.lanes("f32")
+        self._height, self._vectors = register_tile(core, MOST_KEYS, self._queries, "f32", False)
+        self._width = self._lanes * self._vectors
+        self._query_block, self._key_block = self._choose_blocks()
+        self._grid = (*(nest.sizes[n] for n in self._batch), poly.ceil_div(self._queries, self._query_block))
+        self.tiles = poly.product(self._grid)
+
+        line = core.line_bytes // 4  # rows are a line longer than they need be, so that they fall in other sets
+        across = self._query_block + line
+        self._q, self._sums = (Tensor("f32", (rows, across)) for rows in (its.features, self._values))
+        self._k, self._v = (Tensor("f32", (self._key_block, size + line)) for size in (its.features, self._values))
+        self._scores, self._state = Tensor("f32", (self._key_block, self._width)), Tensor("f32", (2, across))
+        self._largest = Tensor("i32", (3,))  # the bits of the largest query, key and value
+        moving = (load for load in _outermost_loads(its.score) if self._loops[0] in load.loops)
+        is_masked = is_hidden(its.score, PEAK) is not NEVER
+        self._may_skip = is_masked and not poly.at_most(self._keys, self._key_block)
+        self._masks = {load: Tensor(load.type, (self._key_block, across)) for load in moving}
+        self.scratch = (
+            self._q,
+            self._sums,
+            self._k,
+            self._v,
+            self._scores,
+            self._state,
+            self._largest,
+            *self._masks.values(),
+        )
+
+    def _choose_blocks(self) -> tuple[int, int]:
+        heads = poly.estimate(poly.product(self._its.nest.sizes[n] for n in self._batch))
+        queries, keys = (size if isinstance(size, int) else 4 * MOST_KEYS for size in (self._queries, self._keys))
+        most = min(max(queries * heads // (2 * ENOUGH_TILES), LEAST_QUERIES), MOST_QUERIES)
+        most = most if isinstance(self._queries, int) else LEAST_QUERIES
+        panels = even_block(math.ceil(queries / self._width), most // self._width)
+        return panels * self._width, math.ceil(even_block(keys, MOST_KEYS) / self._height) * self._height
+
+    def describe(self) -> dict[str, int]:
+        return {"rows": self._height, "columns": self._width, "queries": self._query_block, "keys": self._key_block}
+
+    def emit(self, code: Code, first: Size, last: Size) -> None:
+        code.repeat(first, last, lambda number: self._tile(code, number))
+
+    def _lines(self, code: Code, sizes: Shape, *stores: Store) -> None:
+        nest = Nest(sizes, len(sizes), stores)
+        Lines.of(nest.with_expressions(vector_math.expand(nest.values, self._core)), self._core).emit(code)
+
+    def _tile(self, code: Code, number: Size) -> None:
+        its, (query, column, key, feature) = self._its, self._loops
+        *heads, block = (
+            0 if n == 1 else code.name(i) for i, n in zip(poly.delinearize(number, self._grid), self._grid)
+        )
+        top, queries = block * self._query_block, _length(code, self._queries, self._query_block, block)
+        fixed = dict(zip(map(poly.loop, self._batch), heads))
+
+        def at(value: Expr, counters: dict[Atom, Size]) -> Expr:
+            return expr.substitute([value], fixed | counters)[0]
+
+        self._lines(code, (its.features, queries), _store(self._q, at(its.query, {feature: ROW, query: top + LANE})))
+        if self._may_skip:
+            self._find_largest(code, 0, self._q, (its.features, queries))
+        zero, whole = expr.const(0, "f32"), self._query_block
+        self._lines(code, (self._values, whole), _store(self._sums, zero))
+        self._lines(code, (2, whole), _store(self._state, select(expr.before(ROW, 1), -math.inf, zero)))
+
+        def key_block(number: Size) -> None:
+            start, keys = number * self._key_block, _length(code, self._keys, self._key_block, number)
+            self._lines(code, (keys, its.features), _store(self._k, at(its.key, {key: start + ROW, feature: LANE})))
+            self._lines(code, (keys, self._values), _store(self._v, at(its.value, {key: start + ROW, column: LANE})))
+            here = {key: start + ROW, query: top + LANE}
+            for load, copy in self._masks.items():
+                self._lines(code, (keys if key in load.loops else 1, queries), _store(copy, at(load, here)))
+            copies = {e: _load(copy, key.poly if key in e.loops else 0, query.poly) for e, copy in self._masks.items()}
+            local = {at(copy, here): _load(copy.tensor, ROW if key in e.loops else 0) for e, copy in copies.items()}
+            self._block(code, _replaced(at(_replaced(its.score, copies), here), local), queries, keys)
+
+        code.repeat(0, poly.ceil_div(self._keys, self._key_block), key_block)
+        self._finish(code, fixed, top, queries)
+
+    def _find_largest(self, code: Code, slot: int, tensor: Tensor, sizes: Shape) -> None:
+        """Keep the bits of an operand's largest magnitude. A mask does not hide a huge one, an infinity or a NaN."""
+        bits, most = apply("arith.bitcast", _load(tensor), type="i32") & (2**31 - 1), Accumulator(0, "i32")
+        update, store = apply("arith.maxsi", most, bits), Store(self._largest, slot, most)
+        reduce_row(code, Nest(sizes, 0, (store,), (update,), (most.like(0),)), self._core)
+
+    def _block(self, code: Code, score: Expr, queries: Size, keys: Size) -> None:
+        hidden = is_hidden(score, _load(self._state, 0))
+        if self._may_skip:
+            self._find_largest(code, 1, self._k, (keys, self._its.features))
+            self._find_largest(code, 2, self._v, (keys, self._values))
+
+        def run(panel: Size) -> None:
+            group = [
+                Lanes(poly.loop(1), panel * self._width + n * self._lanes, self._lanes) for n in range(self._vectors)
+            ]
+            if self._may_skip:
+                is_skipped = self._is_skipped(code, hidden, group, keys)
+                code.when(is_skipped, lambda: None, lambda: self._panel(code, score, group, keys))
+            else:
+                self._panel(code, score, group, keys)
+
+        code.repeat(0, poly.ceil_div(queries, self._width), run)
+
+    def _is_skipped(self, code: Code, hidden: Expr, group: list[Lanes], keys: Size) -> Value:
+        """Most panels that are needed show it in their first or their last key."""
+        (update,) = vector_math.expand([Accumulator(0, "i1") & hidden], self._core)
+
+        def at(row: Size, totals: list[Value]) -> list[Value]:
+            for lanes in group:
+                totals = [Vectorizer(code).vector(update, Point({poly.loop(0): row}, lanes, tuple(totals)))]
+            return totals
+
+        def every(totals: list[Value]) -> list[Value]:
+            kind = build.parse_attribute("#vector.kind<and>")
+            return [build.value("vector.reduction", totals, "i1", kind=kind)] if self._lanes > 1 else totals
+
+        query, key, value = (compare("lt", expr.load(self._largest, (3,), [n]), MODERATE_BITS) for n in range(3))
+        ends = at(0, at(keys - 1, [Vectorizer(code).vector(query & key & value, Point({}, group[0]))]))
+        (may_be,) = every(ends)
+        return code.choose(may_be, lambda: every(code.fold(1, keys - 1, ends, at)), lambda: [may_be])[0]
+
+    def _panel(self, code: Code, score: Expr, group: list[Lanes], keys: Size) -> None:
+        core, height, lane = self._core, self._height, LANE - group[0].start
+        scores, peak, total = _load(self._scores, ROW, lane), _load(self._state, 0), _load(self._state, 1)
+
+        def over_keys(start: Expr, update: Expr, stored: Expr | None, given: Sequence[Value] = ()) -> list[Value]:
+            """The total is the first accumulator, and what is given the second."""
+            update, *values = vector_math.expand([update, *filter(None, [stored])], core)
+
+            def body(row: Size, totals: list[Value]) -> list[Value]:
+                points = [
+                    Point({poly.loop(0): row}, lanes, (totals[n], *given[n : n + 1])) for n, lanes in enumerate(group)
+                ]
+                vectorizer = Vectorizer(code)
+                totals = [vectorizer.vector(update, point) for point in points]
+                vectorizer.store([Store(self._scores, scores.offset, value) for value in values], points)
+                return totals
+
+            return code.scan(0, keys, across(start), body)
+
+        def across(value: Expr, *given: Sequence[Value]) -> list[Value]:
+            (value,) = vector_math.expand([value], core)
+            return [Vectorizer(code).vector(value, Point({}, lanes, tuple(its))) for lanes, *its in zip(group, *given)]
+
+        def keep(load: Load, values: Sequence[Value]) -> None:
+            for lanes, value in zip(group, values):
+                code.write(load.tensor, Point({}, lanes).at(load.offset), value, lanes.width)
+
+        first, second = Accumulator(0, "f32"), Accumulator(1, "f32")
+        dots = _load(self._k, ROW, STEP) * _load(self._q, STEP), Store(self._scores, scores.offset, first)
+        code.repeat(
+            0,
+            poly.ceil_div(keys, height),
+            lambda n: self._multiply(code, n * height, height, group, self._its.features, *dots),
+        )
+        (score,) = expr.replace([score], {DOT: scores})
+        is_kept = len(expr.walk([score])) > 3  # a mere scale is applied again instead
+        # A NaN does not become the peak, but its power makes the total one.
+        peaks = over_keys(peak, select(compare("gt", score, first), score, first), score if is_kept else None)
+        shifts = across(_finite(first), peaks)
+        scales = across(vector_math.exp_at_most_one(peak - first), shifts)
+        power = vector_math.exp_at_most_one((scores if is_kept else score) - second)
+        keep(total, across(total * first + second, scales, over_keys(first.like(0), first + power, power, shifts)))
+        keep(peak, peaks)
+
+        sums = _load(self._sums)
+        mixed = (
+            _load(self._v, STEP, ROW) * _load(self._scores, STEP, lane),
+            Store(self._sums, sums.offset, sums * second + first),
+        )
+        whole, rest = divmod(poly.estimate(self._values), height)
+        code.repeat(0, whole, lambda n: self._multiply(code, n * height, height, group, keys, *mixed, scales))
+        if rest:
+            self._multiply(code, whole * height, rest, group, keys, *mixed, scales)
+
+    def _multiply(
+        self,
+        code: Code,
+        top: Size,
+        height: int,
+        group: list[Lanes],
+        depth: Size,
+        term: Expr,
+        store: Store,
+        scales: Sequence[Value] = (),
+    ) -> None:
+        """One register tile. The store has its sum as the first accumulator, and its lanes' scale as the second."""
+        update = vector_math.fused(Accumulator(0, "f32") + term, self._core.has_fma)
+        cells = [(top + row, number) for row in range(height) for number in range(len(group))]
+
+        def points(totals: Sequence[Value], position: Size = 0) -> list[Point]:
+            return [
+                Point({poly.loop(0): row, poly.loop(2): position}, group[number], (total, *scales[number : number + 1]))
+                for (row, number), total in zip(cells, totals)
+            ]
+
+        def step(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
+            vectorizer = Vectorizer(code)
+            for (position,) in positions:
+                totals = [vectorizer.vector(update, point) for point in points(totals, position)]
+            return totals
+
+        zero = Vectorizer(code).vector(update.like(0), Point({}, group[0]))
+        totals = Accumulation(code, step, 8, None).run((depth,), [zero] * len(cells))
+        Vectorizer(code).store([store], points(totals))
+
+    def _finish(self, code: Code, fixed: dict[Atom, Size], top: Size, queries: Size) -> None:
+        its, (query, column, *_) = self._its, self._loops
+        peak, total, sums = _load(self._state, 0), _load(self._state, 1), _load(self._sums)
+        shift, result = expr.substitute([its.shift, its.result], fixed | {query: top + LANE})
+        # The source subtracts its own function of the peak. Where that is minus infinity, this makes its NaNs.
+        correction = apply("math.exp", _finite(peak) - expr.replace([shift], {PEAK: peak})[0])
+        self._lines(
+            code,
+            (1, queries),
+            Store(self._state, total.offset, total * correction),
+            Store(self._state, peak.offset, correction),
+        )
+        (result,) = expr.replace([result], {MIXED: sums * peak, TOTAL: total})
+        self._lines(code, (self._values, queries), _store(self._sums, select(expr.before(0, self._keys), result, 0)))
+        # Lines run along the result's innermost dimension, which is the queries if a head is too narrow for a vector.
+        is_by_queries = its.query_loop == its.nest.parallel - 1
+        at_query, at_column = (LANE, ROW) if is_by_queries else (ROW, LANE)
+        counters = fixed | {query: top + at_query, column: at_column}
+        values = expr.replace(
+            expr.substitute(its.nest.values, counters), {MIXED: _load(self._sums, at_column, at_query)}
+        )
+        stores = (
+            Store(store.tensor, poly.substitute(store.offset, counters), value)
+            for store, value in zip(its.nest.stores, values)
+        )
+        self._lines(code, (self._values, queries) if is_by_queries else (queries, self._values), *stores)
+
+
+def _outermost_loads(value: Expr) -> list[Load]:
+    """Not those that only give another's index."""
+    if isinstance(value, Load):
+        return [value]
+    return list(dict.fromkeys(load for arg in value.args for load in _outermost_loads(arg)))
+
+
+def _replaced(value: Expr, loads: Mapping[Any, Expr]) -> Expr:
+    """From the top down, so that a load is found whatever its index reads."""
+    if value in loads or not isinstance(value, Apply):
+        return loads.get(value, value)
+    return Apply(value.name, value.type, tuple(_replaced(arg, loads) for arg in value.args), value.attributes)
+
+
+def _finite(peak: Expr) -> Expr:
+    """What to subtract: a row that is all masked so far has powers of 0."""
+    return select(compare("eq", peak, -math.inf), 0, peak)
+
+
+def _load(tensor: Tensor, row: Size = ROW, lane: Size = LANE) -> Load:
+    return expr.load(tensor, tensor.shape, [row, lane])
+
+
+def _store(tensor: Tensor, value: Expr) -> Store:
+    return Store(tensor, _load(tensor).offset, value)
+
+
+def _length(code: Code, size: Size, block: int, number: Size) -> Size:
+    """Of one block. It is known to be no shorter than the last."""
+    if isinstance(size, int) and (size <= block or size % block == 0):
+        return min(size, block)
+    return code.variable(
+        code.index(poly.minimum(size - number * block, block)), size % block if isinstance(size, int) else 1, block
+    )

@@ -1,0 +1,68 @@
+"""The form that a kernel has from the `vector` stage on.
+
+@name(symbols..., first tile, last tile, inputs..., outputs...)
+@name_tiles(symbols...) -> index      how many tiles there are; any thread may run any range of them
+@name_scratch(symbols...) -> index    the bytes that a thread needs, from the `buffers` stage on
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch_mlir import ir
+
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import Function
+from stepwell.ir.loops.poly import Atom, Size
+from stepwell.ir.loops.sizes import shape_attributes, symbol_attributes
+from stepwell.ir.mlir import build
+from stepwell.lowering.emit.code import Code, flat_type
+
+MULTIPLIES = "stepwell.multiplies"  # on a scheduled kernel that sums products of floats
+
+
+class Schedule(Protocol):
+    @property
+    def tiles(self) -> Size: ...
+
+    @property
+    def scratch(self) -> Sequence[Tensor]: ...
+
+    def describe(self) -> dict[str, int]:
+        """The tile sizes, for a reader of the IR."""
+
+    def emit(self, code: Code, first: Size, last: Size) -> None: ...
+
+
+def write_query(name: str, symbols: Sequence[Atom], answers: Sequence[Size]) -> None:
+    """Write a function from the symbols to some sizes."""
+    index = build.parse_type("index")
+    func = build.function(name, [index] * len(symbols), [index] * len(answers))
+    with build.block(func.regions[0], [index] * len(symbols)) as arguments:
+        indices = build.Indices(lambda atom: arguments[atom.number])
+        build.operation("func.return", [indices(answer) for answer in answers])
+
+
+def write_scheduled(kernel: Function, schedule: Schedule) -> None:
+    unit, index, count = ir.UnitAttr.get(), build.parse_type("index"), len(kernel.symbols)
+    outputs = [view.tensor for view in kernel.outputs]
+    types = [index] * (count + 2) + [flat_type(tensor) for tensor in kernel.inputs + outputs]
+    marks: list[dict[str, Any]] = [
+        *map(symbol_attributes, kernel.symbols),
+        {"stepwell.first": unit},
+        {"stepwell.last": unit},
+    ]
+    marks += [shape_attributes((tensor.count,), count) for tensor in kernel.inputs]
+    marks += [shape_attributes((tensor.count,), count) | {"stepwell.output": unit} for tensor in outputs]
+    attributes = kernel.attributes | {"stepwell.tiles": schedule.describe(), "arg_attrs": marks}
+    func = build.function(kernel.name, types, types[len(types) - len(outputs) :], **attributes)
+    with build.block(func.regions[0], types) as arguments:
+        first, last, *tensors = arguments[count:]
+        code = Code(
+            arguments[:count], dict(zip(kernel.inputs, tensors)), dict(zip(outputs, tensors[len(kernel.inputs) :]))
+        )
+        for tensor in schedule.scratch:
+            code.add_scratch(tensor)
+        if schedule.tiles != 0:
+            schedule.emit(code, *((0, 1) if schedule.tiles == 1 else (code.variable(first), code.variable(last))))
+        build.operation("func.return", [code.written[tensor] for tensor in outputs])
+    write_query(f"{kernel.name}_tiles", kernel.symbols, [schedule.tiles])

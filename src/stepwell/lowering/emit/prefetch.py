@@ -1,0 +1,82 @@
+"""Fetch ahead, while a register tile computes, what the hardware's prefetchers would not foresee."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Load
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Shape, Size
+from stepwell.lowering.description import Core
+from stepwell.lowering.emit.code import Code
+from stepwell.lowering.emit.vectorizer import Point
+
+LEAST_DEPTH = 32  # a shallower tile ends before a fetch from L3 would
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The iterations of a reduction that one loop body covers."""
+
+    sizes: Shape  # of the reduction loops
+    merged: Shape  # of the same loops as they are emitted
+    positions: Sequence[Shape]  # in the merged loops
+
+    def unmerged(self, position: Shape) -> list[Size]:
+        """Counters that give the same offset: a merged loop's goes to the innermost of the loops in it."""
+        counters: list[Size] = []
+        remaining = list(zip(self.merged, position))
+        covered: Size = 1
+        for size in self.sizes:
+            covered *= size
+            is_innermost = bool(remaining) and covered == remaining[0][0]
+            counters.append(remaining.pop(0)[1] if is_innermost else 0)
+            covered = 1 if is_innermost else covered
+        return counters
+
+
+def prefetch_epilogue(code: Code, core: Core, nest: Nest, points: Sequence[Point]) -> None:
+    """A tile's outputs, and the operands of its epilogue, are short pieces of rows that lie far apart."""
+    column = poly.loop(nest.parallel - 1)
+    if poly.estimate(poly.product(nest.sizes[nest.parallel :])) < LEAST_DEPTH:
+        return
+    accesses = [(store.tensor, store.offset) for store in nest.stores]
+    accesses += [
+        (e.tensor, e.offset)
+        for e in expr.loads(nest.values)
+        if len(e.loops) > 1 and e.stride(column) == 1 and not e.args
+    ]
+    for tensor, offset in accesses:
+        line = core.line_bytes // expr.byte_width(tensor.type)
+        for point in points:
+            if poly.estimate(point.lanes.start - points[0].lanes.start) % line == 0:
+                code.prefetch(tensor, point.at(offset), level=1)
+
+
+def prefetch_panel(code: Code, core: Core, source: Load, ahead: Point, steps: Steps, tile: Size, tiles: int) -> None:
+    """Bring a later panel of weights from memory to L2, with each of a block's row tiles fetching a part of it."""
+    column, width = ahead.lanes.loop, ahead.lanes.width
+    line, count = core.line_bytes // expr.byte_width(source.type), len(steps.positions)
+    first = steps.positions[0]
+    share = math.ceil(width / tiles)
+    part = code.name(poly.minimum(tile, math.ceil(width / share) - 1))
+
+    def at(position: Shape, lane: Size = 0) -> Size:
+        counters = {poly.loop(column.number + 1 + n): value for n, value in enumerate(steps.unmerged(position))}
+        return Point(ahead.counters | counters, ahead.lanes).at(source.offset, ahead.lanes.start + lane)
+
+    if idioms.panel_of(source, column):  # the innermost loop reads one run of memory
+        start = at((*first[:-1], 0)) + (part * steps.merged[-1] + first[-1]) * share
+        offsets = [start + offset for offset in range(0, share * count, line)]
+    elif source.stride(column) == 1:  # each step reads a piece of another row
+        start = at((*first[:-1], first[-1] + code.name(poly.minimum(tile, count - 1))))
+        offsets = [start + offset for offset in range(0, width, line)]
+    else:  # each column is one run of memory
+        corner = (0,) * len(first)
+        offsets = [
+            at(corner, part * share + lane) + poly.linearize(first, steps.merged) for lane in range(min(share, 4))
+        ]
+    for offset in offsets:
+        code.prefetch(source.tensor, offset, level=2)

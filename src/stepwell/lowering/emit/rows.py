@@ -1,0 +1,176 @@
+"""Schedule kernels that work line by line: elementwise operations, and the reductions and norms of rows."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply, Expr, Load, Tensor
+from stepwell.ir.loops.nest import Nest, Store
+from stepwell.ir.loops.poly import Shape, Size
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.lowering.description import Core
+from stepwell.lowering.emit.accumulate import Accumulation, blocking_for
+from stepwell.lowering.emit.code import Code, vector_type
+from stepwell.lowering.emit.elementwise import Lines
+from stepwell.lowering.emit.sweep import Sweep
+from stepwell.lowering.emit.vector_math import fused
+from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer, extract, shuffle
+
+
+def units_per_tile(core: Core, cost: Size) -> Size:
+    """How many units of work make a tile worth handing to another thread."""
+    return poly.ceil_div(core.least_tile_work, poly.maximum(cost, 1))
+
+
+def _cost(nest: Nest) -> Size:
+    return poly.product(nest.sizes) * (len(nest.parts) + 2)
+
+
+@dataclass(frozen=True)
+class ElementwiseSchedule:
+    lines: Lines
+    core: Core
+    scratch = ()
+
+    @functools.cached_property
+    def _groups(self) -> int | None:
+        """How many groups of vectors make a piece of a line, if lines are long enough to be shared among threads."""
+        (nest, sweep), *others = self.lines.segments
+        groups = max(1, self.core.least_tile_work // (sweep.span * (len(nest.parts) + 2)))
+        return None if others or poly.at_most(sweep.groups, groups) else groups
+
+    @property
+    def _units(self) -> Shape:
+        return self.lines.outer + (
+            (poly.ceil_div(self.lines.segments[0][1].groups, self._groups),) if self._groups else ()
+        )
+
+    @property
+    def _per_tile(self) -> Size:
+        nest = self.lines.nest
+        return units_per_tile(self.core, nest.sizes[-1] * (len(nest.parts) + 2))
+
+    @property
+    def tiles(self) -> Size:
+        return poly.ceil_div(poly.product(self._units), self._per_tile)
+
+    def describe(self) -> dict[str, int]:
+        return {"lanes": self.lines.width}
+
+    def emit(self, code: Code, first: Size, last: Size) -> None:
+        def unit(number: Size) -> None:
+            index = tuple(map(code.name, poly.delinearize(number, self._units)))
+            if self._groups:
+                self.lines.emit_line(code, index[:-1], index[-1] * self._groups, (index[-1] + 1) * self._groups)
+            else:
+                self.lines.emit_line(code, index)
+
+        per_tile = code.name(self._per_tile)
+        code.repeat(first * per_tile, poly.minimum(last * per_tile, poly.product(self._units)), unit)
+
+
+class RowSchedule:
+    """Run each nest in turn on one row, with what passes between them in a row of scratch."""
+
+    def __init__(self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], core: Core) -> None:
+        self._rows, self._core = rows, core
+        self._nests: list[tuple[Nest, int]] = []
+        local: dict[Tensor, Tensor] = {}
+        for whole in nests:
+            split = whole.with_boundary(rows)
+            assert split, "the nests share their rows"
+            nest, outer = split
+            for store in nest.stores:
+                if store.tensor not in outputs:
+                    local[store.tensor] = Tensor(store.tensor.type, nest.sizes[outer : nest.parallel])
+            nest = _within_scratch(nest, outer, local).coalesced(outer)
+            merged = nest.coalesced(0, outer)
+            self._nests.append((merged, outer - (len(nest.sizes) - len(merged.sizes))))
+        self.scratch = tuple(local.values())
+        costs = (_cost(replace(nest, sizes=nest.sizes[outer:])) + 16 * core.lanes("f32") for nest, outer in self._nests)
+        self._per_tile = units_per_tile(core, sum(costs))
+        self.tiles = poly.ceil_div(rows, self._per_tile)
+
+    def describe(self) -> dict[str, int]:
+        return {"lanes": self._core.lanes(self._nests[0][0].stores[0].tensor.type)}
+
+    def emit(self, code: Code, first: Size, last: Size) -> None:
+        def row(number: Size) -> None:
+            for whole, outer in self._nests:
+                nest = whole.inside([code.name(index) for index in poly.delinearize(number, whole.sizes[:outer])])
+                if nest.update:
+                    reduce_row(code, nest, self._core)
+                else:
+                    Lines.of(nest, self._core).emit(code)
+
+        per_tile = code.name(self._per_tile)
+        code.repeat(first * per_tile, poly.minimum(last * per_tile, self._rows), row)
+
+
+def _within_scratch(nest: Nest, outer: int, local: dict[Tensor, Tensor]) -> Nest:
+    first_row = poly.bind_loops([0] * outer)
+
+    def rule(part: Expr) -> Expr:
+        if isinstance(part, Load) and part.tensor in local:
+            return expr.load(local[part.tensor], [local[part.tensor].count], [poly.substitute(part.offset, first_row)])
+        return part
+
+    nest = nest.with_expressions(expr.rewrite(nest.values + nest.update + nest.init, rule))
+    stores = (
+        Store(local[s.tensor], poly.substitute(s.offset, first_row), s.value) if s.tensor in local else s
+        for s in nest.stores
+    )
+    return replace(nest, stores=tuple(stores))
+
+
+def reduce_row(code: Code, nest: Nest, core: Core) -> None:
+    """Reduce in several vectors side by side, then across their lanes, and finish the one result."""
+    (combiner,) = nest.update
+    assert isinstance(combiner, Apply)
+    neutral, update, type = idioms.identity(combiner), fused(combiner, core.has_fma), combiner.type
+    assert neutral is not None
+    loop, width, count = poly.loop(len(nest.sizes) - 1), core.lanes(type), nest.sizes[-1]
+    if isinstance(count, int):
+        width = min(width, 1 << max(count - 1, 0).bit_length())
+    # Several accumulators hide the latency of the combiner, unless computing a term already takes as long.
+    vectors = max(1, min(core.latency, poly.estimate(count) // width, 64 // len(nest.parts)))
+    sweep, anywhere = Sweep(loop, count, width, vectors), Point({}, Lanes(loop, 0, 1))
+
+    def main(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
+        vectorizer = Vectorizer(code)
+        for *outer, group in positions:
+            points = [
+                Point(poly.bind_loops(outer), lanes, (total,)) for lanes, total in zip(sweep.group(group), totals)
+            ]
+            totals = [vectorizer.vector(update, point) for point in points]
+        return totals
+
+    def tail(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
+        vectorizer, (total,) = Vectorizer(code), totals
+        for *outer, number in positions:
+            lanes = sweep.masked(number)
+            new, mask = (
+                vectorizer.vector(update, Point(poly.bind_loops(outer), lanes, (total,))),
+                vectorizer.mask(lanes),
+            )
+            total = new if mask is None else build.value("arith.select", [mask, new, total], total.type)
+        return [total]
+
+    def combine(a: Value, b: Value) -> Value:
+        return build.apply(combiner, [a, b], str(a.type))
+
+    blocking = blocking_for(nest.update, is_contraction=False)
+    start = Vectorizer(code).vector(neutral, Point({}, Lanes(loop, 0, width)))
+    totals = Accumulation(code, main, 1, blocking).run((*nest.sizes[:-1], count // sweep.span), [start] * vectors)
+    total = functools.reduce(combine, totals)
+    (total,) = Accumulation(code, tail, vectors, blocking).run((*nest.sizes[:-1], sweep.tail_vectors), [total])
+    for step in (1 << power for power in reversed(range(width.bit_length() - 1))):
+        total = combine(total, shuffle(total, total, [lane ^ step for lane in range(width)], type))
+    total = extract(total, 0, type) if str(total.type) != vector_type(1, type) else total
+    vectorizer = Vectorizer(code)
+    if nest.init[0] is not neutral:
+        total = combine(total, vectorizer.vector(nest.init[0], anywhere))
+    vectorizer.store(nest.stores, [replace(anywhere, accumulators=(total,))])

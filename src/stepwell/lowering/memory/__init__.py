@@ -1,0 +1,1 @@
+"""Put tensors in memory: bufferize the kernels, and plan the host functions' arena."""

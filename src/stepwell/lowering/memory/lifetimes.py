@@ -1,0 +1,43 @@
+"""When each piece of a host function's memory is in use."""
+
+from dataclasses import dataclass
+
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import MEASURE, Function, Opaque
+from stepwell.lowering.memory.sharing import Sharing
+
+
+@dataclass
+class Span:
+    first: int
+    last: int
+    phase: int  # how often sizes have been measured before its first step
+
+
+class Lifetimes:
+    """A step is an operation, or the start or the end of a branch or a loop."""
+
+    def __init__(self, function: Function) -> None:
+        sharing = Sharing(function)
+        self.home, self.overwrites = sharing.home, sharing.overwrites
+        self._outside = function.returned().union(function.inputs)
+        self._phase = self.steps = 0
+        self.spans: dict[Tensor, Span] = {}  # of the intermediates that have memory of their own
+        self._visit(function)
+
+    def _visit(self, function: Function) -> None:
+        for node in function.nodes:
+            assert isinstance(node, Opaque)
+            self._step([*node.inputs, *node.results])
+            self._phase += node.name == MEASURE
+            if node.regions:
+                for region in node.regions:
+                    self._visit(region)
+                    self._step([view.tensor for view in region.outputs])
+                self._step([*node.inputs, *node.results])
+
+    def _step(self, tensors: list[Tensor]) -> None:
+        for home in map(self.home, tensors):
+            if home not in self._outside:
+                self.spans.setdefault(home, Span(self.steps, self.steps, self._phase)).last = self.steps
+        self.steps += 1

@@ -1,0 +1,1 @@
+"""Schedules as data: the fields of each family, how they are chosen, and which values are legal."""

@@ -1,0 +1,6 @@
+"""From the torch dialect to linalg. Most of PyTorch's operators are in `to_linalg/ops/`, which the others share."""
+
+from stepwell.to_linalg.ops.lowering import LOWERINGS
+from stepwell.to_linalg.torch import higher_order, scalars  # noqa: F401  (they register their operators)
+
+__all__ = ["LOWERINGS"]
