@@ -11,11 +11,13 @@ import torch
 import stepwell
 from fuzz.bounds import SHARES, first_fault
 from fuzz.draw import Draw
+from fuzz.edits import editing_schedules
 from fuzz.families import FAMILIES, FEW
 from fuzz.patterns import PATTERNS, fill
 from fuzz.variants import VARIANTS, compiling_as
 
 MOST_CASES = 12  # in one compilation
+EDITED_SHARE = 0.3
 EXAMPLE = 7  # the size at which an open dimension is traced
 
 
@@ -29,19 +31,19 @@ class Batch:
     is_open: bool
     seed: int
     sizes: tuple[int, ...]
+    is_edited: bool = False  # whether its schedules are changed at random
 
     def __str__(self):
-        sizes = ",".join(map(str, self.sizes))
-        return (
-            f"{self.variant}/{self.family}/{self.dimension}/{'open' if self.is_open else 'fixed'}/{self.seed}/{sizes}"
-        )
+        sizes, kind = ",".join(map(str, self.sizes)), ("open" if self.is_open else "fixed") + "+edited" * self.is_edited
+        return f"{self.variant}/{self.family}/{self.dimension}/{kind}/{self.seed}/{sizes}"
 
     @staticmethod
     def parse(text):
         variant, family, dimension, kind, seed, sizes = text.split("/")
         if variant not in VARIANTS or family not in FAMILIES or dimension not in FAMILIES[family].dimensions:
             raise ValueError(text)
-        return Batch(variant, family, dimension, kind == "open", int(seed), tuple(map(int, sizes.split(","))))
+        sizes = tuple(map(int, sizes.split(",")))
+        return Batch(variant, family, dimension, kind.startswith("open"), int(seed), sizes, kind.endswith("+edited"))
 
     def singles(self):
         return [replace(self, sizes=(size,)) for size in self.sizes]
@@ -53,7 +55,10 @@ def largest_size(variant):
 
 
 def lap(seed, variants=VARIANTS, families=FAMILIES):
-    """Every size of every dimension, for each family and variant, in an order that the seed picks."""
+    """Every size of every dimension, for each family and variant, in an order that the seed picks.
+
+    Some of the batches run once more, with their schedules edited.
+    """
     batches = []
     for variant in variants:
         sizes = tuple(range(1, largest_size(variant) + 1))
@@ -62,7 +67,9 @@ def lap(seed, variants=VARIANTS, families=FAMILIES):
                 chunks = (sizes[first : first + MOST_CASES] for first in range(0, len(sizes), MOST_CASES))
                 batches += [Batch(variant, name, dimension, False, seed, chunk) for chunk in chunks]
             batches += [Batch(variant, name, open, True, seed, sizes) for open in FAMILIES[name].open_dimensions]
-    random.Random(seed).shuffle(batches)
+    choose = random.Random(seed)
+    batches += [replace(batch, is_edited=True) for batch in batches if choose.random() < EDITED_SHARE]
+    choose.shuffle(batches)
     return batches
 
 
@@ -134,6 +141,8 @@ def _compile(batch, model, inputs, findings, **options):
     with compiling_as(batch.variant, has_small_caches=choose.random() < 0.3) as selected, ExitStack() as patches:
         for name, value in family.constants.items():
             patches.enter_context(patch(name, value))
+        if batch.is_edited:
+            patches.enter_context(editing_schedules(choose))
         program = stepwell.compile(model, (inputs,), threads=2, **family.options, **options)
     findings.reached += selected
     findings.reached.update(launch.kernel.rpartition("_")[0] for launch in program._artifact.main.launches)

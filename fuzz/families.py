@@ -55,6 +55,14 @@ def reduced_products(draw, rows, depth, columns):
     return draw.epilogue(draw.choice(torch.amax, torch.amin, torch.sum)(products, 1))
 
 
+@family(open_dimensions=("rows", "blocks"))
+def scaled_blocks(draw, rows, blocks, depth, columns):
+    """A reduction of two levels: each block of the depth has its own sum, which is then scaled."""
+    left, right = draw.data(blocks, rows, depth), draw.choice(draw.weight, draw.data)(blocks, depth, columns)
+    scales = draw.weight(blocks, rows if draw.chance(0.3) else 1, columns)
+    return draw.epilogue((left @ right * scales).sum(0))
+
+
 def _integer_operand(draw, make, *shape, type):
     dtype = draw.choice(torch.int8, torch.uint8)
     zero = draw.choice(0, 0, 7, torch.iinfo(dtype).max)

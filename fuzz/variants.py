@@ -8,7 +8,7 @@ import os
 import re
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from unittest.mock import patch
 
 from stepwell.codegen import llvm
@@ -34,17 +34,6 @@ _WIDENINGS = {
 _DECLARATION = re.compile(rf"^declare (<.*?>) @llvm\.(\S*?({'|'.join(_WIDENINGS)})\S*?)\((.*)\).*$", re.MULTILINE)
 _VECTOR = re.compile(r"<(\d+) x (\w+)>")
 _EMPTY_ASSEMBLY = re.compile(r'call <[^>]*> asm "", "=v,0"\((.*?)\)')
-
-
-@dataclass(frozen=True)
-class _Guest(Machine):
-    """This machine's processor with another's core and dot products."""
-
-    instructions: tuple[tuple[str, str], ...] = ()
-
-    @property
-    def dots(self):
-        return dict(self.instructions)
 
 
 def _definition(result, name, kind, parameters):
@@ -92,7 +81,7 @@ def compiling_as(variant, has_small_caches=False):
     """Make the target `cpu` compile as a variant does, and yield a count of the dot products that it selects."""
     machine, selected, translate = VARIANTS[variant], Counter(), llvm.translate
     core = replace(machine.core, **SMALL_CACHES) if has_small_caches else machine.core
-    guest = _Guest(find_machine("").processor, core, tuple(machine.dots.items()))
+    guest = Machine(find_machine("").processor, core)
     replacements = {
         "stepwell.targets.cpu.target.find_machine": lambda name: guest,
         "stepwell.codegen.llvm.translate": lambda module: _with_arithmetic(translate(module), selected),

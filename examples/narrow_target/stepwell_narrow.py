@@ -1,18 +1,20 @@
 """A target for a core with 128-bit vectors, few registers and no cache worth blocking for.
 
-It takes over at the `vector` stage, and leaves buffers, LLVM and the runtime to the CPU target.
+It takes over at the `vector` stage, adds a multiplier, and leaves buffers, LLVM and the runtime to the CPU target.
 """
 
 import copy
 from dataclasses import dataclass, replace
 
+from stepwell.sdk.multipliers import Multiplier, Operands, best_multiplier, broadcast
 from stepwell.sdk.schedules import (
-    Accumulation,
     Core,
-    Point,
+    RegisterTile,
     Sweep,
+    TileReduction,
     Vectorizer,
     blocking_for,
+    build,
     expr,
     kernel_nests,
     poly,
@@ -21,6 +23,32 @@ from stepwell.sdk.schedules import (
     with_vector_math,
 )
 from stepwell.sdk.targets import CpuTarget, InputError, ModulePass
+
+
+class WideMac(Multiplier):
+    """A multiply-accumulate unit like a DSP's: its accumulators have 64 bits, so a sum of f32 is rounded only once."""
+
+    def start(self, totals):
+        return [[_converted(total, "arith.extf", "f64") for total in row] for row in totals]
+
+    def step(self, accumulators, lhs, rhs):
+        vectors = [_converted(vector, "arith.extf", "f64") for vector in rhs]
+        updated = []
+        for row, scalar in zip(accumulators, lhs):
+            factor = broadcast(build.value("arith.extf", [scalar], "f64"), like=rhs[0])
+            products = [build.value("arith.mulf", [factor, vector], vector.type) for vector in vectors]
+            updated.append([build.value("arith.addf", pair, pair[0].type) for pair in zip(row, products)])
+        return updated
+
+    def finish(self, accumulators):
+        return [[_converted(accumulator, "arith.truncf", "f32") for accumulator in row] for row in accumulators]
+
+
+def _converted(vector, operation, element):
+    return build.value(operation, [vector], build.shaped_type("vector", vector.type.shape, element))
+
+
+MULTIPLIERS = (WideMac("wide-mac", Operands(lhs="f32", rhs="f32", total="f32"), rate=0.5),)
 
 
 @dataclass(frozen=True)
@@ -32,8 +60,9 @@ class Chip:
 
     @property
     def core(self):
-        """For the shared helpers."""
-        return Core(self.vector_bytes, self.registers, has_fma=False, l1_bytes=16 << 10, l2_bytes=16 << 10)
+        """The same facts, as the shared helpers take them."""
+        caches = {"l1_bytes": 16 << 10, "l2_bytes": 16 << 10}
+        return Core(self.vector_bytes, self.registers, has_fma=False, multipliers=MULTIPLIERS, **caches)
 
     @property
     def block(self):
@@ -67,6 +96,7 @@ class OutputStationary:
         rows, vectors = chip.block
         self.rows = min(rows, poly.estimate(nest.sizes[self.row_loop])) or 1
         self.sweep = Sweep(poly.loop(columns), nest.sizes[columns], chip.lanes(nest.stores[0].tensor.type), vectors)
+        self.multiplier = best_multiplier(chip.core, nest.update, [poly.loop(self.row_loop)], self.sweep.loop)
         self.grid = [*nest.sizes[:columns], self.sweep.groups]
         self.grid[self.row_loop] = poly.ceil_div(nest.sizes[self.row_loop], self.rows)
 
@@ -88,39 +118,19 @@ class OutputStationary:
                 for row in range(self.rows)
             ]
 
-            def compute(vectors):
-                self._compute(code, [Point(row, lanes) for row in rows for lanes in vectors])
-
-            self.sweep.emit(code, compute, group, group + 1)
+            self.sweep.emit(code, lambda vectors: self._compute(code, RegisterTile(rows, vectors)), group, group + 1)
 
         stop = poly.minimum(last * self.blocks_per_tile, poly.product(self.grid))
         code.repeat(first * self.blocks_per_tile, stop, block)
 
-    def _compute(self, code, points):
-        nest, count = self.nest, len(self.nest.update)
-
-        def holding(totals, position=()):
-            """Each point with its accumulators, at a position of the reduction's loops."""
-            inner = {poly.loop(nest.parallel + number): index for number, index in enumerate(position)}
-            return [
-                Point(point.counters | inner, point.lanes, tuple(totals[number * count : (number + 1) * count]))
-                for number, point in enumerate(points)
-            ]
-
-        def evaluate(expressions, where):
-            vectorizer = Vectorizer(code)  # it computes, and loads, once what several points share
-            return [vectorizer.vector(expression, point) for point in where for expression in expressions]
-
-        def step(positions, totals):
-            for position in positions:
-                totals = evaluate(nest.update, holding(totals, position))
-            return totals
-
-        totals = evaluate(nest.init, points)
+    def _compute(self, code, tile):
+        nest = self.nest
+        totals = tile.evaluate(code, nest.init)
         if nest.update:
-            loops = Accumulation(code, step, unroll=1, blocking=blocking_for(nest.update, is_contraction=False))
-            totals = loops.run(nest.sizes[nest.parallel :], totals)
-        Vectorizer(code).store(nest.stores, holding(totals))
+            loops = {poly.loop(number): nest.sizes[number] for number in range(nest.parallel, len(nest.sizes))}
+            blocking = blocking_for(nest.update, is_contraction=self.multiplier is not None)
+            totals = TileReduction(tile, loops, nest.update, self.multiplier, blocking=blocking).emit(code, totals)
+        Vectorizer(code).store(nest.stores, tile.points(totals))  # it computes, and loads, once what points share
 
 
 def _loop_with_reuse(nest, columns):
@@ -134,6 +144,7 @@ class NarrowTarget(CpuTarget):
     """`narrow`, or `narrow:N` for N vector registers."""
 
     variants = ("8", "16", "32")
+    multipliers = MULTIPLIERS  # for the pass `lower-multipliers`, which it inherits
 
     def __init__(self, variant=""):
         if variant not in ("", *self.variants):

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from stepwell.driver import compilation
+from stepwell.driver.overrides import read_overrides
 from stepwell.driver.workers.pool import warm_up
 from stepwell.errors import StepwellError
 from stepwell.frontends.model import Model
@@ -45,6 +46,7 @@ def backend(
         if parsed.target is not None:
             find_target(parsed.target)
         decompositions = decomposition_table(parsed.decompositions)
+        parsed = replace(parsed, schedules=read_overrides(parsed.schedules))
     except StepwellError as error:
         return _raising(error)
     if parsed.precision != "source" and not parsed.freeze:
@@ -60,7 +62,7 @@ def backend(
     return aot_autograd(
         inference_compiler=lambda graph, inputs: _compile(graph, parsed, frozen, is_inference=True),
         fw_compiler=forward,
-        bw_compiler=lambda graph, inputs: _compile(graph, parsed, ()),
+        bw_compiler=lambda graph, inputs: _compile(graph, replace(parsed, schedules=None), ()),
         partition_fn=_split_training_graph,
         decompositions=decompositions,
     )(module, example_inputs)
@@ -124,7 +126,15 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
 
         def build(bytecode: bytes) -> Artifact:
             model = Model(bytecode)
-            return compilation.build(model, compilation.settings_for(model, target, own)).artifact
+            settings = replace(compilation.settings_for(model, target, own), has_other_kernels=True)
+            artifact = compilation.build(model, settings).artifact
+            if unknown := ", ".join(name for name in settings.schedules if name not in artifact.schedules):
+                warnings.warn(
+                    f"Stepwell's option `schedules` names {unknown}, which one graph of this model does not have; "
+                    f"its kernels are {', '.join(artifact.schedules)}.",
+                    stacklevel=1,
+                )
+            return artifact
 
         return CompiledSegment(segment, weights, build, options.threads)
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from stepwell.errors import InputError
 
+OPT_LEVELS = (0, 1, 2, 3)
 DUMPS = ("stages", "passes", "changes", "failure")
 
 
@@ -20,6 +21,7 @@ class Options:
     dump_dir: str | Path | None = None
     dump: str = "stages"
     verify_each: bool = False
+    schedules: Mapping[str, Mapping[str, Any]] | str | Path | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -33,7 +35,7 @@ class Options:
         self._require(
             "threads", self.threads is None or (type(self.threads) is int and self.threads > 0), "a positive integer"
         )
-        self._require("opt_level", type(self.opt_level) is int and 0 <= self.opt_level <= 3, "0, 1, 2 or 3")
+        self._require("opt_level", type(self.opt_level) is int and self.opt_level in OPT_LEVELS, "0, 1, 2 or 3")
         self._require("precision", self.precision in ("source", "bf16", "int8"), "'source', 'bf16' or 'int8'")
         self._require(
             "decompositions", isinstance(self.decompositions, Mapping | None), "a mapping from operators to functions"
@@ -42,6 +44,9 @@ class Options:
         self._require("dump", self.dump in DUMPS, f"one of {', '.join(DUMPS)}")
         self._require("dump", self.dump == "stages" or bool(self.dump_dir), "left out unless there is a `dump_dir`")
         self._require("verify_each", isinstance(self.verify_each, bool), "True or False")
+        self._require(
+            "schedules", isinstance(self.schedules, Mapping | str | Path | None), "a mapping by kernel, or a JSON file"
+        )
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

@@ -9,7 +9,7 @@ from torch import nn
 
 import stepwell
 from stepwell.lowering.description import Core
-from stepwell.lowering.schedules.tiling import register_tile
+from stepwell.lowering.schedules.choose_tiling import register_tile
 from stepwell.runtime.cpu import features, linker
 from stepwell.targets.cpu import machine, target
 
@@ -73,7 +73,7 @@ def test_the_kernel_says_whether_arm_has_dot_products(has_dots, monkeypatch):
     monkeypatch.setattr(features.llvm, "get_host_cpu_features", lambda: {"neon": True, "fp-armv8": True})
     monkeypatch.setattr(features, "_auxiliary_value", lambda entry: {16: 0b11 | has_dots << 20}[entry])
     monkeypatch.setattr(linker, "architecture", lambda: "aarch64")
-    assert bool(machine.find_machine.__wrapped__("").dots) == has_dots
+    assert bool(machine.find_machine.__wrapped__("").core.multipliers) == has_dots
     assert linker.missing(target.CpuTarget("aarch64-dot").requirements) == ([] if has_dots else ["dotprod"])
 
 

@@ -1,7 +1,8 @@
-"""The commands that compile: `compile`, `lower` and `opt`."""
+"""The commands that compile: `compile`, `lower`, `schedules` and `opt`."""
 
 import enum
 import time
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,7 @@ def compile(
     target: p.Target = "cpu",
     opt_level: p.OptLevel = 2,
     precision: p.Precision = "source",
+    schedules: p.Schedules = None,
     dump_dir: p.DumpDir = None,
     dump: p.Dump = p.AFTER_STAGES,
     verify_each: p.VerifyEach = False,
@@ -42,7 +44,7 @@ def compile(
 
     start = time.perf_counter()
     options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
-    subject = Subject(source, inputs, target, precision=precision, **options)
+    subject = Subject(source, inputs, target, precision=precision, schedules=schedules, **options)
     default = subject.path.absolute().stem + (".o" if emit is Emit.OBJECT else ".stepwell")
     path = output / default if output and output.is_dir() else output or Path(default)
     subject.check_output(path, OBJECT_MARK if emit is Emit.OBJECT and path != output else None)
@@ -73,6 +75,7 @@ def lower(
     target: p.Target = "cpu",
     opt_level: p.OptLevel = 2,
     precision: p.Precision = "source",
+    schedules: p.Schedules = None,
     dump_dir: p.DumpDir = None,
     dump: p.Dump = p.AFTER_STAGES,
     verify_each: p.VerifyEach = False,
@@ -85,7 +88,7 @@ def lower(
 
     compilation.check_stage(target, to)
     options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
-    subject = Subject(source, inputs, target, precision=precision, **options)
+    subject = Subject(source, inputs, target, precision=precision, schedules=schedules, **options)
     subject.check_output(output)
     needs_weights = to not in (STABLEHLO, *find_target(target).listings)
     with display.progress_bar() as progress:
@@ -96,6 +99,21 @@ def lower(
     _write(text, output)
     if time_passes:
         display.print_pass_times(progress)
+
+
+def schedules(
+    source: p.Source,
+    inputs: p.Inputs = None,
+    output: p.Output = None,
+    target: p.Target = "cpu",
+    opt_level: p.OptLevel = 2,
+    precision: p.Precision = "source",
+    schedules: p.Schedules = None,
+) -> None:
+    """Print each kernel's schedule as JSON, which --schedules takes back."""
+    subject = Subject(source, inputs, target, opt_level=opt_level, precision=precision, schedules=schedules)
+    subject.check_output(output)
+    _write(dumps(subject.parts.artifact.schedules, indent=2) + "\n", output)
 
 
 def opt(

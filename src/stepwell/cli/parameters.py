@@ -31,6 +31,7 @@ OptLevel = Annotated[
     int, Option("--opt-level", "-O", min=0, max=3, help="0 gives plain loops; 3 trades exact zeros for speed.")
 ]
 Precision = Annotated[str, Option(help="source, or bf16 or int8 for products with weights.")]
+Schedules = Annotated[Path | None, Option(help="A JSON file of fields by kernel, as `stepwell schedules` prints.")]
 Threads = Annotated[int | None, Option(min=1, help="By default, OMP_NUM_THREADS or the usable cores.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="The file to write.")]

@@ -23,14 +23,18 @@ def explain(
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
     precision: p.Precision = "source",
+    schedules: p.Schedules = None,
 ) -> None:
     """Write one HTML page that follows each source line to its kernel, and that through every stage."""
     from stepwell.diagnostics.explain.graphs import whole_graph
     from stepwell.diagnostics.explain.page import PAGE_MARK, page
+    from stepwell.driver.overrides import read_overrides
     from stepwell.driver.workers.lowering import Settings
     from stepwell.frontends.sources import is_pytorch
 
-    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
+    subject = Subject(
+        source, inputs, target, threads=threads, opt_level=opt_level, precision=precision, schedules=schedules
+    )
     path, mark = (output, None) if output else (Path(f"{subject.path.absolute().stem}.html"), PAGE_MARK)
     try:
         model = subject.model
@@ -40,7 +44,8 @@ def explain(
         from stepwell.diagnostics.explain.fallback import partial_graphs
 
         subject.check_output(path, mark, has_model=False)
-        settings = Settings(target, opt_level, precision=precision)
+        overrides = read_overrides(schedules)
+        settings = Settings(target, opt_level, precision=precision, schedules=overrides, has_other_kernels=True)
         try:
             graphs, fallbacks = partial_graphs(*subject.source, settings, subject.threads)
         except Exception:  # it does not run under `torch.compile` either

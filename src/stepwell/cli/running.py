@@ -23,10 +23,11 @@ def run(
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
     precision: p.Precision = "source",
+    schedules: p.Schedules = None,
     json: p.Json = False,
 ) -> None:
     """Run a program or a model once. Without --output, the results are printed."""
-    subject = Subject(source, inputs, threads=threads, opt_level=opt_level, precision=precision)
+    subject = Subject(source, inputs, threads=threads, opt_level=opt_level, precision=precision, schedules=schedules)
     subject.check_output(output)
     program, values = subject.program(), subject.inputs(may_make_up=False)
     results = arrays.named_results(program(*values), program.signature)
@@ -54,10 +55,13 @@ def bench(
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
     precision: p.Precision = "source",
+    schedules: p.Schedules = None,
     json: p.Json = False,
 ) -> None:
     """Time a call. Inputs that are not given are made up."""
-    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
+    subject = Subject(
+        source, inputs, target, threads=threads, opt_level=opt_level, precision=precision, schedules=schedules
+    )
     programs = {"": subject.program()}
     if ablate:
         from stepwell.diagnostics.ablate import ablations
@@ -89,11 +93,14 @@ def profile(
     threads: p.Threads = None,
     opt_level: p.OptLevel = 2,
     precision: p.Precision = "source",
+    schedules: p.Schedules = None,
     json: p.Json = False,
     timeline: Annotated[Path | None, Option(help="Write a simulated device's timeline, for Perfetto.")] = None,
 ) -> None:
     """Time each kernel. Inputs that are not given are made up."""
-    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level, precision=precision)
+    subject = Subject(
+        source, inputs, target, threads=threads, opt_level=opt_level, precision=precision, schedules=schedules
+    )
     subject.check_output(timeline)
     measured = subject.program().profile(*subject.inputs(sizes))
     if timeline:

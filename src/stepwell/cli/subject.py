@@ -38,6 +38,8 @@ class Subject:
         self.path = Path(file if self._function else source)
         self.progress: Progress | None = None
         self._read = {self.path, *(arrays.name_and_path(text)[1] for text in inputs or ())}  # the files read so far
+        if isinstance(self.options.schedules, Path):
+            self._read.add(self.options.schedules)
 
     @cached_property
     def is_saved(self) -> bool:
@@ -93,8 +95,9 @@ class Subject:
         if self.is_saved:
             if self.target != "cpu" or self.options.opt_level != Options().opt_level:
                 raise InputError(f"{self.path} is compiled already, so --target and --opt-level cannot change it")
-            if self.options.precision != "source":
-                raise InputError(f"{self.path} is compiled already, so --precision cannot change it")
+            for name in ("precision", "schedules"):
+                if getattr(self.options, name) != getattr(Options(), name):
+                    raise InputError(f"{self.path} is compiled already, so --{name} cannot change it")
             return Saved.unpack(*container.read(self.path), str(self.path))
         from stepwell.driver.compilation import compile_model
 

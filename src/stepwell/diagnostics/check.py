@@ -52,7 +52,7 @@ class Verdict:
 def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any], threads: int) -> Verdict:
     """`inputs` are NumPy arrays, flat."""
     compilation.require_untuned(model, settings)
-    plain = replace(settings, opt_level=0, dump_dir=None)
+    plain = replace(settings, opt_level=0, dump_dir=None, schedules={})
     inputs = [*inputs, *tuned.typed_state().values()]
     inputs += [np.zeros((), np.uint64)] * tuned.signature.is_random  # one random key, so that all runs draw alike
 

@@ -1,5 +1,6 @@
 """Take an imported module through the stages, in workers, unless the cache has the result."""
 
+import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from stepwell.driver import pipeline
 from stepwell.driver.cache import Cache
 from stepwell.driver.dumps import check_dump_folder, make_folder
+from stepwell.driver.overrides import read_overrides
 from stepwell.driver.workers.job import DESCRIBED, PART, PROGRAM, UNTUNED, Job, Outcome
 from stepwell.driver.workers.lowering import Settings, Step
 from stepwell.driver.workers.parts import Part
@@ -18,7 +20,7 @@ from stepwell.frontends.model import Model
 from stepwell.frontends.weights_file import save_weights
 from stepwell.options import Options
 from stepwell.runtime.arrays import Bytes
-from stepwell.runtime.artifact import Artifact
+from stepwell.runtime.artifact import Artifact, Schedules
 from stepwell.runtime.description import Description
 from stepwell.runtime.saved import Saved
 from stepwell.targets import find_target, fingerprint, full_name
@@ -50,36 +52,44 @@ class Built:
 
 def settings_for(model: Model, target: str, options: Options, text_folder: Path | None = None) -> Settings:
     """Turn options into a worker's settings. Each folder that will get IR is checked, and given the weights."""
-    dump_dir = Path(options.dump_dir).absolute() if options.dump_dir else None
+    dump_dir, overrides = (
+        Path(options.dump_dir).absolute() if options.dump_dir else None,
+        read_overrides(options.schedules),
+    )
     if dump_dir:
         check_dump_folder(dump_dir, options.dump, pipeline.stage_names(find_target(target)), model.sources)
     folders = [folder for folder in (dump_dir, text_folder) if folder]
     for folder in folders:
         make_folder(folder)
     watching = options.verify_each, dump_dir, options.dump, save_weights(model, folders)
-    return Settings(full_name(target), options.opt_level, *watching, precision=options.precision)
+    return Settings(full_name(target), options.opt_level, *watching, precision=options.precision, schedules=overrides)
 
 
 def build(model: Model, settings: Settings, progress: Progress | None = None) -> Built:
     progress, target = progress or Progress(), settings.target
     is_watched = bool(settings.dump_dir or settings.verify_each)
+    # A kernel's own key is a hash of its IR, which holds any fields that override its schedule.
     salt = f"{fingerprint(target)} {settings.opt_level} {settings.without}"
-    programs, parts = Cache("program", f"{salt} {settings.precision}"), Cache("kernel", salt)
+    choices = json.dumps([settings.precision, settings.schedules, settings.has_other_kernels], sort_keys=True)
+    programs, parts = Cache("program", f"{salt} {choices}"), Cache("kernel", salt)
     if not is_watched and (entry := programs.get(model.bytecode)):
         manifest, blocks = entry
         description, count, progress.is_cached = Description.from_data(manifest), manifest["code"], True
-        code, constants = list(map(bytes, blocks[:count])), blocks[count:]
+        code, constants, schedules = list(map(bytes, blocks[:count])), blocks[count:], manifest["schedules"]
     else:
         warm_up(MOST_WORKERS)
         whole = run(Job(model.bytecode, settings, PROGRAM), progress)
         assert whole.description
-        description, constants = whole.description, whole.constants
-        code = _compile(whole.parts, settings, None if is_watched else parts, progress) or [whole.code]
+        description, constants, code, schedules = whole.description, whole.constants, [whole.code], whole.schedules
+        if whole.parts:
+            code, schedules = _compile(whole.parts, settings, None if is_watched else parts, progress)
         if not is_watched:
-            programs.put(model.bytecode, description.to_data() | {"code": len(code)}, [*code, *constants])
-    found = find_target(target)
+            manifest = description.to_data() | {"code": len(code), "schedules": schedules}
+            programs.put(model.bytecode, manifest, [*code, *constants])
+    found, main = find_target(target), description.main
     imports = tuple(name for name in found.runtime_functions if any(name.encode() in piece for piece in code))
-    artifact = Artifact(found.device, found.requirements, imports, tuple(code), description.main, description.prepare)
+    launched = {launch.kernel: schedules[launch.kernel] for launch in main.launches if launch.kernel in schedules}
+    artifact = Artifact(found.device, found.requirements, imports, tuple(code), main, description.prepare, launched)
     return Built(artifact, description, constants)
 
 
@@ -96,21 +106,35 @@ def run(job: Job, progress: Progress) -> Outcome:
     return outcome
 
 
-def _compile(parts: list[Part], settings: Settings, cache: Cache | None, progress: Progress) -> list[bytes]:
-    code = {part.key: bytes(entry[1][0]) for part in parts if cache and (entry := cache.get(part.key))}
+def _compile(
+    parts: list[Part], settings: Settings, cache: Cache | None, progress: Progress
+) -> tuple[list[bytes], Schedules]:
+    """The code of each part, and the schedules of their kernels by the names that those had in the whole program."""
+    entries = {part.key: entry for part in parts if cache and (entry := cache.get(part.key))}
+    code = {key: bytes(blocks[0]) for key, (_, blocks) in entries.items()}
+    schedules = {name: fields for manifest, _ in entries.values() for name, fields in manifest["schedules"].items()}
     missing = sorted((part for part in parts if part.key not in code), key=lambda part: -len(part.bytecode))
+    names = {old: new for part in parts for old, new in part.names.items()}
     progress.parts, progress.parts_cached = len(parts), len(code)
 
     def keep(number: int, outcome: Outcome) -> None:
         code[missing[number].key] = outcome.code
+        schedules.update(outcome.schedules)
         if cache:
-            cache.put(missing[number].key, {}, [outcome.code])
+            cache.put(missing[number].key, {"schedules": outcome.schedules}, [outcome.code])
         progress.parts_compiled += 1
         progress.seconds.update(outcome.seconds)
         progress.changed(progress)
 
-    run_jobs([Job(part.bytecode, settings, PART) for part in missing], progress.start, keep)
-    return [code[part.key] for part in parts]
+    settings = replace(settings, schedules={})  # they are in the parts' IR by now
+    try:
+        run_jobs([Job(part.bytecode, settings, PART) for part in missing], progress.start, keep)
+    except InputError as error:
+        message = str(error)
+        for old, new in names.items():
+            message = message.replace(new, old)
+        raise InputError(message) from None
+    return [code[part.key] for part in parts], {old: schedules[new] for old, new in names.items() if new in schedules}
 
 
 def require_untuned(model: Model, settings: Settings) -> None:

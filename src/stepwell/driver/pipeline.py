@@ -6,8 +6,9 @@ from functools import partial
 from stepwell.errors import InputError
 from stepwell.graph.form_kernels import Tuning, plain_passes, tuned_passes
 from stepwell.graph.preferences import has_cpu_schedules
-from stepwell.ir.stage import ModulePass, Stage
-from stepwell.targets import Target
+from stepwell.ir.stage import ModulePass, Stage, opened
+from stepwell.options import OPT_LEVELS
+from stepwell.targets import Abilities, Target
 from stepwell.to_linalg.convert import convert_to_linalg
 
 _ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
@@ -16,7 +17,7 @@ _ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
 def stages(target: Target, opt_level: int, without: str = "", precision: str = "source") -> list[Stage]:
     """`without` names one technique to leave out, in order to measure what it gives."""
     target = target.without(without) if without else target
-    accelerator = getattr(target, "accelerator", None)
+    accelerator = Abilities.of(target).accelerator
     device = "cpu" if accelerator else target.device
     tuning = Tuning(opt_level, precision, without)
     graph_passes = tuned_passes(device, target.preferences, tuning, accelerator) if opt_level else plain_passes(device)
@@ -25,8 +26,14 @@ def stages(target: Target, opt_level: int, without: str = "", precision: str = "
         Stage("input", [], None),
         Stage("linalg", [ModulePass("convert-to-linalg", convert)], _ON_TENSORS),
         Stage("kernels", graph_passes, _ON_TENSORS),
-        *target.stages(opt_level),
+        *_target_stages(target, opt_level),
     ]
+
+
+def _target_stages(target: Target, opt_level: int) -> list[Stage]:
+    """A target's stages have the same names at every level, so they are opened only if that keeps them so."""
+    names = {tuple(stage.name for stage in opened(target.stages(level))) for level in OPT_LEVELS}
+    return opened(target.stages(opt_level)) if len(names) == 1 else list(target.stages(opt_level))
 
 
 def stage_names(target: Target) -> list[str]:

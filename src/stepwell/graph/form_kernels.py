@@ -19,7 +19,7 @@ from stepwell.graph.mask_scatters import mask_scatters
 from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
 from stepwell.graph.pack_weights import pack_weights
-from stepwell.graph.preferences import Preferences, has_cpu_schedules
+from stepwell.graph.preferences import Preferences, declared_dots, has_cpu_schedules
 from stepwell.graph.scatter_in_place import scatter_in_place
 from stepwell.graph.select_ranks import select_ranks
 from stepwell.graph.simplify import simplify
@@ -42,7 +42,7 @@ class Tuning:
 def tuned_passes(
     device: str, preferences: Preferences, tuning: Tuning, accelerator: Accelerator | None = None
 ) -> list[Pass]:
-    without, is_cpu, dots = tuning.without, has_cpu_schedules(preferences), getattr(preferences, "dots", ())
+    without, is_cpu, dots = tuning.without, has_cpu_schedules(preferences), declared_dots(preferences) or ()
     if tuning.precision != "source" and not is_cpu:
         raise UnsupportedError(f"precision={tuning.precision!r} is not supported on this target; convert the model")
     dots = [left for left in dots if left != "bf16" or tuning.opt_level > 1 or tuning.precision == "bf16"]  # it flushes

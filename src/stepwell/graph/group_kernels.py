@@ -2,6 +2,7 @@
 
 from stepwell.graph.group_attention import group_attention
 from stepwell.graph.preferences import Preferences, has_cpu_schedules
+from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Tensor
 from stepwell.ir.loops.function import Function, Node, Opaque
@@ -16,7 +17,8 @@ def group_kernels(function: Function, preferences: Preferences) -> list[list[Nod
     groups: dict[int, list[Nest | Opaque]] = {}  # by identity
     # A group runs where its last member stood, so it takes no more members once anything else has read from it.
     growing: dict[Tensor, list[Nest | Opaque]] = {}
-    for item in nests_of(function):
+    items = nests_of(function)
+    for item in with_two_levels(function, items) if has_cpu_schedules(preferences) else items:
         inputs = item.inputs if isinstance(item, Opaque) else [load.tensor for load in item.loads]
         sources = {id(growing[tensor]): growing[tensor] for tensor in inputs if tensor in growing}
         group: list[Nest | Opaque] = [item]

@@ -8,6 +8,7 @@ from torch_mlir import ir
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Tensor
 from stepwell.ir.loops.function import (
@@ -28,6 +29,7 @@ from stepwell.ir.loops.function import (
     sizes_of,
     with_tensors,
 )
+from stepwell.ir.loops.nest import nests_of
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.ir.loops.reader import is_kernel
 from stepwell.ir.loops.writer import write
@@ -154,12 +156,11 @@ def _family(group: Sequence[Node]) -> str:
             return "transform"
         return "gather" if any(load.args for load in generics[0].loads) else "elementwise"
     first = reductions[0]
-    if sum(bool(idioms.factors(node.body)) for node in reductions) == 2 and Attention.in_kernel(
-        Function("", nodes=[*group])
-    ):
+    kernel = Function("", nodes=[*group])
+    if Attention.in_kernel(kernel):
         return "attention"
     if len(generics) > 2 or generics[0] is not first or len(reductions) > 1:
-        return "rows"
+        return "contraction" if len(with_two_levels(kernel, nests_of(kernel))) == 1 else "rows"
     if idioms.factors(first.body):
         return "contraction"
     return "window" if any(idioms.sliding_loops(load, first.parallel) for load in first.loads) else "reduction"

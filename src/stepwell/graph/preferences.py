@@ -1,12 +1,13 @@
 """What the graph passes ask of a target."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from stepwell.ir.loops.poly import Size
 
 
 class Preferences(Protocol):
-    """One that also has `dots` gets all that the CPU's own schedules take, as `has_cpu_schedules` says."""
+    """What a target likes. It may also declare `dots`, which `declared_dots` explains."""
 
     def lanes(self, type: str) -> int:
         """How many neighbouring elements are computed at once: a loop should be this long to be laid innermost."""
@@ -18,9 +19,14 @@ class Preferences(Protocol):
         """The most bytes in one row of a tensor for operations on that row to be fused."""
 
 
-def has_cpu_schedules(preferences: Preferences) -> bool:
-    """Whether kernels may hold attention, Winograd's transforms, products of bytes, and `stepwell.dot`.
+def declared_dots(preferences: Preferences) -> Sequence[str] | None:
+    """The field `dots`: the left operand's type for each dot product that the processor has, which may be none.
 
-    The preferences then list in `dots` the left operand's type for each dot product that the processor has.
+    It is None, or left out, for a target that does not use the CPU's schedules.
     """
-    return hasattr(preferences, "dots")
+    return getattr(preferences, "dots", None)
+
+
+def has_cpu_schedules(preferences: Preferences) -> bool:
+    """Whether kernels may hold attention, Winograd's transforms, reductions of two levels, and products of bytes."""
+    return declared_dots(preferences) is not None

@@ -1,7 +1,7 @@
 """A stage of lowering: its passes, and the check of what they leave."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from torch_mlir import ir
@@ -49,6 +49,40 @@ class Stage:
                 where = f", from {line}" if (line := source_line(op.location)) else ""
                 raise CompileError(f"`{op.name}` is not legal at stage `{self.name}`{where}")
         verify(module, f"at stage `{self.name}`")
+
+
+@dataclass(frozen=True)
+class StagedPass(ModulePass):
+    """The first pass of a stage, which the pipeline opens into a stage of its own and then one last pass.
+
+    That lets a stage be added without changing the list that a target's `stages` returns, from which other targets
+    take theirs by position. A target that replaces this pass has no such stage.
+    """
+
+    earlier: Stage  # its `leaves` are only those that the later stage lacks
+    last: ModulePass
+
+    @classmethod
+    def of(cls, name: str, earlier: Stage, last: ModulePass) -> "StagedPass":
+        def run(module: ir.Module) -> None:
+            for step in (*earlier.passes, last):
+                assert isinstance(step, ModulePass)
+                step.run(module)
+
+        return cls(name, run, earlier, last)
+
+
+def opened(stages: Sequence[Stage]) -> list[Stage]:
+    """The same stages, with a `StagedPass` at the start of any shown as the stage and the pass that it stands for."""
+    result = []
+    for stage in stages:
+        if stage.passes and isinstance(first := stage.passes[0], StagedPass):
+            result.append(
+                replace(first.earlier, leaves=stage.leaves and (*stage.leaves, *(first.earlier.leaves or ())))
+            )
+            stage = replace(stage, passes=[first.last, *stage.passes[1:]])
+        result.append(stage)
+    return result
 
 
 def verify(module: ir.Module, when: str) -> None:

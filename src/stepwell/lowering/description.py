@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from stepwell.ir.loops.expr import byte_width
+from stepwell.lowering.multipliers.fma import FMA
+from stepwell.lowering.multipliers.multiplier import Multiplier
 
 
 @dataclass(frozen=True)
@@ -16,14 +18,19 @@ class Core:
     latency: int = 4  # cycles of an FMA
     issue: int = 2  # FMAs, and loads, that start in a cycle
     line_bytes: int = 64
+    multipliers: tuple[Multiplier, ...] = ()  # besides FMA
+
+    @property
+    def all_multipliers(self) -> tuple[Multiplier, ...]:
+        return (*self.multipliers, *(FMA if self.has_fma else ()))
 
     def lanes(self, type: str) -> int:
-        """Narrow types get no more lanes than f32: they are mostly computed as something wider."""
+        """The elements in a vector. Narrow types get no more than f32, since they are mostly computed in it."""
         return max(1, self.vector_bytes // max(4, byte_width(type)))
 
     @property
     def least_tile_work(self) -> int:
-        """Scalar operations that take about 2 µs: several times the cost of handing a tile to a thread."""
+        """How many scalar operations take about 2 µs, several times the cost of handing a piece to a thread."""
         return 6000 * self.issue * self.lanes("f32")
 
 

@@ -1,60 +1,31 @@
-"""The `vector` stage: give each kernel the schedule of its family."""
+"""For a target that takes over at the `vector` stage: write each kernel by a schedule of the target's own."""
 
 from collections.abc import Callable
 
 from torch_mlir import ir
 
-from stepwell.errors import CompileError
-from stepwell.ir.analysis import idioms
-from stepwell.ir.analysis.attention import Attention
-from stepwell.ir.loops import poly
-from stepwell.ir.loops.function import Function, Generic, Node, Opaque
-from stepwell.ir.loops.nest import Nest, nests_of, shared_rows
+from stepwell.errors import InputError
+from stepwell.ir.loops.function import Function, Opaque
 from stepwell.ir.loops.reader import read
-from stepwell.ir.loops.rewriting import kernels
-from stepwell.lowering.description import SCALAR, Core
-from stepwell.lowering.emit import vector_math
-from stepwell.lowering.emit.accumulate import is_float_sum
-from stepwell.lowering.emit.attention import AttentionSchedule
-from stepwell.lowering.emit.elementwise import Lines
-from stepwell.lowering.emit.expansions import expansion_of
-from stepwell.lowering.emit.kernel import MULTIPLIES, Schedule, write_query, write_scheduled
-from stepwell.lowering.emit.register_tiles import RegisterSchedule
-from stepwell.lowering.emit.rows import ElementwiseSchedule, RowSchedule
-from stepwell.lowering.schedules.tiling import choose_tiling
-
-
-def kernel_nests(kernel: Function) -> list[Nest]:
-    """There are several only where operations that share their rows were fused."""
-    return [nest for nest in nests_of(kernel) if isinstance(nest, Nest)]
-
-
-def with_vector_math(nest: Nest, core: Core) -> Nest:
-    """Replace `exp` and the like by arithmetic that vectorizes."""
-    return nest.with_expressions(vector_math.expand(nest.values + nest.update + nest.init, core))
+from stepwell.lowering.choose_schedules import unscheduled_kernels
+from stepwell.lowering.description import Core
+from stepwell.lowering.emit.kernel import Schedule, replace_kernel
+from stepwell.lowering.emit.tile_vectors import vectorize_tiles
+from stepwell.lowering.schedules.attribute import SCHEDULE
+from stepwell.lowering.schedules.families import default_fields, family_of
+from stepwell.lowering.schedules.fields import Fields
 
 
 def shared_schedule(kernel: Function, core: Core) -> Schedule:
-    """The CPU target's choice."""
-    if attention := Attention.in_kernel(kernel):
-        return AttentionSchedule(attention, core)
-    nests = kernel_nests(kernel)
-    rows = shared_rows(nests, of_tables=True)
-    nests = [with_vector_math(nest, core) for nest in nests]
-    if rows is not None:
-        return RowSchedule(nests, rows, kernel.returned(), core)
-    if len(nests) != 1:
-        raise CompileError(f"no schedule fits kernel {kernel.name}: its operations do not share their rows")
-    nest = nests[0].coalesced()
-    if not nest.update:
-        return ElementwiseSchedule(Lines.of(nest, core), core)
-    if not nest.parallel:
-        nest = nest.with_loops((1, *nest.sizes), 1, poly.counters(len(nest.sizes), 1))
-    return RegisterSchedule(nest, choose_tiling(nest, core), core)
+    """The schedule that the CPU target would choose for a kernel."""
+    schedule = _default_schedule(kernel, core)
+    assert schedule, "only a kernel with no core gets plain loops"
+    return schedule
 
 
-def _multiplies_floats(node: Node) -> bool:
-    return isinstance(node, Generic) and bool(idioms.factors(node.body)) and is_float_sum(node.body)
+def _default_schedule(kernel: Function, core: Core | None) -> Schedule | None:
+    family = family_of(kernel, core)
+    return family.schedule(Fields(kernel.name, default_fields(family)))
 
 
 def schedule_kernels(
@@ -64,16 +35,12 @@ def schedule_kernels(
 
     With no description, linalg operations stay as they are, and become plain loops after bufferization.
     """
-    for func in kernels(module):
+    for func in unscheduled_kernels(module):
         kernel = read(func)
-        with ir.InsertionPoint(func), func.location:
-            if isinstance(kernel.nodes[0], Opaque):
-                write_scheduled(kernel, expansion_of(kernel.nodes[0], core or SCALAR))
-            elif core:
-                if any(map(_multiplies_floats, kernel.nodes)):
-                    kernel.attributes[MULTIPLIES] = ir.UnitAttr.get()
-                write_scheduled(kernel, choose(kernel, core))
-            else:
-                write_query(f"{kernel.name}_tiles", kernel.symbols, [1])
-                continue
-        func.erase()
+        if SCHEDULE in func.attributes:
+            raise InputError(f"kernel {kernel.name} has a `{SCHEDULE}`, but this target chooses its schedules itself")
+        is_shared = core is None or isinstance(kernel.nodes[0], Opaque)
+        schedule = choose(kernel, core) if core and not is_shared else _default_schedule(kernel, core)
+        written = replace_kernel(func, kernel, schedule, {"stepwell.tiles": schedule.describe()} if schedule else {})
+        if core:
+            vectorize_tiles(written, core)

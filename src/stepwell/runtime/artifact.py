@@ -1,8 +1,11 @@
 """What the compiler produces: code, and what a runtime must know to call it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from stepwell.errors import InputError, RunError, RunIndexError, StepwellError
+
+Schedules: TypeAlias = dict[str, dict[str, int | bool | str]]  # fields by kernel
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,4 @@ class Artifact:
     code: tuple[bytes, ...]
     main: Entry
     prepare: Entry | None
+    schedules: Schedules = field(default_factory=dict, compare=False)  # of the kernels that `main` launches

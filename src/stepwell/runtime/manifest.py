@@ -89,4 +89,5 @@ def read_artifact(data: dict[str, Any], blocks: list[Any]) -> Artifact:
         tuple(map(bytes, blocks[: data["code"]])),
         read_entry(data["main"]),
         data["prepare"] and read_entry(data["prepare"]),
+        data.get("schedules", {}),
     )

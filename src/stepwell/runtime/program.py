@@ -16,6 +16,7 @@ from stepwell.locks import fork_safe_lock
 from stepwell.options import Options
 from stepwell.runtime import container
 from stepwell.runtime.arrays import TORCH, Bytes, kind_of
+from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.caller import Caller
 from stepwell.runtime.cores import default_threads
 from stepwell.runtime.executable import Simulation, load_executable
@@ -73,6 +74,11 @@ class Program:
     def threads(self, count: int | None) -> None:
         self._chosen_threads = Options(threads=count).threads
         self._threads = count or default_threads()
+
+    @property
+    def schedules(self) -> Schedules:
+        """A copy of each kernel's schedule, which `compile` takes back as its option `schedules`."""
+        return copy.deepcopy(self._artifact.schedules)
 
     def __repr__(self) -> str:
         return f"<stepwell.Program {self.signature}>"

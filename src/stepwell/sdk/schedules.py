@@ -9,8 +9,11 @@ from stepwell.lowering.emit.accumulate import Accumulation, blocking_for
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.kernel import Schedule
 from stepwell.lowering.emit.sweep import Sweep
+from stepwell.lowering.emit.tile_reduction import RegisterTile, TileReduction
+from stepwell.lowering.emit.vector_math import with_vector_math
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
-from stepwell.lowering.schedule import kernel_nests, schedule_kernels, shared_schedule, with_vector_math
+from stepwell.lowering.schedule import schedule_kernels, shared_schedule
+from stepwell.lowering.schedules.families import kernel_nests
 
 __all__ = [
     "Accumulation",
@@ -20,8 +23,10 @@ __all__ = [
     "Lanes",
     "Nest",
     "Point",
+    "RegisterTile",
     "Schedule",
     "Sweep",
+    "TileReduction",
     "Vectorizer",
     "blocking_for",
     "build",

@@ -6,15 +6,17 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stepwell.errors import InputError
 
 if TYPE_CHECKING:  # a target's runtime may lie in this package, and must not load MLIR
     from torch_mlir import ir
 
+    from stepwell.graph.accelerator import Accelerator
     from stepwell.graph.preferences import Preferences
     from stepwell.ir.stage import Stage
 
@@ -22,12 +24,8 @@ if TYPE_CHECKING:  # a target's runtime may lie in this package, and must not lo
 class Target(Protocol):
     """An entry point in the group `stepwell.targets`, called with what follows the colon in the target's name.
 
-    Its `repr` goes into the cache's keys, so it must show all that the code depends on. It may also have:
-
-    accelerator    an `Accelerator`, which takes the contractions that suit it and leaves all else to the CPU
-    dialects       its own, as classes of `torch_mlir.dialects.ext.Dialect`, which are loaded before any IR is read
-    name           itself in full, if the name that it was given depends on this machine or on a file
-    variants       on the class: what can follow the colon
+    Its `repr` goes into the cache's keys, so it must show all that the code depends on. It may also declare the
+    fields of `Abilities`, and on its class `variants`, which lists what can follow the colon.
     """
 
     @property
@@ -61,6 +59,19 @@ class Target(Protocol):
         """Code that the runtime loads."""
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """The fields that a target may declare, with the values that they have where it does not."""
+
+    accelerator: Accelerator | None = None  # which takes the contractions that suit it, and leaves all else to the CPU
+    dialects: Sequence[Any] = ()  # classes of `torch_mlir.dialects.ext.Dialect`, loaded before any IR is read
+    name: str = ""  # itself in full, if the name that it was given depends on this machine or on a file
+
+    @staticmethod
+    def of(target: Target) -> Abilities:
+        return Abilities(*(getattr(target, field.name, field.default) for field in fields(Abilities)))
+
+
 _known: dict[str, EntryPoint] = {}
 
 
@@ -80,7 +91,7 @@ def find_target(name: str) -> Target:
 
 def full_name(name: str) -> str:
     """A target that picks a variant for this machine says which in its `name`, so that workers need not look."""
-    return str(getattr(find_target(name), "name", name))
+    return Abilities.of(find_target(name)).name or name
 
 
 def target_names() -> list[str]:

@@ -16,9 +16,10 @@ from stepwell.ir.mlir import marks
 from stepwell.ir.mlir.context import building, load_dialects, to_bytecode, to_text
 from stepwell.ir.mlir.marks import mark
 from stepwell.runtime.arrays import Bytes
+from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.description import Description
 from stepwell.runtime.signature import Signature
-from stepwell.targets import find_target
+from stepwell.targets import Abilities, find_target
 
 PROGRAM = "program"  # as a goal: the description, and the code or else the parts to make it from
 PART = "part"  # as a goal: the code of one of those parts
@@ -35,12 +36,13 @@ class Outcome:
     description: Description | None = None
     signature: Signature = field(default_factory=Signature.flat)
     constants: list[Bytes] = field(default_factory=list)
+    schedules: Schedules = field(default_factory=dict)
     seconds: dict[Step, float] = field(default_factory=dict)
 
 
 def parse_module(bytecode: bytes, target: str, announce: Announce) -> ir.Module:
     """From bytecode, or a packed `Source`. It may hold the target's own dialects."""
-    load_dialects(getattr(find_target(target), "dialects", ()))
+    load_dialects(Abilities.of(find_target(target)).dialects)
     if source := Source.unpack(bytecode):
         announce(Step(f"reading {source.name}"))
     return load_module(source) if source else ir.Module.parse(bytecode)
@@ -75,7 +77,9 @@ class Job:
                 raise InputError(f"a dump of stage `{first}` cannot be exported as StableHLO")
             if self.goal == DESCRIBED and is_stablehlo_alone(module):
                 return Outcome()
-            return replace(self._lower(lowering), description=lowering.description, seconds=lowering.seconds)
+            outcome = self._lower(lowering)
+            outcome.description, outcome.schedules = lowering.description, lowering.schedules
+            return replace(outcome, seconds=lowering.seconds)
 
     def _lower(self, lowering: Lowering) -> Outcome:
         module, dumps = lowering.module, self.settings.dump_dir

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +11,21 @@ from torch_mlir import ir
 
 from stepwell.driver import pipeline
 from stepwell.driver.dumps import Dumper
+from stepwell.driver.released import upgrade_dump
 from stepwell.driver.workers.entries import describe
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.dumps import number_ports
 from stepwell.ir.editor import Editor
 from stepwell.ir.loops.function import DEVICE
+from stepwell.ir.loops.reader import is_kernel
 from stepwell.ir.mlir import build, marks
 from stepwell.ir.mlir.context import functions, to_text
 from stepwell.ir.mlir.marks import mark
 from stepwell.ir.stage import Stage, verify
+from stepwell.lowering.schedules.attribute import applied_schedules, override_schedules, refuse_late_edits
+from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.description import Description
-from stepwell.targets import find_target
+from stepwell.targets import Abilities, find_target
 
 
 class Step(NamedTuple):
@@ -45,6 +49,9 @@ class Settings:
     weights_file: str = ""  # for the text of the IR to name
     without: str = ""  # a technique to leave out
     precision: str = "source"
+    schedules: Schedules = field(default_factory=dict)  # fields that override the choice
+    # Whether `schedules` may name kernels that the module lacks, as it does for one of several graphs.
+    has_other_kernels: bool = False
 
 
 class Lowering:
@@ -57,6 +64,8 @@ class Lowering:
         self._settings, self._announce = settings, announce
         self._dumper = Dumper(settings.dump_dir, settings.dump) if settings.dump_dir else None
         self._is_shown = is_shown or bool(self._dumper)
+        self.schedules: Schedules = {}  # of the kernels whose loops have been written so far
+        upgrade_dump(module, self.names)
         self._start = mark(module, marks.STAGE) or "input"
         self._opt_level = self._resume(mark(module, marks.PASS))
         self._every = pipeline.stages(self.target, self._opt_level, settings.without, settings.precision)
@@ -65,6 +74,17 @@ class Lowering:
         self._mark(marks.OPT_LEVEL, self._opt_level)
         if settings.weights_file:
             self._mark(marks.WEIGHTS, settings.weights_file)
+        if settings.schedules and "tiles" not in self.names:
+            raise InputError(f"option 'schedules': the target {settings.target} has no schedules that can be changed")
+        if self.description:  # it is a dump from after `kernels`
+            self._override_schedules()
+            refuse_late_edits(module)
+
+    def _override_schedules(self) -> None:
+        unknown = override_schedules(self.module, self._settings.schedules)
+        if unknown and not self._settings.has_other_kernels:
+            names = ", ".join(op.attributes["sym_name"].value for op in self.module.body.operations if is_kernel(op))
+            raise InputError(f"option 'schedules' names the kernel {unknown[0]}, but the kernels are {names or 'none'}")
 
     def _resume(self, step: str) -> int:
         """Take up what a dump records, and return the optimization level to go on with."""
@@ -72,7 +92,7 @@ class Lowering:
         made_for, level = mark(self.module, marks.TARGET), mark(self.module, marks.OPT_LEVEL)
         is_scheduled = (place, bool(step)) > (self.names.index("kernels"), False)
         devices = {func.attributes[DEVICE].value for func in functions(self.module) if DEVICE in func.attributes}
-        accelerator = getattr(self.target, "accelerator", None)
+        accelerator = Abilities.of(self.target).accelerator
         is_foreign = self._start not in self.names or devices - {accelerator and accelerator.device}
         if (is_scheduled or is_foreign) and made_for not in ("", self._settings.target):
             raise InputError(f"this dump is already lowered for target {made_for!r}: compile it for that")
@@ -120,6 +140,9 @@ class Lowering:
             self._mark(marks.STAGE, stage.name)
             if marks.PASS in editor.module().operation.attributes:
                 del self.module.operation.attributes[marks.PASS]
+            if stage.name == "kernels":
+                self._override_schedules()
+            self.schedules |= applied_schedules(self.module)
             if dumper:
                 dumper.stage(number, f"{stage.name}.mlir", *_texts(editor.snapshot()))
             stage.check(self.module)

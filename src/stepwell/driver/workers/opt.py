@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch_mlir.passmanager import PassManager
 
 from stepwell.driver import pipeline
+from stepwell.driver.released import RENAMED_PASSES, expand_vector_dots
 from stepwell.driver.workers.lowering import Announce, Step
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.parse import parse
@@ -14,7 +15,7 @@ from stepwell.ir.editor import Editor
 from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.mlir.context import building, load_dialects, to_text
 from stepwell.ir.stage import GraphPass, Pass, upstream, verify
-from stepwell.targets import find_target
+from stepwell.targets import Abilities, find_target
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,16 @@ class OptJob:
     def run(self, announce: Announce) -> str:
         target = find_target(self.target)
         stages = pipeline.stages(target, self.opt_level)
+        # The target's own list has `vector` as all that follows `kernels`, which serves a file of stage `tiles` too.
+        stages = [*stages, *target.stages(self.opt_level)]
         ours = {step.name: [step] for stage in stages for step in stage.passes}
         ours |= {stage.name: list(stage.passes) for stage in stages}
+        ours |= {old: ours[new] for old, new in RENAMED_PASSES.items() if new in ours}
         with building():
-            load_dialects(getattr(target, "dialects", ()))
+            load_dialects(Abilities.of(target).dialects)
             announce(Step(f"reading {self.source.name}"))
             editor = Editor(parse(self.source)[0])
+            expand_vector_dots(editor.module())
             for step in [step for text in self.passes for step in _resolve(text, ours)]:
                 announce(Step("opt", step.name))
                 if isinstance(step, GraphPass) and not hosts(editor.module()):

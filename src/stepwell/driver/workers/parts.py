@@ -17,6 +17,7 @@ MOST_INLINED_ITERATIONS = 64  # of a kernel's loops: past that, the time that it
 class Part(NamedTuple):
     key: bytes  # a hash of its IR without locations
     bytecode: bytes
+    names: dict[str, str]  # for each kernel in it, the name that it had, and the one that it has now
 
 
 def split(module: ir.Module) -> list[Part]:
@@ -42,9 +43,10 @@ def split(module: ir.Module) -> list[Part]:
     for key, group in {_hash(host): host, **groups}.items():
         part = ir.Module.create()
         part.operation.attributes[STAGE] = module.operation.attributes[STAGE]
+        own = {func.attributes["sym_name"].value for func in group}
         for func in group:
             part.body.append(func)
-        parts.append(Part(key, to_bytecode(part)))
+        parts.append(Part(key, to_bytecode(part), {old: new for old, new in names.items() if new in own}))
     return parts
 
 

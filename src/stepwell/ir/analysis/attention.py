@@ -36,9 +36,14 @@ class Attention:
     shift: Expr  # of PEAK, the largest score: what is subtracted before `exp`
     result: Expr  # of MIXED and TOTAL: the sums over keys of `exp` times the value, and of `exp` alone
 
+    @property
+    def batch_loops(self) -> list[int]:
+        """The parallel loops that tell one head from another."""
+        return [number for number in range(self.nest.parallel) if number not in (self.query_loop, self.value_loop)]
+
     @staticmethod
     def in_kernel(kernel: Function) -> Attention | None:
-        """If that is all that it computes."""
+        """The kernel as one attention, or None if it computes anything else."""
         producers = {node.results[0]: node for node in kernel.nodes if isinstance(node, Generic)}
         last = nests_of(kernel)[-1] if len(kernel.nodes) > 4 else None
         found = Attention.of(last, producers) if isinstance(last, Nest) else None

@@ -53,6 +53,11 @@ def dot(left: str, a: Expr, b: Expr) -> Expr:
     return Apply(DOT, DOTS[left][1], (a, b), (("left", f'"{left}"'),))
 
 
+def left_parts(dot_product: Apply) -> str:
+    """The type that `dot` was given for the parts of the left word."""
+    return dict(dot_product.attributes)["left"].strip('"')
+
+
 def sliding_loops(load: Load, parallel: int) -> set[Atom]:
     """The parallel loops along which a load slides a window."""
     found = set()

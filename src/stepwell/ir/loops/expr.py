@@ -232,7 +232,7 @@ def load(tensor: Tensor, shape: Sequence[Size], index: Sequence[Size | Expr]) ->
     return Load(tensor, tuple(shape), tuple(positions), None, tuple(args))
 
 
-_INDEX_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
+INDEX_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
     "arith.addi": lambda a, b: a + b,
     "arith.subi": lambda a, b: a - b,
     "arith.muli": lambda a, b: a * b,
@@ -250,8 +250,8 @@ def apply(name: str, *args: Expr, type: str | None = None, attributes: Attribute
     if name == "arith.select":
         if isinstance(first, Const) or args[1] is last:
             return last if first is const(0, "i1") else args[1]
-    elif isinstance(first, Index) and isinstance(last, Index) and name in _INDEX_ARITHMETIC:
-        return Index(_INDEX_ARITHMETIC[name](first.value, last.value))
+    elif isinstance(first, Index) and isinstance(last, Index) and name in INDEX_ARITHMETIC:
+        return Index(INDEX_ARITHMETIC[name](first.value, last.value))
     elif name in ("arith.andi", "arith.ori") and last.type == "i1":
         for fixed, other in (args, args[::-1]):
             if isinstance(fixed, Const):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -20,9 +20,24 @@ class Store:
     value: Expr  # of the accumulators, once the reduction loops are done
 
 
+@dataclass(frozen=True)
+class OuterLevel:
+    """The outer of a reduction's two levels, as in a sum over blocks of a scale times each block's own sum.
+
+    The nest's `init` and `update` are then the inner level, which starts again in each iteration of the outer one.
+    """
+
+    loops: int  # how many of the reduction loops it has: they are the first ones
+    update: Expr  # in which accumulator 0 is its own total, and accumulator 1 is the inner level's result
+    init: Expr
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """Its loads count by their `offset` alone: after loops merge, an index may overrun an unpadded dimension."""
+    """Parallel loops, then reduction loops that update accumulators, and the stores that follow those.
+
+    Its loads count by their `offset` alone: after loops merge, an index may overrun an unpadded dimension.
+    """
 
     sizes: Shape
     parallel: int
@@ -30,6 +45,7 @@ class Nest:
     update: tuple[Expr, ...] = ()
     init: tuple[Expr, ...] = ()
     sources: tuple[Generic, ...] = field(default=(), repr=False)
+    outer_level: OuterLevel | None = None
 
     @staticmethod
     def of(node: Generic) -> Nest:
@@ -42,23 +58,37 @@ class Nest:
     def values(self) -> tuple[Expr, ...]:
         return tuple(store.value for store in self.stores)
 
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        """The values, the update and the initial values, and then those of the outer level if there is one."""
+        outer = (self.outer_level.update, self.outer_level.init) if self.outer_level else ()
+        return self.values + self.update + self.init + outer
+
+    @property
+    def first_inner_loop(self) -> int:
+        """The number of the first loop over which `update` runs."""
+        return self.parallel + (self.outer_level.loops if self.outer_level else 0)
+
     @cached_property
     def parts(self) -> list[Expr]:
-        return expr.walk(self.values + self.update + self.init)
+        return expr.walk(self.expressions)
 
     @cached_property
     def loads(self) -> list[Load]:
         return [part for part in self.parts if isinstance(part, Load)]
 
     def with_expressions(self, roots: Sequence[Expr]) -> Nest:
-        """Replace `values + update + init`."""
+        """The same nest with other `expressions`."""
         first, second = len(self.stores), len(self.stores) + len(self.update)
         stores = tuple(replace(store, value=value) for store, value in zip(self.stores, roots))
-        return replace(self, stores=stores, update=tuple(roots[first:second]), init=tuple(roots[second:]))
+        outer = self.outer_level and replace(self.outer_level, update=roots[-2], init=roots[-1])
+        update, init = tuple(roots[first:second]), tuple(roots[second : second + len(self.init)])
+        return replace(self, stores=stores, update=update, init=init, outer_level=outer)
 
     def with_loops(self, sizes: Sequence[Size], parallel: int, old_counters: Sequence[Size]) -> Nest:
+        """The same computation over other loops, given each old counter in terms of the new ones."""
         binding = poly.bind_loops(old_counters)
-        moved = self.with_expressions(expr.substitute(self.values + self.update + self.init, binding))
+        moved = self.with_expressions(expr.substitute(self.expressions, binding))
         stores = tuple(replace(store, offset=poly.substitute(store.offset, binding)) for store in moved.stores)
         return replace(moved, sizes=tuple(sizes), parallel=parallel, stores=stores)
 
@@ -82,7 +112,7 @@ class Nest:
         return None
 
     def inside(self, outer: Sequence[Size]) -> Nest:
-        """What remains for given values of the first loops."""
+        """The nest of the loops that remain, for given values of the first ones."""
         rest = self.sizes[len(outer) :]
         return self.with_loops(rest, self.parallel - len(outer), (*outer, *poly.counters(len(rest))))
 
@@ -92,9 +122,11 @@ class Nest:
         for number in reversed(range(first, (len(self.sizes) if last is None else last) - 1)):
             outer, inner = poly.loop(number), poly.loop(number + 1)
             merged = {outer: 0, inner: outer.poly * nest.sizes[number + 1] + inner.poly}
-            if number + 1 != nest.parallel and nest._is_unchanged_by(merged):
+            if number + 1 not in (nest.parallel, nest.first_inner_loop) and nest._is_unchanged_by(merged):
                 new = poly.counters(len(nest.sizes) - 1)
                 sizes = (*nest.sizes[:number], nest.sizes[number] * nest.sizes[number + 1], *nest.sizes[number + 2 :])
+                if nest.outer_level and nest.parallel <= number < nest.first_inner_loop:
+                    nest = replace(nest, outer_level=replace(nest.outer_level, loops=nest.outer_level.loops - 1))
                 nest = nest.with_loops(
                     sizes, nest.parallel - (number < nest.parallel), (*new[:number], 0, *new[number:])
                 )
@@ -108,10 +140,21 @@ class Nest:
             )
         return all(poly.substitute(index, binding) == index for index in indices)
 
+    def within_row(self, outer: int, row_tensors: Mapping[Tensor, Tensor]) -> Nest:
+        """Read some tensors from others that hold only the current row, which the first `outer` loops choose."""
+        first_row = poly.bind_loops([0] * outer)
+
+        def rule(part: Expr) -> Expr:
+            if isinstance(part, Load) and (row := row_tensors.get(part.tensor)):
+                return expr.load(row, [row.count], [poly.substitute(part.offset, first_row)])
+            return part
+
+        return self.with_expressions(expr.rewrite(self.expressions, rule))
+
     @cached_property
     def reduces_along_memory(self) -> bool:
         """Whether this is a reduction to vectorize along its innermost loop, such as a row's sum or a dot product."""
-        if idioms.reduced_term(self.update) is None or self.parallel == len(self.sizes):
+        if idioms.reduced_term(self.update) is None or self.parallel == len(self.sizes) or self.outer_level:
             return False
         loads, last = expr.loads(self.update), poly.loop(len(self.sizes) - 1)
         if any(idioms.sliding_loops(load, self.parallel) for load in loads):
@@ -136,7 +179,7 @@ class Nest:
         return None
 
     def unrolled(self) -> Nest:
-        """Without its `table_loop`, and with stores for each iteration of that."""
+        """The same nest without its `table_loop`, and with stores for each iteration of that."""
         if (number := self.table_loop) is None:
             return self
         sizes, new = self.sizes[:number] + self.sizes[number + 1 :], poly.counters(len(self.sizes) - 1)

@@ -5,6 +5,7 @@ A polynomial is kept in one canonical form, so `==` proves two sizes equal. What
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections import Counter
@@ -122,6 +123,14 @@ def loop(number: int) -> Atom:
 def operand(number: int) -> Atom:
     """An index that is computed from data: an argument of the load that uses it."""
     return Atom.make(f"x{number}", "operand", number=number, low=-math.inf)
+
+
+_serial = itertools.count()
+
+
+def bounded_variable(low: float = 0, high: float = math.inf, payload: Any = None) -> Atom:
+    """A new variable, unequal to any other. Its `payload` is the IR's value, if it stands for one."""
+    return Atom.make(f"v{next(_serial):012}", "value", payload=payload, low=low, high=high)
 
 
 def counters(count: int, start: int = 0) -> Shape:

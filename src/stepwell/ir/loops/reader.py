@@ -16,6 +16,7 @@ from stepwell.ir.mlir import affine
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import source_line
 
+KERNEL = "stepwell.kernel"  # the attribute that marks a function as one
 _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
 _DEFAULT_FLAGS = ("#arith.fastmath<none>", "#arith.overflow<none>")
 
@@ -36,7 +37,7 @@ def _whole(tensor: Tensor, shape: Shape) -> _Lazy:
 
 
 def is_kernel(func: Any) -> bool:
-    return "stepwell.kernel" in func.attributes
+    return KERNEL in func.attributes
 
 
 def read(func: Any) -> Function:
@@ -165,9 +166,7 @@ class _Reader:
             return self._view(op.operands[0]).at([self._scalar(index) for index in op.operands[1:]])
         if not op.name.startswith(("arith.", "math.", DOT)):
             raise _unsupported(op, f"`{op.name}` in the body of a linalg operation")
-        texts = ((name, str(op.attributes[name])) for name in op.attributes)
-        attributes = tuple((name, text) for name, text in texts if text not in _DEFAULT_FLAGS)
-        return expr.apply(op.name, *map(self._scalar, op.operands), type=type, attributes=attributes)
+        return expr.apply(op.name, *map(self._scalar, op.operands), type=type, attributes=scalar_attributes(op))
 
     def _generic(self, op: Any) -> None:
         operands = [self.tensors.get(operand) or _Lazy((), self._scalar(operand)) for operand in op.operands]
@@ -214,6 +213,12 @@ class _Reader:
         attributes = {name: op.attributes[name] for name in op.attributes}
         self.function.nodes.append(Opaque(op.name, inputs, results, sizes, attributes, op.location))
         self.tensors.update((value, _whole(tensor, tensor.shape)) for value, tensor in zip(op.results, results))
+
+
+def scalar_attributes(op: Any) -> expr.Attributes:
+    """The attributes of an operation in a body, as an `Apply` keeps them."""
+    texts = ((name, str(op.attributes[name])) for name in op.attributes)
+    return tuple((name, text) for name, text in texts if text not in _DEFAULT_FLAGS)
 
 
 def _without_idle_padding(element: Expr, sizes: Shape) -> Expr:

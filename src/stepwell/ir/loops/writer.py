@@ -224,16 +224,7 @@ class _Writer:
         operands += [(self._initial(node, n), poly.counters(node.parallel)) for n in range(len(node.results))]
         gathered = {p: self.view(View(p.tensor, p.shape)) for p in parts if isinstance(p, Load) and p not in mapped}
         constants: dict[Expr, Value] = {part: self._constant(part) for part in parts if isinstance(part, Const)}
-        kinds = ["parallel"] * node.parallel + ["reduction"] * len(reducing)
-        op = build.operation(
-            "linalg.generic",
-            [value for value, _ in operands],
-            [value.type for value, _ in operands[inputs:]],
-            1,
-            indexing_maps=[affine.to_map(indices, count) for _, indices in operands],
-            iterator_types=[build.parse_attribute(f"#linalg.iterator_type<{kind}>") for kind in kinds],
-            operandSegmentSizes=build.segments(inputs, len(node.results)),
-        )
+        op = build.generic(operands[:inputs], operands[inputs:], node.parallel, len(reducing))
         types = [build.parse_type(name) for name in elements + [result.type for result in node.results]]
         with build.block(op.regions[0], types) as arguments, self._indices.scope():
             values: dict[Expr, Value] = {**constants, **dict(zip(mapped, arguments))}

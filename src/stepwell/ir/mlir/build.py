@@ -9,7 +9,8 @@ from torch_mlir import ir
 
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Apply, Number, is_float
-from stepwell.ir.loops.poly import Atom, Size
+from stepwell.ir.loops.poly import Atom, Shape, Size
+from stepwell.ir.mlir import affine
 
 Value: TypeAlias = Any
 DYNAMIC = -(2**63)
@@ -91,6 +92,28 @@ def function(name: str, inputs: Sequence[Any], results: Sequence[Any], /, **attr
     """A `func.func` with no body yet."""
     signature = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
     return operation("func.func", [], [], 1, sym_name=name, function_type=signature, **attributes)
+
+
+def generic(
+    inputs: Sequence[tuple[Value, Shape]],
+    outputs: Sequence[tuple[Value, Shape]],
+    parallel: int,
+    reducing: int = 0,
+    /,
+    **attributes: Any,
+) -> Any:
+    """A `linalg.generic` with no body yet. Each operand comes with its indices, and the parallel loops are first."""
+    kinds, operands = ["parallel"] * parallel + ["reduction"] * reducing, [*inputs, *outputs]
+    return operation(
+        "linalg.generic",
+        [operand for operand, _ in operands],
+        [output.type for output, _ in outputs if isinstance(output.type, ir.RankedTensorType)],
+        1,
+        indexing_maps=[affine.to_map(indices, len(kinds)) for _, indices in operands],
+        iterator_types=[parse_attribute(f"#linalg.iterator_type<{kind}>") for kind in kinds],
+        operandSegmentSizes=segments(len(inputs), len(outputs)),
+        **attributes,
+    )
 
 
 class Indices:

@@ -11,8 +11,9 @@ from stepwell.ir.loops.expr import Expr, is_float
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.vectors import is_vector
 from stepwell.lowering.emit.code import Code, vector_type
-from stepwell.lowering.emit.vectorizer import Vectorizer, is_vector
+from stepwell.lowering.emit.vectorizer import Vectorizer
 
 Step: TypeAlias = Callable[[Sequence[Shape], list[Value]], list[Value]]  # update the accumulators at some positions
 
@@ -35,14 +36,18 @@ class Accumulation:
     step: Step
     unroll: int  # the most positions in one loop body
     blocking: Blocking | None
+    # From the accumulators to the values that `step` takes and the innermost loops carry, and back.
+    pack: Callable[[list[Value]], list[Value]] = list
+    unpack: Callable[[list[Value]], list[Value]] = list
 
     def run(self, sizes: Shape, values: list[Value]) -> list[Value]:
+        """Emit loops of the given sizes, and return the accumulators that start as `values`."""
         if self.blocking and not poly.at_most(poly.product(sizes), self.blocking.terms):
             return self._blocked(sizes, values, self.blocking)
-        return self._loops(sizes, values, (), 0)
+        return self.unpack(self._loops(sizes, self.pack(values), (), 0))
 
     def _loops(self, sizes: Shape, values: list[Value], outer: Shape, start: Size) -> list[Value]:
-        """The first of `sizes` counts from `start`."""
+        """Emit the loops inside those at the position `outer`. The first of them counts from `start`."""
         count, code = poly.product(sizes), self.code
         if isinstance(count, int) and count <= self.unroll:
             positions = itertools.product(*(range(poly.estimate(size)) for size in sizes))
@@ -51,7 +56,7 @@ class Accumulation:
             return code.fold(
                 0, sizes[0], values, lambda i, carried: self._loops(sizes[1:], carried, (*outer, start + i), 0)
             )
-        factor = max(1, self.unroll // 2)
+        factor = _steps_in_loop(self.unroll)
 
         def run(first: Size, length: int, carried: list[Value]) -> list[Value]:
             return self.step([(*outer, start + first + number) for number in range(length)], carried)
@@ -83,9 +88,8 @@ class Accumulation:
                 length = (
                     chunk if even else self.code.name(poly.maximum(poly.minimum(sizes[cut] - number * chunk, chunk), 0))
                 )
-                partial = cast(
-                    "arith.extf", self._loops((length, *sizes[cut + 1 :]), zeros, outer, number * chunk), blocking.type
-                )
+                sums = self._loops((length, *sizes[cut + 1 :]), self.pack(zeros), outer, number * chunk)
+                partial = cast("arith.extf", self.unpack(sums), blocking.type)
                 return [build.value("arith.addf", pair, pair[0].type) for pair in zip(carried, partial)]
 
             return self.code.fold(0, poly.ceil_div(sizes[cut], chunk), totals, block)
@@ -93,11 +97,23 @@ class Accumulation:
         return cast("arith.truncf", level((), cast("arith.extf", values, blocking.type)), narrow)
 
 
+def _steps_in_loop(unroll: int) -> int:
+    """A loop that is too long to unroll whole takes half as many steps at a time, to leave room for its remainder."""
+    return max(1, unroll // 2)
+
+
+def steps_per_body(sizes: Shape, unroll: int) -> int:
+    """How many steps an `Accumulation` puts in the body of its innermost loop."""
+    counts = (poly.product(sizes[number:]) for number in range(len(sizes)))
+    return next((count for count in counts if isinstance(count, int) and count <= unroll), _steps_in_loop(unroll))
+
+
 # 64 terms lose at most 6 bits, and the f64 total none that matter.
 PLAIN_SUM = Blocking(64, "f64")
 
 
 def blocking_for(update: Sequence[Expr], is_contraction: bool) -> Blocking | None:
+    """The blocks that keep a long sum of floats accurate, or None for any other reduction."""
     if not is_float_sum(update):
         return None
     # A contraction's tile fills the registers, so its blocks are long, and their total is no wider.

@@ -13,8 +13,11 @@ for head, block of queries:               # what a thread takes
 Queries lie along the lanes. Peaks and totals are then elementwise, and keys and values need no transposing.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from stepwell.ir.analysis.attention import DOT, MIXED, PEAK, TOTAL, Attention
@@ -26,42 +29,55 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit import vector_math
-from stepwell.lowering.emit.accumulate import Accumulation
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
 from stepwell.lowering.emit.masks import MODERATE_BITS, NEVER, is_hidden
 from stepwell.lowering.emit.rows import reduce_row
+from stepwell.lowering.emit.tile_reduction import RegisterTile, TileReduction
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
-from stepwell.lowering.schedules.tiling import ENOUGH_TILES, even_block, register_tile
+from stepwell.lowering.multipliers.multiplier import Multiplier
 
-MOST_QUERIES = 256  # that share a copy of the keys and values
-LEAST_QUERIES = 64  # with fewer, that copy costs more than a few per cent
-MOST_KEYS = 128  # a panel's scores then take a quarter of L1, and its two products pay for the rescaling
+UNROLL = 8  # steps of a product in one loop body
 # In scratch, what is computed is indexed by these.
 ROW, LANE, STEP = poly.counters(3)
 
 
+@dataclass(frozen=True)
+class AttentionTiles:
+    """The register tile of both products, and the blocks, which hold whole tiles."""
+
+    height: int
+    lanes: int
+    vectors: int
+    query_block: int
+    key_block: int
+    multiplier: Multiplier | None
+
+
 class AttentionSchedule:
-    def __init__(self, its: Attention, core: Core) -> None:
-        self._its, self._core, nest = its, core, its.nest
-        self._queries, self._values, self._keys = (nest.sizes[n] for n in (its.query_loop, its.value_loop, -1))
-        self._loops = [poly.loop(n) for n in (its.query_loop, its.value_loop, nest.parallel, nest.parallel + 1)]
-        self._batch = [n for n in range(nest.parallel) if n not in (its.query_loop, its.value_loop)]
-        self._lanes = core.lanes("f32")
-        self._height, self._vectors = register_tile(core, MOST_KEYS, self._queries, "f32", False)
+    def __init__(self, attention: Attention, tiles: AttentionTiles, core: Core) -> None:
+        self._attention, nest = attention, attention.nest
+        self._core, self._multiplier = replace(core, vector_bytes=4 * tiles.lanes), tiles.multiplier
+        query, value = attention.query_loop, attention.value_loop
+        self._queries, self._values, self._keys = (nest.sizes[n] for n in (query, value, -1))
+        self._loops = [poly.loop(n) for n in (query, value, nest.parallel, nest.parallel + 1)]
+        self._batch = attention.batch_loops
+        self._height, self._lanes, self._vectors = tiles.height, tiles.lanes, tiles.vectors
         self._width = self._lanes * self._vectors
-        self._query_block, self._key_block = self._choose_blocks()
+        self._query_block, self._key_block = tiles.query_block, tiles.key_block
         self._grid = (*(nest.sizes[n] for n in self._batch), poly.ceil_div(self._queries, self._query_block))
         self.tiles = poly.product(self._grid)
 
         line = core.line_bytes // 4  # rows are a line longer than they need be, so that they fall in other sets
         across = self._query_block + line
-        self._q, self._sums = (Tensor("f32", (rows, across)) for rows in (its.features, self._values))
-        self._k, self._v = (Tensor("f32", (self._key_block, size + line)) for size in (its.features, self._values))
+        self._q, self._sums = (Tensor("f32", (rows, across)) for rows in (attention.features, self._values))
+        self._k, self._v = (
+            Tensor("f32", (self._key_block, size + line)) for size in (attention.features, self._values)
+        )
         self._scores, self._state = Tensor("f32", (self._key_block, self._width)), Tensor("f32", (2, across))
         self._largest = Tensor("i32", (3,))  # the bits of the largest query, key and value
-        moving = (load for load in _outermost_loads(its.score) if self._loops[0] in load.loops)
-        is_masked = is_hidden(its.score, PEAK) is not NEVER
+        moving = (load for load in _outermost_loads(attention.score) if self._loops[0] in load.loops)
+        is_masked = is_hidden(attention.score, PEAK) is not NEVER
         self._may_skip = is_masked and not poly.at_most(self._keys, self._key_block)
         self._masks = {load: Tensor(load.type, (self._key_block, across)) for load in moving}
         self.scratch = (
@@ -75,14 +91,6 @@ class AttentionSchedule:
             *self._masks.values(),
         )
 
-    def _choose_blocks(self) -> tuple[int, int]:
-        heads = poly.estimate(poly.product(self._its.nest.sizes[n] for n in self._batch))
-        queries, keys = (size if isinstance(size, int) else 4 * MOST_KEYS for size in (self._queries, self._keys))
-        most = min(max(queries * heads // (2 * ENOUGH_TILES), LEAST_QUERIES), MOST_QUERIES)
-        most = most if isinstance(self._queries, int) else LEAST_QUERIES
-        panels = even_block(math.ceil(queries / self._width), most // self._width)
-        return panels * self._width, math.ceil(even_block(keys, MOST_KEYS) / self._height) * self._height
-
     def describe(self) -> dict[str, int]:
         return {"rows": self._height, "columns": self._width, "queries": self._query_block, "keys": self._key_block}
 
@@ -94,7 +102,7 @@ class AttentionSchedule:
         Lines.of(nest.with_expressions(vector_math.expand(nest.values, self._core)), self._core).emit(code)
 
     def _tile(self, code: Code, number: Size) -> None:
-        its, (query, column, key, feature) = self._its, self._loops
+        attention, (query, column, key, feature) = self._attention, self._loops
         *heads, block = (
             0 if n == 1 else code.name(i) for i, n in zip(poly.delinearize(number, self._grid), self._grid)
         )
@@ -104,23 +112,29 @@ class AttentionSchedule:
         def at(value: Expr, counters: dict[Atom, Size]) -> Expr:
             return expr.substitute([value], fixed | counters)[0]
 
-        self._lines(code, (its.features, queries), _store(self._q, at(its.query, {feature: ROW, query: top + LANE})))
+        self._lines(
+            code, (attention.features, queries), _store(self._q, at(attention.query, {feature: ROW, query: top + LANE}))
+        )
         if self._may_skip:
-            self._find_largest(code, 0, self._q, (its.features, queries))
+            self._find_largest(code, 0, self._q, (attention.features, queries))
         zero, whole = expr.const(0, "f32"), self._query_block
         self._lines(code, (self._values, whole), _store(self._sums, zero))
         self._lines(code, (2, whole), _store(self._state, select(expr.before(ROW, 1), -math.inf, zero)))
 
         def key_block(number: Size) -> None:
             start, keys = number * self._key_block, _length(code, self._keys, self._key_block, number)
-            self._lines(code, (keys, its.features), _store(self._k, at(its.key, {key: start + ROW, feature: LANE})))
-            self._lines(code, (keys, self._values), _store(self._v, at(its.value, {key: start + ROW, column: LANE})))
+            self._lines(
+                code, (keys, attention.features), _store(self._k, at(attention.key, {key: start + ROW, feature: LANE}))
+            )
+            self._lines(
+                code, (keys, self._values), _store(self._v, at(attention.value, {key: start + ROW, column: LANE}))
+            )
             here = {key: start + ROW, query: top + LANE}
             for load, copy in self._masks.items():
                 self._lines(code, (keys if key in load.loops else 1, queries), _store(copy, at(load, here)))
             copies = {e: _load(copy, key.poly if key in e.loops else 0, query.poly) for e, copy in self._masks.items()}
             local = {at(copy, here): _load(copy.tensor, ROW if key in e.loops else 0) for e, copy in copies.items()}
-            self._block(code, _replaced(at(_replaced(its.score, copies), here), local), queries, keys)
+            self._block(code, _replaced(at(_replaced(attention.score, copies), here), local), queries, keys)
 
         code.repeat(0, poly.ceil_div(self._keys, self._key_block), key_block)
         self._finish(code, fixed, top, queries)
@@ -134,7 +148,7 @@ class AttentionSchedule:
     def _block(self, code: Code, score: Expr, queries: Size, keys: Size) -> None:
         hidden = is_hidden(score, _load(self._state, 0))
         if self._may_skip:
-            self._find_largest(code, 1, self._k, (keys, self._its.features))
+            self._find_largest(code, 1, self._k, (keys, self._attention.features))
             self._find_largest(code, 2, self._v, (keys, self._values))
 
         def run(panel: Size) -> None:
@@ -150,7 +164,7 @@ class AttentionSchedule:
         code.repeat(0, poly.ceil_div(queries, self._width), run)
 
     def _is_skipped(self, code: Code, hidden: Expr, group: list[Lanes], keys: Size) -> Value:
-        """Most panels that are needed show it in their first or their last key."""
+        """Whether a mask hides a whole panel. Its first and last keys are tested first, which settles most."""
         (update,) = vector_math.expand([Accumulator(0, "i1") & hidden], self._core)
 
         def at(row: Size, totals: list[Value]) -> list[Value]:
@@ -172,7 +186,7 @@ class AttentionSchedule:
         scores, peak, total = _load(self._scores, ROW, lane), _load(self._state, 0), _load(self._state, 1)
 
         def over_keys(start: Expr, update: Expr, stored: Expr | None, given: Sequence[Value] = ()) -> list[Value]:
-            """The total is the first accumulator, and what is given the second."""
+            """Reduce over the keys, storing a value for each. The total is accumulator 0, and `given` is 1."""
             update, *values = vector_math.expand([update, *filter(None, [stored])], core)
 
             def body(row: Size, totals: list[Value]) -> list[Value]:
@@ -188,7 +202,9 @@ class AttentionSchedule:
 
         def across(value: Expr, *given: Sequence[Value]) -> list[Value]:
             (value,) = vector_math.expand([value], core)
-            return [Vectorizer(code).vector(value, Point({}, lanes, tuple(its))) for lanes, *its in zip(group, *given)]
+            return [
+                Vectorizer(code).vector(value, Point({}, lanes, tuple(values))) for lanes, *values in zip(group, *given)
+            ]
 
         def keep(load: Load, values: Sequence[Value]) -> None:
             for lanes, value in zip(group, values):
@@ -199,7 +215,7 @@ class AttentionSchedule:
         code.repeat(
             0,
             poly.ceil_div(keys, height),
-            lambda n: self._multiply(code, n * height, height, group, self._its.features, *dots),
+            lambda n: self._multiply(code, n * height, height, group, self._attention.features, *dots),
         )
         (score,) = expr.replace([score], {DOT: scores})
         is_kept = len(expr.walk([score])) > 3  # a mere scale is applied again instead
@@ -232,30 +248,21 @@ class AttentionSchedule:
         store: Store,
         scales: Sequence[Value] = (),
     ) -> None:
-        """One register tile. The store has its sum as the first accumulator, and its lanes' scale as the second."""
-        update = vector_math.fused(Accumulator(0, "f32") + term, self._core.has_fma)
-        cells = [(top + row, number) for row in range(height) for number in range(len(group))]
+        """Sum a product over one register tile, and store it.
 
-        def points(totals: Sequence[Value], position: Size = 0) -> list[Point]:
-            return [
-                Point({poly.loop(0): row, poly.loop(2): position}, group[number], (total, *scales[number : number + 1]))
-                for (row, number), total in zip(cells, totals)
-            ]
-
-        def step(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
-            vectorizer = Vectorizer(code)
-            for (position,) in positions:
-                totals = [vectorizer.vector(update, point) for point in points(totals, position)]
-            return totals
-
-        zero = Vectorizer(code).vector(update.like(0), Point({}, group[0]))
-        totals = Accumulation(code, step, 8, None).run((depth,), [zero] * len(cells))
-        Vectorizer(code).store([store], points(totals))
+        In the store, the first accumulator is the sum, and the second is the scale of its lanes.
+        """
+        tile = RegisterTile([{poly.loop(0): top + row} for row in range(height)], group)
+        update, fuse = Accumulator(0, "f32") + term, partial(vector_math.fused, has_fma=self._core.has_fma)
+        reduction = TileReduction(tile, {poly.loop(2): depth}, (update,), self._multiplier, UNROLL, None, fuse)
+        sums = reduction.emit(code, tile.evaluate(code, [update.like(0)]))
+        totals = [value for pair in zip(sums, itertools.cycle(scales)) for value in pair] if scales else sums
+        Vectorizer(code).store([store], tile.points(totals))
 
     def _finish(self, code: Code, fixed: dict[Atom, Size], top: Size, queries: Size) -> None:
-        its, (query, column, *_) = self._its, self._loops
+        attention, (query, column, *_) = self._attention, self._loops
         peak, total, sums = _load(self._state, 0), _load(self._state, 1), _load(self._sums)
-        shift, result = expr.substitute([its.shift, its.result], fixed | {query: top + LANE})
+        shift, result = expr.substitute([attention.shift, attention.result], fixed | {query: top + LANE})
         # The source subtracts its own function of the peak. Where that is minus infinity, this makes its NaNs.
         correction = apply("math.exp", _finite(peak) - expr.replace([shift], {PEAK: peak})[0])
         self._lines(
@@ -267,35 +274,35 @@ class AttentionSchedule:
         (result,) = expr.replace([result], {MIXED: sums * peak, TOTAL: total})
         self._lines(code, (self._values, queries), _store(self._sums, select(expr.before(0, self._keys), result, 0)))
         # Lines run along the result's innermost dimension, which is the queries if a head is too narrow for a vector.
-        is_by_queries = its.query_loop == its.nest.parallel - 1
+        is_by_queries = attention.query_loop == attention.nest.parallel - 1
         at_query, at_column = (LANE, ROW) if is_by_queries else (ROW, LANE)
         counters = fixed | {query: top + at_query, column: at_column}
         values = expr.replace(
-            expr.substitute(its.nest.values, counters), {MIXED: _load(self._sums, at_column, at_query)}
+            expr.substitute(attention.nest.values, counters), {MIXED: _load(self._sums, at_column, at_query)}
         )
         stores = (
             Store(store.tensor, poly.substitute(store.offset, counters), value)
-            for store, value in zip(its.nest.stores, values)
+            for store, value in zip(attention.nest.stores, values)
         )
         self._lines(code, (self._values, queries) if is_by_queries else (queries, self._values), *stores)
 
 
 def _outermost_loads(value: Expr) -> list[Load]:
-    """Not those that only give another's index."""
+    """The loads whose values are used, without those that only compute an index."""
     if isinstance(value, Load):
         return [value]
     return list(dict.fromkeys(load for arg in value.args for load in _outermost_loads(arg)))
 
 
 def _replaced(value: Expr, loads: Mapping[Any, Expr]) -> Expr:
-    """From the top down, so that a load is found whatever its index reads."""
+    """Replace loads from the top down, so that one is found whatever its index reads."""
     if value in loads or not isinstance(value, Apply):
         return loads.get(value, value)
     return Apply(value.name, value.type, tuple(_replaced(arg, loads) for arg in value.args), value.attributes)
 
 
 def _finite(peak: Expr) -> Expr:
-    """What to subtract: a row that is all masked so far has powers of 0."""
+    """What to subtract from a row's scores: its peak, or 0 if all of it is masked so far, which gives powers of 0."""
     return select(compare("eq", peak, -math.inf), 0, peak)
 
 
@@ -308,7 +315,7 @@ def _store(tensor: Tensor, value: Expr) -> Store:
 
 
 def _length(code: Code, size: Size, block: int, number: Size) -> Size:
-    """Of one block. It is known to be no shorter than the last."""
+    """The length of the block `number` of a loop. It is known to be no shorter than the last block."""
     if isinstance(size, int) and (size <= block or size % block == 0):
         return min(size, block)
     return code.variable(

@@ -4,7 +4,6 @@ Tensors are values, so each write makes a new one. `Code` threads the current on
 single chain that one-shot bufferization can turn into updates in place.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from stepwell.ir.mlir.build import Value
 
 # It names its tensor by position: as an operand, that would count as a read, and bufferization would make a copy.
 PREFETCH = "stepwell.prefetch"
-_serial = itertools.count()
+UNSIGNED_LESS = 6  # a predicate of `arith.cmpi`, by which one comparison tests both bounds of an index
 
 
 def stored_type(tensor: Tensor) -> str:
@@ -51,11 +50,24 @@ def _finished(draft: Any, operands: Sequence[Value], values: Sequence[Value], ch
 
 class Code:
     def __init__(self, symbols: Sequence[Value], inputs: dict[Tensor, Value], outputs: dict[Tensor, Value]) -> None:
-        self.index = build.Indices(lambda atom: symbols[atom.number] if atom.kind == "symbol" else atom.payload)
+        self._symbols = symbols
+        self.index = build.Indices(self.variable_value)
         self.written = dict(outputs)
         self._arguments = inputs | outputs
         self._entry = ir.InsertionPoint.current.block
         self._constants: dict[tuple[str, str], Value] = {}
+
+    def variable_value(self, atom: Atom) -> Value:
+        """The `index` value that a symbol or a variable stands for."""
+        return self._symbols[atom.number] if atom.kind == "symbol" else atom.payload
+
+    def use_tensors(self, inputs: dict[Tensor, Value], outputs: dict[Tensor, Value]) -> None:
+        """Go on with other tensors, as for another operation of the same block."""
+        self.written, self._arguments = dict(outputs), inputs | outputs
+
+    def current(self, tensor: Tensor) -> Value:
+        """The value of a tensor, with all that has been written to it so far."""
+        return (self.written if tensor in self.written else self._arguments)[tensor]
 
     def add_scratch(self, tensor: Tensor) -> None:
         self.written[tensor] = build.value("tensor.empty", self.index.dynamic([tensor.count]), flat_type(tensor))
@@ -69,7 +81,7 @@ class Code:
 
     def variable(self, value: Value, low: float = 0, high: float = math.inf) -> Size:
         """Stand for an `index` value in polynomials."""
-        return Atom.make(f"v{next(_serial):012}", "value", payload=value, low=low, high=high).poly
+        return poly.bounded_variable(low, high, value).poly
 
     def name(self, size: Size) -> Size:
         """Compute an index here, once, and hide how: a long expression would slow all that is derived from it."""
@@ -91,7 +103,7 @@ class Code:
         return build.value("arith.cmpi", [self.index(a), self.index(b)], "i1", predicate=2)
 
     def in_bounds(self, index: Size, size: Size) -> Value:
-        return build.value("arith.cmpi", [self.index(index), self.index(size)], "i1", predicate=6)  # unsigned
+        return build.value("arith.cmpi", [self.index(index), self.index(size)], "i1", predicate=UNSIGNED_LESS)
 
     @contextmanager
     def _region(self, region: Any, types: Sequence[Any] = ()) -> Iterator[list[Value]]:
@@ -153,9 +165,9 @@ class Code:
             with self._region(region):
                 results.append(branch())
         changed = [number for number, (first, second) in enumerate(zip(*results)) if first != second]
-        for region, its in zip(draft.regions, results):
+        for region, yielded in zip(draft.regions, results):
             with ir.InsertionPoint(region.blocks[0]):
-                build.operation("scf.yield", [its[number] for number in changed])
+                build.operation("scf.yield", [yielded[number] for number in changed])
         return _finished(draft, [condition], results[0], changed)
 
     def when(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
@@ -188,7 +200,7 @@ class Code:
         self._store(tensor, offset, value, width, mask)
 
     def _load(self, tensor: Tensor, offset: Size, width: int, mask: Value | None) -> Value:
-        source, element = (self.written if tensor in self.written else self._arguments)[tensor], stored_type(tensor)
+        source, element = self.current(tensor), stored_type(tensor)
         if width == 1:
             return build.value("tensor.extract", [source, self.index(offset)], element)
         operands = [source, self.index(offset), self.constant(0, element)]
@@ -197,9 +209,9 @@ class Code:
     def _store(self, tensor: Tensor, offset: Size, value: Value, width: int, mask: Value | None) -> None:
         operands = [value, self.written[tensor], self.index(offset)]
         if width == 1:
-            self.written[tensor] = build.value("tensor.insert", operands, flat_type(tensor))
+            self.written[tensor] = build.value("tensor.insert", operands, operands[1].type)
         else:
-            self.written[tensor] = self._transfer("vector.transfer_write", operands, mask, flat_type(tensor))
+            self.written[tensor] = self._transfer("vector.transfer_write", operands, mask, operands[1].type)
 
     def _transfer(self, name: str, operands: list[Value], mask: Value | None, type: Any) -> Value:
         masks = [] if mask is None else [mask]
@@ -212,6 +224,10 @@ class Code:
             operandSegmentSizes=build.segments(1, 1, 1, len(masks)),
         )
 
+    def argument_number(self, tensor: Tensor) -> int:
+        """The position of an input or an output among the kernel's arguments."""
+        return int(self._arguments[tensor].arg_number)
+
     def prefetch(self, tensor: Tensor, offset: Size, level: int) -> None:
         """Ask for an element of an input or an output to be brought into a level of cache. Any offset is safe."""
-        build.operation(PREFETCH, [self.index(offset)], argument=self._arguments[tensor].arg_number, level=level)
+        build.operation(PREFETCH, [self.index(offset)], argument=self.argument_number(tensor), level=level)

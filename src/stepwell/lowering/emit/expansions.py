@@ -5,18 +5,15 @@ Each works on operands viewed as `[outer, length, inner]`, along the middle dime
 
 from collections.abc import Sequence
 
-from stepwell.errors import UnsupportedError
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, Tensor
-from stepwell.ir.loops.function import IN_PLACE, RANK, SCAN, SCATTER, SORT, Opaque
+from stepwell.ir.loops.function import IN_PLACE, Opaque
 from stepwell.ir.loops.nest import Nest, Store
 from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
-from stepwell.lowering.emit.kernel import Schedule
-from stepwell.lowering.emit.ordering import RankSchedule, SortSchedule
-from stepwell.lowering.emit.rows import units_per_tile
+from stepwell.lowering.emit.rows import units_per_piece
 
 MOST_PARTS = 16  # of a scatter's result: each part's thread reads all the positions
 UPDATE_COST = 64  # of finding a row and missing it in the cache, in elements that could be copied meanwhile
@@ -45,7 +42,7 @@ class _Expansion:
         return expr.apply(name, old, new) if name else new
 
 
-class _Scan(_Expansion):
+class ScanSchedule(_Expansion):
     @property
     def tiles(self) -> Size:
         return self.outer
@@ -68,20 +65,20 @@ class _Scan(_Expansion):
         code.repeat(first, last, scan)
 
 
-class _Scatter(_Expansion):
-    """A tile owns some shares of the result's rows: it copies them if need be, and applies their updates in order."""
+class ScatterSchedule(_Expansion):
+    """A piece owns some shares of the result's rows: it copies them if need be, and applies their updates in order."""
 
-    def __init__(self, node: Opaque, core: Core) -> None:
+    def __init__(self, node: Opaque, core: Core, work_per_piece: int) -> None:
         super().__init__(node, core)
         _, count, lanes = node.operands[1].shape
         copied = 0 if IN_PLACE in node.attributes else self.length
         by_rows = lanes == 1 and poly.estimate(self.inner) >= core.lanes("f32")
         most_rows = count if copied == 0 and isinstance(count, int) else self.length
-        work = poly.estimate(most_rows * self.inner) // core.least_tile_work
+        work = poly.estimate(most_rows * self.inner) // work_per_piece
         self._parts = max(1, min(MOST_PARTS // max(1, poly.estimate(self.outer)), work)) if by_rows else 1
         self._shares = self.outer * self._parts
-        self._per_tile = units_per_tile(core, count * lanes * UPDATE_COST + (count + copied) * self.inner)
-        self.tiles = poly.ceil_div(self._shares, self._per_tile)
+        self._per_piece = units_per_piece(work_per_piece, count * lanes * UPDATE_COST + (count + copied) * self.inner)
+        self.tiles = poly.ceil_div(self._shares, self._per_piece)
 
     def emit(self, code: Code, first: Size, last: Size) -> None:
         _, where, updates = self.node.operands
@@ -113,13 +110,5 @@ class _Scatter(_Expansion):
 
             code.each((count, lanes), update)
 
-        per_tile = code.name(self._per_tile)
-        code.repeat(first * per_tile, poly.minimum(last * per_tile, self._shares), own_share)
-
-
-def expansion_of(node: Opaque, core: Core) -> Schedule:
-    if node.name in (SCAN, SCATTER):
-        return _Scan(node, core) if node.name == SCAN else _Scatter(node, core)
-    if node.name in (SORT, RANK):
-        return SortSchedule(node) if node.name == SORT else RankSchedule(node)
-    raise UnsupportedError(f"`{node.name}` is not an operation that a kernel can hold")
+        per_piece = code.name(self._per_piece)
+        code.repeat(first * per_piece, poly.minimum(last * per_piece, self._shares), own_share)

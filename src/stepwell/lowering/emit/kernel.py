@@ -1,7 +1,7 @@
 """The form that a kernel has from the `vector` stage on.
 
-@name(symbols..., first tile, last tile, inputs..., outputs...)
-@name_tiles(symbols...) -> index      how many tiles there are; any thread may run any range of them
+@name(symbols..., first piece, last piece, inputs..., outputs...)
+@name_tiles(symbols...) -> index      how many pieces there are; any thread may run any range of them
 @name_scratch(symbols...) -> index    the bytes that a thread needs, from the `buffers` stage on
 """
 
@@ -10,27 +10,34 @@ from typing import Any, Protocol
 
 from torch_mlir import ir
 
+from stepwell.ir.analysis import idioms
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.function import Function
+from stepwell.ir.loops.function import Function, Generic, Node
 from stepwell.ir.loops.poly import Atom, Size
 from stepwell.ir.loops.sizes import shape_attributes, symbol_attributes
 from stepwell.ir.mlir import build
+from stepwell.lowering.emit.accumulate import is_float_sum
 from stepwell.lowering.emit.code import Code, flat_type
 
 MULTIPLIES = "stepwell.multiplies"  # on a scheduled kernel that sums products of floats
 
 
 class Schedule(Protocol):
-    @property
-    def tiles(self) -> Size: ...
+    """What writes one kernel's loops."""
 
     @property
-    def scratch(self) -> Sequence[Tensor]: ...
+    def tiles(self) -> Size:
+        """How many independent pieces of work there are for the threads."""
+
+    @property
+    def scratch(self) -> Sequence[Tensor]:
+        """The tensors of which each thread needs a copy of its own."""
 
     def describe(self) -> dict[str, int]:
         """The tile sizes, for a reader of the IR."""
 
-    def emit(self, code: Code, first: Size, last: Size) -> None: ...
+    def emit(self, code: Code, first: Size, last: Size) -> None:
+        """Write the code for the pieces from `first` up to `last`."""
 
 
 def write_query(name: str, symbols: Sequence[Atom], answers: Sequence[Size]) -> None:
@@ -42,7 +49,21 @@ def write_query(name: str, symbols: Sequence[Atom], answers: Sequence[Size]) -> 
         build.operation("func.return", [indices(answer) for answer in answers])
 
 
-def write_scheduled(kernel: Function, schedule: Schedule) -> None:
+def replace_kernel(func: Any, kernel: Function, schedule: Schedule | None, attributes: dict[str, Any]) -> Any:
+    """Replace a kernel's linalg by its schedule's loops, and return it. With no schedule it stays, as one piece."""
+    with ir.InsertionPoint(func), func.location:
+        if schedule is None:
+            write_query(f"{kernel.name}_tiles", kernel.symbols, [1])
+            for name, value in attributes.items():
+                func.attributes[name] = build.attribute(value)
+            return func
+        written = write_scheduled(kernel, schedule, attributes)
+    func.erase()
+    return written
+
+
+def write_scheduled(kernel: Function, schedule: Schedule, attributes: dict[str, Any]) -> Any:
+    """Write a kernel that takes a range of pieces, with further `attributes`, and the query that counts the pieces."""
     unit, index, count = ir.UnitAttr.get(), build.parse_type("index"), len(kernel.symbols)
     outputs = [view.tensor for view in kernel.outputs]
     types = [index] * (count + 2) + [flat_type(tensor) for tensor in kernel.inputs + outputs]
@@ -53,7 +74,9 @@ def write_scheduled(kernel: Function, schedule: Schedule) -> None:
     ]
     marks += [shape_attributes((tensor.count,), count) for tensor in kernel.inputs]
     marks += [shape_attributes((tensor.count,), count) | {"stepwell.output": unit} for tensor in outputs]
-    attributes = kernel.attributes | {"stepwell.tiles": schedule.describe(), "arg_attrs": marks}
+    attributes = kernel.attributes | attributes | {"arg_attrs": marks}
+    if any(map(_multiplies_floats, kernel.nodes)):
+        attributes[MULTIPLIES] = unit
     func = build.function(kernel.name, types, types[len(types) - len(outputs) :], **attributes)
     with build.block(func.regions[0], types) as arguments:
         first, last, *tensors = arguments[count:]
@@ -66,3 +89,8 @@ def write_scheduled(kernel: Function, schedule: Schedule) -> None:
             schedule.emit(code, *((0, 1) if schedule.tiles == 1 else (code.variable(first), code.variable(last))))
         build.operation("func.return", [code.written[tensor] for tensor in outputs])
     write_query(f"{kernel.name}_tiles", kernel.symbols, [schedule.tiles])
+    return func
+
+
+def _multiplies_floats(node: Node) -> bool:
+    return isinstance(node, Generic) and bool(idioms.factors(node.body)) and is_float_sum(node.body)

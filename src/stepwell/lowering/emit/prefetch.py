@@ -3,17 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Load
+from stepwell.ir.loops.expr import Load, Tensor
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape, Size
-from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.vectorizer import Point
 
 LEAST_DEPTH = 32  # a shallower tile ends before a fetch from L3 would
+
+
+class Prefetch(NamedTuple):
+    tensor: Tensor
+    offset: Size
+    level: int  # of cache
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,8 @@ class Steps:
 
     sizes: Shape  # of the reduction loops
     merged: Shape  # of the same loops as they are emitted
-    positions: Sequence[Shape]  # in the merged loops
+    first: Shape  # the position of the first step, in the merged loops
+    count: int
 
     def unmerged(self, position: Shape) -> list[Size]:
         """Counters that give the same offset: a merged loop's goes to the innermost of the loops in it."""
@@ -37,29 +44,30 @@ class Steps:
         return counters
 
 
-def prefetch_epilogue(code: Code, core: Core, nest: Nest, points: Sequence[Point]) -> None:
-    """A tile's outputs, and the operands of its epilogue, are short pieces of rows that lie far apart."""
+def prefetch_epilogue(code: Code, line_bytes: int, nest: Nest, points: Sequence[Point]) -> None:
+    """Fetch a tile's outputs and the operands of its epilogue, which are short pieces of rows that lie far apart."""
     column = poly.loop(nest.parallel - 1)
     if poly.estimate(poly.product(nest.sizes[nest.parallel :])) < LEAST_DEPTH:
         return
     accesses = [(store.tensor, store.offset) for store in nest.stores]
     accesses += [
-        (e.tensor, e.offset)
-        for e in expr.loads(nest.values)
-        if len(e.loops) > 1 and e.stride(column) == 1 and not e.args
+        (load.tensor, load.offset)
+        for load in expr.loads(nest.values)
+        if len(load.loops) > 1 and load.stride(column) == 1 and not load.args
     ]
     for tensor, offset in accesses:
-        line = core.line_bytes // expr.byte_width(tensor.type)
+        line = line_bytes // expr.byte_width(tensor.type)
         for point in points:
             if poly.estimate(point.lanes.start - points[0].lanes.start) % line == 0:
                 code.prefetch(tensor, point.at(offset), level=1)
 
 
-def prefetch_panel(code: Code, core: Core, source: Load, ahead: Point, steps: Steps, tile: Size, tiles: int) -> None:
-    """Bring a later panel of weights from memory to L2, with each of a block's row tiles fetching a part of it."""
+def panel_prefetches(
+    code: Code, line_bytes: int, source: Load, ahead: Point, steps: Steps, tile: Size, tiles: int
+) -> list[Prefetch]:
+    """What brings a later panel of weights from memory to L2, with each of a block's row tiles fetching a part."""
     column, width = ahead.lanes.loop, ahead.lanes.width
-    line, count = core.line_bytes // expr.byte_width(source.type), len(steps.positions)
-    first = steps.positions[0]
+    line, count, first = line_bytes // expr.byte_width(source.type), steps.count, steps.first
     share = math.ceil(width / tiles)
     part = code.name(poly.minimum(tile, math.ceil(width / share) - 1))
 
@@ -78,5 +86,4 @@ def prefetch_panel(code: Code, core: Core, source: Load, ahead: Point, steps: St
         offsets = [
             at(corner, part * share + lane) + poly.linearize(first, steps.merged) for lane in range(min(share, 4))
         ]
-    for offset in offsets:
-        code.prefetch(source.tensor, offset, level=2)
+    return [Prefetch(source.tensor, offset, level=2) for offset in offsets]

@@ -1,52 +1,51 @@
-"""Schedule a reduction in register tiles: contractions, windows, and any other reduction across its columns.
+"""Tile a reduction for the registers: contractions, windows, and any other reduction across its columns.
 
-for block in first..last:                 # what a thread takes
-    copy the block's window               # if the tiling stages it
+for block in first..last:                 # a piece, which is what a thread takes
+    copy the block's window               # if the schedule says so
     for pass:                             # one, unless the reduction is deep
-        copy the pass's panels            # if the tiling stages them
+        copy the pass's panels            # if the schedule says so
         for row tile, for panel:
-            accumulators = init
-            for k: accumulators = update(...)
-            store(epilogue(accumulators))
+            tile = reduce(init)           # linalg operations, which `vectorize` keeps in registers
+            store(epilogue(tile))
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor
-from stepwell.ir.loops.nest import Nest, Store
+from stepwell.ir.loops.expr import Accumulator, Load, Tensor
+from stepwell.ir.loops.nest import Nest, OuterLevel, Store
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.ir.mlir.build import Value
-from stepwell.lowering.description import Core
-from stepwell.lowering.emit.accumulate import Accumulation, blocking_for
+from stepwell.lowering.emit.accumulate import steps_per_body
 from stepwell.lowering.emit.code import Code
-from stepwell.lowering.emit.prefetch import Steps, prefetch_epilogue, prefetch_panel
+from stepwell.lowering.emit.prefetch import Prefetch, Steps, panel_prefetches, prefetch_epilogue
 from stepwell.lowering.emit.staging import StagedPanels, StagedWindow
 from stepwell.lowering.emit.sweep import Sweep
-from stepwell.lowering.emit.vector_math import fused
-from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
+from stepwell.lowering.emit.tile_frame import TileFrame
+from stepwell.lowering.emit.tile_operations import TileOperations
+from stepwell.lowering.emit.vectorizer import Lanes, Point
 from stepwell.lowering.schedules.tiling import Tiling
 
-UNROLLED_UPDATES = 100  # in one loop body: a 3x3 window fits whole, and the code stays in the decoded-instruction cache
 FEW_TILES = 3  # with open rows, the first tiles of a block do all its prefetching, since there may be no others
-INLINE_EPILOGUE = 20  # a longer epilogue would spill the tile, so it runs over the tile in scratch instead
 
 
 @dataclass(frozen=True)
 class _Pass:
+    """One pass over a block."""
+
     outer: dict[Atom, Size]
     first_tile: Size
     first_panel: Size
     last_panel: Size
-    number: Size  # of the pass
-    reduction: Nest  # this pass's, reading the staged operands
+    number: Size
+    reduction: Nest  # this pass's part of it, which reads the copies of the operands
 
 
 class RegisterSchedule:
-    def __init__(self, nest: Nest, tiling: Tiling, core: Core) -> None:
-        self._nest, self._tiling, self._core = nest, tiling, core
+    def __init__(self, nest: Nest, tiling: Tiling, line_bytes: int) -> None:
+        self._nest, self._tiling, self._line_bytes = nest, tiling, line_bytes
         self._column = poly.loop(nest.parallel - 1)
         self._sweep = Sweep(self._column, nest.sizes[nest.parallel - 1], tiling.lanes, tiling.vectors)
         self._blocks = (
@@ -62,23 +61,19 @@ class RegisterSchedule:
         self._panels = tiling.panel and StagedPanels.of(
             tiling.panel, self._pass_sizes, self._sweep, tiling.column_block
         )
-        self._finishes_apart = (
-            len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and tiling.height > 1
-        )
         held = (tiling.row_block if tiling.passes > 1 else 1, tiling.height, tiling.column_block * tiling.width)
-        self._partial = Tensor(nest.update[0].type, held)
-        uses_partial = self._finishes_apart or tiling.passes > 1
+        self._partial = Tensor((nest.outer_level.update if nest.outer_level else nest.update[0]).type, held)
+        uses_partial = tiling.separate_epilogue or tiling.passes > 1 or nest.outer_level is not None
         self.scratch = (
             *(part.scratch for part in (self._window, self._panels) if part),
             *[self._partial] * uses_partial,
         )
 
     def describe(self) -> dict[str, int]:
-        t = self._tiling
-        blocks = {"block_rows": t.height * t.row_block, "block_columns": t.width * t.column_block, "passes": t.passes}
-        return {"rows": t.height, "columns": t.width, **blocks}
+        return {"rows": self._tiling.height, "columns": self._tiling.width}
 
     def _largest_block(self) -> Shape:
+        """The most iterations that each loop has in one block."""
         tiling, counts = self._tiling, list(self._nest.sizes)
         for number in tiling.outer:
             counts[number] = 1
@@ -114,6 +109,7 @@ class RegisterSchedule:
         )
 
     def _row(self, period: Size, row: Size, may_overrun: bool = True) -> dict[Atom, Size]:
+        """The counters of the loops that make up the rows, at one row of a period."""
         tiling = self._tiling
         if may_overrun and not isinstance(tiling.period, int):
             row = poly.minimum(row, tiling.period - 1)  # past the end, the last row is computed again
@@ -153,38 +149,33 @@ class RegisterSchedule:
         if (window := self._window) and tiling.window:
             starts, counts = self._ranges(code, outer, first_tile, last_tile, first_panel)
             unless_kept(
-                lambda: window.copy(code, self._core, starts, counts),
+                lambda: window.copy(code, tiling.lanes, starts, counts),
                 self._column not in tiling.window.loops,
                 column_block,
             )
             staged[tiling.window] = window.load(starts)
 
         def run_pass(counter: Size) -> None:
-            operands = {
-                load: self._in_pass(staged.get(load, load), counter)
-                for load in expr.loads(nest.update)
-                if tiling.passes > 1
-            }
-            operands = staged | operands
+            update, moved = expr.replace(nest.update, staged), self._pass_counters(counter)
+            update = expr.substitute(update, moved)
             if (panels := self._panels) and tiling.panel:
-                source = self._in_pass(tiling.panel, counter)
+                (source,) = expr.substitute([tiling.panel], moved)
+                assert isinstance(source, Load)
                 is_kept = self._blocks[-1] == tiling.passes == 1
                 unless_kept(lambda: panels.copy(code, source, outer, first_panel, last_panel), is_kept, row_block)
-                operands[tiling.panel] = panels.load(first_panel)
-            update = tuple(fused(part, self._core.has_fma) for part in expr.replace(nest.update, operands))
-            reduction = Nest(self._pass_sizes, nest.parallel, (), update).coalesced(nest.parallel)
-            block = _Pass(outer, first_tile, first_panel, last_panel, counter, reduction)
+                update = expr.replace(update, {source: panels.load(first_panel)})
+            # With several passes each starts from zero, and the initial value is added afterwards.
+            init = nest.init if tiling.passes == 1 else (nest.init[0].like(0),)
+            reduction = replace(nest, sizes=self._pass_sizes, stores=(), update=update, init=init)
+            block = _Pass(outer, first_tile, first_panel, last_panel, counter, reduction.coalesced(nest.parallel))
             code.repeat(first_tile, last_tile, lambda tile: self._row_tile(code, block, tile))
 
         code.repeat(0, tiling.passes, run_pass)
 
-    def _in_pass(self, load: Load, number: Size) -> Load:
+    def _pass_counters(self, number: Size) -> dict[Atom, Size]:
+        """The counter of the loop that the passes divide, in terms of the position within one pass."""
         deep = self._tiling.deep
-        if deep is None:
-            return load
-        (moved,) = expr.substitute([load], {poly.loop(deep): poly.loop(deep).poly + number * self._pass_sizes[deep]})
-        assert isinstance(moved, Load)
-        return moved
+        return {} if deep is None else {poly.loop(deep): poly.loop(deep).poly + number * self._pass_sizes[deep]}
 
     def _ranges(
         self, code: Code, outer: dict[Atom, Size], first_tile: Size, last_tile: Size, first_panel: Size
@@ -212,117 +203,115 @@ class RegisterSchedule:
 
         def run(height: int) -> None:
             # Where there are shorter tiles, a tall one has all of its rows, and one address serves them.
-            may_overrun = not isinstance(tiling.period, int) and (
-                height < tiling.height or tiling.tall == tiling.per_period
-            )
-            rows = [block.outer | self._row(period, top + row, may_overrun) for row in range(height)]
-            if len(tiling.rows) > 1 or may_overrun:
-                rows = [
-                    {loop: index if self._is_by_lines else code.name(index) for loop, index in row.items()}
-                    for row in rows
-                ]
-            self._sweep.emit(
-                code, lambda group: self._tile(code, block, tile, rows, group), block.first_panel, block.last_panel
-            )
+            may_overrun = height < tiling.height or tiling.tall == tiling.per_period
+
+            def counters_at(row: Size) -> dict[Atom, Size]:
+                return block.outer | self._row(period, top + row, may_overrun)
+
+            rows = [counters_at(row) for row in range(height)] if tiling.prefetch else []
+
+            def panel(group: list[Lanes]) -> None:
+                def prefetch() -> None:
+                    points = [Point(row, lanes) for row in rows for lanes in group]
+                    prefetch_epilogue(code, self._line_bytes, self._nest, points)
+
+                self._in_last_pass(code, block, prefetch)
+                self._tile(code, block, tile, TileFrame(height, group, counters_at), group[0])
+
+            self._sweep.emit(code, panel, block.first_panel, block.last_panel)
 
         if tiling.tall == tiling.per_period:
             run(tiling.height)
         else:
             code.when_less(number, tiling.tall, lambda: run(tiling.height), lambda: run(tiling.height - 1))
-        if self._finishes_apart:
+        if tiling.separate_epilogue:
             extra = 1 if tiling.tall == tiling.per_period else poly.minimum(poly.maximum(tiling.tall - number, 0), 1)
 
             def finish(row: Size) -> None:
                 self._finish_row(code, block, self._held(block, tile, row), block.outer | self._row(period, top + row))
 
-            code.when_less(tiling.passes - 2, block.number, lambda: code.repeat(0, tiling.height - 1 + extra, finish))
+            self._in_last_pass(code, block, lambda: code.repeat(0, tiling.height - 1 + extra, finish))
+
+    def _in_last_pass(
+        self, code: Code, block: _Pass, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
+    ) -> None:
+        code.when_less(self._tiling.passes - 2, block.number, then, otherwise)
 
     def _held(self, block: _Pass, tile: Size, row: Size) -> Load:
-        """Where a row's sums wait, between passes or for the epilogue."""
+        """Where a row's totals wait: between passes, between the steps of an outer level, or for the epilogue."""
         column = self._column.poly - block.first_panel * self._tiling.width
         return expr.load(
             self._partial, self._partial.shape, [tile - block.first_tile if self._tiling.passes > 1 else 0, row, column]
         )
 
     def _finish_row(self, code: Code, block: _Pass, held: Load, counters: dict[Atom, Size]) -> None:
+        """Run the epilogue on one row of totals that wait in scratch."""
         values = expr.replace(self._nest.values, {Accumulator(0, held.type): held})
-        stores = [Store(store.tensor, store.offset, value) for store, value in zip(self._nest.stores, values)]
+        stores = [replace(store, value=value) for store, value in zip(self._nest.stores, values)]
         counters = {loop: code.name(index) for loop, index in counters.items()}
-        self._sweep.emit(
-            code,
-            lambda group: Vectorizer(code).store(stores, [Point(counters, lanes) for lanes in group]),
-            block.first_panel,
-            block.last_panel,
-        )
 
-    def _tile(self, code: Code, block: _Pass, tile: Size, rows: list[dict[Atom, Size]], group: list[Lanes]) -> None:
-        nest, reduction, passes = self._nest, block.reduction, self._tiling.passes
-        cells = [(row, lanes) for row in rows for lanes in group]
-        reducing = [poly.loop(number) for number in range(nest.parallel, len(reduction.sizes))]
-        held = [self._held(block, tile, number // len(group)) for number in range(len(cells))]
+        def panel(group: list[Lanes]) -> None:
+            frame = TileFrame(1, group, lambda row: counters)
+            TileOperations(code, 1, frame.width, self._tiling.lanes).store(frame.stores(stores))
 
-        def points(totals: Sequence[Value], position: Shape = ()) -> list[Point]:
-            at, count = dict(zip(reducing, position)), len(nest.update)
-            return [
-                Point(row | at, lanes, tuple(totals[n * count : (n + 1) * count]))
-                for n, (row, lanes) in enumerate(cells)
-            ]
+        self._sweep.emit(code, panel, block.first_panel, block.last_panel)
 
-        def evaluate(parts: Sequence[Sequence[Expr]], totals: Sequence[Value] = ()) -> list[Value]:
-            vectorizer = Vectorizer(code)
-            return [vectorizer.vector(part, point) for point, its in zip(points(totals), parts) for part in its]
+    def _tile(self, code: Code, block: _Pass, tile: Size, frame: TileFrame, first_vector: Lanes) -> None:
+        nest, tiling, reduction = self._nest, self._tiling, block.reduction
+        operations = TileOperations(code, frame.height, frame.width, tiling.lanes)
+        held = self._held(block, tile, frame.row)
+        total = Accumulator(0, held.type)
 
-        def step(positions: Sequence[Shape], totals: list[Value]) -> list[Value]:
-            vectorizer = Vectorizer(code)
-            self._prefetch_panel(code, block, tile, group[0], positions)
-            for position in positions:
-                totals = [
-                    vectorizer.vector(update, point)
-                    for point in points(totals, position)
-                    for update in reduction.update
-                ]
-            return totals
+        def reduce(outer_position: Shape = ()) -> list[Value]:
+            sizes = reduction.sizes[reduction.first_inner_loop :]
+            own = poly.counters(len(sizes), 2)
+            counters = {poly.loop(nest.parallel + n): counter for n, counter in enumerate((*outer_position, *own))}
+            totals = operations.compute(frame.expressions(reduction.init, counters))
+            prefetches = self._prefetches(code, block, tile, first_vector, (*outer_position, *own))
+            update = frame.expressions(reduction.update, counters)
+            return operations.reduce(sizes, update, totals, tiling.unroll, tiling.multiplier, prefetches)
+
+        def reduce_both_levels(level: OuterLevel) -> list[Value]:
+            """The inner level has the registers, so the outer one keeps its totals in scratch."""
+
+            def step(position: Shape) -> None:
+                inner = Accumulator(1, reduction.update[0].type)
+                update = expr.replace([level.update], {total: held, inner: Accumulator(0, inner.type)})
+                update = expr.substitute(update, {poly.loop(nest.parallel + n): at for n, at in enumerate(position)})
+                operations.store(frame.stores([Store(held.tensor, held.offset, *update)]), reduce(position))
+
+            operations.store(frame.stores([Store(held.tensor, held.offset, level.init)]))
+            code.each(reduction.sizes[nest.parallel : reduction.first_inner_loop], step)
+            return operations.compute(frame.expressions([held]))
+
+        totals = reduce_both_levels(reduction.outer_level) if reduction.outer_level else reduce()
+        if tiling.passes > 1:
+            earlier = expr.select(expr.before(block.number, 1), nest.init[0], held)
+            totals = operations.compute(frame.expressions([total + earlier]), totals)
 
         def hold() -> None:
-            vectorizer = Vectorizer(code)
-            for load, point in zip(held, points(totals)):
-                vectorizer.store([Store(load.tensor, load.offset, Accumulator(0, load.type))], [point])
+            operations.store(frame.stores([Store(held.tensor, held.offset, total)]), totals)
 
-        code.when_less(passes - 2, block.number, lambda: prefetch_epilogue(code, self._core, nest, points(())))
-        blocking = blocking_for(nest.update, bool(idioms.factors(nest.update)))
-        unroll = min(9, UNROLLED_UPDATES // (len(cells) * max(1, len(expr.walk(reduction.update)) // 4)))
-        totals = evaluate([nest.init if passes == 1 else [nest.init[0].like(0)]] * len(cells))
-        totals = Accumulation(code, step, unroll, blocking).run(reduction.sizes[nest.parallel :], totals)
-        if passes > 1:
-            so_far = Accumulator(0, nest.init[0].type)
-            first, later = [[so_far + nest.init[0]]] * len(cells), [[so_far + load] for load in held]
-            sums = totals
-            totals = code.choose(
-                code.less(block.number, 1),
-                lambda: evaluate(first, sums),
-                lambda: evaluate(later, sums),
-            )
-        if self._finishes_apart:
+        if tiling.separate_epilogue:
             hold()
         else:
-            code.when_less(passes - 2, block.number, lambda: Vectorizer(code).store(nest.stores, points(totals)), hold)
+            self._in_last_pass(code, block, lambda: operations.store(frame.stores(nest.stores), totals), hold)
 
-    def _prefetch_panel(self, code: Code, block: _Pass, tile: Size, lanes: Lanes, positions: Sequence[Shape]) -> None:
-        tiling, nest = self._tiling, self._nest
-        if not tiling.shared or tiling.shared.args or self._blocks[-1] == tiling.passes == 1 or len(positions) == 1:
-            return
+    def _prefetches(self, code: Code, block: _Pass, tile: Size, lanes: Lanes, position: Shape) -> list[Prefetch]:
+        """What a tile fetches of the next block's panels, at a position of its reduction loops."""
+        tiling, nest, reduction = self._tiling, self._nest, block.reduction
+        count = steps_per_body(reduction.sizes[reduction.first_inner_loop :], tiling.unroll)
+        if not tiling.prefetch or not tiling.shared or tiling.shared.args:
+            return []
+        if self._blocks[-1] == tiling.passes == 1 or count <= 1:
+            return []
         if tiling.row_tiles == 1 and idioms.panel_of(tiling.shared, self._column):
-            return  # it reads its weights in one run, as in decoding, and the hardware streams that faster unaided
+            return []  # it reads its weights in one run, as in decoding, and the hardware streams that faster unaided
         blocks_ahead, next_pass = poly.divide(block.number + 1, tiling.passes)
         column = (lanes.start // tiling.width + blocks_ahead * tiling.column_block) * tiling.width
         ahead = Point(block.outer, Lanes(self._column, column, tiling.width))
-        steps = Steps(self._pass_sizes[nest.parallel :], block.reduction.sizes[nest.parallel :], positions)
-        prefetch_panel(
-            code,
-            self._core,
-            self._in_pass(tiling.shared, next_pass),
-            ahead,
-            steps,
-            tile - block.first_tile,
-            tiling.row_block if isinstance(tiling.row_tiles, int) else min(tiling.row_block, FEW_TILES),
-        )
+        steps = Steps(self._pass_sizes[nest.parallel :], reduction.sizes[nest.parallel :], position, count)
+        (source,) = expr.substitute([tiling.shared], self._pass_counters(next_pass))
+        assert isinstance(source, Load)
+        tiles = tiling.row_block if isinstance(tiling.row_tiles, int) else min(tiling.row_block, FEW_TILES)
+        return panel_prefetches(code, self._line_bytes, source, ahead, steps, tile - block.first_tile, tiles)

@@ -5,24 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stepwell.ir.analysis import idioms
-from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Apply, Expr, Load, Tensor
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Apply, Tensor
 from stepwell.ir.loops.nest import Nest, Store
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.vectors import extract, shuffle
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.accumulate import Accumulation, blocking_for
 from stepwell.lowering.emit.code import Code, vector_type
 from stepwell.lowering.emit.elementwise import Lines
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.vector_math import fused
-from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer, extract, shuffle
+from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
 
 
-def units_per_tile(core: Core, cost: Size) -> Size:
-    """How many units of work make a tile worth handing to another thread."""
-    return poly.ceil_div(core.least_tile_work, poly.maximum(cost, 1))
+def units_per_piece(work_per_piece: int, cost: Size) -> Size:
+    """How many units, each of which costs some scalar operations, make a piece for a thread."""
+    return poly.ceil_div(work_per_piece, poly.maximum(cost, 1))
 
 
 def _cost(nest: Nest) -> Size:
@@ -32,14 +33,14 @@ def _cost(nest: Nest) -> Size:
 @dataclass(frozen=True)
 class ElementwiseSchedule:
     lines: Lines
-    core: Core
+    work_per_piece: int
     scratch = ()
 
     @functools.cached_property
     def _groups(self) -> int | None:
         """How many groups of vectors make a piece of a line, if lines are long enough to be shared among threads."""
         (nest, sweep), *others = self.lines.segments
-        groups = max(1, self.core.least_tile_work // (sweep.span * (len(nest.parts) + 2)))
+        groups = max(1, self.work_per_piece // (sweep.span * (len(nest.parts) + 2)))
         return None if others or poly.at_most(sweep.groups, groups) else groups
 
     @property
@@ -49,13 +50,13 @@ class ElementwiseSchedule:
         )
 
     @property
-    def _per_tile(self) -> Size:
+    def _per_piece(self) -> Size:
         nest = self.lines.nest
-        return units_per_tile(self.core, nest.sizes[-1] * (len(nest.parts) + 2))
+        return units_per_piece(self.work_per_piece, nest.sizes[-1] * (len(nest.parts) + 2))
 
     @property
     def tiles(self) -> Size:
-        return poly.ceil_div(poly.product(self._units), self._per_tile)
+        return poly.ceil_div(poly.product(self._units), self._per_piece)
 
     def describe(self) -> dict[str, int]:
         return {"lanes": self.lines.width}
@@ -68,14 +69,16 @@ class ElementwiseSchedule:
             else:
                 self.lines.emit_line(code, index)
 
-        per_tile = code.name(self._per_tile)
-        code.repeat(first * per_tile, poly.minimum(last * per_tile, poly.product(self._units)), unit)
+        per_piece = code.name(self._per_piece)
+        code.repeat(first * per_piece, poly.minimum(last * per_piece, poly.product(self._units)), unit)
 
 
 class RowSchedule:
     """Run each nest in turn on one row, with what passes between them in a row of scratch."""
 
-    def __init__(self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], core: Core) -> None:
+    def __init__(
+        self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], core: Core, work_per_piece: int
+    ) -> None:
         self._rows, self._core = rows, core
         self._nests: list[tuple[Nest, int]] = []
         local: dict[Tensor, Tensor] = {}
@@ -91,8 +94,8 @@ class RowSchedule:
             self._nests.append((merged, outer - (len(nest.sizes) - len(merged.sizes))))
         self.scratch = tuple(local.values())
         costs = (_cost(replace(nest, sizes=nest.sizes[outer:])) + 16 * core.lanes("f32") for nest, outer in self._nests)
-        self._per_tile = units_per_tile(core, sum(costs))
-        self.tiles = poly.ceil_div(rows, self._per_tile)
+        self._per_piece = units_per_piece(work_per_piece, sum(costs))
+        self.tiles = poly.ceil_div(rows, self._per_piece)
 
     def describe(self) -> dict[str, int]:
         return {"lanes": self._core.lanes(self._nests[0][0].stores[0].tensor.type)}
@@ -106,19 +109,13 @@ class RowSchedule:
                 else:
                     Lines.of(nest, self._core).emit(code)
 
-        per_tile = code.name(self._per_tile)
-        code.repeat(first * per_tile, poly.minimum(last * per_tile, self._rows), row)
+        per_piece = code.name(self._per_piece)
+        code.repeat(first * per_piece, poly.minimum(last * per_piece, self._rows), row)
 
 
 def _within_scratch(nest: Nest, outer: int, local: dict[Tensor, Tensor]) -> Nest:
-    first_row = poly.bind_loops([0] * outer)
-
-    def rule(part: Expr) -> Expr:
-        if isinstance(part, Load) and part.tensor in local:
-            return expr.load(local[part.tensor], [local[part.tensor].count], [poly.substitute(part.offset, first_row)])
-        return part
-
-    nest = nest.with_expressions(expr.rewrite(nest.values + nest.update + nest.init, rule))
+    """Read and write some tensors as `local` rows of scratch."""
+    first_row, nest = poly.bind_loops([0] * outer), nest.within_row(outer, local)
     stores = (
         Store(local[s.tensor], poly.substitute(s.offset, first_row), s.value) if s.tensor in local else s
         for s in nest.stores

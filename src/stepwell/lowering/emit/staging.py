@@ -1,6 +1,5 @@
 """Copy the part of an operand that one block of a reduction reads into scratch, in a form that is faster to read."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepwell.ir.analysis import idioms
@@ -8,11 +7,11 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Load, Tensor
 from stepwell.ir.loops.nest import Nest, Store
 from stepwell.ir.loops.poly import Atom, Shape, Size
-from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
-from stepwell.lowering.emit.elementwise import Lines
 from stepwell.lowering.emit.sweep import Sweep
-from stepwell.lowering.emit.vectorizer import TRANSPOSED_ROWS, Lanes, Point, Vectorizer
+from stepwell.lowering.emit.tile_frame import TileFrame
+from stepwell.lowering.emit.tile_operations import write_copy
+from stepwell.lowering.emit.vectorizer import TRANSPOSED_ROWS, Lanes
 
 
 class StagedWindow:
@@ -31,7 +30,7 @@ class StagedWindow:
     def _corner(self, starts: Shape) -> list[Size]:
         return [poly.substitute(index, poly.bind_loops(starts)) for index in self._load.index]
 
-    def copy(self, code: Code, core: Core, starts: Shape, counts: Shape) -> None:
+    def copy(self, code: Code, lanes: int, starts: Shape, counts: Shape) -> None:
         load, counters = self._load, poly.counters(len(self._order))
         index = tuple(start + counters[self._order.index(dim)] for dim, start in enumerate(self._corner(starts)))
         store = Store(
@@ -40,7 +39,7 @@ class StagedWindow:
             Load(load.tensor, load.shape, index, load.padding, ()),
         )
         nest = Nest(self._lengths(counts), len(counters), (store,))
-        Lines.of(nest.coalesced(), core).emit(code)
+        write_copy(code, nest.coalesced(), lanes)
 
     def load(self, starts: Shape) -> Load:
         corner = self._corner(starts)
@@ -72,47 +71,33 @@ class StagedPanels:
         sizes = dict(zip(self.loops, self.scratch.shape[1:]))
         destination = self.load(first_panel).offset
         order = sorted(self.loops, key=lambda loop: -idioms.spacing(source, loop))
-
-        def by_rows(index: Shape) -> None:
-            def body(group: list[Lanes]) -> None:
-                points = [Point(outer | dict(zip(order, index)), lanes) for lanes in group]
-                Vectorizer(code).store([Store(self.scratch, destination, source)], points)
-
-            self.sweep.emit(code, body, first_panel, last_panel)
-
         run: list[Atom] = []  # the loops along which the source is contiguous
         while order and not source.padding and source.stride(order[-1]) == poly.product(sizes[loop] for loop in run):
             run.insert(0, order.pop())
-        if not run:
-            code.each(tuple(sizes[loop] for loop in order), by_rows)
-            return
+        run_sizes, outer_sizes = ([sizes[loop] for loop in loops] for loops in (run, order))
 
-        def move(group: list[Lanes], index: Shape, positions: Sequence[Size]) -> None:
-            fixed = outer | dict(zip(order, index))
-            vectorizer = Vectorizer(code)
-            for lanes in group:
-                points = [Point(fixed | dict.fromkeys(run, 0) | {run[-1]: position}, lanes) for position in positions]
-                vectorizer.transpose(source, points)
-                for position, point in zip(positions, points):
-                    target = Point(
-                        fixed | dict(zip(run, poly.delinearize(position, [sizes[loop] for loop in run]))), lanes
-                    )
-                    code.write(
-                        self.scratch,
-                        target.at(destination),
-                        vectorizer.vector(source, point),
-                        lanes.width,
-                        vectorizer.mask(lanes),
-                    )
+        def move(group: list[Lanes], index: Shape, start: Size = 0, count: int = 1) -> None:
+            """Copy one panel's columns at `count` positions of the run."""
+            frame = TileFrame(count, group, lambda row: outer | dict(zip(order, index)))
+            position = start + frame.row
+            # The source's offset is linear in the position, even where that overruns the run's innermost loop.
+            (value,) = expr.substitute([source], dict.fromkeys(run, 0) | dict.fromkeys(run[-1:], position))
+            offset = poly.substitute(destination, dict(zip(run, poly.delinearize(position, run_sizes))))
+            stores = frame.stores([Store(self.scratch, offset, value)])
+            write_copy(code, Nest((count, frame.width), 2, tuple(stores)), self.sweep.width)
+
+        def by_rows(index: Shape) -> None:
+            self.sweep.emit(code, lambda group: move(group, index), first_panel, last_panel)
 
         def by_columns(group: list[Lanes], index: Shape) -> None:
-            blocks, rest = poly.divide(poly.product(sizes[loop] for loop in run), TRANSPOSED_ROWS)
-            code.repeat(
-                0, blocks, lambda i: move(group, index, [i * TRANSPOSED_ROWS + row for row in range(TRANSPOSED_ROWS)])
-            )
-            code.repeat(0, rest, lambda i: move(group, index, [blocks * TRANSPOSED_ROWS + i]))
+            blocks, rest = poly.divide(poly.product(run_sizes), TRANSPOSED_ROWS)
+            code.repeat(0, blocks, lambda block: move(group, index, block * TRANSPOSED_ROWS, TRANSPOSED_ROWS))
+            code.repeat(0, rest, lambda row: move(group, index, blocks * TRANSPOSED_ROWS + row))
 
-        outer_sizes = tuple(sizes[loop] for loop in order)
-        self.sweep.emit(
-            code, lambda group: code.each(outer_sizes, lambda index: by_columns(group, index)), first_panel, last_panel
-        )
+        def panel(group: list[Lanes]) -> None:
+            code.each(tuple(outer_sizes), lambda index: by_columns(group, index))
+
+        if run:
+            self.sweep.emit(code, panel, first_panel, last_panel)
+        else:
+            code.each(tuple(outer_sizes), by_rows)

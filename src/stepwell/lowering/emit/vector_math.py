@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from stepwell.ir.loops import expr
 from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Number, apply, compare, select
+from stepwell.ir.loops.nest import Nest
 from stepwell.lowering.description import Core
 
 _EXP = (1, 1, 0.49999994, 0.166665196, 0.0416683964, 0.00836879667, 0.00138144335)
@@ -129,6 +130,11 @@ def expand(roots: Sequence[Expr], core: Core) -> tuple[Expr, ...]:
 
     roots = expr.rewrite(roots, approximate)
     return roots if core.has_fma else expr.rewrite(roots, unfuse)
+
+
+def with_vector_math(nest: Nest, core: Core) -> Nest:
+    """Replace `exp` and the like by arithmetic that vectorizes."""
+    return nest.with_expressions(expand(nest.expressions, core))
 
 
 def fused(update: Expr, has_fma: bool = True) -> Expr:

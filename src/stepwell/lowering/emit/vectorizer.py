@@ -9,15 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch_mlir import ir
-
+from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Index, Load, Tensor
+from stepwell.ir.loops.function import DOT
 from stepwell.ir.loops.nest import Store
 from stepwell.ir.loops.poly import Atom, Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.vectors import extract, is_vector, shuffle
 from stepwell.lowering.emit.code import Code, vector_type
+from stepwell.lowering.emit.words import dot_by_arithmetic
 
 TRANSPOSED_ROWS = 4  # the 32-bit elements in 128 bits, within which every vector unit shuffles cheaply
 
@@ -64,22 +66,11 @@ def placeholder(type: str) -> Expr:
     return expr.load(Tensor(type, ()), (), ())
 
 
-def shuffle(a: Value, b: Value, lanes: Sequence[int], element: str) -> Value:
-    return build.value(
-        "vector.shuffle", [a, b], f"vector<{len(lanes)}x{element}>", mask=ir.DenseI64ArrayAttr.get(list(lanes))
-    )
-
-
-def extract(vector: Value, lane: int, element: str) -> Value:
-    return build.value("vector.extract", [vector], element, static_position=ir.DenseI64ArrayAttr.get([lane]))
-
-
-def is_vector(value: Value) -> bool:
-    return isinstance(value.type, ir.VectorType)
-
-
 class Vectorizer:
-    """Remembers what it has computed, so it must not outlive its block or a write to what it read."""
+    """Evaluates expressions at points, and computes only once what they share.
+
+    It remembers its values, so it must not outlive its block, or a write to a tensor that it has read.
+    """
 
     def __init__(self, code: Code, given: Mapping[Expr, Value] = {}) -> None:
         """`given` has expressions that need not be computed, such as those of `placeholder`."""
@@ -87,7 +78,13 @@ class Vectorizer:
         self._known: dict[Any, Value] = {}
 
     def vector(self, part: Expr, point: Point) -> Value:
+        """The value of an expression in each of a point's lanes."""
         return self.spread(self._value(part, point), point.lanes.width, part.type)
+
+    def scalar(self, part: Expr, point: Point) -> Value:
+        """The value of an expression that is the same in every lane."""
+        assert point.lanes.loop not in part.loops and not part.accumulates
+        return self._value(part, point)
 
     def spread(self, value: Value, width: int, element: str) -> Value:
         if width == 1 or is_vector(value):
@@ -146,9 +143,10 @@ class Vectorizer:
             return self._index(part.value, point)
         assert isinstance(part, Apply)
         operands = [self._value(arg, point) for arg in part.args]
-        if not any(map(is_vector, operands)):
-            return build.apply(part, operands, part.type)
+        width = width if any(map(is_vector, operands)) else 1
         operands = [self.spread(value, width, arg.type) for value, arg in zip(operands, part.args)]
+        if part.name == DOT:
+            return dot_by_arithmetic(operands[0], operands[1], idioms.left_parts(part))
         return build.apply(part, operands, vector_type(width, part.type))
 
     def _index(self, index: Size, point: Point) -> Value:

@@ -9,7 +9,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
-from stepwell.ir.mlir import affine, build
+from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations
 from stepwell.ir.stage import ModulePass, upstream
 from stepwell.lowering.emit.code import PREFETCH
@@ -34,8 +34,8 @@ def _take_scratch(module: ir.Module) -> None:
             _allocate_from_scratch(func, allocations)
 
 
-BUFFERIZE_KERNELS = (
-    upstream(ONE_SHOT),
+BUFFERIZE = upstream(ONE_SHOT)
+FINISH_BUFFERS = (
     upstream("canonicalize"),
     ModulePass("take-scratch", _take_scratch),
     upstream("convert-linalg-to-loops"),
@@ -46,15 +46,8 @@ def _spell_out_copy(op: Any) -> None:
     """A strided `memref.copy` would become a call to a library that is not there."""
     type = op.operands[0].type
     with ir.InsertionPoint(op):
-        copy = build.operation(
-            "linalg.generic",
-            list(op.operands),
-            [],
-            1,
-            indexing_maps=[affine.to_map(poly.counters(type.rank), type.rank)] * 2,
-            iterator_types=[build.parse_attribute("#linalg.iterator_type<parallel>")] * type.rank,
-            operandSegmentSizes=build.segments(1, 1),
-        )
+        source, destination = ((buffer, poly.counters(type.rank)) for buffer in op.operands)
+        copy = build.generic([source], [destination], type.rank)
         with build.block(copy.regions[0], [type.element_type] * 2) as (value, _):
             build.operation("linalg.yield", [value])
     op.erase()

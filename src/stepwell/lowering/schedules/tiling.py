@@ -1,55 +1,78 @@
-"""Derive the tiles of a reduction from its indexing maps and the processor's description."""
+"""The roles that a reduction's loops and operands play, and the tiles that a schedule lays over them."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Self
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Load
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape, Size
-from stepwell.lowering.description import Core
+from stepwell.lowering.multipliers.matching import NO_MULTIPLIER
 
-MOST_ROWS = 8  # each row of a register tile takes an address register
 MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
-LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy of a panel, which then costs a few per cent
-ENOUGH_TILES = 24  # so that the threads of a few cores end together
-# A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
-OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 
 
-def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: bool) -> tuple[int, int]:
-    """The rows, and the vectors in a row, of the tile of accumulators that takes the fewest cycles in all."""
-    lanes = core.lanes(type)
-    row_count, needed = max(1, poly.estimate(rows)), max(1, math.ceil(poly.estimate(columns) / lanes))
+@dataclass(frozen=True)
+class Roles:
+    """What follows from a reduction's indices alone, whatever its schedule.
 
-    def cycles(height: int, vectors: int) -> float:
-        loads = height * vectors / 2 + vectors if is_window else height + vectors  # neighbouring windows overlap
-        return max(height * vectors / core.issue, loads / core.issue, core.latency + 0.5)
+    The innermost parallel loop gives the columns, the loops in `rows` the rows, and the others are outermost.
+    """
 
-    def cost(tile: tuple[int, int]) -> tuple[float, ...]:
-        height, vectors = tile
-        count = math.ceil(row_count / height)
-        full, rest = divmod(needed, vectors)
-        total = count * (full * cycles(height, vectors) + (cycles(height, rest) if rest else 0))
-        if isinstance(rows, int):
-            total *= max(row_count / (count * height), (height - 1) / height)  # some tiles are one row shorter
-        # Of equals, the one that fills cache lines, and then reads the least for what it computes.
-        return round(total, 3), vectors * core.vector_bytes % core.line_bytes, 1 / height + 1 / vectors, vectors
+    outer: tuple[int, ...]
+    rows: tuple[int, ...]
+    period: Size  # the rows along which register tiles are laid, one after another
+    window: Load | None  # the operand that slides
+    panel: Load | None  # the operand that has the columns, and does not slide
+    is_window: bool  # whether each column has operands of its own, as in a pool or a depthwise convolution
+    deepest: int | None  # the longest reduction loop
 
-    # A window keeps a row of its weights in registers too.
-    tiles = [
-        (height, vectors)
-        for height in range(1, min(MOST_ROWS, row_count if isinstance(rows, int) else MOST_ROWS) + 1)
-        for vectors in range(1, min(needed, core.latency * core.issue) + 1)
-        if (height + (3 if is_window else 1)) * vectors + 1 <= core.registers
-    ]
-    return min(tiles, key=cost, default=(1, 1))
+    @classmethod
+    def of(cls, nest: Nest) -> Self:
+        last = nest.parallel - 1
+        column, operands = poly.loop(last), idioms.factors(nest.update)
+        sliding = [load for load in expr.loads(nest.update) if idioms.sliding_loops(load, nest.parallel)]
+        window = next(iter(sliding), None)
+        panel = next((load for load in operands if column in load.loops and load not in sliding), None)
+        is_window = not operands or all(column in load.loops for load in operands)
+        rows = _row_loops(nest, window, panel, is_window)
+        # A window's tile stays on one line, where its rows share loads. A contraction's runs on, and wastes nothing.
+        period = poly.product(nest.sizes[number] for number in (rows[-1:] if is_window else rows))
+        deepest = max(range(nest.parallel, len(nest.sizes)), key=lambda n: poly.estimate(nest.sizes[n]), default=None)
+        return cls(
+            tuple(n for n in range(last) if n not in rows), tuple(rows), period, window, panel, is_window, deepest
+        )
+
+    @property
+    def shared(self) -> Load | None:
+        """The operand that every row of a tile reads."""
+        return None if self.is_window else self.panel
+
+
+def _row_loops(nest: Nest, window: Load | None, panel: Load | None, is_window: bool) -> list[int]:
+    """The parallel loops along which a register tile's rows share their loads."""
+    rows = [number for number in range(nest.parallel - 1) if not (panel and poly.loop(number) in panel.loops)]
+    if not window:
+        return rows if panel else rows[-1:]
+    sliding = idioms.sliding_loops(window, nest.parallel)
+    positions = poly.estimate(poly.product(nest.sizes[loop.number] for loop in sliding))
+    if panel and not is_window and positions < taps(window, nest):
+        return rows  # as in a weight's gradient, the window hardly moves, so the channels must make up the rows
+    return [number for number in rows if poly.loop(number) in sliding]
+
+
+def taps(window: Load, nest: Nest) -> int:
+    """The size of a window: the iterations of the reduction loops that share a dimension with other loops."""
+    loops = {loop for index in window.index if len(poly.loops_in(index)) > 1 for loop in poly.loops_in(index)}
+    return max(
+        1, poly.estimate(poly.product(nest.sizes[loop.number] for loop in loops if loop.number >= nest.parallel))
+    )
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """The innermost parallel loop gives the columns, the loops in `rows` the rows, and the others are outermost.
+    """A schedule's tiles, laid over one reduction's loops, which `Roles` explains.
 
     Register tiles are laid along each `period` of rows, the first `tall` of them `height` rows high, and the others
     one less. If all are tall, the last overlaps the one before. A thread takes a block of `row_block` by
@@ -70,6 +93,16 @@ class Tiling:
     shared: Load | None = None  # the operand that every row reads
     window: Load | None = None  # copied to scratch for each block, with its padding
     panel: Load | None = None  # copied to scratch for each block, in the order in which it is read
+    separate_epilogue: bool = False  # it runs over the tile in scratch, row by row
+    prefetch: bool = True
+    unroll: int = 1
+    multiplier: str = NO_MULTIPLIER
+
+    @classmethod
+    def of(cls, nest: Nest, roles: Roles, height: int, lanes: int, vectors: int) -> Self:
+        """One register tile at a time, in one pass, and with no copies."""
+        row_sizes = tuple(nest.sizes[number] for number in roles.rows)
+        return cls(roles.outer, roles.rows, row_sizes, roles.period, height, lanes, vectors, shared=roles.shared)
 
     @property
     def per_period(self) -> Size:
@@ -83,9 +116,9 @@ class Tiling:
                 if self.shared and self.height > 1
                 else self.per_period
             )
-        if -self.period % self.height <= self.period * MOST_REPEATED:
-            return self.per_period
-        return self.period - self.per_period * (self.height - 1)
+        tall = self.period - self.per_period * (self.height - 1)
+        overlaps = tall <= 0 or -self.period % self.height <= self.period * MOST_REPEATED
+        return self.per_period if overlaps else tall
 
     @property
     def row_tiles(self) -> Size:
@@ -96,154 +129,3 @@ class Tiling:
     @property
     def width(self) -> int:
         return self.lanes * self.vectors
-
-
-def choose_tiling(nest: Nest, core: Core) -> Tiling:
-    last = nest.parallel - 1
-    column, columns = poly.loop(last), nest.sizes[last]
-    loads, type = expr.loads(nest.update), nest.update[0].type
-    operands = idioms.factors(nest.update)
-    sliding = [load for load in loads if idioms.sliding_loops(load, nest.parallel)]
-    window = next(iter(sliding), None)
-    panel = next((load for load in operands if column in load.loops and load not in sliding), None)
-    is_window = not operands or all(column in load.loops for load in operands)
-
-    rows = _row_loops(nest, window, panel, is_window)
-    row_sizes = tuple(nest.sizes[number] for number in rows)
-    # A window's tile stays on one line, where its rows share loads. A contraction's runs on, and wastes nothing.
-    period = poly.product(row_sizes[-1:] if is_window else row_sizes)
-
-    lanes = core.lanes(type)
-    height, vectors = register_tile(core, period, columns, type, is_window)
-    if packed := panel and idioms.panel_of(panel, column):
-        vectors = max(1, packed // lanes)
-        height = max(1, min(height, (core.registers - 1) // vectors - 1))
-    if len(nest.update) > 1 or len(expr.walk(nest.update)) > 16:
-        height, vectors = 1, vectors if packed else 1  # its body needs the registers
-    if isinstance(period, int) and period:
-        height = math.ceil(period / math.ceil(period / height))
-    tiling = Tiling(
-        tuple(n for n in range(last) if n not in rows), tuple(rows), row_sizes, period, height, lanes, vectors
-    )
-
-    if window and (window.padding or window.stride(column) not in (0, 1)) and _is_box(window, nest):
-        tiling = replace(tiling, window=window)
-    if panel and not packed and not panel.args and _is_worth_packing(panel, nest, tiling, core):
-        tiling = replace(tiling, panel=panel)
-    if panel and not is_window:
-        tiling = _with_passes(replace(tiling, shared=panel), nest, core)
-    return _with_blocks(tiling, nest, core, panel, window)
-
-
-def _row_loops(nest: Nest, window: Load | None, panel: Load | None, is_window: bool) -> list[int]:
-    """The parallel loops along which a register tile's rows share their loads."""
-    rows = [number for number in range(nest.parallel - 1) if not (panel and poly.loop(number) in panel.loops)]
-    if not window:
-        return rows if panel else rows[-1:]
-    sliding = idioms.sliding_loops(window, nest.parallel)
-    positions = poly.estimate(poly.product(nest.sizes[loop.number] for loop in sliding))
-    if panel and not is_window and positions < _taps(window, nest):
-        return rows  # as in a weight's gradient, the window hardly moves, so the channels must make up the rows
-    return [number for number in rows if poly.loop(number) in sliding]
-
-
-def _with_passes(tiling: Tiling, nest: Nest, core: Core) -> Tiling:
-    """Cut a deep contraction, so that a tile's rows stay in L1 while several panels pass them."""
-    depth = poly.product(nest.sizes[nest.parallel :])
-    most = core.l1_bytes * 3 // 4 // (tiling.height * expr.byte_width(nest.update[0].type))
-    if not idioms.is_sum(nest.update) or not isinstance(depth, int):  # the passes' results are added
-        return tiling
-    if depth <= most or poly.estimate(tiling.row_tiles) <= 2:
-        return tiling
-    deep = max(range(nest.parallel, len(nest.sizes)), key=lambda number: poly.estimate(nest.sizes[number]))
-    fewest, size = math.ceil(depth / most), poly.estimate(nest.sizes[deep])
-    passes = next((count for count in range(fewest, 4 * fewest) if size % count == 0), 1)
-    return replace(tiling, deep=deep, passes=passes) if passes > 1 else tiling
-
-
-def _taps(window: Load, nest: Nest) -> int:
-    """The size of a window: the iterations of the reduction loops that share a dimension with other loops."""
-    loops = {loop for index in window.index if len(poly.loops_in(index)) > 1 for loop in poly.loops_in(index)}
-    return max(
-        1, poly.estimate(poly.product(nest.sizes[loop.number] for loop in loops if loop.number >= nest.parallel))
-    )
-
-
-def _is_box(load: Load, nest: Nest) -> bool:
-    """Whether a block of iterations reads a box of the tensor, which starts where its first iteration reads."""
-    bounds = [poly.extent(index, nest.sizes) for index in load.index]
-    return all(pair is not None and pair[0] == poly.split_constant(index)[0] for pair, index in zip(bounds, load.index))
-
-
-def _is_worth_packing(load: Load, nest: Nest, tiling: Tiling, core: Core) -> bool:
-    if load.padding or load.stride(poly.loop(nest.parallel - 1)) != 1:
-        return poly.estimate(tiling.row_tiles) > 1 or load.stride(poly.loop(len(nest.sizes) - 1)) == 1
-    # Rows that are far apart fall into few cache sets, and defeat the prefetchers.
-    reach = sum(
-        idioms.spacing(load, poly.loop(n)) * poly.estimate(nest.sizes[n]) for n in range(nest.parallel, len(nest.sizes))
-    )
-    return poly.estimate(tiling.row_tiles) > 2 and reach * expr.byte_width(load.type) > core.l1_bytes
-
-
-def _row_bytes(tiling: Tiling, nest: Nest, window: Load | None, column_block: int) -> int:
-    """Roughly how much more of the input a block reads for one more row."""
-    depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
-    row_bytes = depth * expr.byte_width(nest.update[0].type)
-    if not window:
-        return row_bytes
-    for number in tiling.rows:  # neighbouring windows overlap in all but their strides
-        row_bytes *= max(poly.estimate(poly.coefficient(index, poly.loop(number)) or 1) for index in window.index)
-    columns = column_block * tiling.width if poly.loop(nest.parallel - 1) in window.loops else 1
-    return row_bytes // _taps(window, nest) * columns
-
-
-def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, window: Load | None) -> Tiling:
-    """Start from the largest block that the caches hold, and shrink it until there are enough to share."""
-    size = expr.byte_width(nest.update[0].type)
-    depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
-
-    def planned(count: Size, most: int) -> int:
-        return max(
-            1, poly.estimate(count) if window or isinstance(count, int) else int(min(most, poly.interval(count)[1]))
-        )
-
-    row_tiles = planned(tiling.row_tiles, OPEN_EXTENT // tiling.height)
-    panels = math.ceil(planned(nest.sizes[nest.parallel - 1], OPEN_EXTENT) / tiling.width)
-    outer = math.prod(planned(nest.sizes[number], 1) for number in tiling.outer)
-    column = poly.loop(nest.parallel - 1)
-
-    # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
-    column_block = even_block(
-        panels, core.l2_bytes * 3 // 8 // (depth // tiling.passes * tiling.width * size) if panel else panels
-    )
-    row_bytes = _row_bytes(tiling, nest, window, column_block)
-    # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
-    budget = core.l2_bytes // 3 if tiling.window else core.l2_bytes * 8
-    most = budget // max(1, row_bytes * tiling.height)
-    if tiling.passes > 1:  # partial sums wait in L2
-        most = min(most, core.l2_bytes // 4 // (tiling.height * column_block * tiling.width * size))
-    row_block = even_block(row_tiles, max(most, LEAST_TILES_PER_PACKING) if tiling.panel else most)
-
-    # A block of a window that is copied is made of whole lines.
-    by_lines = tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
-    lines = max(1, poly.estimate(tiling.per_period)) if by_lines else 1
-    tile_work = tiling.height * tiling.width * (depth + len(nest.parts))
-    while outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block) < ENOUGH_TILES:
-        if row_block * column_block * tile_work < 4 * core.least_tile_work:
-            break
-        # Threads then share the smaller operand, and each reads its own part of the larger.
-        by_columns = tiling.panel or (
-            panel and row_block * tiling.height * row_bytes < panels * tiling.width * depth * size
-        )
-        if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
-            column_block = even_block(panels, math.ceil(column_block / 2))
-        elif row_block > lines and not (tiling.panel and row_block <= LEAST_TILES_PER_PACKING):
-            row_block = even_block(row_tiles, math.ceil(row_block / 2))
-        else:
-            break
-    return replace(tiling, row_block=max(lines, row_block // lines * lines), column_block=column_block)
-
-
-def even_block(count: int, most: int) -> int:
-    """The size of the fewest blocks, as equal as can be, that have at most `most` each."""
-    return math.ceil(count / math.ceil(count / max(1, most)))

@@ -8,7 +8,7 @@ from torch_mlir import ir
 from stepwell.errors import CompileError
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations
-from stepwell.lowering.emit.vectorizer import extract, is_vector
+from stepwell.ir.mlir.vectors import extract, is_vector
 
 _FUNCTIONS = {f"math.{name}" for name in ("acosh", "asinh", "atanh", "cbrt", "erf", "erfc", "expm1", "log1p")}
 

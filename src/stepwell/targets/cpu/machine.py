@@ -10,6 +10,7 @@ from stepwell.codegen.llvm import Processor
 from stepwell.errors import InputError
 from stepwell.lowering.description import Core
 from stepwell.runtime.cpu.features import host_features
+from stepwell.targets.cpu.multipliers import dot_products
 
 KIB = 1024
 
@@ -18,24 +19,6 @@ KIB = 1024
 class Machine:
     processor: Processor
     core: Core
-
-    @property
-    def dots(self) -> dict[str, str]:
-        """The instruction for each type of a dot product's left operand: the best for bytes, and one for bf16."""
-        features, bits = self.processor.features, 8 * self.core.vector_bytes
-        if self.processor.architecture != "x86_64":
-            return {"i8": "llvm.aarch64.neon.sdot"} if "dotprod" in features and bits == 128 else {}
-        found = {"bf16": f"llvm.x86.avx512bf16.dpbf16ps.{bits}"} if "avx512bf16" in features and bits == 512 else {}
-        if {256: "avxvnni", 512: "avx512vnni"}.get(bits) in features:
-            return {"u8": f"llvm.x86.avx512.vpdpbusd.{bits}"} | found
-        # Not the instruction on bytes, whose sums of pairs saturate.
-        pairs = {
-            128: ("sse2", "sse2.pmadd.wd"),
-            256: ("avx2", "avx2.pmadd.wd"),
-            512: ("avx512bw", "avx512.pmaddw.d.512"),
-        }
-        feature, name = pairs.get(bits, ("", ""))
-        return ({"i16": f"llvm.x86.{name}"} if feature in features else {}) | found
 
 
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -61,7 +44,8 @@ def describe(processor: Processor, l1_bytes: int = 32 * KIB, l2_bytes: int = 512
     else:
         vector_bytes, registers = (64, 32) if "avx512vl" in features else (32 if "avx" in features else 16, 16)
     has_fma = processor.architecture != "x86_64" or "fma" in features
-    return Machine(processor, Core(vector_bytes, registers, has_fma, l1_bytes, l2_bytes))
+    multipliers = dot_products(processor, vector_bytes)
+    return Machine(processor, Core(vector_bytes, registers, has_fma, l1_bytes, l2_bytes, multipliers=multipliers))
 
 
 @functools.cache

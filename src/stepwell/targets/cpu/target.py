@@ -4,29 +4,35 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from torch_mlir import ir
 
 from stepwell.codegen import llvm
-from stepwell.ir.loops.function import CHECK, DOT, LAUNCH, MEASURE, WORDS
+from stepwell.graph.accelerator import Accelerator
+from stepwell.ir.loops.function import CHECK, LAUNCH, MEASURE, WORDS
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.mlir import build
-from stepwell.ir.stage import ModulePass, Stage, upstream
+from stepwell.ir.stage import ModulePass, Stage, StagedPass, upstream
+from stepwell.lowering.choose_schedules import choose_schedules
 from stepwell.lowering.description import Core
-from stepwell.lowering.memory.bufferize import BUFFERIZE_KERNELS
+from stepwell.lowering.emit.code import PREFETCH
+from stepwell.lowering.memory.bufferize import BUFFERIZE, FINISH_BUFFERS
 from stepwell.lowering.memory.plan_memory import COPY, TEST, plan_memory
-from stepwell.lowering.schedule import schedule_kernels
-from stepwell.lowering.schedules.tiling import register_tile
+from stepwell.lowering.multipliers.fma import FMA
+from stepwell.lowering.multipliers.lower_multipliers import lower_multipliers
+from stepwell.lowering.multipliers.multiplier import Multiplier
+from stepwell.lowering.schedules.choose_tiling import register_tile
+from stepwell.lowering.tile import tile
+from stepwell.lowering.vectorize import vectorize
 from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
 from stepwell.targets.cpu.flush_denormals import flush_denormals
 from stepwell.targets.cpu.host import CpuHost
 from stepwell.targets.cpu.machine import NAMED, find_machine
-from stepwell.targets.cpu.select_dots import select_dots
 
-_SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE, DOT)
-_TO_BUFFERS = (ModulePass("plan-memory", plan_memory), *BUFFERIZE_KERNELS)
+_SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
 TO_LLVM = (
     upstream("expand-strided-metadata"),
     upstream("lower-affine"),
@@ -46,7 +52,12 @@ TO_LLVM = (
 @dataclass(frozen=True)
 class _Preferences:
     core: Core
-    dots: tuple[str, ...]
+
+    @property
+    def dots(self) -> tuple[str, ...]:
+        """The graph passes pack operands into words for the multipliers that take them so."""
+        takes = (m.operands for m in self.core.multipliers if m.lanes in (None, self.core.lanes("i32")))
+        return tuple(dict.fromkeys(operands.lhs for operands in takes if operands.depth > 1))
 
     def lanes(self, type: str) -> int:
         return self.core.lanes(type)
@@ -63,6 +74,9 @@ class CpuTarget:
     listings = ("llvm-ir", "asm")
     variants: Sequence[str] = tuple(NAMED)
     runtime_functions: Sequence[str] = abi.FUNCTIONS
+    accelerator: Accelerator | None = None
+    dialects: Sequence[Any] = ()
+    multipliers: Sequence[Multiplier] = ()  # of its own, which come before the processor's
     launchers: Sequence[tuple[str, str]] = ()  # each accelerator, and the runtime's function that runs its kernels
 
     def __init__(self, variant: str = "") -> None:
@@ -79,23 +93,44 @@ class CpuTarget:
 
     @property
     def preferences(self) -> _Preferences:
-        return _Preferences(self.machine.core, tuple(self.machine.dots))
+        return _Preferences(self._core)
+
+    @property
+    def _core(self) -> Core:
+        return replace(self.machine.core, multipliers=(*self.multipliers, *self.machine.core.multipliers))
 
     def stages(self, opt_level: int) -> Sequence[Stage]:
-        core = self.machine.core if opt_level else None
-        on_tensors = (*_SCALAR, "tensor", "stepwell.prefetch", WORDS, *(() if opt_level else ("linalg",)))
-        layout = ModulePass("set-data-layout", lambda module: llvm.set_data_layout(module, self.machine.processor))
+        """`vector`, `buffers` and `llvm-dialect`. The pipeline shows most of the first's pass as the stage `tiles`."""
+        core, processor = self._core if opt_level else None, self.machine.processor
+        to_tiles = [
+            ModulePass("choose-schedules", partial(choose_schedules, core=core)),
+            ModulePass("tile", partial(tile, core=core)),
+        ]
+        tiles = Stage("tiles", to_tiles, ("linalg", "stepwell"))
+        to_vectors = StagedPass.of("schedule", tiles, ModulePass("vectorize", partial(vectorize, core=core)))
+        # FMA is always there, for a target that writes its vectors for a core of its own.
+        multipliers = partial(lower_multipliers, multipliers=(*self._core.multipliers, *FMA))
+        to_buffers = [
+            ModulePass("plan-memory", plan_memory),
+            BUFFERIZE,
+            ModulePass("lower-multipliers", multipliers),
+            *FINISH_BUFFERS,
+        ]
+        flush = ModulePass("flush-denormals", partial(flush_denormals, architecture=processor.architecture))
         convention = partial(apply_calling_convention, host=CpuHost, launchers=dict(self.launchers))
-        calls = ModulePass("calling-convention", convention), ModulePass("call-libm", call_libm)
-        dots = partial(select_dots, instructions=self.machine.dots, lanes=self.machine.core.lanes("i32"))
-        flush = partial(flush_denormals, architecture=self.machine.processor.architecture)
-        selection = [ModulePass("select-dots", dots), *[ModulePass("flush-denormals", flush)] * (opt_level > 1)]
-        length = ModulePass("set-vector-length", self._set_vector_length)
+        to_llvm = [
+            ModulePass("set-data-layout", partial(llvm.set_data_layout, processor=processor)),
+            *([flush] if opt_level > 1 else []),
+            ModulePass("calling-convention", convention),
+            ModulePass("call-libm", call_libm),
+            *TO_LLVM,
+            ModulePass("set-vector-length", self._set_vector_length),
+        ]
         return [
-            Stage("vector", [ModulePass("schedule", lambda module: schedule_kernels(module, core))], on_tensors),
-            # The llvm dialect is for a function that is written by hand.
-            Stage("buffers", _TO_BUFFERS, (*_SCALAR, "memref", "llvm", COPY, TEST)),
-            Stage("llvm-dialect", [layout, *selection, *calls, *TO_LLVM, length], ("llvm",)),
+            Stage("vector", [to_vectors], (*_SCALAR, "tensor", PREFETCH, WORDS, *(() if opt_level else ("linalg",)))),
+            # The llvm dialect is for a multiplier's instructions, and for a function that is written by hand.
+            Stage("buffers", to_buffers, (*_SCALAR, "memref", "llvm", COPY, TEST)),
+            Stage("llvm-dialect", to_llvm, ("llvm",)),
         ]
 
     def without(self, technique: str) -> "CpuTarget":

@@ -11,8 +11,8 @@ from stepwell.ir.loops.expr import Tensor, byte_width
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.vectors import extract
 from stepwell.lowering.emit.code import Code, stored_type, vector_type
-from stepwell.lowering.emit.vectorizer import extract
 from stepwell.targets.gpu.description import VECTOR_BYTES, Gpu
 
 SHARED_SPACE = "#gpu.address_space<workgroup>"

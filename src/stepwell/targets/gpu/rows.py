@@ -28,12 +28,12 @@ UNROLLED_TURNS = 4
 class RowSchedule:
     def __init__(self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], gpu: Gpu) -> None:
         self._rows, self._outputs, self._gpu, self._lanes = rows, outputs, gpu, most_lanes(nests)
-        made = {store.tensor for nest in nests for store in nest.stores}
+        made = {store.tensor: store.tensor for nest in nests for store in nest.stores}
         self._nests: list[tuple[Nest, int]] = []
         for whole in nests:
             split = whole.with_boundary(rows)
             assert split, "the nests share their rows"
-            self._nests.append((_within_row(*split, made).coalesced(split[1]), split[1]))
+            self._nests.append((split[0].within_row(split[1], made).coalesced(split[1]), split[1]))
         self._type = min((load.type for nest in nests for load in nest.loads), key=expr.byte_width, default="f32")
         longest = max(poly.estimate(self._units(nest.inside([0] * outer)).count) for nest, outer in self._nests)
         turns = 1 if poly.estimate(rows) * longest <= gpu.threads else UNROLLED_TURNS
@@ -68,18 +68,6 @@ class RowSchedule:
                 row.store(replace(nest, stores=stores), self._units(nest))
 
 
-def _within_row(nest: Nest, outer: int, made: set[Tensor]) -> Nest:
-    """Count the loads of what the kernel makes from the start of their row."""
-    first_row = poly.bind_loops([0] * outer)
-
-    def rule(part: Expr) -> Expr:
-        if isinstance(part, Load) and part.tensor in made:
-            return expr.load(part.tensor, [part.tensor.count], [poly.substitute(part.offset, first_row)])
-        return part
-
-    return nest.with_expressions(expr.rewrite(nest.values + nest.update + nest.init, rule))
-
-
 def _recomputing(nest: Nest, known: dict[Tensor, tuple[Shape, Expr]]) -> Nest:
     def rule(part: Expr) -> Expr:
         if isinstance(part, Load) and part.tensor in known:
@@ -87,7 +75,7 @@ def _recomputing(nest: Nest, known: dict[Tensor, tuple[Shape, Expr]]) -> Nest:
             return expr.substitute([value], poly.bind_loops(poly.delinearize(part.offset, sizes)))[0]
         return part
 
-    return nest.with_expressions(expr.rewrite(nest.values + nest.update + nest.init, rule))
+    return nest.with_expressions(expr.rewrite(nest.expressions, rule))
 
 
 class _Row:

@@ -47,7 +47,7 @@ def _choose(kernel: Function, gpu: Gpu, is_tuned: bool) -> ThreadSchedule:
         return expansion_of(kernel.nodes[0], gpu)
     nests = [nest for nest in nests_of(kernel) if isinstance(nest, Nest)]
     rows = shared_rows(nests) if is_tuned or len(nests) > 1 else None
-    nests = [nest.with_expressions(math_functions.expand(nest.values + nest.update + nest.init)) for nest in nests]
+    nests = [nest.with_expressions(math_functions.expand(nest.expressions)) for nest in nests]
     if rows is not None and all(idioms.reduced_term(nest.update) for nest in nests if nest.update):
         return RowSchedule(nests, rows, kernel.returned(), gpu)
     if len(nests) != 1:

@@ -31,6 +31,8 @@ _THREAD_CODE = ("func", "arith", "math", "scf", "vector", "memref", "gpu", "step
 
 @dataclass(frozen=True)
 class _Preferences:
+    dots = None
+
     def lanes(self, type: str) -> int:
         return 32  # neighbouring threads should read neighbouring elements
 
@@ -48,6 +50,7 @@ class GpuTarget:
 
     runtime_functions = abi.FUNCTIONS
     preferences = _Preferences()
+    accelerator, dialects = None, ()
     dialect: str
 
     def __init__(self, gpu: Gpu, needs: Sequence[str]) -> None:

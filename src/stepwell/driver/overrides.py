@@ -1,0 +1,41 @@
+"""Read the option `schedules`: fields by kernel, as a mapping or as a JSON file of one."""
+
+import json
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stepwell.errors import InputError
+from stepwell.runtime.artifact import Schedules
+from stepwell.runtime.files import read_source
+
+_MOST = 2**63 - 1  # that an attribute holds
+
+
+def read_overrides(given: Mapping[str, Any] | str | Path | None) -> Schedules:
+    """Only the form is checked here. Each kernel's family checks its fields."""
+    if given is None:
+        return {}
+    where = "option 'schedules'" if isinstance(given, Mapping) else str(given)
+    try:
+        data = given if isinstance(given, Mapping) else json.loads(read_source(Path(given)))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(data, Mapping):
+        raise InputError(f"{where} must map the names of kernels to their fields, as `program.schedules` does")
+    for kernel, fields in data.items():
+        if not isinstance(fields, Mapping) or not all(isinstance(name, str) and name for name in (kernel, *fields)):
+            raise InputError(f"{where}: the schedule of kernel {kernel} must map names to values, not be {fields!r}")
+    return {kernel: {name: _as_field(value) for name, value in fields.items()} for kernel, fields in data.items()}
+
+
+def _as_field(value: Any) -> int | bool | str:
+    """What is no integer, flag or name becomes its text, so that the field's own check refuses it."""
+    if isinstance(value, bool | str):
+        return value
+    try:
+        number = operator.index(value)
+    except TypeError:
+        return repr(value)
+    return number if abs(number) <= _MOST else repr(value)

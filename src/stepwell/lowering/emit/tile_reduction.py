@@ -1,0 +1,101 @@
+"""Emit the reduction loops of one register tile, as `vector.contract`s where it has a multiplier."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from stepwell.errors import CompileError
+from stepwell.ir.loops.expr import Expr
+from stepwell.ir.loops.poly import Atom, Shape, Size
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.vectors import stacked, unstacked
+from stepwell.lowering.emit.accumulate import Accumulation, Blocking
+from stepwell.lowering.emit.code import Code
+from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
+from stepwell.lowering.multipliers.contracts import write_contract
+from stepwell.lowering.multipliers.matching import product_in
+from stepwell.lowering.multipliers.multiplier import Multiplier
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    """Some rows of results by some vectors. Lists of its values go row by row, and vector by vector within each."""
+
+    rows: Sequence[dict[Atom, Size]]  # the counters of each
+    vectors: Sequence[Lanes]
+
+    def points(self, totals: Sequence[Value] = (), counters: dict[Atom, Size] | None = None) -> list[Point]:
+        """Each vector of each row, with its share of the totals as its accumulators, and with further counters."""
+        cells = [(row, lanes) for row in self.rows for lanes in self.vectors]
+        count = len(totals) // len(cells)
+        return [
+            Point(row | (counters or {}), lanes, tuple(totals[number * count : (number + 1) * count]))
+            for number, (row, lanes) in enumerate(cells)
+        ]
+
+    def evaluate(self, code: Code, expressions: Sequence[Expr], totals: Sequence[Value] = ()) -> list[Value]:
+        vectorizer = Vectorizer(code)
+        return [vectorizer.vector(expression, point) for point in self.points(totals) for expression in expressions]
+
+
+@dataclass(frozen=True)
+class TileReduction:
+    """The loops that update a tile's totals. A short last vector gets ordinary arithmetic even with a multiplier."""
+
+    tile: RegisterTile
+    loops: dict[Atom, Size]  # each reduction loop's counter, with its size
+    update: tuple[Expr, ...]
+    multiplier: Multiplier | None = None
+    unroll: int = 1  # the most steps in one loop body
+    blocking: Blocking | None = None
+    # Rewrites the update where no multiplier takes it.
+    as_arithmetic: Callable[[Expr], Expr] = lambda update: update
+    # Is told the counters of the steps in each loop body, before they are emitted.
+    before_steps: Callable[[Sequence[dict[Atom, Size]]], None] = lambda steps: None
+
+    @cached_property
+    def _multiplied(self) -> int:
+        """How many vectors of each row the multiplier takes."""
+        widths = [lanes.width for lanes in self.tile.vectors]
+        is_taken = self.multiplier and widths[0] > 1 and self.multiplier.lanes in (None, widths[0])
+        return widths.count(widths[0]) if is_taken else 0
+
+    def emit(self, code: Code, totals: list[Value]) -> list[Value]:
+        """Return the totals after all the steps."""
+        multiplier, count, rows = self.multiplier, self._multiplied, self.tile.rows
+        multiplied, rest = RegisterTile(rows, self.tile.vectors[:count]), RegisterTile(rows, self.tile.vectors[count:])
+        row_loops = {loop for loop in rows[0] if any(row[loop] != rows[0][loop] for row in rows)}
+        product = product_in(self.update, row_loops, self.tile.vectors[0].loop)
+        if multiplier and (not product or product.types != multiplier.operands):
+            raise CompileError(f"the multiplier {multiplier.name!r} does not take this tile's product")
+        arithmetic = [self.as_arithmetic(update) for update in self.update]
+
+        def step(positions: Sequence[Shape], values: list[Value]) -> list[Value]:
+            steps, vectorizer = [dict(zip(self.loops, position)) for position in positions], Vectorizer(code)
+            self.before_steps(steps)
+            contracted, others = values[: bool(count)], values[bool(count) :]
+            for counters in steps:
+                if count and multiplier and product:
+                    points = multiplied.points((), counters)
+                    lhs = [vectorizer.scalar(product.lhs, point) for point in points[::count]]
+                    rhs = [vectorizer.vector(product.rhs, point) for point in points[:count]]
+                    contracted = [write_contract(multiplier, contracted[0], lhs, rhs)]
+                if others:
+                    points = rest.points(others, counters)
+                    others = [vectorizer.vector(update, point) for point in points for update in arithmetic]
+            return [*contracted, *others]
+
+        carrying = {"pack": self._pack, "unpack": self._unpack} if count else {}
+        return Accumulation(code, step, self.unroll, self.blocking, **carrying).run(tuple(self.loops.values()), totals)
+
+    def _pack(self, totals: list[Value]) -> list[Value]:
+        """What the loops carry: the multiplier's totals as one vector, and then the others."""
+        count, length = self._multiplied, len(self.tile.vectors)
+        taken = [total for number, total in enumerate(totals) if number % length < count]
+        others = [total for number, total in enumerate(totals) if number % length >= count]
+        return [stacked(taken, [len(self.tile.rows), count]), *others]
+
+    def _unpack(self, carried: list[Value]) -> list[Value]:
+        taken, others = iter(unstacked(carried[0])), iter(carried[1:])
+        vectors = range(len(self.tile.vectors))
+        return [next(taken if vector < self._multiplied else others) for _ in self.tile.rows for vector in vectors]

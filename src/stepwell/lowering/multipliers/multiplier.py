@@ -1,0 +1,50 @@
+"""What a multiplier is: some data, and the three steps that compute a register tile's sums with it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+
+Tile: TypeAlias = list[list[Value]]  # a list of vectors for each row
+
+
+class Operands(NamedTuple):
+    """The types in a product. One that is widened as unsigned is written "u8"."""
+
+    lhs: str
+    rhs: str
+    total: str
+    depth: int = 1  # how many terms of each sum one step adds
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """One way to multiply a register tile. A subclass gives `step`, and `start` and `finish` if it needs them.
+
+    With a depth of 1, the operands are widened to the total's type before the multiplier sees them. With more, they
+    are packed along the depth, and each element that it sees is a word: an integer that holds that many of them.
+    """
+
+    name: str  # for the field `multiplier` of a schedule
+    operands: Operands
+    lanes: int | None = None  # of each vector of totals, if it takes only one width
+    rate: float = 1  # its speed, as a multiple of f32 FMA's. Of those that fit a kernel, the fastest is chosen.
+
+    def start(self, totals: Tile) -> Tile:
+        """Put the totals in the instruction's own form, in which they stay for the whole reduction loop."""
+        return totals
+
+    def step(self, accumulators: Tile, lhs: Sequence[Value], rhs: Sequence[Value]) -> Tile:
+        """Add the products of `lhs`, which has one scalar for each row, and `rhs`, which has one row's vectors."""
+        raise NotImplementedError
+
+    def finish(self, accumulators: Tile) -> Tile:
+        """Turn the accumulators back into totals."""
+        return accumulators
+
+
+def broadcast(scalar: Value, like: Value) -> Value:
+    """A vector with a scalar in each lane, and as many lanes as `like` has."""
+    return build.value("vector.broadcast", [scalar], f"vector<{like.type.shape[0]}x{scalar.type}>")

@@ -1,0 +1,172 @@
+"""Choose the tiles of a reduction, from its indices and the processor's description."""
+
+import math
+from dataclasses import replace
+
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Load
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Size
+from stepwell.lowering.description import Core
+from stepwell.lowering.emit.vector_math import fused
+from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
+
+MOST_ROWS = 8  # each row of a register tile takes an address register
+LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy of a panel, which then costs a few per cent
+ENOUGH_PIECES = 24  # so that the threads of a few cores end together
+# A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
+OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
+UNROLLED_UPDATES = 100  # in one loop body, so that the code stays in the decoded-instruction cache
+MOST_UNROLLED = 9  # steps in one loop body: a 3x3 window fits whole
+INLINE_EPILOGUE = 20  # a longer epilogue would spill the tile, so it runs over the tile in scratch instead
+
+
+def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: bool) -> tuple[int, int]:
+    """The rows, and the vectors in a row, of the tile of accumulators that takes the fewest cycles in all."""
+    lanes = core.lanes(type)
+    row_count, needed = max(1, poly.estimate(rows)), max(1, math.ceil(poly.estimate(columns) / lanes))
+
+    def cycles(height: int, vectors: int) -> float:
+        loads = height * vectors / 2 + vectors if is_window else height + vectors  # neighbouring windows overlap
+        return max(height * vectors / core.issue, loads / core.issue, core.latency + 0.5)
+
+    def cost(tile: tuple[int, int]) -> tuple[float, ...]:
+        height, vectors = tile
+        count = math.ceil(row_count / height)
+        full, rest = divmod(needed, vectors)
+        total = count * (full * cycles(height, vectors) + (cycles(height, rest) if rest else 0))
+        if isinstance(rows, int):
+            total *= max(row_count / (count * height), (height - 1) / height)  # some tiles are one row shorter
+        # Of equals, the one that fills cache lines, and then reads the least for what it computes.
+        return round(total, 3), vectors * core.vector_bytes % core.line_bytes, 1 / height + 1 / vectors, vectors
+
+    # A window keeps a row of its weights in registers too.
+    tiles = [
+        (height, vectors)
+        for height in range(1, min(MOST_ROWS, row_count if isinstance(rows, int) else MOST_ROWS) + 1)
+        for vectors in range(1, min(needed, core.latency * core.issue) + 1)
+        if (height + (3 if is_window else 1)) * vectors + 1 <= core.registers
+    ]
+    return min(tiles, key=cost, default=(1, 1))
+
+
+def choose_tiling(nest: Nest, roles: Roles, core: Core) -> Tiling:
+    """The nest has its vector math expanded, since the length of its body and of its epilogue count."""
+    column, columns, type = poly.loop(nest.parallel - 1), nest.sizes[nest.parallel - 1], nest.update[0].type
+    window, panel, period, lanes = roles.window, roles.panel, roles.period, core.lanes(type)
+    height, vectors = register_tile(core, period, columns, type, roles.is_window)
+    if packed := panel and idioms.panel_of(panel, column):
+        vectors = max(1, packed // lanes)
+        height = max(1, min(height, (core.registers - 1) // vectors - 1))
+    if len(nest.update) > 1 or len(expr.walk(nest.update)) > 16:
+        height, vectors = 1, vectors if packed else 1  # its body needs the registers
+    if isinstance(period, int) and period:
+        height = math.ceil(period / math.ceil(period / height))
+    tiling = Tiling.of(nest, roles, height, lanes, vectors)
+
+    if window and (window.padding or window.stride(column) not in (0, 1)) and is_box(window, nest):
+        tiling = replace(tiling, window=window)
+    if panel and not packed and not panel.args and _is_worth_packing(panel, nest, tiling, core):
+        tiling = replace(tiling, panel=panel)
+    if roles.shared and roles.deepest is not None and not nest.outer_level:
+        tiling = _with_passes(tiling, nest, core, roles.deepest)
+    operations = max(1, len(expr.walk([fused(update, core.has_fma) for update in nest.update])) // 4)
+    return replace(
+        _with_blocks(tiling, nest, core, panel, window),
+        separate_epilogue=len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and height > 1,
+        unroll=max(1, min(MOST_UNROLLED, UNROLLED_UPDATES // (height * vectors * operations))),
+    )
+
+
+def _with_passes(tiling: Tiling, nest: Nest, core: Core, deep: int) -> Tiling:
+    """Cut a deep contraction, so that a tile's rows stay in L1 while several panels pass them."""
+    depth = poly.product(nest.sizes[nest.parallel :])
+    max_depth = core.l1_bytes * 3 // 4 // (tiling.height * expr.byte_width(nest.update[0].type))
+    if not idioms.is_sum(nest.update) or not isinstance(depth, int):  # the passes' results are added
+        return tiling
+    if depth <= max_depth or poly.estimate(tiling.row_tiles) <= 2:
+        return tiling
+    fewest, size = math.ceil(depth / max_depth), poly.estimate(nest.sizes[deep])
+    passes = next((count for count in range(fewest, 4 * fewest) if size % count == 0), 1)
+    return replace(tiling, deep=deep, passes=passes) if passes > 1 else tiling
+
+
+def is_box(load: Load, nest: Nest) -> bool:
+    """Whether a block of iterations reads a box of the tensor, which starts where its first iteration reads."""
+    bounds = [poly.extent(index, nest.sizes) for index in load.index]
+    return all(pair is not None and pair[0] == poly.split_constant(index)[0] for pair, index in zip(bounds, load.index))
+
+
+def _is_worth_packing(load: Load, nest: Nest, tiling: Tiling, core: Core) -> bool:
+    if load.padding or load.stride(poly.loop(nest.parallel - 1)) != 1:
+        return poly.estimate(tiling.row_tiles) > 1 or load.stride(poly.loop(len(nest.sizes) - 1)) == 1
+    # Rows that are far apart fall into few cache sets, and defeat the prefetchers.
+    reach = sum(
+        idioms.spacing(load, poly.loop(n)) * poly.estimate(nest.sizes[n]) for n in range(nest.parallel, len(nest.sizes))
+    )
+    return poly.estimate(tiling.row_tiles) > 2 and reach * expr.byte_width(load.type) > core.l1_bytes
+
+
+def _row_bytes(tiling: Tiling, nest: Nest, window: Load | None, column_block: int) -> int:
+    """Roughly how much more of the input a block reads for one more row."""
+    depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
+    row_bytes = depth * expr.byte_width(nest.update[0].type)
+    if not window:
+        return row_bytes
+    for number in tiling.rows:  # neighbouring windows overlap in all but their strides
+        row_bytes *= max(poly.estimate(poly.coefficient(index, poly.loop(number)) or 1) for index in window.index)
+    columns = column_block * tiling.width if poly.loop(nest.parallel - 1) in window.loops else 1
+    return row_bytes // taps(window, nest) * columns
+
+
+def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, window: Load | None) -> Tiling:
+    """Start from the largest block that the caches hold, and shrink it until there are enough to share."""
+    size = expr.byte_width(nest.update[0].type)
+    depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
+
+    def planned(count: Size, most: int) -> int:
+        return max(
+            1, poly.estimate(count) if window or isinstance(count, int) else int(min(most, poly.interval(count)[1]))
+        )
+
+    row_tiles = planned(tiling.row_tiles, OPEN_EXTENT // tiling.height)
+    panels = math.ceil(planned(nest.sizes[nest.parallel - 1], OPEN_EXTENT) / tiling.width)
+    outer = math.prod(planned(nest.sizes[number], 1) for number in tiling.outer)
+    column = poly.loop(nest.parallel - 1)
+
+    # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
+    column_block = even_block(
+        panels, core.l2_bytes * 3 // 8 // (depth // tiling.passes * tiling.width * size) if panel else panels
+    )
+    row_bytes = _row_bytes(tiling, nest, window, column_block)
+    # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
+    budget = core.l2_bytes // 3 if tiling.window else core.l2_bytes * 8
+    max_rows = budget // max(1, row_bytes * tiling.height)
+    if tiling.passes > 1:  # partial sums wait in L2
+        max_rows = min(max_rows, core.l2_bytes // 4 // (tiling.height * column_block * tiling.width * size))
+    row_block = even_block(row_tiles, max(max_rows, LEAST_TILES_PER_PACKING) if tiling.panel else max_rows)
+
+    # A block of a window that is copied is made of whole lines.
+    by_lines = tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
+    lines = max(1, poly.estimate(tiling.per_period)) if by_lines else 1
+    tile_work = tiling.height * tiling.width * (depth + len(nest.parts))
+    while outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block) < ENOUGH_PIECES:
+        if row_block * column_block * tile_work < 4 * core.least_tile_work:
+            break
+        # Threads then share the smaller operand, and each reads its own part of the larger.
+        by_columns = tiling.panel or (
+            panel and row_block * tiling.height * row_bytes < panels * tiling.width * depth * size
+        )
+        if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
+            column_block = even_block(panels, math.ceil(column_block / 2))
+        elif row_block > lines and not (tiling.panel and row_block <= LEAST_TILES_PER_PACKING):
+            row_block = even_block(row_tiles, math.ceil(row_block / 2))
+        else:
+            break
+    return replace(tiling, row_block=max(lines, row_block // lines * lines), column_block=column_block)
+
+
+def even_block(count: int, most: int) -> int:
+    """The size of the fewest blocks, as equal as can be, that have at most `most` each."""
+    return math.ceil(count / math.ceil(count / max(1, most)))

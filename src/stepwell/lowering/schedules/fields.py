@@ -1,0 +1,66 @@
+"""A schedule as data: named fields, which are integers, flags or names, and the checks of their values."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from torch_mlir import ir
+
+from stepwell.errors import InputError
+
+Field: TypeAlias = int | bool | str
+LANE_COUNTS = (1, 2, 4, 8, 16, 32)
+MOST_UNROLLED_STEPS = 16
+
+
+class Fields:
+    """The fields of one kernel's schedule. Each is checked as it is read, and an error says what is allowed."""
+
+    def __init__(self, kernel: str, values: Mapping[str, Field]) -> None:
+        self._kernel, self.values = kernel, dict(values)
+        self._read: set[str] = set()
+
+    @classmethod
+    def of_attributes(cls, kernel: str, attributes: Mapping[str, Any]) -> Self:
+        """Any other kind of attribute becomes its text, which no field allows."""
+        kinds = ir.BoolAttr | ir.IntegerAttr | ir.StringAttr
+        return cls(kernel, {name: a.value if isinstance(a, kinds) else str(a) for name, a in attributes.items()})
+
+    def _get(self, name: str) -> Field | None:
+        self._read.add(name)
+        return self.values.get(name)
+
+    def refusal(self, name: str, allowed: str, reason: str = "") -> InputError:
+        given = f"not {json.dumps(self.values[name])}" if name in self.values else "but is missing"
+        because = f", since {reason}" if reason else ""
+        return InputError(f"the schedule of kernel {self._kernel}: `{name}` must be {allowed}, {given}{because}")
+
+    def integer(self, name: str, low: int, high: int, multiple_of: int = 1, reason: str = "") -> int:
+        value = self._get(name)
+        if type(value) is not int or not low <= value <= high or value % multiple_of:
+            kind = "an integer" if multiple_of == 1 else f"a multiple of {multiple_of}"
+            raise self.refusal(name, str(low) if low == high else f"{kind} from {low} to {high}", reason)
+        return value
+
+    def choice(self, name: str, allowed: Sequence[Any], reason: str = "") -> Any:
+        value = self._get(name)
+        if not any(type(value) is type(other) and value == other for other in allowed):
+            texts = ", ".join(map(json.dumps, allowed))
+            raise self.refusal(name, texts if len(allowed) == 1 else f"one of {texts}", reason)
+        return value
+
+    def flag(self, name: str, is_possible: bool = True, reason: str = "") -> bool:
+        """`reason` says why the flag must be false, where it is not possible."""
+        return bool(self.choice(name, [False, True] if is_possible else [False], "" if is_possible else reason))
+
+    def lanes(self) -> int:
+        return int(self.choice("lanes", LANE_COUNTS))
+
+    def unroll(self) -> int:
+        return self.integer("unroll", 1, MOST_UNROLLED_STEPS)
+
+    def require_all_read(self) -> None:
+        """Refuse a field that the kernel's family does not have."""
+        if unknown := sorted(self.values.keys() - self._read):
+            known = ", ".join(sorted(self._read))
+            raise InputError(f"the schedule of kernel {self._kernel} has no field `{unknown[0]}`; it has {known}")

@@ -1,0 +1,112 @@
+"""The fields of a kernel that is tiled for the registers, and the values that each may have."""
+
+from dataclasses import replace
+
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Size
+from stepwell.lowering.description import Core
+from stepwell.lowering.emit.register_tiles import RegisterSchedule
+from stepwell.lowering.emit.vector_math import with_vector_math
+from stepwell.lowering.multipliers.matching import fitting_multipliers, product_in
+from stepwell.lowering.schedules.choose_tiling import choose_tiling, is_box
+from stepwell.lowering.schedules.fields import Field, Fields
+from stepwell.lowering.schedules.tiling import Roles, Tiling
+
+# These bound the code of one tile, and so the time that it takes to compile.
+MOST_TILE_ROWS, MOST_TILE_VECTORS = 16, 16
+MOST_BLOCK = 1 << 40
+MOST_OPEN_BLOCK = 4096  # rows or columns of a block whose scratch would otherwise grow with an open size
+MOST_LISTED = 20  # of the allowed values, in an error
+
+
+def checked_tile(fields: Fields, max_rows: int = MOST_TILE_ROWS) -> tuple[int, int, int]:
+    """The rows of a register tile, the lanes of each vector, and the vectors in each row."""
+    reason = "" if max_rows == MOST_TILE_ROWS else "a tile cannot have more rows than the kernel gives it"
+    height, lanes = fields.integer("rows", 1, max_rows, reason=reason), fields.lanes()
+    reason = f"a row is from 1 to {MOST_TILE_VECTORS} vectors, and `lanes` is {lanes}"
+    return height, lanes, fields.integer("columns", lanes, MOST_TILE_VECTORS * lanes, lanes, reason) // lanes
+
+
+class RegisterFamily:
+    """Contractions, windows, and any other reduction whose columns lie along memory."""
+
+    name = "register-tiles"
+
+    def __init__(self, nest: Nest, core: Core) -> None:
+        self._nest, self._core, self._roles = nest, core, Roles.of(nest)
+        product = product_in(nest.update, [*map(poly.loop, self._roles.rows)], poly.loop(nest.parallel - 1))
+        self._operands = product.types if product else None
+
+    def choose(self) -> dict[str, Field]:
+        expanded = with_vector_math(self._nest, self._core)
+        tiling = choose_tiling(expanded, Roles.of(expanded), self._core)
+        max_rows, max_columns = self._largest_block(tiling, tiling.passes)
+        return {
+            "rows": tiling.height,
+            "columns": tiling.width,
+            "lanes": tiling.lanes,
+            "block_rows": min(tiling.height * tiling.row_block, max_rows),
+            "block_columns": min(tiling.width * tiling.column_block, max_columns),
+            "passes": tiling.passes,
+            "unroll": tiling.unroll,
+            "multiplier": next(iter(fitting_multipliers(self._core, self._operands, tiling.lanes))),
+            "copy_window": tiling.window is not None,
+            "copy_panels": tiling.panel is not None,
+            "separate_epilogue": tiling.separate_epilogue,
+            "prefetch": tiling.prefetch,
+        }
+
+    def schedule(self, fields: Fields) -> RegisterSchedule:
+        nest, roles = self._nest, self._roles
+        max_rows = min(MOST_TILE_ROWS, max(1, roles.period)) if isinstance(roles.period, int) else MOST_TILE_ROWS
+        tiling = Tiling.of(nest, roles, *checked_tile(fields, max_rows))
+        passes = self._checked_passes(fields)
+        can_copy_window = roles.window is not None and is_box(roles.window, nest)
+        can_copy_panels = roles.panel is not None and not roles.panel.args
+        copies_window = fields.flag("copy_window", can_copy_window, "no operand slides over a box of its tensor")
+        copies_panels = fields.flag("copy_panels", can_copy_panels, "no operand holds the columns of a product")
+        multipliers = list(fitting_multipliers(self._core, self._operands, tiling.lanes))
+        panels = poly.ceil_div(nest.sizes[nest.parallel - 1], tiling.width)
+        block_rows, block_columns = (
+            fields.integer(name, 1, largest)
+            for name, largest in zip(("block_rows", "block_columns"), self._largest_block(tiling, passes))
+        )
+        tiling = replace(
+            tiling,
+            row_block=_whole_tiles(block_rows, tiling.height, tiling.row_tiles),
+            column_block=_whole_tiles(block_columns, tiling.width, panels),
+            deep=roles.deepest if passes > 1 else None,
+            passes=passes,
+            window=roles.window if copies_window else None,
+            panel=roles.panel if copies_panels else None,
+            separate_epilogue=fields.flag("separate_epilogue", len(nest.update) == 1, "there are several totals"),
+            prefetch=fields.flag("prefetch"),
+            unroll=fields.unroll(),
+            multiplier=fields.choice("multiplier", multipliers, f"those take its operands in {tiling.lanes} lanes"),
+        )
+        return RegisterSchedule(nest, tiling, self._core.line_bytes)
+
+    def _largest_block(self, tiling: Tiling, passes: int) -> tuple[int, int]:
+        """The limits of `block_rows` and `block_columns`. Scratch holds a block's columns, and with passes its rows."""
+        has_open_rows = passes > 1 and not isinstance(tiling.row_tiles, int)
+        has_open_columns = not isinstance(self._nest.sizes[self._nest.parallel - 1], int)
+        return MOST_OPEN_BLOCK if has_open_rows else MOST_BLOCK, MOST_OPEN_BLOCK if has_open_columns else MOST_BLOCK
+
+    def _checked_passes(self, fields: Fields) -> int:
+        nest, deepest = self._nest, self._roles.deepest
+        depth = 1 if deepest is None else nest.sizes[deepest]
+        if not idioms.is_sum(nest.update) or nest.outer_level or not isinstance(depth, int) or depth < 2:
+            return fields.integer("passes", 1, 1, reason="only a plain sum of a fixed depth can be cut into passes")
+        passes = fields.integer("passes", 1, depth, reason=f"they divide a depth of {depth}")
+        if depth % passes:
+            divisors = [count for count in range(1, min(depth, 1 << 16) + 1) if depth % count == 0]
+            listed = ", ".join(map(str, divisors[:MOST_LISTED])) + ", ..." * (len(divisors) > MOST_LISTED)
+            raise fields.refusal("passes", f"a divisor of the depth, {depth} ({listed})")
+        return passes
+
+
+def _whole_tiles(block_size: int, tile_size: int, tiles: Size) -> int:
+    """How many of the `tiles` a block has one way: as many whole ones as fit, and at least one."""
+    return max(1, min(block_size // tile_size, tiles if isinstance(tiles, int) else MOST_BLOCK))

@@ -1,0 +1,73 @@
+"""Multipliers, and the reductions of two levels that they serve."""
+
+import pytest
+import torch
+from helpers import Function, assert_same, check, file_check, kernels
+
+import stepwell
+from fuzz.variants import compiling_as
+
+
+@pytest.mark.parametrize(
+    ("variant", "precision", "name", "instruction"),
+    [
+        ("x86-64-v3", "source", "fma", "math.fma"),
+        ("x86-64-v3", "int8", "pmaddwd", "avx2.pmadd.wd"),
+        ("x86-64-v4-dot", "int8", "vpdpbusd", "vpdpbusd.512"),
+        ("x86-64-v4-dot", "bf16", "vdpbf16ps", "dpbf16ps.512"),
+        ("aarch64-dot", "int8", "sdot", "neon.sdot"),
+    ],
+)
+def test_a_product_is_a_contraction_until_its_multiplier_lowers_the_whole_loop(
+    tmp_path, variant, precision, name, instruction
+):
+    model, x = torch.nn.Linear(96, 64).eval(), torch.randn(24, 96)
+    options = {"target": f"cpu:{variant}", "precision": precision}
+    stepwell.lower(model, (x,), to="buffers", dump_dir=tmp_path, **options)
+    vector, buffers = (next(tmp_path.glob(f"*-{stage}.mlir")).read_text() for stage in ("vector", "buffers"))
+    file_check(vector, f'CHECK: scf.for\nCHECK: vector.contract {{{{.*}}}}stepwell.multiplier = "{name}"')
+    assert instruction in buffers and instruction not in vector and "vector.contract" not in buffers
+    assert "vector.insert" not in buffers  # the accumulators never went back into one vector
+
+
+@pytest.mark.parametrize("variant", ["x86-64-v3", "x86-64-v4-dot", "aarch64-dot"])
+def test_a_contraction_means_what_its_multiplier_computes(tmp_path, variant):
+    """Without the name of its multiplier it is left to upstream's lowering, which must give the same integers."""
+    model, x = torch.nn.Linear(32, 32).eval(), torch.randn(3, 32)
+    with compiling_as(variant):
+        expected = stepwell.compile(model, (x,), precision="int8", dump_dir=tmp_path)(x)
+        (dump,) = tmp_path.glob("*-vector.mlir")
+        assert "stepwell.multiplier = " in dump.read_text()
+        dump.write_text(dump.read_text().replace("stepwell.multiplier = ", "other.name = "))
+        assert torch.equal(stepwell.compile(dump)(x), expected)
+
+
+def scaled_blocks(x, weights, scales):
+    partial = torch.einsum("mbk,bkn->mbn", x.unflatten(1, (len(weights), -1)), weights)
+    return ((partial * scales).sum(1) + 1).relu()
+
+
+@pytest.mark.parametrize(("rows", "blocks", "depth", "columns"), [(13, 5, 32, 37), (1, 2, 7, 16), (50, 9, 16, 130)])
+def test_a_sum_of_scaled_blocks_is_one_kernel(rows, blocks, depth, columns):
+    x, weights, scales = (
+        torch.randn(rows, blocks * depth),
+        torch.randn(blocks, depth, columns),
+        torch.randn(blocks, columns),
+    )
+    assert kernels(check(lambda x: scaled_blocks(x, weights, scales), x)) == ["contraction"]
+    assert kernels(check(scaled_blocks, x, weights, scales, levels=[2])) == ["contraction"]
+
+
+def test_two_levels_with_open_rows_and_with_partial_sums_that_are_also_returned():
+    x, weights, scales = torch.randn(9, 96), torch.randn(3, 32, 20), torch.randn(3, 20)
+    model = Function(lambda x: scaled_blocks(x, weights, scales))
+    program = stepwell.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    assert kernels(program) == ["contraction"]
+    for rows in (2, 7, 40):
+        assert_same(program(x := torch.randn(rows, 96)), model(x))
+
+    def both(x):
+        partial = x.view(3, -1, 32) @ weights
+        return partial, (partial * scales[:, None]).sum(0)
+
+    assert len(kernels(check(both, x, levels=[2]))) == 2
