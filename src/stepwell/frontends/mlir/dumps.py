@@ -14,9 +14,10 @@ from stepwell.ir.mlir.context import all_operations
 from stepwell.ir.mlir.marks import mark
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.entry import as_dict
+from stepwell.to_linalg.builder.torch_types import tensor_type
 from stepwell.to_linalg.linalg.convert import DIALECT
 from stepwell.to_linalg.linalg.lowering import dtype_of
-from stepwell.to_linalg.torch.convert import MEASURED, tensor_type
+from stepwell.to_linalg.torch.convert import MEASURED
 
 _WEIGHT = "stepwell.weight"
 

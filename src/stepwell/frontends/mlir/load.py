@@ -17,9 +17,9 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import functions, position
 from stepwell.ir.mlir.marks import DESCRIPTION, STAGE
 from stepwell.to_linalg.builder.entry import EXAMPLE, NAME, as_dict, mark_ports
+from stepwell.to_linalg.builder.torch_types import tensor_type
 from stepwell.to_linalg.linalg.convert import DIALECT
 from stepwell.to_linalg.stablehlo.convert import DIALECTS
-from stepwell.to_linalg.torch.convert import tensor_type
 
 _SAVED_MODEL_NAME = "tf_saved_model.index_path"
 

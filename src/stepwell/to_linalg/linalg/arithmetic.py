@@ -12,11 +12,11 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Const, Expr, apply, bit_width, compare, select
 from stepwell.ir.loops.poly import Size
 from stepwell.to_linalg.builder import constants, dtypes
+from stepwell.to_linalg.builder.dense import elements
 from stepwell.to_linalg.builder.op import Array, scalar
 from stepwell.to_linalg.builder.resources import resource_bytes
 from stepwell.to_linalg.linalg.lowering import FALSE, TRUE, Item, Node, as_size, lowers
 from stepwell.to_linalg.ops.pointwise import whole_power
-from stepwell.to_linalg.stablehlo.attributes import elements
 
 _PLAIN = (
     "addf subf mulf divf remf negf maximumf minimumf maxnumf minnumf cmpf "

@@ -10,10 +10,10 @@ from stepwell.ir.mlir.context import functions, source_line
 from stepwell.to_linalg.builder.constants import constant
 from stepwell.to_linalg.builder.entry import Entry
 from stepwell.to_linalg.builder.op import Array, Op, Scope
+from stepwell.to_linalg.builder.torch_types import tensor_type
 from stepwell.to_linalg.onnx.half_precision import HalfPrecision
 from stepwell.to_linalg.onnx.lowering import LOWERINGS, TAKE_SEQUENCES, Node, tensors
 from stepwell.to_linalg.onnx.small_types import refuse_small_types
-from stepwell.to_linalg.torch.convert import tensor_type
 
 OPSET = "torch.onnx_meta.opset_version"  # on the module, and on an operator of a function's body
 BODIES = "torch.onnx_meta.bodies"  # the names of the attributes that an operator's regions stand for

@@ -6,9 +6,9 @@ from torch_mlir import ir
 
 from stepwell.ir.loops import expr, poly
 from stepwell.to_linalg.builder import constants
+from stepwell.to_linalg.builder.dense import elements
 from stepwell.to_linalg.builder.op import Array, scalar
 from stepwell.to_linalg.builder.resources import resource_bytes
-from stepwell.to_linalg.stablehlo.attributes import elements
 from stepwell.to_linalg.stablehlo.lowering import Node, lowers
 
 

@@ -19,11 +19,11 @@ from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations, functions, source_line
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, Op, Scope
+from stepwell.to_linalg.builder.torch_types import tensor_type
 from stepwell.to_linalg.ops.lowering import LOWERINGS
 
 BIND_SHAPE = "stepwell.bind_shape"  # gives the open dimensions of a tensor, as integers computed from the symbols
 MEASURED = "stepwell.measured"  # on a symbol that depends on data: the first operation that has it gives its value
-_DTYPES = {spelling: dtype for dtype, spelling in dtypes.SPELLINGS.items()}
 
 
 def convert_torch(module: ir.Module) -> None:
@@ -31,17 +31,6 @@ def convert_torch(module: ir.Module) -> None:
         with ir.InsertionPoint(func), func.location:
             write(_Conversion(func).function)
         func.erase()
-
-
-@functools.cache
-def tensor_type(type: Any) -> tuple[list[int | None], str] | None:
-    text = str(type)  # the bindings have no accessors for the torch dialect's types
-    if not text.startswith("!torch.vtensor<["):
-        return None
-    dims, _, dtype = text.removeprefix("!torch.vtensor<[").removesuffix(">").partition("],")
-    if dtype not in _DTYPES:
-        raise UnsupportedError(f"tensors of type {dtype} are not supported")
-    return [None if dim == "?" else int(dim) for dim in dims.split(",") if dim], _DTYPES[dtype]
 
 
 class _Conversion:

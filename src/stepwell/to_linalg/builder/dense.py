@@ -1,0 +1,23 @@
+"""Read the elements of a dense attribute."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+
+def elements(attribute: Any) -> Any:
+    """The elements of a dense attribute as a flat array, with only one of a splat. A bf16 is given by its bits."""
+    if str(attribute.type.element_type) == "bf16":
+        return _bfloat16_bits(str(attribute).partition("<")[2].partition(">")[0])
+    array = np.asarray(memoryview(attribute))
+    return np.ascontiguousarray(array[(0,) * array.ndim] if attribute.is_splat and array.size else array).reshape(-1)
+
+
+def _bfloat16_bits(text: str) -> Any:
+    """The bindings give no buffer of this type. A long one prints as its bytes, and a short one as numbers."""
+    if text.startswith('"'):
+        return np.frombuffer(bytes.fromhex(text[3:-1]), np.uint16)
+    words = re.findall(r"[^][,\s]+", text)
+    bits = [int(w, 16) if w.startswith("0x") else (int(np.float32(w).view(np.uint32)) + 0x8000) >> 16 for w in words]
+    return np.array(bits, np.uint16)
