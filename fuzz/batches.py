@@ -1,6 +1,7 @@
 """Cut the sweep into batches of cases that are compiled together, and run one."""
 
 import random
+import re
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from fuzz.variants import VARIANTS, compiling_as
 MOST_CASES = 12  # in one compilation
 EDITED_SHARE = 0.3
 EXAMPLE = 7  # the size at which an open dimension is traced
+# PyTorch takes an open dimension to be at least 2, also one that is a slice of another. It says so in two ways.
+_RULED_OUT_BY_TRACING = re.compile(r"the model was traced for Ne\(|with s\d+ at least")
 
 
 @dataclass(frozen=True)
@@ -184,7 +187,7 @@ def _run_open(batch, findings):
         try:
             _judge(program, [single], [_Case(batch, *single.sizes)], [weights], findings)
         except stepwell.InputError as error:
-            if "the model was traced for Ne(" not in str(error):
+            if not _RULED_OUT_BY_TRACING.search(str(error)):
                 raise
             findings.refused += 1
 

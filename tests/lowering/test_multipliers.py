@@ -71,3 +71,8 @@ def test_two_levels_with_open_rows_and_with_partial_sums_that_are_also_returned(
         return partial, (partial * scales[:, None]).sum(0)
 
     assert len(kernels(check(both, x, levels=[2]))) == 2
+
+
+def test_a_mean_over_a_products_rows_is_no_outer_level():
+    weights, scales = torch.randn(32, 40), torch.randn(40)
+    assert len(kernels(check(lambda x: (x @ weights * scales).relu().mean(0), torch.randn(49, 32), levels=[2]))) == 2

@@ -42,7 +42,10 @@ def _is_matrix_product(nest: Nest) -> bool:
 
 
 def _joined(inner: Nest, outer: Nest, partial: Load) -> Nest | None:
-    """One nest for both, if `outer` reads each result of `inner` once, through `partial`, and has the same columns."""
+    """One nest for both, or None unless `outer` sums scaled blocks of the depth of `inner`.
+
+    It must read each result once, through `partial`, and have the same columns.
+    """
     reads = [load for load in outer.loads if load.tensor is partial.tensor]
     is_scaled = len(expr.loads(outer.update)) > 1 and not idioms.sliding_loops(partial, outer.parallel)
     if reads != [partial] or partial in expr.loads(outer.init + outer.values) or partial.padding or partial.args:
@@ -58,6 +61,9 @@ def _joined(inner: Nest, outer: Nest, partial: Load) -> Nest | None:
     depth = inner.sizes[inner.parallel :]
     sizes = (*outer.sizes, *depth)
     moved = inner.with_loops(sizes, outer.parallel, (*position, *poly.counters(len(depth), len(outer.sizes))))
+    blocks = {poly.loop(number) for number in range(outer.parallel, len(outer.sizes)) if outer.sizes[number] != 1}
+    if not all(blocks <= operand.loops for operand in idioms.factors(moved.update)):
+        return None  # as in a mean over pixels, those loops are the product's rows, which its tiles need for reuse
     type = inner.update[0].type
     (finished,) = expr.replace(moved.values, {Accumulator(0, type): Accumulator(1, type)})
     (update,) = expr.replace(outer.update, {partial: finished})
