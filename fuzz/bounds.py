@@ -10,6 +10,8 @@ import torch
 SHARES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 MARGIN = 4  # times the largest movement
 MOST_TRIALS = 12  # one trial may by chance leave an element almost where it was
+# Rounding may move an operand by any smaller amount too, and a large step can jump over a dip such as SiLU's.
+SMALLER_TRIALS = [4.0**-power for power in range(1, 9)]
 FLUSHED = 1e-30  # a result this small may have passed through a denormal
 LEAST_HALF = 1e-6  # f16 has few bits below this
 
@@ -35,10 +37,10 @@ def first_fault(results, reference, operands, values, share):
     is_equal = (actual == expected) | (actual.isnan() & expected.isnan())
     error, generator = (actual - expected).abs(), torch.Generator().manual_seed(0)
     bound = torch.where(is_rounded & expected.isfinite() & (expected != 0), share * expected.abs() + floor, 0)
-    for _ in range(MOST_TRIALS):
+    for fraction in [1] * MOST_TRIALS + SMALLER_TRIALS:
         if (is_equal | (error <= bound)).all():
             break
-        movements = list(_movements(operands, values, share, generator))
+        movements = list(_movements(operands, values, share * fraction, generator))
         for sign in (1, -1):  # both ways, so that an element on the edge of a ReLU or a tie crosses it
             moved = [value if step is None else value.double() + sign * step for value, step in zip(values, movements)]
             distance = (_flat(reference(moved)) - expected).abs()

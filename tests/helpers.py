@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -89,3 +90,14 @@ def run_script(source, folder, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def install_targets(module, entry_points, folder, monkeypatch):
+    """Make a file of Python a plug-in with some entry points, for this test and any new worker that it starts."""
+    shutil.copy(module, folder)
+    info = folder / f"{module.stem}-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: {module.stem}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(entry_points)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr("stepwell.targets._known", {})

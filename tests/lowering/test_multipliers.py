@@ -1,8 +1,10 @@
 """Multipliers, and the reductions of two levels that they serve."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from helpers import Function, assert_same, check, file_check, kernels
+from helpers import Function, assert_same, check, compile_here, file_check, install_targets, kernels
 
 import stepwell
 from fuzz.variants import compiling_as
@@ -76,3 +78,14 @@ def test_two_levels_with_open_rows_and_with_partial_sums_that_are_also_returned(
 def test_a_mean_over_a_products_rows_is_no_outer_level():
     weights, scales = torch.randn(32, 40), torch.randn(40)
     assert len(kernels(check(lambda x: (x @ weights * scales).relu().mean(0), torch.randn(49, 32), levels=[2]))) == 2
+
+
+def test_the_example_targets_own_multiplier(tmp_path, monkeypatch):
+    """Its accumulators have 64 bits, so a small term survives beside two huge ones that cancel."""
+    example = Path(__file__).parents[2] / "examples" / "narrow_target" / "stepwell_narrow.py"
+    install_targets(example, "[stepwell.targets]\nnarrow = stepwell_narrow:NarrowTarget\n", tmp_path, monkeypatch)
+    compile_here(monkeypatch)
+    weights, x = torch.ones(3, 16), torch.tensor([[1e9, 1, -1e9]]).repeat(5, 1)
+    model = Function(lambda x: x @ weights)
+    assert torch.equal(stepwell.compile(model, (x,), target="narrow")(x), torch.ones(5, 16))
+    assert 'stepwell.multiplier = "wide-mac"' in str(stepwell.lower(model, (x,), target="narrow", to="vector"))

@@ -1,1 +1,1 @@
-"""The shared steps that a target composes: tiling, vectorization, bufferization and the memory plan."""
+"""The shared steps that a target composes: schedules, tiles, vectors, multipliers, buffers and the memory plan."""

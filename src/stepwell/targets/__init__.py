@@ -69,7 +69,8 @@ class Abilities:
 
     @staticmethod
     def of(target: Target) -> Abilities:
-        return Abilities(*(getattr(target, field.name, field.default) for field in fields(Abilities)))
+        declared: list[Any] = [getattr(target, field.name, field.default) for field in fields(Abilities)]
+        return Abilities(*declared)
 
 
 _known: dict[str, EntryPoint] = {}
@@ -90,12 +91,12 @@ def find_target(name: str) -> Target:
 
 
 def full_name(name: str) -> str:
-    """A target that picks a variant for this machine says which in its `name`, so that workers need not look."""
+    """A target's name with the variant that it picks for this machine, so that workers need not look again."""
     return Abilities.of(find_target(name)).name or name
 
 
 def target_names() -> list[str]:
-    """A target's class may list, in `variants`, what can follow the colon."""
+    """The name of every target, and of each variant that its class lists in `variants`."""
     entries = sorted(entry_points(group="stepwell.targets"), key=lambda entry: entry.name)
     return [f"{e.name}:{variant}".rstrip(":") for e in entries for variant in ("", *getattr(e.load(), "variants", ()))]
 

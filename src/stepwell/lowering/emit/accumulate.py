@@ -32,6 +32,8 @@ def is_float_sum(update: Sequence[Expr]) -> bool:
 
 @dataclass(frozen=True)
 class Accumulation:
+    """The loops of a reduction, whose body `step` emits."""
+
     code: Code
     step: Step
     unroll: int  # the most positions in one loop body
@@ -98,7 +100,7 @@ class Accumulation:
 
 
 def _steps_in_loop(unroll: int) -> int:
-    """A loop that is too long to unroll whole takes half as many steps at a time, to leave room for its remainder."""
+    """How many steps a loop takes at a time if it is too long to unroll whole. Half leaves room for a remainder."""
     return max(1, unroll // 2)
 
 

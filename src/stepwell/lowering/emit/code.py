@@ -23,7 +23,7 @@ UNSIGNED_LESS = 6  # a predicate of `arith.cmpi`, by which one comparison tests 
 
 
 def stored_type(tensor: Tensor) -> str:
-    """A boolean takes a byte in memory, but a bit in a vector, so booleans are read and written as bytes."""
+    """The type of a tensor's elements in memory. A boolean takes a byte there, though only a bit in a vector."""
     return "i8" if tensor.type == "i1" else tensor.type
 
 
@@ -36,7 +36,7 @@ def vector_type(width: int, element: str) -> str:
 
 
 def _finished(draft: Any, operands: Sequence[Value], values: Sequence[Value], changed: Sequence[int]) -> list[Value]:
-    """A loop or a branch with results for what it changes alone, and all the values after it.
+    """Rebuild a loop or a branch with results only for the values that it changes, and return all the values after it.
 
     Tensors that merely passed through would make the analysis of bufferization take exponential time.
     """
@@ -49,6 +49,8 @@ def _finished(draft: Any, operands: Sequence[Value], values: Sequence[Value], ch
 
 
 class Code:
+    """Emits operations at the current insertion point, and keeps track of the newest value of each tensor."""
+
     def __init__(self, symbols: Sequence[Value], inputs: dict[Tensor, Value], outputs: dict[Tensor, Value]) -> None:
         self._symbols = symbols
         self.index = build.Indices(self.variable_value)
@@ -80,11 +82,11 @@ class Code:
         return self._constants[key]
 
     def variable(self, value: Value, low: float = 0, high: float = math.inf) -> Size:
-        """Stand for an `index` value in polynomials."""
+        """A variable that stands for an `index` value in polynomials, within inclusive bounds."""
         return poly.bounded_variable(low, high, value).poly
 
     def name(self, size: Size) -> Size:
-        """Compute an index here, once, and hide how: a long expression would slow all that is derived from it."""
+        """Compute an index here, and return a variable for it. A long polynomial would slow all that is made of it."""
         return (
             size
             if isinstance(size, int) or poly.as_atom(size)
@@ -92,7 +94,7 @@ class Code:
         )
 
     def as_index(self, word: Value, low: float = 0) -> Size:
-        """Stand for an i64 in polynomials."""
+        """A variable that stands for an i64 value in polynomials."""
         return self.variable(build.value("arith.index_cast", [word], "index"), low)
 
     def word(self, size: Size) -> Value:
@@ -113,7 +115,7 @@ class Code:
     def fold(
         self, start: Size, stop: Size, values: Sequence[Value], body: Callable[[Size, list[Value]], Sequence[Value]]
     ) -> list[Value]:
-        """A loop that carries values, and writes no tensor."""
+        """Emit a loop that carries values and writes no tensor, and return the values after it."""
         if poly.at_most(stop, start):
             return list(values)
         if stop - start == 1:
@@ -130,7 +132,7 @@ class Code:
         return _finished(draft, [*bounds, *(values[number] for number in changed)], values, changed)
 
     def repeat(self, start: Size, stop: Size, body: Callable[[Size], None]) -> None:
-        """A loop that writes tensors."""
+        """Emit a loop that writes tensors."""
 
         def step(counter: Size, nothing: list[Value]) -> list[Value]:
             body(counter)
@@ -141,7 +143,7 @@ class Code:
     def scan(
         self, start: Size, stop: Size, values: Sequence[Value], body: Callable[[Size, list[Value]], Sequence[Value]]
     ) -> list[Value]:
-        """A loop that carries values and writes tensors."""
+        """Emit a loop that carries values and writes tensors, and return the values after it."""
         count = len(values)
 
         def step(counter: Size, carried: list[Value]) -> list[Value]:
@@ -159,7 +161,7 @@ class Code:
             body(outer)
 
     def choose(self, condition: Value, *branches: Callable[[], Sequence[Value]]) -> list[Value]:
-        """A branch that yields values, and writes no tensor."""
+        """Emit a branch that writes no tensor, and return the values that it yields."""
         draft, results = build.operation("scf.if", [], [], 2), []
         for region, branch in zip(draft.regions, branches):
             with self._region(region):
@@ -171,7 +173,7 @@ class Code:
         return _finished(draft, [condition], results[0], changed)
 
     def when(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
-        """A branch that writes tensors."""
+        """Emit a branch that writes tensors."""
         tensors = list(self.written.values())
         branches = (lambda: self._threaded(tensors, then), lambda: self._threaded(tensors, otherwise))
         self.written = dict(zip(self.written, self.choose(condition, *branches)))
@@ -190,7 +192,7 @@ class Code:
         return list(self.written.values())
 
     def read(self, tensor: Tensor, offset: Size, width: int = 1, mask: Value | None = None) -> Value:
-        """One element, or a vector of neighbouring ones."""
+        """Read one element, or a vector of neighbouring ones."""
         value = self._load(tensor, offset, width, mask)
         return build.value("arith.trunci", [value], vector_type(width, "i1")) if tensor.type == "i1" else value
 

@@ -18,6 +18,8 @@ UNROLLED_OPERATIONS = 24  # enough work in an iteration to hide the loop's own
 
 @dataclass(frozen=True)
 class Lines:
+    """A nest with no reduction, as lines of its innermost loop, which are covered with vectors of `width` lanes."""
+
     nest: Nest
     width: int
     across: Atom | None  # a loop along which a load is contiguous instead: lines are then done four at a time
@@ -111,7 +113,7 @@ class Lines:
 
 
 def _margins(part: Expr) -> list[Size]:
-    """Indices whose being positive is what an expression tests."""
+    """The indices that an expression tests: each is positive just where its test holds."""
     if isinstance(part, Load):
         return [
             margin for dim in part.padded_dims for margin in (part.index[dim] + 1, part.shape[dim] - part.index[dim])
@@ -123,6 +125,7 @@ def _margins(part: Expr) -> list[Size]:
 
 
 def _cuts(nest: Nest, loop: Atom) -> set[Size]:
+    """The positions along a loop at which one of the nest's tests changes its outcome."""
     cuts = set()
     for margin in (margin for part in nest.parts for margin in _margins(part)):
         step = poly.coefficient(margin, loop)

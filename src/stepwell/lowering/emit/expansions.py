@@ -31,7 +31,7 @@ class _Expansion:
         return {}
 
     def run(self, tensor: Tensor, start: Size) -> Expr:
-        """Consecutive elements, one for each iteration of a line."""
+        """A load of consecutive elements from `start`, one for each iteration of a line."""
         return expr.load(tensor, [tensor.count], [start + poly.loop(0).poly])
 
     def write_line(self, code: Code, start: Size, count: Size, value: Expr) -> None:
@@ -43,6 +43,8 @@ class _Expansion:
 
 
 class ScanSchedule(_Expansion):
+    """A piece is one index of the outer dimension, whose lines are combined one after another."""
+
     @property
     def tiles(self) -> Size:
         return self.outer

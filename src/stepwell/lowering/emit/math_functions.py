@@ -56,7 +56,7 @@ def _is_nan(x: Expr) -> Expr:
 
 
 def scaled(x: Expr, power: Expr) -> Expr:
-    """`x * 2**power`, in halves, so that overflow and denormal results come out of the multiplication."""
+    """Compute `x * 2**power` in two steps, so that overflow and denormals come out of the multiplication."""
     biased, fraction = power + 2 * BIAS[x.type], FRACTION_BITS[x.type]
     half = shifted("shrsi", biased, 1)
     first, second = (bits_of(shifted("shli", part, fraction)) for part in (half, biased - half))
@@ -64,7 +64,7 @@ def scaled(x: Expr, power: Expr) -> Expr:
 
 
 def _power_of_two(x: Expr) -> tuple[float, float]:
-    """Exponents beyond which everything underflows and overflows."""
+    """Two exponents of 2: below the first every result underflows, and above the second it overflows."""
     return -(BIAS[x.type] + FRACTION_BITS[x.type] + 2), BIAS[x.type] + 2
 
 
@@ -121,7 +121,7 @@ def log2(x: Expr) -> Expr:
 
 
 def log10(x: Expr) -> Expr:
-    """Exact for a power of ten."""
+    """The logarithm to base 10, which is exact for a power of ten."""
     result = log(x) * (1 / math.log(10))
     whole = _round(result)
     return select(compare("le", abs(result - whole), abs(whole) * 2.0 ** -FRACTION_BITS[x.type]), whole, result)
@@ -157,7 +157,7 @@ def power(x: Expr, y: Expr) -> Expr:
 
 @functools.cache
 def _two_over_pi(bits: int) -> int:
-    """That many bits after the point, from Machin's formula."""
+    """The first bits of 2/pi after the point, as an integer, from Machin's formula."""
     one = 1 << (bits + 32)
 
     def arctan_of_inverse(n: int) -> int:
@@ -167,7 +167,7 @@ def _two_over_pi(bits: int) -> int:
 
 
 def _sine_and_cosine(x: Expr) -> tuple[Expr, Expr]:
-    """The angle is multiplied by 2/pi exactly, piece by piece in f64, so that whole turns drop out at any size."""
+    """Both functions of an angle. It is multiplied by 2/pi exactly, in pieces of f64, so that whole turns drop out."""
     wide, count = _to(x, "f64"), -(-(BIAS[x.type] + 2 * FRACTION_BITS[x.type] + 16) // _CHUNK_BITS)
     head = bits_of(bits_of(wide) & -(2**_CHUNK_BITS))
     quarters = rest = wide.like(0)
@@ -208,7 +208,7 @@ def _leg(x: Expr) -> Expr:
 
 
 def _half_exp(x: Expr) -> Expr:
-    """It overflows no sooner than its result."""
+    """Half of `exp(x)`, computed so that it overflows no sooner than its result does."""
     root = exp(abs(x) * 0.5)
     return select(compare("lt", abs(x), 80), exp(abs(x)) * 0.5, (root * 0.5) * root)
 
@@ -307,5 +307,5 @@ def _expanded(part: Expr) -> Expr:
 
 
 def expand(roots: Sequence[Expr]) -> tuple[Expr, ...]:
-    """Also computes in f32 whatever is asked of f16 and bf16."""
+    """Replace the math dialect's functions by arithmetic. What is asked of f16 and bf16 is computed in f32."""
     return expr.rewrite(roots, _expanded)

@@ -139,7 +139,7 @@ class RegisterSchedule:
         )
 
         def unless_kept(copy: Callable[[], None], is_kept: bool, counter: Size) -> None:
-            """The previous block left the same copy behind, unless this one starts the range or a new round."""
+            """Make a copy, unless `is_kept` and the previous block left the same one: then `counter` is not 0."""
             if is_kept:
                 code.when_less(poly.minimum(counter, number - first), 1, copy)
             else:
@@ -272,7 +272,7 @@ class RegisterSchedule:
             return operations.reduce(sizes, update, totals, tiling.unroll, tiling.multiplier, prefetches)
 
         def reduce_both_levels(level: OuterLevel) -> list[Value]:
-            """The inner level has the registers, so the outer one keeps its totals in scratch."""
+            """Run both levels. The inner one has the registers, so the outer one keeps its totals in scratch."""
 
             def step(position: Shape) -> None:
                 inner = Accumulator(1, reduction.update[0].type)

@@ -32,6 +32,8 @@ def _cost(nest: Nest) -> Size:
 
 @dataclass(frozen=True)
 class ElementwiseSchedule:
+    """Deal out a nest with no reduction: several short lines make a piece, and a long one is cut into several."""
+
     lines: Lines
     work_per_piece: int
     scratch = ()

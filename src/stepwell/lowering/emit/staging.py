@@ -17,11 +17,11 @@ from stepwell.lowering.emit.vectorizer import TRANSPOSED_ROWS, Lanes
 class StagedWindow:
     """The box of an input that a block's windows cover, with its padding written out and the columns innermost."""
 
-    def __init__(self, load: Load, most: Shape, column: Atom) -> None:
-        """`most` is the greatest number of iterations that each loop has in a block."""
+    def __init__(self, load: Load, max_counts: Shape, column: Atom) -> None:
+        """Plan the scratch for blocks in which each loop runs at most `max_counts` times."""
         self._load = load
         self._order = sorted(range(len(load.shape)), key=lambda dim: column in poly.variables(load.index[dim]))
-        self.scratch = Tensor(load.type, self._lengths(most))
+        self.scratch = Tensor(load.type, self._lengths(max_counts))
 
     def _lengths(self, counts: Shape) -> Shape:
         last = poly.bind_loops(count - 1 for count in counts)

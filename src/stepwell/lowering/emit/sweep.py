@@ -11,6 +11,8 @@ from stepwell.lowering.emit.vectorizer import Lanes
 
 @dataclass(frozen=True)
 class Sweep:
+    """`count` iterations of a loop from `start`, in groups of `vectors` vectors that each have `width` lanes."""
+
     loop: Atom
     count: Size
     width: int
@@ -36,7 +38,7 @@ class Sweep:
         return poly.ceil_div(self.count % self.span, self.width)
 
     def masked(self, number: Size) -> Lanes:
-        """One vector of the short last group."""
+        """The vector `number` of the short last group, with a mask for the lanes that are past the end."""
         live = poly.minimum(self.count % self.span - number * self.width, self.width)
         start = self.start + self.count // self.span * self.span + number * self.width
         return Lanes(self.loop, start, self.width, None if self.width == 1 or live == self.width else live)

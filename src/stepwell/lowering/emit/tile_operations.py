@@ -149,7 +149,8 @@ class _Body:
         bounds = [(poly.substitute(load.index[dim], binding), load.shape[dim]) for dim in load.padded_dims]
         tests = [build.value("arith.cmpi", [*map(self.index, pair)], "i1", predicate=UNSIGNED_LESS) for pair in bounds]
         branch = build.operation("scf.if", [all_of(tests)], [fill.type], 2)
-        for region, value in zip(branch.regions, (extract, lambda: fill)):
-            with build.block(region):
-                build.operation("scf.yield", [value()])
+        with build.block(branch.regions[0]):
+            build.operation("scf.yield", [extract()])
+        with build.block(branch.regions[1]):
+            build.operation("scf.yield", [fill])
         return branch.result

@@ -49,7 +49,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def clamp(x: Expr, low: float, high: float) -> Expr:
-    """Keeps a NaN."""
+    """Limit a value to a range. A NaN stays a NaN."""
     x = select(compare("lt", x, low), low, x)
     return select(compare("gt", x, high), high, x)
 
@@ -76,7 +76,7 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_at_most_one(x: Expr) -> Expr:
-    """For an argument that is not positive, in about half the work. What would be a denormal may be 0."""
+    """`exp` of an argument that is not positive, in about half the work. What would be a denormal may be 0."""
     held = select(compare("lt", x, -88), -88, x)
     rounded = fma(held, 1 / math.log(2), _ROUNDER + 127)  # its low bits are the biased exponent
     whole = rounded - (_ROUNDER + 127)
@@ -116,6 +116,8 @@ FUNCTIONS = {
 
 
 def expand(roots: Sequence[Expr], core: Core) -> tuple[Expr, ...]:
+    """Replace the `FUNCTIONS` on f32 by their approximations, with no FMA if the core has none."""
+
     def approximate(part: Expr) -> Expr:
         return (
             FUNCTIONS[part.name](*part.args)

@@ -73,7 +73,7 @@ class Vectorizer:
     """
 
     def __init__(self, code: Code, given: Mapping[Expr, Value] = {}) -> None:
-        """`given` has expressions that need not be computed, such as those of `placeholder`."""
+        """Emit into `code`. `given` has the values of expressions that are not to be computed, such as placeholders."""
         self._code, self.given = code, dict(given)
         self._known: dict[Any, Value] = {}
 
@@ -126,7 +126,7 @@ class Vectorizer:
         return part, where, point.accumulators if part.accumulates else ()
 
     def _value(self, part: Expr, point: Point) -> Value:
-        """A scalar if the value is the same in every lane, and a vector otherwise."""
+        """An expression's value: a scalar if it is the same in every lane, and a vector otherwise."""
         if part in self.given:
             return self.given[part]
         if isinstance(part, Const):

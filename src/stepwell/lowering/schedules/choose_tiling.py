@@ -52,7 +52,7 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
 
 
 def choose_tiling(nest: Nest, roles: Roles, core: Core) -> Tiling:
-    """The nest has its vector math expanded, since the length of its body and of its epilogue count."""
+    """The default tiles of a nest. Its vector math must be expanded, since the length of its body counts."""
     column, columns, type = poly.loop(nest.parallel - 1), nest.sizes[nest.parallel - 1], nest.update[0].type
     window, panel, period, lanes = roles.window, roles.panel, roles.period, core.lanes(type)
     height, vectors = register_tile(core, period, columns, type, roles.is_window)
@@ -125,10 +125,10 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     size = expr.byte_width(nest.update[0].type)
     depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
 
-    def planned(count: Size, most: int) -> int:
-        return max(
-            1, poly.estimate(count) if window or isinstance(count, int) else int(min(most, poly.interval(count)[1]))
-        )
+    def planned(count: Size, open_count: int) -> int:
+        """The count to plan for, which is `open_count` where it is open and has no smaller bound."""
+        is_estimated = window or isinstance(count, int)
+        return max(1, poly.estimate(count) if is_estimated else int(min(open_count, poly.interval(count)[1])))
 
     row_tiles = planned(tiling.row_tiles, OPEN_EXTENT // tiling.height)
     panels = math.ceil(planned(nest.sizes[nest.parallel - 1], OPEN_EXTENT) / tiling.width)
@@ -167,6 +167,6 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     return replace(tiling, row_block=max(lines, row_block // lines * lines), column_block=column_block)
 
 
-def even_block(count: int, most: int) -> int:
-    """The size of the fewest blocks, as equal as can be, that have at most `most` each."""
-    return math.ceil(count / math.ceil(count / max(1, most)))
+def even_block(count: int, max_size: int) -> int:
+    """The size of the fewest blocks, as equal as can be, that have at most `max_size` each."""
+    return math.ceil(count / math.ceil(count / max(1, max_size)))

@@ -117,7 +117,7 @@ class Tiling:
                 else self.per_period
             )
         tall = self.period - self.per_period * (self.height - 1)
-        overlaps = tall <= 0 or -self.period % self.height <= self.period * MOST_REPEATED
+        overlaps = poly.at_most(tall, 0) or -self.period % self.height <= self.period * MOST_REPEATED
         return self.per_period if overlaps else tall
 
     @property
