@@ -130,9 +130,9 @@ def main():
     print(f"\n{torch.get_num_threads()} threads read {bandwidth / 1e9:.1f} GB/s; at most {max(stolen):.1%} was stolen")
     print("\n| Engine | Loop | Precision | Tokens/s | To the faster eager in that loop | Of bandwidth | Same tokens |")
     print("|---|---|---|---:|---:|---:|---:|")
-    for key, its in rates.items():
+    for key, rounds in rates.items():
         eager = max((rates[other] for other in eagers if other[1] == key[1]), key=statistics.median)
-        rate, ratio = statistics.median(its), statistics.median(a / b for a, b in zip(its, eager))
+        rate, ratio = statistics.median(rounds), statistics.median(a / b for a, b in zip(rounds, eager))
         share = rate * count * PRECISIONS[key[2]][1] / bandwidth
         same = f"{agreement[key]:.0%}" if key in agreement else ""
         print(f"| {' | '.join(key)} | {rate:.1f} | {ratio:.2f}x | {share:.0%} | {same} |")

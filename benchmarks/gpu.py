@@ -64,7 +64,7 @@ def timed(engines, inputs):
     for _ in range(ROUNDS):
         for name, engine in engines.items():
             samples[name].append(seconds_per_call(engine, inputs, calls[name]))
-    return {name: statistics.median(its) for name, its in samples.items()}
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 @torch.no_grad()
@@ -88,7 +88,7 @@ def run(name, dtype, given, compiled, alone):
     with alone:
         seconds = timed(engines, inputs)
         times = "  ".join(
-            f"{engine} {1e3 * its:.3f} ms ({its / seconds['stepwell']:.2f}x)" for engine, its in seconds.items()
+            f"{engine} {1e3 * took:.3f} ms ({took / seconds['stepwell']:.2f}x)" for engine, took in seconds.items()
         )
         rate = f"  {2e-12 * int(name) ** 3 / seconds['stepwell']:.0f} TFLOP/s" if name.isdecimal() else ""
         verdict = f"error {max(ours):.1e} (eager {errors['eager']:.1e}){'' if is_right else ' WRONG'}"

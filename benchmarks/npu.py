@@ -49,7 +49,9 @@ def model(name, folder):
     error = float((ours - expected).abs().max() / expected.abs().max())
     assert error <= (F16_TOLERANCE if precision == "f16" else 0), f"{name} differs from the CPU by {error:.1e}"
     simulation, launches = npu.simulate(*inputs), npu.parts().artifact.main.launches
-    stayed = sum(math.prod(map(int, its.loops.split("x"))) for its in launches if its.kernel.startswith("contraction"))
+    stayed = sum(
+        math.prod(map(int, launch.loops.split("x"))) for launch in launches if launch.kernel.startswith("contraction")
+    )
     share = simulation.multiply_adds / (simulation.multiply_adds + stayed)
     return {"error": error, "share": share, "cycles": simulation.cycles, "busy": simulation.busy()}
 

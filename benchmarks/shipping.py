@@ -106,7 +106,10 @@ def serving(folder, rounds):
     )
 
     def row(title, measured, field, style):
-        return [title, *(format(statistics.median(its[field] for its in measured[engine]), style) for engine in OPEN)]
+        return [
+            title,
+            *(format(statistics.median(figures[field] for figures in measured[engine]), style) for engine in OPEN),
+        ]
 
     rows = [
         row("ResNet-50: seconds from a new process to the first result", large, "seconds", ".2f"),
@@ -130,9 +133,11 @@ def cache(folder, rounds):
 def growth(folder, rounds):
     rows = []
     for layers in ("2", "20", "200"):
-        its = run(folder, layers, COMPILE)
-        own = its["import"] + its["stages"] + its["load"]
-        rows.append([layers, f"{its['trace']:.1f}", f"{own:.1f}", f"{its['mb']:.0f}", f"{its['worker_mb']:.0f}"])
+        figures = run(folder, layers, COMPILE)
+        own = figures["import"] + figures["stages"] + figures["load"]
+        rows.append(
+            [layers, f"{figures['trace']:.1f}", f"{own:.1f}", f"{figures['mb']:.0f}", f"{figures['worker_mb']:.0f}"]
+        )
     return table(["BERT layers", "Tracing (s)", "Stepwell (s)", "Caller's peak MB", "A worker's peak MB"], rows)
 
 

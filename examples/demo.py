@@ -29,12 +29,12 @@ def milliseconds(calls, x):
     """The median of each call's times, taken in turns."""
     times = [[] for _ in calls]
     for _ in range(10):
-        for call, its in zip(calls, times):
+        for call, samples in zip(calls, times):
             for _ in range(10):
                 start = time.perf_counter()
                 call(x)
-                its.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(its) for its in times]
+                samples.append(time.perf_counter() - start)
+    return [1e3 * statistics.median(samples) for samples in times]
 
 
 @torch.no_grad()

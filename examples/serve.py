@@ -30,7 +30,7 @@ def tokenize(name, texts):
     tokenizer = Tokenizer.from_pretrained(name)
     tokenizer.enable_padding()
     encoded = tokenizer.encode_batch(texts)
-    return tokenizer, np.array([its.ids for its in encoded]), np.array([its.attention_mask for its in encoded])
+    return tokenizer, np.array([text.ids for text in encoded]), np.array([text.attention_mask for text in encoded])
 
 
 if __name__ == "__main__":
