@@ -9,6 +9,7 @@ from torch_mlir import ir
 from stepwell.errors import CompileError
 from stepwell.ir.loops.function import Function
 from stepwell.ir.mlir.context import all_operations, run_passes, source_line
+from stepwell.ir.operations import check_operations
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,18 @@ class Stage:
     leaves: tuple[str, ...] | None  # dialects, and single operations by their full names; None for any
 
     def check(self, module: ir.Module) -> None:
-        """Passes often report success having done nothing, and what they left would crash a later one."""
+        """Raise a `CompileError` if the module is not valid, or holds an operation that the stage may not leave.
+
+        Passes often report success having done nothing, and what they left would crash a later one.
+        """
+        when, operations = f"at stage `{self.name}`", all_operations(module)
         allowed = {"builtin.module", *(self.leaves or ())}
-        for op in all_operations(module) if self.leaves else ():
+        for op in operations if self.leaves else ():
             if op.name not in allowed and op.name.partition(".")[0] not in allowed:
                 where = f", from {line}" if (line := source_line(op.location)) else ""
-                raise CompileError(f"`{op.name}` is not legal at stage `{self.name}`{where}")
-        verify(module, f"at stage `{self.name}`")
+                raise CompileError(f"`{op.name}` is not legal {when}{where}")
+        _verify_upstream(module, when)
+        check_operations(operations, when)
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,12 @@ def opened(stages: Sequence[Stage]) -> list[Stage]:
 
 
 def verify(module: ir.Module, when: str) -> None:
+    """Raise a `CompileError` if any operation, MLIR's or ours, is malformed. `when` goes into the message."""
+    _verify_upstream(module, when)
+    check_operations(all_operations(module), when)
+
+
+def _verify_upstream(module: ir.Module, when: str) -> None:
     try:
         module.operation.verify()
     except ir.MLIRError as error:
