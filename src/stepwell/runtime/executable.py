@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields
 from importlib.metadata import entry_points
 from typing import Any, Protocol, TypeAlias
 
@@ -47,10 +48,9 @@ class Simulation(Protocol):
 
 
 class Executable(Protocol):
-    """An entry point in the group `stepwell.runtimes`, called with an `Artifact`.
+    """A program's loaded code. Its class is an entry point in the group `stepwell.runtimes`.
 
-    A simulator also has `simulation()`, a context manager that gives the `Simulation` of the calls made in it.
-    One that lets an output have the address of an input has its entry's `overwrites`.
+    It may also declare any of the fields of `RuntimeAbilities`.
     """
 
     def __init__(self, artifact: Artifact) -> None:
@@ -76,6 +76,23 @@ class Executable(Protocol):
 
         `addresses` are the inputs' and then the outputs'. Each launch adds its nanoseconds to `times`.
         """
+
+
+@dataclass(frozen=True)
+class RuntimeAbilities:
+    """The fields that an executable may declare, with the values that they have where it does not."""
+
+    # For a simulated device: a context manager that gives the `Simulation` of the calls made inside it.
+    simulation: Callable[[], AbstractContextManager[Simulation]] | None = None
+    # The pairs of an output's number and an input's that may be given one address, as in `Entry.overwrites`.
+    overwrites: Sequence[tuple[int, int]] = ()
+    # A subclass of `Caller` to use in its place, for a device that takes a framework's tensors where they lie.
+    caller: type[Any] | None = None
+
+
+def abilities_of(executable: Executable | type[Executable]) -> RuntimeAbilities:
+    """What an executable declares. Its class is enough to tell whether it has a `simulation` or a `caller`."""
+    return RuntimeAbilities(*(getattr(executable, field.name, field.default) for field in fields(RuntimeAbilities)))
 
 
 def load_executable(artifact: Artifact) -> Executable:

@@ -19,7 +19,7 @@ from stepwell.runtime.arrays import TORCH, Bytes, kind_of
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.caller import Caller
 from stepwell.runtime.cores import default_threads
-from stepwell.runtime.executable import Simulation, load_executable
+from stepwell.runtime.executable import Simulation, abilities_of, load_executable
 from stepwell.runtime.profile import Profile
 from stepwell.runtime.saved import Saved
 
@@ -54,13 +54,14 @@ class Program:
             self._cannot_run = str(error)
             self._parts = replace(parts, weights=[block.copy() for block in parts.weights], state=())
             return
-        self._simulation = getattr(executable, "simulation", None)
+        abilities = abilities_of(executable)
+        self._simulation = abilities.simulation
         if parts.prepared:
             weights = executable.restore(parts.weights)
         else:
             weights = executable.prepare(parts.weights, snapshot=True, threads=self._threads)
         self._parts = replace(parts, weights=(), state=(), prepared=True)
-        self._caller = getattr(executable, "caller", Caller)(signature, executable, weights)
+        self._caller = (abilities.caller or Caller)(signature, executable, weights)
         self._call_directly = self._caller.call
         if not self._state and list(signature.parameters.values()) == list(range(len(signature))):
             self._direct = len(signature)

@@ -74,6 +74,26 @@ class HostFunction:
             sizes = self._known_sizes[symbols] = self._query_sizes(symbols)
         return sizes
 
+    def raise_if_failed(self, status: int) -> None:
+        """Raise the error of the check that stopped a call, if it was a check. A status of 0 means that none did."""
+        if status and (failed := self._entry.stops[status - 1]):
+            raise failed.exception()
+
+    def resume(
+        self, guess: Sizes, status: int, frame: Any, reallocate: Callable[[int, Sizes], None]
+    ) -> tuple[Sizes, int]:
+        """Prepare to go on with a call that has stopped, or raise its error if a check stopped it.
+
+        Otherwise a measurement has written symbols into the frame. `reallocate` gets the number of each output whose
+        shape was guessed wrongly. Returns the new sizes, and how many bytes of the arena must be kept.
+        """
+        self.raise_if_failed(status)
+        sizes = self.sizes(tuple(frame[abi.ARGUMENTS : abi.ARGUMENTS + len(guess.symbols)]))
+        for number, (old, new) in enumerate(zip(guess.outputs, sizes.outputs)):
+            if old != new:
+                reallocate(number, sizes)
+        return sizes, min(guess.arena_bytes, sizes.arena_bytes)
+
     def _query_sizes(self, symbols: tuple[int, ...]) -> Sizes:
         entry = self._entry
         symbols += entry.symbols[len(symbols) :]
@@ -110,6 +130,10 @@ def _run_with_callbacks(run: Callable[[Any], None], frame: Any) -> None:
         run(frame)
     if errors:
         raise errors[0]
+
+
+def _reallocate(addresses: list[int], allocate: Allocate, number: int, sizes: Sizes) -> None:
+    addresses[len(sizes.inputs) + number] = allocate(number, sizes.outputs[number])
 
 
 class _HostFunction(HostFunction):
@@ -158,13 +182,7 @@ class _HostFunction(HostFunction):
                         workspace.watch.raise_exception()
                     workspace.sizes = sizes
                     return sizes
-                if failed := self._entry.stops[status - 1]:
-                    raise failed.exception()
-                guess, sizes = sizes, self.sizes(tuple(words[abi.ARGUMENTS : abi.ARGUMENTS + len(sizes.symbols)]))
-                kept = min(guess.arena_bytes, sizes.arena_bytes)
-                for number, (old, new) in enumerate(zip(guess.outputs, sizes.outputs)):
-                    if old != new:
-                        addresses[len(sizes.inputs) + number] = allocate(number, new)
+                sizes, kept = self.resume(sizes, status, words, functools.partial(_reallocate, addresses, allocate))
         finally:
             if crew:
                 team.give_back(crew)

@@ -124,15 +124,16 @@ class DeviceFunction(HostFunction):
                 elif number < inputs:
                     queue.upload(places[number], address, size)
 
-        def reallocate(sizes: Sizes, number: int) -> None:
-            addresses[number] = places[number] = allocate(number - inputs, sizes.outputs[number - inputs])
+        def reallocate(output: int, sizes: Sizes) -> None:
+            number = inputs + output
+            addresses[number] = places[number] = allocate(output, sizes.outputs[output])
             if not resident[number]:
                 places[number] = workspace.address(number, self._bytes(sizes, number))
 
         key = sizes.symbols, weights.serial, workspace.address("arena", sizes.arena_bytes), *places
         replays = workspace.replays.setdefault(self, {})
         if times is None and (replay := replays.get(key)):
-            self._raise(replay.run())
+            self.raise_if_failed(replay.run())
         else:
             recorder = Recorder(queue, self._launches, times)
             sizes = self._record(recorder, sizes, places, reallocate, weights, workspace)
@@ -147,30 +148,21 @@ class DeviceFunction(HostFunction):
                 queue.download(addresses[number], places[number], self._bytes(sizes, number))
         return sizes
 
-    def _raise(self, status: int) -> None:
-        if status and (failed := self._entry.stops[status - 1]):
-            raise failed.exception()
-
     def _record(
         self,
         recorder: Recorder,
         sizes: Sizes,
         places: list[int],
-        reallocate: Callable[[Sizes, int], None],
+        reallocate: Callable[[int, Sizes], None],
         weights: GpuWeights,
         workspace: _Workspace,
     ) -> Sizes:
-        kept, symbols = 0, slice(cpu.ARGUMENTS, cpu.ARGUMENTS + len(sizes.symbols))
+        kept, words = 0, cpu.ARGUMENTS + len(sizes.symbols) + len(places)
         while True:
-            frame = (ctypes.c_int64 * (symbols.stop + len(places)))(*[0] * cpu.ARGUMENTS, *sizes.symbols, *places)
+            frame = (ctypes.c_int64 * words)(*[0] * cpu.ARGUMENTS, *sizes.symbols, *places)
             frame[cpu.WEIGHTS] = ctypes.addressof(weights.table)
             frame[cpu.ARENA] = workspace.address("arena", sizes.arena_bytes, kept)
             recorder.run(self._function, frame)
             if not recorder.status:
                 return sizes
-            self._raise(recorder.status)
-            guess, sizes = sizes, self.sizes(tuple(frame[symbols]))
-            kept = min(guess.arena_bytes, sizes.arena_bytes)
-            for number, (old, new) in enumerate(zip(guess.outputs, sizes.outputs), len(sizes.inputs)):
-                if old != new:
-                    reallocate(sizes, number)
+            sizes, kept = self.resume(sizes, recorder.status, frame, reallocate)
