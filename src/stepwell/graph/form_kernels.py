@@ -1,7 +1,7 @@
 """The `kernels` stage: the shared passes, in order."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch_mlir import ir
@@ -10,7 +10,7 @@ from stepwell.errors import UnsupportedError
 from stepwell.graph.accelerator import Accelerator
 from stepwell.graph.form_dots import form_dots
 from stepwell.graph.fuse_elementwise import fuse_elementwise
-from stepwell.graph.group_kernels import group_kernels
+from stepwell.graph.group_kernels import Grouping, group_kernels
 from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
@@ -27,7 +27,7 @@ from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.graph.winograd import winograd
 from stepwell.graph.write_through_views import write_through_views
-from stepwell.ir.loops.function import Function, Node, as_scatter, regions_of
+from stepwell.ir.loops.function import Function, as_scatter, regions_of
 from stepwell.ir.loops.rewriting import rewrite_hosts
 from stepwell.ir.stage import GraphPass, ModulePass, Pass
 
@@ -46,11 +46,6 @@ def tuned_passes(
     if tuning.precision != "source" and not is_cpu:
         raise UnsupportedError(f"precision={tuning.precision!r} is not supported on this target; convert the model")
     dots = [left for left in dots if left != "bf16" or tuning.opt_level > 1 or tuning.precision == "bf16"]  # it flushes
-    byte = next((left for left in dots if left != "bf16"), "i8")
-
-    def narrow(function: Function, dots: Sequence[str] = dots) -> None:
-        if tuning.precision != "source":
-            lower_precision(function, tuning.precision, dots)
 
     def fold_views(function: Function) -> None:
         """Fold views into their readers. Sorts and scatters go first, since `simplify` dissolves their views."""
@@ -64,8 +59,7 @@ def tuned_passes(
     lays_out = without != "layout"
     steps: list[tuple[str, Callable[[Function], None], bool]] = [
         ("simplify", fold_views, True),
-        ("lower-precision", narrow, is_cpu),
-        ("integer-products", partial(integer_products, left=byte), is_cpu),
+        *((name, run, is_cpu) for name, run in _narrowing(tuning.precision, dots)),
         ("fuse-elementwise", fuse_elementwise, without != "fusion"),
         ("mask-scatters", mask_scatters, device == "cpu"),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
@@ -76,19 +70,18 @@ def tuned_passes(
         ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),
     ]
     optimizations = [GraphPass(name, run) for name, run, applies in steps if applies]
-    placement = partial(offload, accelerator=accelerator, narrow=partial(narrow, dots=())) if accelerator else None
 
     def optimize(region: Function) -> None:
         lift_from_regions(region, optimize)
         for step in optimizations:
             step.run(region)
 
-    def group(function: Function) -> list[list[Node]]:
-        groups = [[node] for node in function.nodes] if without == "fusion" else group_kernels(function, preferences)
-        return scatter_in_place(function, groups, over_inputs=device == "cpu")
+    def group(function: Function) -> Grouping:
+        grouping = Grouping.apart(function) if without == "fusion" else group_kernels(function, preferences)
+        return replace(grouping, groups=scatter_in_place(function, grouping.groups, over_inputs=device == "cpu"))
 
     return [
-        *([ModulePass("offload", placement)] if placement else []),
+        *([_offloading(accelerator, tuning.precision)] if accelerator else []),
         GraphPass("lift-from-regions", partial(lift_from_regions, optimize=optimize)),
         *optimizations,
         GraphPass("hoist-weights", hoist_weights),
@@ -96,17 +89,35 @@ def tuned_passes(
     ]
 
 
+def _narrowing(precision: str, dots: Sequence[str]) -> list[tuple[str, Callable[[Function], None]]]:
+    """The passes that choose the types of each product's operands, for a device with the given dot products."""
+    byte = next((left for left in dots if left != "bf16"), "i8")
+    return [
+        ("lower-precision", partial(lower_precision, precision=precision, dots=dots)),
+        ("integer-products", partial(integer_products, left=byte)),
+    ]
+
+
+def _offloading(accelerator: Accelerator, precision: str) -> Pass:
+    """The pass that launches contractions on an accelerator, which is offered them in its own narrow types.
+
+    Those that it declines are narrowed again later, for the CPU's dot products.
+    """
+    preparation = [simplify, *(run for _, run in _narrowing(precision, dots=()))]
+    return ModulePass("offload", partial(offload, accelerator=accelerator, preparation=preparation))
+
+
 def plain_passes(device: str) -> list[Pass]:
     """One kernel for each operation, just as the front end left it."""
 
-    def group(function: Function) -> list[list[Node]]:
+    def group(function: Function) -> Grouping:
         widen_sums(function)
-        return [[node] for node in function.nodes]
+        return Grouping.apart(function)
 
     return [ModulePass("outline", partial(_outline, device=device, group=group))]
 
 
-def _outline(module: ir.Module, device: str, group: Callable[[Function], list[list[Node]]]) -> None:
+def _outline(module: ir.Module, device: str, group: Callable[[Function], Grouping]) -> None:
     outliner = Outliner(module, device)
 
     def outline(function: Function, hands_on: bool = False) -> None:

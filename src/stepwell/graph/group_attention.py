@@ -20,19 +20,12 @@ def group_attention(function: Function) -> dict[Node, list[Node]]:
     groups: dict[Node, list[Node]] = {}
     replaced: dict[Node, Node] = {}
     for nest in nests_of(function):
-        if not isinstance(nest, Nest) or not (found := Attention.of(nest, producers)):
+        if not isinstance(nest, Nest) or not (attention := Attention.of(nest, producers)):
             continue
-        members = {*found.nodes, *nest.sources}
-        if any(t in returned or not members.issuperset(users[t]) for node in found.nodes for t in node.results):
+        members = set(attention.operations)
+        if any(t in returned or not members.issuperset(users[t]) for node in attention.nodes for t in node.results):
             continue
-        square = poly.estimate(nest.sizes[found.query_loop] * nest.sizes[-1])
-        outside = {t: node for t, node in producers.items() if node not in members and poly.estimate(t.count) >= square}
-        chain = [_with_masks(node, outside) for node in found.nodes]
-        group: list[Node] = [*found.nodes, *nest.sources]
-        if _is_attention([*chain, *nest.sources]):
-            group = [*chain, *nest.sources]
-        elif not _is_attention(group):
-            continue
+        group = _with_cheap_masks(attention, producers)
         read = Function("attention", nodes=group).captured()
         stand_in = Opaque("attention", tuple(View(tensor, tensor.shape) for tensor in read), group[-1].results)
         groups[stand_in], replaced[group[-1]] = group, stand_in
@@ -45,9 +38,15 @@ def _is_maximum(node: Generic) -> bool:
     return node.is_reduction and isinstance(node.body[0], Apply) and node.body[0].name == "arith.maximumf"
 
 
-def _is_attention(nodes: list[Node]) -> bool:
-    """As the schedule will see it."""
-    return Attention.in_kernel(Function("attention", nodes=nodes)) is not None
+def _with_cheap_masks(attention: Attention, producers: dict[Tensor, Generic]) -> list[Node]:
+    """An attention's operations, rewritten to compute its masks if the schedule will still recognise them so."""
+    nest, members = attention.nest, set(attention.operations)
+    square = poly.estimate(nest.sizes[attention.query_loop] * nest.sizes[-1])
+    masks = {t: node for t, node in producers.items() if node not in members and poly.estimate(t.count) >= square}
+    rewritten: list[Node] = [*(_with_masks(node, masks) for node in attention.nodes), *nest.sources]
+    if rewritten == attention.operations or Attention.in_kernel(Function("attention", nodes=rewritten)):
+        return rewritten
+    return [*attention.operations]
 
 
 def _with_masks(node: Generic, producers: dict[Tensor, Generic]) -> Generic:

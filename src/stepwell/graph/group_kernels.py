@@ -1,5 +1,7 @@
 """Decide which operations share a kernel: a reduction with its epilogue, those that work row by row, and attention."""
 
+from dataclasses import dataclass
+
 from stepwell.graph.group_attention import group_attention
 from stepwell.graph.preferences import Preferences, has_cpu_schedules
 from stepwell.ir.analysis.two_levels import with_two_levels
@@ -11,8 +13,20 @@ from stepwell.ir.loops.nest import Nest, nests_of, shared_rows
 MOST_NESTS = 12  # bounds the time to compile one kernel
 
 
-def group_kernels(function: Function, preferences: Preferences) -> list[list[Node]]:
-    """Return the groups in an order in which they can run."""
+@dataclass(frozen=True)
+class Grouping:
+    """A function's operations, divided into those that share a kernel."""
+
+    groups: list[list[Node]]  # in an order in which they can run
+    attentions: frozenset[Node] = frozenset()  # the last operation of each group that is an attention
+
+    @staticmethod
+    def apart(function: Function) -> "Grouping":
+        """The grouping in which each operation is a kernel of its own."""
+        return Grouping([[node] for node in function.nodes])
+
+
+def group_kernels(function: Function, preferences: Preferences) -> Grouping:
     attention = group_attention(function) if has_cpu_schedules(preferences) else {}
     groups: dict[int, list[Nest | Opaque]] = {}  # by identity
     # A group runs where its last member stood, so it takes no more members once anything else has read from it.
@@ -30,10 +44,11 @@ def group_kernels(function: Function, preferences: Preferences) -> list[list[Nod
                 group = [*source, *group]
         groups[id(group)] = group
         growing.update(dict.fromkeys(_stored(group), group))
-    return [
+    ordered = [
         [node for item in group for node in (item.sources if isinstance(item, Nest) else attention.get(item, [item]))]
         for group in groups.values()
     ]
+    return Grouping(ordered, frozenset(group[-1] for group in attention.values()))
 
 
 def _stored(group: list[Nest | Opaque]) -> list[Tensor]:

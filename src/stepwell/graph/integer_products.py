@@ -6,6 +6,7 @@ contraction((%a - za) * sa, (%b - zb) * sb)        %s = contraction(%a, %b) : i8
 
 from dataclasses import dataclass, replace
 
+from stepwell.graph.initial_value import add_initial_value
 from stepwell.graph.inline import inline
 from stepwell.graph.simplify import simplify
 from stepwell.ir.analysis import idioms
@@ -138,9 +139,7 @@ def _rewritten(node: Generic, producers: dict[Tensor, Generic], weight_only: set
     value = _converted(value, type)
     if scale := a.scale * b.scale if a.scale and b.scale else a.scale or b.scale:
         value *= scale
-    start = node.init[0]
-    value = value if start is start.like(0) else value + start
-    return [*before, elementwise(node.shape, value, node.location, node.results[0])]
+    return [*before, add_initial_value(node, value)]
 
 
 def _made_from(tensors: set[Tensor], nodes: list[Node]) -> set[Tensor]:

@@ -7,6 +7,7 @@ in a convolution with a window, for each image.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stepwell.graph.initial_value import add_initial_value
 from stepwell.graph.operands import mapped
 from stepwell.graph.simplify import simplify
 from stepwell.graph.winograd import INTEGER_GROWTH
@@ -23,6 +24,8 @@ LEAST_DEPTH = 16  # a shorter sum costs less than converting its operands, and i
 
 def lower_precision(function: Function, precision: str, dots: Sequence[str]) -> None:
     """`dots` are the types of the left operand that the processor's dot products take."""
+    if precision == "source":
+        return
     weight_only = function.weight_only()
     nodes: list[Node] = []
     for node in function.nodes:
@@ -74,9 +77,7 @@ def _in_int8(node: Generic, its: Contraction, dots: Sequence[str]) -> list[Node]
     sums = Tensor("i32", node.shape)
     product = replace(node, results=(sums,), body=(Accumulator(0, "i32") + a * b,), init=(const(0, "i32"),))
     total = apply("arith.sitofp", View(sums, node.shape).at(poly.counters(node.parallel)), type="f32")
-    value, (start,) = total * right_scale * left_scale, node.init
-    value = value if start is start.like(0) else value + start
-    return [*quantizer.nodes, product, elementwise(node.shape, value, node.location, node.results[0])]
+    return [*quantizer.nodes, product, add_initial_value(node, total * right_scale * left_scale)]
 
 
 class _Quantizer:

@@ -6,22 +6,21 @@
 The copies give the layouts of `device_kernel`. They are dropped, fused or hoisted like any other operation.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
 from stepwell.graph.accelerator import Accelerator, offer
 from stepwell.graph.device_kernel import device_kernel
+from stepwell.graph.initial_value import add_initial_value, starts_from_zero
 from stepwell.graph.inline import inline
-from stepwell.graph.integer_products import integer_products
 from stepwell.graph.outline import Outliner
-from stepwell.graph.simplify import simplify
 from stepwell.ir.analysis.contraction import Contraction
 from stepwell.ir.analysis.epilogue import Step, steps_of
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise, regions_of
+from stepwell.ir.loops.function import Function, Generic, Node, View, regions_of
 from stepwell.ir.loops.nest import Nest, with_epilogue
 from stepwell.ir.loops.rewriting import rewrite_hosts
 from stepwell.ir.mlir.context import fused, with_note
@@ -29,14 +28,17 @@ from stepwell.ir.mlir.context import fused, with_note
 MOST_FOLLOWERS = 24  # a bias, a norm, and an activation that is spelled out operation by operation
 
 
-def offload(module: ir.Module, accelerator: Accelerator, narrow: Callable[[Function], None]) -> None:
-    """`narrow` lowers the precision, if that is asked for."""
+def offload(module: ir.Module, accelerator: Accelerator, preparation: Sequence[Callable[[Function], None]]) -> None:
+    """`preparation` gives each function's contractions the operands and the types that the accelerator is offered.
+
+    Those passes share this one's reading of the function. Writing it in between would expand each bias that a
+    contraction starts from into a whole tensor, which no accelerator's epilogue could then take.
+    """
     outliner = Outliner(module, accelerator.device, is_beside=True)
 
     def visit(function: Function) -> None:
-        simplify(function)
-        narrow(function)
-        integer_products(function)
+        for prepare in preparation:
+            prepare(function)
         weight_only = function.weight_only()
         for region in (region for node in function.nodes for region in regions_of(node)):
             region.weights = weight_only.intersection(region.captured())
@@ -71,13 +73,12 @@ class _Placer:
             return [node]
         if isinstance(reason := offer(contraction, self._accelerator), str):
             return [replace(node, location=with_note(node.location, reason))]
-        (start,), sums = node.init, Tensor(contraction.type, node.shape)
-        if start is start.like(0):
+        if starts_from_zero(node):
             self._taken.add(node)
             return [node]
-        self._taken.add(product := replace(node, results=(sums,), init=(start.like(0),)))
-        total = View(sums, node.shape).at(poly.counters(node.parallel)) + start
-        return [product, elementwise(node.shape, total, node.location, node.results[0])]
+        sums = Tensor(contraction.type, node.shape)
+        self._taken.add(product := replace(node, results=(sums,), init=(node.init[0].like(0),)))
+        return [product, add_initial_value(node, View(sums, node.shape).at(poly.counters(node.parallel)))]
 
     def place(self) -> None:
         launched: dict[Node, list[Node]] = {}
@@ -85,7 +86,8 @@ class _Placer:
             if node in self._taken and isinstance(node, Generic):
                 choice = max(self._choices(node), key=self._merit)
                 copies, kernel, view = device_kernel(choice.contraction, choice.steps, choice.location)
-                launch = self._outliner.launch(kernel, list(kernel[-1].results))
+                family = f"{self._accelerator.device}_contraction"
+                launch = self._outliner.launch(kernel, list(kernel[-1].results), family)
                 launched[choice.last] = [*copies, launch, replace(view, results=choice.last.results)]
         self._function.nodes = [part for node in self._function.nodes for part in launched.get(node, [node])]
         self._function.drop_dead_nodes()

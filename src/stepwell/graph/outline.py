@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
+from stepwell.graph.group_kernels import Grouping
 from stepwell.ir.analysis import idioms
-from stepwell.ir.analysis.attention import Attention
 from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Tensor
@@ -59,19 +59,22 @@ class Outliner:
         self._earlier = sum(map(is_kernel, functions(module)))
         self._names: dict[bytes, str] = {}
 
-    def outline(self, function: Function, groups: Sequence[Sequence[Node]]) -> None:
-        function.nodes = [node for group in groups for node in group]
+    def outline(self, function: Function, grouping: Grouping) -> None:
+        """Replace each group of a function's operations by a launch, except those that the host itself runs."""
+        function.nodes = [node for group in grouping.groups for node in group]
         users, returned = function.users(), function.returned()
         function.nodes = []
-        for group in groups:
+        for group in grouping.groups:
             made = [result for node in group for result in node.results]
             outputs = [t for t in made if t in returned or not set(users[t]) <= set(group) or not users[t]]
             if isinstance(group[0], Opaque) and group[0].name in (CHECK, MEASURE, IF, WHILE, LAUNCH, WORDS):
                 function.nodes += group
             else:
-                function.nodes.append(self.launch(group, outputs))
+                family = "attention" if group[-1] in grouping.attentions else _family(group)
+                function.nodes.append(self.launch(group, outputs, family))
 
-    def launch(self, group: Sequence[Node], outputs: list[Tensor]) -> Opaque:
+    def launch(self, group: Sequence[Node], outputs: list[Tensor], family: str) -> Opaque:
+        """Define a kernel for a group, unless an equal one exists, and return its launch. `family` starts its name."""
         shapes: dict[Tensor, Shape] = {}
         for node in group:
             for use in node.loads if isinstance(node, Generic) else node.operands:
@@ -94,7 +97,6 @@ class Outliner:
         heaviest = max(
             group, key=lambda node: poly.estimate(poly.product(node.sizes)) * (1 + len(getattr(node, "init", ())))
         )
-        family = f"{self._device}_contraction" if self._is_beside else _family(group)
         attributes = {
             "kernel": ir.FlatSymbolRefAttr.get(self._define(kernel, family, heaviest)),
             "device": self._device,
@@ -146,7 +148,7 @@ def _localize(node: Node, local: dict[Tensor, Tensor], binding: poly.Binding) ->
 
 
 def _family(group: Sequence[Node]) -> str:
-    """A word for the kernel's name."""
+    """The word that starts the name of a kernel which is not an attention."""
     if isinstance(group[0], Opaque):
         return group[0].name.removeprefix("stepwell.")
     generics = [node for node in group if isinstance(node, Generic)]
@@ -156,10 +158,8 @@ def _family(group: Sequence[Node]) -> str:
             return "transform"
         return "gather" if any(load.args for load in generics[0].loads) else "elementwise"
     first = reductions[0]
-    kernel = Function("", nodes=[*group])
-    if Attention.in_kernel(kernel):
-        return "attention"
     if len(generics) > 2 or generics[0] is not first or len(reductions) > 1:
+        kernel = Function("", nodes=[*group])
         return "contraction" if len(with_two_levels(kernel, nests_of(kernel))) == 1 else "rows"
     if idioms.factors(first.body):
         return "contraction"

@@ -61,8 +61,8 @@ def _with_saved_reads(group: list[Node], base: Tensor, pending: set[Tensor]) -> 
     Returns None if that is no less work than a copy of all of `base`, or needs one of the `pending` tensors.
     """
     generics = [node for node in group if isinstance(node, Generic)]
-    is_attention = sum(bool(idioms.factors(node.body)) for node in generics) > 1  # its schedule depends on its loads
-    if len(generics) < len(group) or is_attention:
+    # The schedule of a kernel with several products, as an attention has, depends on its loads.
+    if len(generics) < len(group) or sum(bool(idioms.factors(node.body)) for node in generics) > 1:
         return None
     copies: list[Node] = []
     changed: list[Node] = []

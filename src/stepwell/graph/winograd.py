@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepwell.graph.initial_value import add_initial_value
 from stepwell.graph.inline import inline
 from stepwell.graph.operands import magnitude, with_dim_last
 from stepwell.graph.preferences import Preferences
@@ -236,6 +237,4 @@ class _Rewriter:
 
     def _crop(self, whole: View) -> None:
         node, loops = self._node, [*self._images, self._down.position, self._across.position, *self._its.columns]
-        value, (start,) = whole.at([poly.loop(number).poly for number in loops]), node.init
-        total = value if start is start.like(0) else value + start
-        self.nodes.append(elementwise(node.shape, total, node.location, node.results[0]))
+        self.nodes.append(add_initial_value(node, whole.at([poly.loop(number).poly for number in loops])))

@@ -15,6 +15,7 @@ from stepwell.ir.loops.reindex import Split, reshaped
 # What the expressions of an `Attention` are in terms of.
 MIXED, DOT, PEAK, TOTAL = (Accumulator(number, "f32") for number in range(4))
 LEAST_QUERIES = 12  # they lie along the lanes of its vectors
+_LEAST_OPERATIONS = 5  # two contractions, a maximum, a sum, and the weights that they give
 _MOST_STEPS = 12  # between the two contractions
 _MOST_PARTS = 100  # of a score
 _CASTS = ("arith.extf", "arith.truncf")
@@ -41,16 +42,22 @@ class Attention:
         """The parallel loops that tell one head from another."""
         return [number for number in range(self.nest.parallel) if number not in (self.query_loop, self.value_loop)]
 
+    @property
+    def operations(self) -> list[Generic]:
+        """All the operations of the attention, in an order in which they can run."""
+        return [*self.nodes, *self.nest.sources]
+
     @staticmethod
     def in_kernel(kernel: Function) -> Attention | None:
         """The kernel as one attention, or None if it computes anything else."""
         producers = {node.results[0]: node for node in kernel.nodes if isinstance(node, Generic)}
-        last = nests_of(kernel)[-1] if len(kernel.nodes) > 4 else None
-        found = Attention.of(last, producers) if isinstance(last, Nest) else None
-        return found if found and len(found.nodes) + len(found.nest.sources) == len(kernel.nodes) else None
+        last = nests_of(kernel)[-1] if len(kernel.nodes) >= _LEAST_OPERATIONS else None
+        attention = Attention.of(last, producers) if isinstance(last, Nest) else None
+        return attention if attention and len(attention.operations) == len(kernel.nodes) else None
 
     @staticmethod
     def of(nest: Nest, producers: Mapping[Tensor, Generic]) -> Attention | None:
+        """The attention whose second contraction is `nest`, or None. `producers` gives each tensor's operation."""
         operands = idioms.factors(nest.update)
         if not operands or len(nest.sizes) != nest.parallel + 1 or not _is_sum(nest.update, nest.init):
             return None
@@ -58,10 +65,9 @@ class Attention:
             count = poly.product(size for n, size in enumerate(nest.sizes) if poly.loop(n) in weights.loops)
             for first in _contractions_before(weights.tensor, producers):
                 chain = _chain(weights.tensor, first, producers, _MOST_STEPS) if first.results[0].count == count else {}
-                if sum(node.is_reduction for node in chain.values()) == 3 and (
-                    found := _match(nest, side, chain, first)
-                ):
-                    return found
+                is_candidate = sum(node.is_reduction for node in chain.values()) == 3
+                if is_candidate and (attention := _match(nest, side, chain, first)):
+                    return attention if len(attention.operations) >= _LEAST_OPERATIONS else None
         return None
 
 
