@@ -251,3 +251,10 @@ def ragged(x):
 def test_what_cannot_be_compiled_is_named(function, message):
     with pytest.raises(UnsupportedError, match=message):
         stepwell.compile(function, (tf.ones(3),))
+
+
+def test_locations_name_nodes_and_nothing_inside_tensorflow():
+    inner = tf.function(lambda x: tf.math.erf(x, name="Bell"))
+    text = str(stepwell.lower(lambda x: inner(x) + 1, (tf.ones(3),), to="input"))
+    assert 'loc("Bell")' in text
+    assert "PartitionedCall" not in text and "/tensorflow/python/" not in text

@@ -9,6 +9,7 @@ import tensorflow as tf
 from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
+from stepwell.frontends.tensorflow.leftovers import keep_node_names, restore_mhlo_operations
 from stepwell.frontends.tensorflow.tracing import Traced
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import building, functions, to_bytecode
@@ -30,9 +31,11 @@ class Imported:
 def import_traced(traced: Traced, names: Sequence[str]) -> Imported:
     with building():
         try:
-            module = ir.Module.parse(traced.text)
+            module = ir.Module.parse(traced.bytecode)
         except ir.MLIRError as error:
             raise UnsupportedError(f"TensorFlow wrote StableHLO that is not supported: {error}") from None
+        restore_mhlo_operations(module)
+        keep_node_names(module)
         (main,) = (func for func in functions(module) if func.attributes["sym_name"].value == "main")
         body, results = main.regions[0].blocks[0], main.attributes["function_type"].value.results
         arguments, state = list(body.arguments), _assigned(module)

@@ -1,6 +1,5 @@
 """Have TensorFlow trace a function and write it as StableHLO. Nothing is run."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from stepwell.to_linalg.builder.evaluate import MOST_ITERATIONS
 class Traced:
     """`main` takes the inputs and then the captures. It returns the outputs, and then the variables that it assigns."""
 
-    text: str
+    bytecode: bytes  # not text, in which the few operations that are left in MHLO have a syntax that we cannot parse
     captures: list[Any]  # tensors, and the handles of variables
     outputs: Any  # the structure of the result, with a spec for each tensor
 
@@ -36,10 +35,10 @@ def trace(function: Callable[..., Any], specs: Sequence[Any]) -> Traced:
 
     compiled = tf.function(with_constants, autograph=False, jit_compile=True)
     try:
-        text = compiled.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+        bytecode = compiled.experimental_get_compiler_ir(*specs)(stage="stablehlo_serialized")
     except (ValueError, tf.errors.OpError) as error:
         raise UnsupportedError(f"TensorFlow cannot lower the model to StableHLO: {_cause(str(error))}") from None
-    return Traced(_without_mhlo_syntax(text), compiled.get_concrete_function(*specs).captured_inputs, outputs)
+    return Traced(bytecode, compiled.get_concrete_function(*specs).captured_inputs, outputs)
 
 
 def _output_spec(output: Any) -> Any:
@@ -55,19 +54,3 @@ def _is_small(capture: Any) -> bool:
 def _cause(message: str) -> str:
     """Without the advice on debugging TensorFlow itself."""
     return message.removeprefix("Failed getting HLO text: '").partition("tf2xla conversion failed")[0].strip()
-
-
-def _without_mhlo_syntax(text: str) -> str:
-    """A few operations are left in MHLO, whose own syntax cannot be parsed without that dialect.
-
-    The one source line that XLA gives is inside TensorFlow, so it goes too, and leaves the node's own name.
-    """
-    text = re.sub(r"= mhlo\.copy (%\S+)", r"= stablehlo.convert \1", text)
-    text = re.sub(r"= mhlo\.(\w+) (%\S+) : (tensor<\w+>)", r'= "mhlo.\1"(\2) : (\3) -> \3', text)
-    text = re.sub(
-        r"= mhlo\.topk\((%\S+), k = (\d+)(?:, largest = true)?\)(?: \{.*\})? : (tensor<\w+>)",
-        r'= "mhlo.topk"(\1) {k = \2 : i64} : (\3)',
-        text,
-    )
-    text = re.sub(r"(?:Stateful)?PartitionedCall/", "", text)
-    return re.sub(r'(?m)^(#loc\d+ = loc\()"[^"]*/tensorflow/python/[^"]*":\d+:\d+\)$', r"\1unknown)", text)
