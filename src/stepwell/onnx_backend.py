@@ -33,7 +33,7 @@ class Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Keyword arguments are the options of `stepwell.compile`."""
+    """The ONNX backend that compiles with Stepwell. Its keyword arguments are the options of `stepwell.compile`."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

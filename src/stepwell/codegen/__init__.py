@@ -1,1 +1,1 @@
-"""From the llvm dialect to object code."""
+"""Compile the llvm dialect to object code."""

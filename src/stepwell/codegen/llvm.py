@@ -30,7 +30,7 @@ class Processor:
     triple: str
     name: str
     features: tuple[str, ...]
-    absent: tuple[str, ...] = ()  # what the name implies but this one lacks, as under a hypervisor
+    absent: tuple[str, ...] = ()  # features that the processor's name implies but that it lacks, as under a hypervisor
     least_sve_bits: int = 0
 
     @property
@@ -39,7 +39,7 @@ class Processor:
 
 
 def configure_process() -> None:
-    """Set what LLVM has only as global options, so only for a process that does nothing but compile."""
+    """Set the options that LLVM has only globally. Call it only in a process that does nothing but compile."""
     # At its default of 65535, the search for addressing modes takes half of the time that a convolution compiles in.
     llvm.set_option("", "-lsr-complexity-limit=512")
 
@@ -59,7 +59,10 @@ def set_data_layout(module: Any, processor: Processor) -> None:
 
 
 def translate(module: ir.Module) -> str:
-    """The module must hold the llvm dialect alone: anything else crashes the translation."""
+    """Translate a module to the text of LLVM IR.
+
+    The module must hold the llvm dialect alone: anything else crashes the translation.
+    """
     run_passes(module, "strip-debuginfo")
     return with_helpers(text_of(module))
 

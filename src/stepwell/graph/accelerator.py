@@ -9,8 +9,9 @@ from stepwell.ir.analysis.epilogue import Step
 
 
 class Cost(NamedTuple):
-    ratio: float  # of the time on the device, with its transfers, to that on the CPU; it is used if this is at most 1
-    reason: str = ""  # if it is more: a sentence that says why, for `stepwell explain`
+    # The time on the device, with its transfers, over that on the CPU; the device is used if it is at most 1.
+    ratio: float
+    reason: str = ""  # if the ratio is over 1: a sentence that says why, for `stepwell explain`
 
 
 class Accelerator(Protocol):
@@ -20,17 +21,20 @@ class Accelerator(Protocol):
 
     @property
     def products(self) -> Mapping[str, str]:
-        """The types that it multiplies, and for each the type that it sums in."""
+        """The types that the accelerator multiplies, and for each the type that it sums in."""
 
     @property
     def result_types(self) -> Collection[str]:
-        """What it can store."""
+        """The element types that the accelerator can store."""
 
     def finishes(self, steps: Sequence[Step]) -> bool:
-        """Whether it can apply these to the sums before it stores them."""
+        """Whether the accelerator can apply these steps to a contraction's sums before it stores them."""
 
     def cost(self, contraction: Contraction) -> Cost:
-        """One that has `slides` is asked for as a convolution and, if that is refused, as a matrix product."""
+        """What a contraction would cost on the accelerator.
+
+        One that has `slides` is asked for as a convolution and, if that is refused, as a matrix product.
+        """
 
 
 def offer(contraction: Contraction, accelerator: Accelerator) -> Contraction | str:

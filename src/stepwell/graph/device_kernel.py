@@ -20,7 +20,7 @@ from stepwell.ir.loops.poly import Shape, Size
 def device_kernel(
     contraction: Contraction, steps: Sequence[Step], location: Any
 ) -> tuple[list[Generic], list[Generic], Generic]:
-    """The copies into those layouts, the kernel's operations, and a view of its result in the original order."""
+    """Return the copies of the operands, the kernel's operations, and a view of its result in the original order."""
     operands, wide = _Operands(contraction, location), contraction.type
     sizes, order, left, right = operands.convolution() if contraction.slides else operands.matrix_product()
     shape = sizes[: 4 if contraction.slides else 3]
@@ -41,14 +41,18 @@ def device_kernel(
 
 
 class _Operands:
-    """Each form gives the kernel's loops, the old parallel loops in their new order, and the two operands."""
+    """Copies a contraction's operands into the layouts of a matrix product or of a convolution.
+
+    The method for each form returns the kernel's loops, the old parallel loops in their new order, and the two
+    operands.
+    """
 
     def __init__(self, contraction: Contraction, location: Any) -> None:
         self._contraction, self._location = contraction, location
         self.copies: list[Generic] = []
 
     def copy(self, value: Expr, dims: Sequence[Sequence[int]], sizes: Sequence[Size] = ()) -> View:
-        """A tensor of a value, with some of the loops merged into each dimension."""
+        """Copy a value into a new tensor. Each item of `dims` lists the loops that are merged into one dimension."""
         sizes, loops = sizes or self._contraction.sizes, [number for dim in dims for number in dim]
         (moved,) = expr.substitute([value], dict(zip(map(poly.loop, loops), poly.counters(len(loops)))))
         tensor = Tensor(value.type, tuple(poly.product(sizes[number] for number in dim) for dim in dims))
@@ -56,18 +60,23 @@ class _Operands:
         return View(tensor, tensor.shape)
 
     def matrix_product(self) -> tuple[Shape, list[int], Load, Load]:
-        its, (batch, row, column, k) = self._contraction, poly.counters(4)
-        left = self.copy(its.left, [its.batch, its.rows, its.depth]).at([batch, row, k])
-        right = self.copy(its.right, [its.batch, its.depth, its.columns]).at([batch, k, column])
-        return (its.count(its.batch), *its.extents), its.batch + its.rows + its.columns, left, right
+        product, (batch, row, column, k) = self._contraction, poly.counters(4)
+        left = self.copy(product.left, [product.batch, product.rows, product.depth]).at([batch, row, k])
+        right = self.copy(product.right, [product.batch, product.depth, product.columns]).at([batch, k, column])
+        return (
+            (product.count(product.batch), *product.extents),
+            product.batch + product.rows + product.columns,
+            left,
+            right,
+        )
 
     def convolution(self) -> tuple[Shape, list[int], Load, Load]:
-        its, (image, *at, column, tap_row, tap_column, channel) = self._contraction, poly.counters(7)
-        sizes, index, padded = list(its.sizes), list(its.left.index), set(its.left.padded_dims)
-        missing = 2 - len(its.slides)  # a convolution in one dimension is one row high
+        product, (image, *at, column, tap_row, tap_column, channel) = self._contraction, poly.counters(7)
+        sizes, index, padded = list(product.sizes), list(product.left.index), set(product.left.padded_dims)
+        missing = 2 - len(product.slides)  # a convolution in one dimension is one row high
         window, outside = [at[0] + tap_row] * missing, []
-        for dim, slide in enumerate(its.slides, missing):
-            start, size = slide.start, its.left.shape[slide.dim]
+        for dim, slide in enumerate(product.slides, missing):
+            start, size = slide.start, product.left.shape[slide.dim]
             moving = at[dim] * slide.stride + (tap_row, tap_column)[dim] * slide.dilation
             if isinstance(start, int) and start <= 0:
                 outside += [1 + dim] * (slide.dim in padded)
@@ -78,12 +87,17 @@ class _Operands:
             sizes[slide.position], index[slide.dim] = size, poly.loop(slide.position).poly + start
             window.append(moving)
         none: list[list[int]] = [[]] * missing
-        positions, taps = none + [[s.position] for s in its.slides], none + [[s.tap] for s in its.slides]
-        images, channels = [n for n in its.rows if [n] not in positions], [n for n in its.depth if [n] not in taps]
-        source = Load(its.left.tensor, its.left.shape, tuple(index), its.left.padding, ()).with_padding(padded)
+        positions, taps = none + [[s.position] for s in product.slides], none + [[s.tap] for s in product.slides]
+        images, channels = (
+            [n for n in product.rows if [n] not in positions],
+            [n for n in product.depth if [n] not in taps],
+        )
+        source = Load(product.left.tensor, product.left.shape, tuple(index), product.left.padding, ()).with_padding(
+            padded
+        )
         left = self.copy(source, [images, *positions, channels], sizes).at([image, *window, channel])
-        right = self.copy(its.right, [*taps, channels, its.columns]).at([tap_row, tap_column, channel, column])
-        parallel = [images, *positions, its.columns]
-        loops = tuple(map(its.count, [*parallel, *taps, channels]))
-        fill = its.left.padding.fill if its.left.padding else None
+        right = self.copy(product.right, [*taps, channels, product.columns]).at([tap_row, tap_column, channel, column])
+        parallel = [images, *positions, product.columns]
+        loops = tuple(map(product.count, [*parallel, *taps, channels]))
+        fill = product.left.padding.fill if product.left.padding else None
         return loops, [number for dim in parallel for number in dim], left.with_padding(outside, fill), right

@@ -24,36 +24,38 @@ def form_dots(function: Function, dots: Sequence[str]) -> None:
     weight_only = function.weight_only()
     nodes: list[Node] = []
     for node in function.nodes:
-        found = Contraction.of(Nest.of(node)) if isinstance(node, Generic) and node.parallel else None
-        is_taken = found and found.types[0] in dots and _fits(found)
-        if isinstance(node, Generic) and found and is_taken and _pays(found, weight_only):
-            nodes += _in_words(node, found)
+        contraction = Contraction.of(Nest.of(node)) if isinstance(node, Generic) and node.parallel else None
+        is_taken = contraction and contraction.types[0] in dots and _fits(contraction)
+        if isinstance(node, Generic) and contraction and is_taken and _pays(contraction, weight_only):
+            nodes += _in_words(node, contraction)
         else:
             nodes.append(node)
     function.nodes = nodes
 
 
-def _fits(its: Contraction) -> bool:
-    right, total = DOTS[its.types[0]]
-    return its.type == total and (its.types[1] == right or its.types == ("i16", "i16"))
+def _fits(contraction: Contraction) -> bool:
+    right, total = DOTS[contraction.types[0]]
+    return contraction.type == total and (contraction.types[1] == right or contraction.types == ("i16", "i16"))
 
 
-def _pays(its: Contraction, weight_only: set[Tensor]) -> bool:
-    if its.parallel - 1 not in its.columns or its.left.tensor in weight_only:
+def _pays(contraction: Contraction, weight_only: set[Tensor]) -> bool:
+    if contraction.parallel - 1 not in contraction.columns or contraction.left.tensor in weight_only:
         return False
-    is_reused = its.type == "i32" and poly.estimate(its.extents[0]) >= MIN_REUSE
-    return its.right.tensor in weight_only or is_reused
+    is_reused = contraction.type == "i32" and poly.estimate(contraction.extents[0]) >= MIN_REUSE
+    return contraction.right.tensor in weight_only or is_reused
 
 
 def _own_dim(load: Load, loop: poly.Atom) -> int | None:
-    """The dimension that a loop alone goes through, if it has no other."""
+    """The dimension of a load that a loop alone indexes, or None if it is padded or the loop indexes others too."""
     dims = [dim for dim, index in enumerate(load.index) if loop in poly.variables(index)]
     return dims[0] if len(dims) == 1 and load.index[dims[0]] == loop.poly and dims[0] not in load.padded_dims else None
 
 
-def _in_words(node: Generic, its: Contraction) -> list[Node]:
-    left, right, location = its.left, its.right, node.location
-    loops = [loop for loop in map(poly.loop, its.depth) if _own_dim(left, loop) is not None and loop in right.loops]
+def _in_words(node: Generic, contraction: Contraction) -> list[Node]:
+    left, right, location = contraction.left, contraction.right, node.location
+    loops = [
+        loop for loop in map(poly.loop, contraction.depth) if _own_dim(left, loop) is not None and loop in right.loops
+    ]
     fill = left.padding.fill if left.padding else left.like(0)
     if not loops or left.args or right.args or not has_indexing_map(right) or not isinstance(fill, Const):
         return [node]
@@ -85,13 +87,13 @@ def _in_words(node: Generic, its: Contraction) -> list[Node]:
         parts.append(expr.select(expr.before(position, count), value, 0) if beyond else value)
     nodes.append(packed := elementwise([sizes[other.number] for other in order], _word(parts), location))
     b = View(packed.results[0], packed.shape).at([other.poly for other in order])
-    update = Accumulator(0, its.type) + idioms.dot(its.types[0], a, b)
+    update = Accumulator(0, contraction.type) + idioms.dot(contraction.types[0], a, b)
     product = replace(node, sizes=sizes, body=(update,))
     return [*nodes, product.with_order([*(n for n in range(len(sizes)) if n != loop.number), loop.number])]
 
 
 def _word(parts: Sequence[Expr]) -> Expr:
-    """The first is lowest, as it is in memory."""
+    """Pack narrow values into one integer, with the first in the lowest bits, as they lie in memory."""
     width = expr.bit_width(parts[0].type)
     type = f"i{width * len(parts)}"
     bits = (apply("arith.bitcast", part, type=f"i{width}") if expr.is_float(part.type) else part for part in parts)

@@ -45,7 +45,8 @@ def tuned_passes(
     without, is_cpu, dots = tuning.without, has_cpu_schedules(preferences), declared_dots(preferences) or ()
     if tuning.precision != "source" and not is_cpu:
         raise UnsupportedError(f"precision={tuning.precision!r} is not supported on this target; convert the model")
-    dots = [left for left in dots if left != "bf16" or tuning.opt_level > 1 or tuning.precision == "bf16"]  # it flushes
+    # The dot product of bf16 flushes denormals, so level 1 uses it only if that precision was asked for.
+    dots = [left for left in dots if left != "bf16" or tuning.opt_level > 1 or tuning.precision == "bf16"]
 
     def fold_views(function: Function) -> None:
         """Fold views into their readers. Sorts and scatters go first, since `simplify` dissolves their views."""
@@ -108,7 +109,7 @@ def _offloading(accelerator: Accelerator, precision: str) -> Pass:
 
 
 def plain_passes(device: str) -> list[Pass]:
-    """One kernel for each operation, just as the front end left it."""
+    """The passes of `opt_level=0`, which make one kernel of each operation, just as the front end left it."""
 
     def group(function: Function) -> Grouping:
         widen_sums(function)

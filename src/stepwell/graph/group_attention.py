@@ -8,7 +8,7 @@ from stepwell.ir.loops.expr import Apply, Tensor
 from stepwell.ir.loops.function import Function, Generic, Node, Opaque, View
 from stepwell.ir.loops.nest import Nest, nests_of
 
-MOST_MASK_OPERATIONS = 60  # of a score, with the mask computed in it
+MOST_MASK_OPERATIONS = 60  # the most operations in a score, once the mask is computed in it
 
 
 def group_attention(function: Function) -> dict[Node, list[Node]]:

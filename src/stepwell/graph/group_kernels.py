@@ -28,7 +28,7 @@ class Grouping:
 
 def group_kernels(function: Function, preferences: Preferences) -> Grouping:
     attention = group_attention(function) if has_cpu_schedules(preferences) else {}
-    groups: dict[int, list[Nest | Opaque]] = {}  # by identity
+    groups: dict[int, list[Nest | Opaque]] = {}  # by the `id` of each list
     # A group runs where its last member stood, so it takes no more members once anything else has read from it.
     growing: dict[Tensor, list[Nest | Opaque]] = {}
     items = nests_of(function)

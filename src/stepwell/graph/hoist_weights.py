@@ -26,7 +26,7 @@ def lift_from_regions(function: Function, optimize: Callable[[Function], None]) 
 
 
 def hoist_weights(function: Function) -> Function:
-    """Return `prepare`."""
+    """Move the weight-only work out of a function, and return the function `prepare` that does it."""
     hoisted = function.weight_only()
     weights = [tensor for tensor in function.inputs if tensor in function.weights]
     prepare = Function("prepare", inputs=weights, weights=set(weights))

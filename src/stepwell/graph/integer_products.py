@@ -22,7 +22,7 @@ _FROM_BYTES = {"arith.extsi": False, "arith.sitofp": False, "arith.extui": True,
 
 @dataclass(frozen=True)
 class _Quantized:
-    """`(raw - zero) * scale`, of which the first two are bytes."""
+    """An operand whose value is `(raw - zero) * scale`, where `raw` and `zero` are bytes."""
 
     raw: Load
     is_unsigned: bool
@@ -40,7 +40,10 @@ class _Quantized:
 
 
 def integer_products(function: Function, left: str = "i8") -> None:
-    """`left` is the type that a dot product takes on the side that is not the weights: "i8", "u8" or "i16"."""
+    """Rewrite each contraction of quantized tensors as one of integers.
+
+    `left` is the type that a dot product takes on the side that is not the weights: "i8", "u8" or "i16".
+    """
     if not any(tensor.type == "i8" for node in function.nodes for tensor in node.inputs):
         return
     producers: dict[Tensor, Generic] = {}
@@ -79,15 +82,15 @@ def _quantized(value: Expr) -> _Quantized | None:
     if not isinstance(value, Apply) or value.type in ("f16", "bf16", "i8"):
         return None
     first, last = value.args[0], value.args[-1]
-    found = _quantized(first)
-    if value.name in _FROM_BYTES and found and (first.type == "i8" or not _FROM_BYTES[value.name]):
-        return replace(found, is_unsigned=_FROM_BYTES[value.name]) if first.type == "i8" else found
-    if value.name in ("arith.subi", "arith.subf") and found and not found.scale and found.zero is const(0, "i8"):
-        zero = _as_byte(last, found.is_unsigned)
-        return replace(found, zero=zero) if zero else None
+    operand = _quantized(first)
+    if value.name in _FROM_BYTES and operand and (first.type == "i8" or not _FROM_BYTES[value.name]):
+        return replace(operand, is_unsigned=_FROM_BYTES[value.name]) if first.type == "i8" else operand
+    if value.name in ("arith.subi", "arith.subf") and operand and not operand.scale and operand.zero is const(0, "i8"):
+        zero = _as_byte(last, operand.is_unsigned)
+        return replace(operand, zero=zero) if zero else None
     if value.name == "arith.mulf":
-        found, scale = (found, last) if found else (_quantized(last), first)
-        return found and replace(found, scale=found.scale * scale if found.scale else scale)
+        operand, scale = (operand, last) if operand else (_quantized(last), first)
+        return operand and replace(operand, scale=operand.scale * scale if operand.scale else scale)
     return None
 
 
@@ -100,24 +103,24 @@ def _factors(node: Generic) -> tuple[Expr, ...]:
 
 
 def _rewritten(node: Generic, producers: dict[Tensor, Generic], weight_only: set[Tensor], left: str) -> list[Node]:
-    """The operations that take the place of one, if it is a contraction of quantized tensors."""
+    """The operations that replace a contraction of quantized tensors, or an empty list for any other operation."""
     before: list[Node] = []
     for side in range(len(_factors(node))):
         factor = _factors(node)[side]
         if isinstance(factor, Load) and not _quantized(factor) and factor.tensor in producers:
             node = _with_producer(node, producers[factor.tensor], producers, before) or node
-    operands = [found for factor in _factors(node) if (found := _quantized(factor))]
-    if len(operands) != 2 or any(loop.number >= node.parallel for its in operands for loop in its.parameters):
+    operands = [quantized for factor in _factors(node) if (quantized := _quantized(factor))]
+    if len(operands) != 2 or any(loop.number >= node.parallel for operand in operands for loop in operand.parameters):
         return []
     type, depth = node.results[0].type, poly.product(node.sizes[node.parallel :])
     if (is_float(type) or type == "i64") and not poly.at_most(depth, MOST_DEPTH):
         return []
     last, fixed = poly.loop(max(node.parallel - 1, 0)), weight_only | _made_from(weight_only, before)
     operands.sort(
-        key=lambda its: (
-            its.raw.tensor in fixed,
-            not idioms.sliding_loops(its.raw, node.parallel),
-            last in its.raw.loops,
+        key=lambda operand: (
+            operand.raw.tensor in fixed,
+            not idioms.sliding_loops(operand.raw, node.parallel),
+            last in operand.raw.loops,
         )
     )
     has_columns = any(loop.number < node.parallel for loop in operands[1].raw.loops - operands[0].raw.loops)
@@ -154,25 +157,28 @@ def _with_producer(
         for load in producer.loads:
             if load.type != "i8" and load.tensor in producers and len(load.loops) == producer.parallel:
                 producer = inline(producers[load.tensor], producer) or producer
-    if not (found := _quantized(producer.body[0])):
+    if not (operand := _quantized(producer.body[0])):
         return None
-    raw = elementwise(producer.shape, found.raw, producer.location)
+    raw = elementwise(producer.shape, operand.raw, producer.location)
     before.append(raw)
 
     def change(load: Load) -> Expr | None:
-        if load.args or found.parameters & {poly.loop(dim) for dim in load.padded_dims}:
+        if load.args or operand.parameters & {poly.loop(dim) for dim in load.padded_dims}:
             return None
-        if load.padding and (load.padding.fill is not load.like(0) or found.zero.loops):
+        if load.padding and (load.padding.fill is not load.like(0) or operand.zero.loops):
             return None
-        zero, *scale = expr.substitute([found.zero, *filter(None, [found.scale])], poly.bind_loops(load.index))
+        zero, *scale = expr.substitute([operand.zero, *filter(None, [operand.scale])], poly.bind_loops(load.index))
         moved = expr.load(raw.results[0], load.shape, load.index).with_padding(load.padded_dims, zero)
-        return _Quantized(moved, found.is_unsigned, zero, *scale).value(load.type)
+        return _Quantized(moved, operand.is_unsigned, zero, *scale).value(load.type)
 
     return redirect(node, producer.results[0], producer.shape, change)
 
 
 def _stored(operand: _Quantized, type: str, node: Generic, before: list[Node]) -> _Quantized:
-    """The same numbers from "i8", "u8" or "i16", with any padding that is not a constant written out."""
+    """An equal operand that is stored as `type`, which is "i8", "u8" or "i16".
+
+    The copy is appended to `before`. Any padding that is not a constant is written out in it.
+    """
 
     def flipped(byte: Expr) -> Expr:
         if operand.is_unsigned != (type == "u8"):

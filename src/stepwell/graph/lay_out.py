@@ -92,8 +92,8 @@ def _column_loop(node: Generic, weight_only: set[Tensor], preferences: Preferenc
         filled = min(1, 2 * poly.estimate(node.sizes[number]) / preferences.lanes(node.results[0].type))
         owner = next((load for load, loops in own.items() if loop in loops), None)
         if owner:
-            # The other operand is broadcast, so only this one needs packing: best a weight, or a plain matrix.
-            # Of two such, take one that already lies along the loop.
+            # The other operand is broadcast, so only this one needs packing. A weight or a plain matrix suits best.
+            # Between two of those, take one that already lies along the loop.
             score = 8 + 2 * (owner.tensor in weight_only) + (len(own[owner]) == 1)
             return filled * score, number + node.parallel * (idioms.spacing(owner, loop) == 1)
         if not windows:

@@ -23,28 +23,43 @@ LEAST_DEPTH = 16  # a shorter sum costs less than converting its operands, and i
 
 
 def lower_precision(function: Function, precision: str, dots: Sequence[str]) -> None:
-    """`dots` are the types of the left operand that the processor's dot products take."""
+    """Narrow each f32 contraction that has weights to `precision`, unless that is "source".
+
+    `dots` are the types of the left operand that the processor's dot products take.
+    """
     if precision == "source":
         return
     weight_only = function.weight_only()
     nodes: list[Node] = []
     for node in function.nodes:
-        found = Contraction.of(Nest.of(node)) if isinstance(node, Generic) else None
-        found = found and (found if found.right.tensor in weight_only else found.swapped())
-        if not isinstance(node, Generic) or not found or not _suits(found, weight_only):
+        contraction = Contraction.of(Nest.of(node)) if isinstance(node, Generic) else None
+        contraction = contraction and (
+            contraction if contraction.right.tensor in weight_only else contraction.swapped()
+        )
+        if not isinstance(node, Generic) or not contraction or not _suits(contraction, weight_only):
             nodes.append(node)
         else:
-            nodes += _in_bf16(node, found, "bf16" in dots) if precision == "bf16" else _in_int8(node, found, dots)
+            nodes += (
+                _in_bf16(node, contraction, "bf16" in dots)
+                if precision == "bf16"
+                else _in_int8(node, contraction, dots)
+            )
     function.nodes = nodes
     simplify(function)
 
 
-def _suits(its: Contraction, weight_only: set[Tensor]) -> bool:
-    is_plain = all(not e.args and (not e.padding or e.padding.fill is e.like(0)) for e in (its.left, its.right))
-    has_weights = its.right.tensor in weight_only and its.left.tensor not in weight_only and bool(its.columns)
-    depth = its.count(its.depth)
+def _suits(contraction: Contraction, weight_only: set[Tensor]) -> bool:
+    is_plain = all(
+        not e.args and (not e.padding or e.padding.fill is e.like(0)) for e in (contraction.left, contraction.right)
+    )
+    has_weights = (
+        contraction.right.tensor in weight_only
+        and contraction.left.tensor not in weight_only
+        and bool(contraction.columns)
+    )
+    depth = contraction.count(contraction.depth)
     is_deep = isinstance(depth, int) and depth >= LEAST_DEPTH
-    return is_plain and has_weights and is_deep and its.type == "f32"
+    return is_plain and has_weights and is_deep and contraction.type == "f32"
 
 
 def _as(value: Expr, type: str) -> Expr:
@@ -52,10 +67,14 @@ def _as(value: Expr, type: str) -> Expr:
     return value if value.type == type else apply("arith.truncf", value, type=type)
 
 
-def _in_bf16(node: Generic, its: Contraction, narrows_both: bool) -> list[Node]:
-    """Without the instruction, rounding the other operand would only cost time and accuracy."""
+def _in_bf16(node: Generic, contraction: Contraction, narrows_both: bool) -> list[Node]:
+    """The operations that do a contraction with its weights rounded to bf16.
+
+    With `narrows_both` the other operand is rounded too. Without a bf16 instruction that would only cost time and
+    accuracy.
+    """
     copies: list[Node] = []
-    operands = [its.left, its.right]
+    operands = [contraction.left, contraction.right]
     for side in range(not narrows_both, 2):
         if operands[side].type == "f32":
             copy, operands[side] = mapped(operands[side], lambda value: _as(value, "bf16"), node.location)
@@ -64,15 +83,15 @@ def _in_bf16(node: Generic, its: Contraction, narrows_both: bool) -> list[Node]:
     return [*copies, replace(node, body=(Accumulator(0, "f32") + left * right,))]
 
 
-def _in_int8(node: Generic, its: Contraction, dots: Sequence[str]) -> list[Node]:
+def _in_int8(node: Generic, contraction: Contraction, dots: Sequence[str]) -> list[Node]:
     # Where the instruction takes 16 bits on the left, that operand has as many steps as the sum can hold.
-    room = (2**31 - 1) // (128 * poly.estimate(its.count(its.depth)))
-    steps = max(min(room, 2**15 - 1) // (INTEGER_GROWTH if its.slides else 1), 127)
+    room = (2**31 - 1) // (128 * poly.estimate(contraction.count(contraction.depth)))
+    steps = max(min(room, 2**15 - 1) // (INTEGER_GROWTH if contraction.slides else 1), 127)
     if room < 255:
         return [node]
     quantizer = _Quantizer(node)
-    left, left_scale = quantizer.quantized(its.left, *((steps, "i16") if "i16" in dots else (127, "i8")))
-    right, right_scale = quantizer.quantized(its.right, 127, "i8")
+    left, left_scale = quantizer.quantized(contraction.left, *((steps, "i16") if "i16" in dots else (127, "i8")))
+    right, right_scale = quantizer.quantized(contraction.right, 127, "i8")
     a, b = (apply("arith.extsi", load, type="i32") for load in (left, right))
     sums = Tensor("i32", node.shape)
     product = replace(node, results=(sums,), body=(Accumulator(0, "i32") + a * b,), init=(const(0, "i32"),))
@@ -86,9 +105,13 @@ class _Quantizer:
         self.nodes: list[Generic] = []
 
     def quantized(self, load: Load, steps: int, type: str) -> tuple[Load, Expr]:
-        """Whole numbers from `-steps` to `steps`, and their scale, which is the same all through each sum."""
+        """Quantize an operand to whole numbers from `-steps` to `steps`. Return their load and their scale.
+
+        The scale is the same all through each sum.
+        """
         parallel = self._node.parallel
-        if not load.padding and not idioms.sliding_loops(load, parallel):  # only what is read, loop by loop
+        # Copy only the elements that are read, with a dimension for each loop.
+        if not load.padding and not idioms.sliding_loops(load, parallel):
             loops = sorted(load.loops)
             (value,) = expr.substitute([load], dict(zip(loops, poly.counters(len(loops)))))
             self.nodes.append(
@@ -101,15 +124,16 @@ class _Quantizer:
         whole = poly.counters(len(load.shape))
         # As integers, magnitudes are in the same order, and a NaN is the largest.
         bits = apply("arith.bitcast", _as(View(load.tensor, load.shape).at(whole), "f32"), type="i32") & (2**31 - 1)
-        most = self._largest(bits, load.shape, kept + lines)
-        if lines:  # line by line first, which threads can share
-            most = self._largest(most.at(poly.counters(len(most.shape))), most.shape, range(len(kept)))
-        largest = apply("arith.bitcast", most.at(poly.counters(len(kept))), type="f32")
-        scale, inverse = (self._map(most.shape, value) for value in (largest / steps, steps / largest))
+        peaks = self._largest(bits, load.shape, kept + lines)
+        if lines:  # reduce each line first, since threads can share the lines
+            peaks = self._largest(peaks.at(poly.counters(len(peaks.shape))), peaks.shape, range(len(kept)))
+        largest = apply("arith.bitcast", peaks.at(poly.counters(len(kept))), type="f32")
+        scale, inverse = (self._map(peaks.shape, value) for value in (largest / steps, steps / largest))
 
         def rounded(value: Load) -> Expr:
             scaled = apply("math.roundeven", _as(value, "f32") * inverse.at([whole[dim] for dim in kept]))
-            finite = expr.select(expr.compare("le", abs(scaled), steps), scaled, 0)  # a NaN is in the scale
+            # A NaN becomes 0 here, and reaches the result by the scale.
+            finite = expr.select(expr.compare("le", abs(scaled), steps), scaled, 0)
             return apply("arith.trunci", apply("arith.fptosi", finite, type="i32"), type=type)
 
         copy, moved = mapped(load, rounded, self._node.location)

@@ -58,11 +58,14 @@ def _choices(value: Expr, condition: Expr) -> Iterator[tuple[Expr, Expr]]:
 
 
 def _as_scatters(function: Function, node: Generic, scatters: dict[Tensor, Opaque]) -> list[Node]:
-    """Operations, of which the last gives the same result, or none if the node is no such choice."""
+    """The scatters that replace a node which selects among scatters, or an empty list for any other node.
+
+    The last operation gives the node's result.
+    """
     if not all(poly.at_most(1, size) for size in node.sizes):
         return []
     choices, count = list(_choices(node.body[0], expr.const(1, "i1"))), node.results[0].count
-    histories = []  # of each choice: its tensor, and then the operands of the scatters that made it
+    histories = []  # for each choice: its tensor, and then the operands of the scatters that made it
     for value, condition in choices:
         if not isinstance(value, Load) or value.padding or value.tensor.count != count:
             return []
@@ -82,7 +85,7 @@ def _as_scatters(function: Function, node: Generic, scatters: dict[Tensor, Opaqu
         for tensor in reversed(history[: history.index(base)])
     ]
     nodes: list[Node] = []
-    # Each element meets one condition alone, so the writes of different choices never touch the same.
+    # Each element meets one condition alone, so the writes of different choices never touch the same element.
     for scatter, condition in writes if is_worth_moving(function, [s for s, _ in writes], base) else ():
         nodes += _masked(scatter, nodes[-1].results[0] if nodes else base, condition, node)
     return nodes
@@ -92,7 +95,7 @@ def _masked(scatter: Opaque, base: Tensor, condition: Expr, choice: Generic) -> 
     """Operations that apply a scatter to the elements of `base` for which a condition in a choice's loops holds."""
     flags, flag = over_own_loops(condition, choice)
     varying = max((loop.number + 1 for loop in condition.loops), default=0)
-    run = poly.product(choice.sizes[varying:])  # of elements with one flag
+    run = poly.product(choice.sizes[varying:])  # how many consecutive elements share one flag
     width = row_width(scatter, [run, base.count])
     spread = Strided.of(flag.offset, (*choice.sizes[:varying], run // width))
     assert spread, "a dense tensor is evenly spaced"

@@ -26,7 +26,7 @@ def row_width(scatter: Opaque, multiples: Sequence[Size]) -> Size:
 
 
 def move_scatter(scatter: Opaque, base: Tensor, width: Size, place: Callable[[Expr], Expr]) -> list[Node]:
-    """Operations, of which the last gives the result, that apply a scatter's updates to `base`.
+    """The operations that apply a scatter's updates to `base`. The last of them gives the result.
 
     Both tensors are taken as rows of `width`. `place` maps the number of an old row to that of a new one, or `SKIPPED`.
     """

@@ -29,10 +29,11 @@ MOST_FOLLOWERS = 24  # a bias, a norm, and an activation that is spelled out ope
 
 
 def offload(module: ir.Module, accelerator: Accelerator, preparation: Sequence[Callable[[Function], None]]) -> None:
-    """`preparation` gives each function's contractions the operands and the types that the accelerator is offered.
+    """Launch on the accelerator each contraction that it takes.
 
-    Those passes share this one's reading of the function. Writing it in between would expand each bias that a
-    contraction starts from into a whole tensor, which no accelerator's epilogue could then take.
+    `preparation` lists the passes that first give each function's contractions the operands and the types that the
+    accelerator is offered. They share this pass's reading of the function. Writing it in between would expand each bias
+    that a contraction starts from into a whole tensor, which no accelerator's epilogue could then take.
     """
     outliner = Outliner(module, accelerator.device, is_beside=True)
 
@@ -66,7 +67,10 @@ class _Placer:
         self._position = {node: position for position, node in enumerate(function.nodes)}
 
     def _judged(self, node: Node) -> list[Node]:
-        """A contraction that stays notes why. One that is taken starts from zero."""
+        """Offer a contraction to the accelerator, and return the operations that replace it.
+
+        One that is declined gets a note of the reason. One that is taken is made to start from zero.
+        """
         if not isinstance(node, Generic) or not (contraction := Contraction.of(Nest.of(node))):
             return [node]
         if node.results[0] in self._weight_only:
@@ -93,15 +97,21 @@ class _Placer:
         self._function.drop_dead_nodes()
 
     def _merit(self, choice: _Choice) -> tuple[int, int, bool]:
-        """Of equals, one with the weights on the right, which spares the result a transposition."""
+        """Rank a choice: convolutions first, and then the longest epilogue.
+
+        Among equals, one with the weights on the right wins, since that spares the result a transposition.
+        """
         form = choice.contraction
         return len(form.slides), self._position[choice.last], form.right.tensor in self._weight_only
 
     def _choices(self, node: Generic) -> Iterator[_Choice]:
         accelerator = self._accelerator
         for nest, last in [(Nest.of(node), node), *self._epilogues(node)]:
-            found, (value,) = Contraction.of(nest), nest.values
-            for form in (offer(its, accelerator) for its in ([found, found.swapped()] if found else [])):
+            contraction, (value,) = Contraction.of(nest), nest.values
+            for form in (
+                offer(arrangement, accelerator)
+                for arrangement in ([contraction, contraction.swapped()] if contraction else [])
+            ):
                 if isinstance(form, str):
                     continue
                 steps = steps_of(value, form.type, [poly.loop(number) for number in form.columns])
@@ -111,8 +121,12 @@ class _Placer:
                     yield _Choice(form, steps, last, fused(*(source.location for source in nest.sources)))
 
     def _epilogues(self, root: Generic) -> Iterator[tuple[Nest, Generic]]:
-        """Each elementwise operation that is all that is needed of the contraction and of those between them."""
-        merged: dict[Tensor, tuple[Generic, set[Node]]] = {}  # in terms of the root, and what that stands for
+        """Yield each elementwise operation that could end a contraction's kernel, with the nest of that kernel.
+
+        Nothing outside the kernel may read the contraction, or any operation between the two.
+        """
+        # For each result: its operation with the earlier ones inlined, and all the operations that this stands for.
+        merged: dict[Tensor, tuple[Generic, set[Node]]] = {}
         waiting = set(self._users[root.results[0]])
         while waiting and len(merged) < MOST_FOLLOWERS:
             waiting.remove(node := min(waiting, key=self._position.__getitem__))
@@ -120,8 +134,8 @@ class _Placer:
                 return
             whole: Generic | None = node
             covered: set[Node] = {root}
-            for earlier, its in (merged[tensor] for tensor in node.inputs if tensor in merged):
-                whole, covered = whole and inline(earlier, whole), covered | its
+            for earlier, inlined in (merged[tensor] for tensor in node.inputs if tensor in merged):
+                whole, covered = whole and inline(earlier, whole), covered | inlined
             if whole is None or not (nest := with_epilogue(root, whole)):
                 return
             inner = [result for other in covered for result in other.results]

@@ -1,4 +1,4 @@
-"""A contraction's operands: copies in the forms that other passes need, and bounds."""
+"""Copy a contraction's operands into the forms that other passes need, and bound their values."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,10 @@ from stepwell.ir.loops.function import Generic, View, elementwise
 
 
 def with_dim_last(load: Load, dim: int, location: Any, multiple: int = 1) -> tuple[Generic, Load]:
-    """A copy of a load's tensor with one dimension innermost and filled with zeros to a multiple; and the new load."""
+    """Return a copy of a load's tensor with `dim` innermost, and the load of that copy.
+
+    The dimension is filled with zeros up to a multiple of `multiple`.
+    """
     order = [*(other for other in range(len(load.shape)) if other != dim), dim]
     shape = [*(load.shape[other] for other in order[:-1]), poly.ceil_div(load.shape[dim], multiple) * multiple]
     source = View(load.tensor, load.shape).at([poly.loop(order.index(other)).poly for other in range(len(order))])
@@ -20,7 +23,10 @@ def with_dim_last(load: Load, dim: int, location: Any, multiple: int = 1) -> tup
 
 
 def mapped(load: Load, change: Callable[[Load], Expr], location: Any) -> tuple[Generic, Load]:
-    """A function of each element of a load's tensor, and the same load of that. Its padding keeps its value."""
+    """Return the operation that applies `change` to all of a load's tensor, and the same load of its result.
+
+    The padding keeps its value.
+    """
     copy = elementwise(load.shape, change(View(load.tensor, load.shape).at(poly.counters(len(load.shape)))), location)
     fill = load.padding.fill if load.padding else None
     moved = Load(copy.results[0], load.shape, load.index, None, load.args)

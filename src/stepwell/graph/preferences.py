@@ -7,7 +7,7 @@ from stepwell.ir.loops.poly import Size
 
 
 class Preferences(Protocol):
-    """What a target likes. It may also declare `dots`, which `declared_dots` explains."""
+    """The layouts and fusions that suit a target. It may also declare `dots`, which `declared_dots` explains."""
 
     def lanes(self, type: str) -> int:
         """How many neighbouring elements are computed at once: a loop should be this long to be laid innermost."""

@@ -13,15 +13,16 @@ from stepwell.ir.loops.function import IF, IN_PLACE, SCATTER, STOPS, WHILE, Func
 
 
 def scatter_in_place(function: Function, groups: Groups, over_inputs: bool) -> Groups:
-    """It works on the kernels in the order in which they run, since grouping moves a reader to its group's end.
+    """Mark each scatter that may write over its operand, and return the groups in an order that allows it.
 
-    With `over_inputs`, an input that the function updates may be overwritten too, once nothing can stop the call: a
-    call that fails must leave its inputs as they were.
+    It works on the kernels in the order in which they run, since grouping moves a reader to its group's end. With
+    `over_inputs`, an input that the function updates may be overwritten too, once nothing can stop the call: a call
+    that fails must leave its inputs as they were.
     """
     function.nodes = [node for group in groups for node in group]
     ours = function.made().union(function.inputs if function.is_loop_body else ())
     origins = _origins(function.nodes)
-    if function.is_branch:  # whether what it reads from outside is needed later is settled outside
+    if function.is_branch:  # the function around a branch settles whether a tensor from outside is needed later
         theirs = set(origins.values()) - ours
     else:
         theirs = {old for new, old in function.updates() if over_inputs and origins.get(new) is old}

@@ -53,7 +53,7 @@ def _normalize(node: Generic) -> Generic:
 
 
 def _copied(node: Generic) -> tuple[Tensor, ...]:
-    """The tensor that an operation merely copies, if it does."""
+    """The tensor that an operation merely copies, in a tuple, or an empty tuple if it does more."""
     value = node.body[0]
     if len(node.body) == 1 and isinstance(value, Load) and not value.padding and not node.is_reduction:
         in_order = value.offset == poly.linearize(poly.counters(node.parallel), node.shape)
@@ -71,7 +71,10 @@ def _is_free(node: Generic) -> bool:
 
 
 def _stays_plain(before: Generic, after: Generic, tensor: Tensor) -> bool:
-    """A padded operand of a reduction must stay a load: a select in its innermost loop costs more than a copy."""
+    """Whether inlining `tensor` has left a reduction's padded operand a plain load.
+
+    It must stay one, since a select in the innermost loop costs more than a copy.
+    """
     if not before.is_reduction or not any(load.padding for load in before.loads if load.tensor is tensor):
         return True
     return len(expr.walk(after.body)) <= len(expr.walk(before.body))

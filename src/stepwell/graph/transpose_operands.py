@@ -12,7 +12,8 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Load
 from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
 
-LEAST_VECTORS = 32  # of columns, depth and stride: with fewer the copy does not pay, or the cache holds the lines
+# The fewest vectors of columns, depth and stride. With fewer the copy does not pay, or the cache holds the lines.
+LEAST_VECTORS = 32
 
 
 def transpose_operands(function: Function, preferences: Preferences) -> None:

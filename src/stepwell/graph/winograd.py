@@ -30,12 +30,13 @@ from stepwell.ir.loops.poly import Size
 
 # Where the polynomials are evaluated, besides infinity. ±√½ and ±√2 round less than the usual ±1 and ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, math.sqrt(0.5), -math.sqrt(0.5), math.sqrt(2), -math.sqrt(2))}
-# What else there is to do, in multiply-adds for each lane of a vector, as measured.
-TRANSFORM = 1.5  # of one element
-STREAM = 1.0  # of one weight from memory
-REPACK = 3.0  # of one weight that is not prepared ahead
-INTEGER_GROWTH = 4  # of an input by its transform, and of a result, since the weights' is doubled each way
-MOST_COST = 0.85  # of the direct method's: a smaller gain is not worth the memory
+# The costs beside the products, as measured, in multiply-adds for each lane of a vector.
+TRANSFORM = 1.5  # to transform one element
+STREAM = 1.0  # to read one weight from memory
+REPACK = 3.0  # to transform and pack one weight that is not prepared ahead
+# The factor by which an input grows in its transform. A result grows by it too, as the weights are doubled each way.
+INTEGER_GROWTH = 4
+MOST_COST = 0.85  # as a share of the direct method's cost: a smaller gain is not worth the memory
 
 
 def winograd(function: Function, preferences: Preferences, allows_large_tiles: bool = False) -> None:
@@ -49,11 +50,15 @@ def winograd(function: Function, preferences: Preferences, allows_large_tiles: b
             continue
         for tensor in (tensor for tensor in node.inputs if tensor in cropped and not node.is_reduction):
             node = inline(cropped[tensor], node) or node
-        found = Contraction.of(Nest.of(node)) if len(node.sizes) >= 6 else None
-        sizes = _sizes_for(found, producers.get(found.left.tensor)) if found and _suits(found) else ()
+        convolution = Contraction.of(Nest.of(node)) if len(node.sizes) >= 6 else None
+        sizes = (
+            _sizes_for(convolution, producers.get(convolution.left.tensor))
+            if convolution and _suits(convolution)
+            else ()
+        )
         sizes = sizes if allows_large_tiles else sizes[:1]
-        if found and (size := _best_size(found, sizes, found.right.tensor in weight_only, lanes)):
-            nodes += (parts := _Rewriter(node, found, size).nodes)
+        if convolution and (size := _best_size(convolution, sizes, convolution.right.tensor in weight_only, lanes)):
+            nodes += (parts := _Rewriter(node, convolution, size).nodes)
             cropped[node.results[0]] = parts[-1]
         else:
             nodes.append(node)
@@ -61,34 +66,39 @@ def winograd(function: Function, preferences: Preferences, allows_large_tiles: b
     function.drop_dead_nodes()
 
 
-def _suits(its: Contraction) -> bool:
-    if len(its.slides) != 2 or len(its.columns) != 1:
+def _suits(convolution: Contraction) -> bool:
+    if len(convolution.slides) != 2 or len(convolution.columns) != 1:
         return False
-    channels = [poly.loop(n) for n in its.depth if n not in (slide.tap for slide in its.slides)]
-    if len(channels) != 1 or channels[0].poly not in its.left.index or its.right.args or its.right.padding:
+    channels = [poly.loop(n) for n in convolution.depth if n not in (slide.tap for slide in convolution.slides)]
+    if (
+        len(channels) != 1
+        or channels[0].poly not in convolution.left.index
+        or convolution.right.args
+        or convolution.right.padding
+    ):
         return False
     # A last tile reads on past the window, which must be padding: a neighbour's value could swamp the results.
-    return not idioms.sliding_loops(its.right, its.parallel) and all(
-        (slide.stride, slide.dilation, its.sizes[slide.tap]) == (1, 1, 3)
-        and poly.at_most(its.left.shape[slide.dim], slide.start + its.sizes[slide.position] + 2)
-        for slide in its.slides
+    return not idioms.sliding_loops(convolution.right, convolution.parallel) and all(
+        (slide.stride, slide.dilation, convolution.sizes[slide.tap]) == (1, 1, 3)
+        and poly.at_most(convolution.left.shape[slide.dim], slide.start + convolution.sizes[slide.position] + 2)
+        for slide in convolution.slides
     )
 
 
-def _sizes_for(its: Contraction, producer: Generic | None) -> tuple[int, ...]:
+def _sizes_for(convolution: Contraction, producer: Generic | None) -> tuple[int, ...]:
     """The sides of the tiles that a convolution's types allow, smallest first."""
-    if (*its.types, its.type) != ("i16", "i8", "i32"):
-        return tuple(_POINTS) if {*its.types, its.type} == {"f32"} else ()
-    fill = its.left.padding.fill if its.left.padding else its.left.like(0)
-    most = max(magnitude(fill), magnitude(producer.body[0]) if producer else math.inf) * INTEGER_GROWTH
-    return (2,) if most < 2**15 and most * 128 * poly.interval(its.extents[2])[1] < 2**31 else ()
+    if (*convolution.types, convolution.type) != ("i16", "i8", "i32"):
+        return tuple(_POINTS) if {*convolution.types, convolution.type} == {"f32"} else ()
+    fill = convolution.left.padding.fill if convolution.left.padding else convolution.left.like(0)
+    bound = max(magnitude(fill), magnitude(producer.body[0]) if producer else math.inf) * INTEGER_GROWTH
+    return (2,) if bound < 2**15 and bound * 128 * poly.interval(convolution.extents[2])[1] < 2**31 else ()
 
 
-def _best_size(its: Contraction, sizes: Sequence[int], is_prepared: bool, lanes: int) -> int | None:
+def _best_size(convolution: Contraction, sizes: Sequence[int], is_prepared: bool, lanes: int) -> int | None:
     if not sizes:
         return None
-    pixels, filters, depth = map(poly.estimate, its.extents)
-    sides, channels = [poly.estimate(its.sizes[slide.position]) for slide in its.slides], depth // 9
+    pixels, filters, depth = map(poly.estimate, convolution.extents)
+    sides, channels = [poly.estimate(convolution.sizes[slide.position]) for slide in convolution.slides], depth // 9
     weight = lanes * (STREAM if is_prepared else STREAM + REPACK)
 
     def cost(size: int) -> float:
@@ -102,7 +112,7 @@ def _best_size(its: Contraction, sizes: Sequence[int], is_prepared: bool, lanes:
 
 @dataclass(frozen=True)
 class _Transforms:
-    """Toom and Cook's: the rows of each matrix."""
+    """The three matrices of the Toom-Cook algorithm, each as a list of rows."""
 
     inputs: list[list[float]]
     weights: list[list[float]]
@@ -113,9 +123,10 @@ class _Transforms:
 def _transforms(size: int) -> _Transforms:
     points = _POINTS[size]
     others = [[other for other in points if other != point] for point in points]
-    scales = [math.prod(point - other for other in its) for point, its in zip(points, others)]
+    scales = [math.prod(point - other for other in roots) for point, roots in zip(points, others)]
     return _Transforms(
-        [[*np.poly(its)[::-1].round(12).tolist(), 0] for its in others] + [np.poly(points)[::-1].round(12).tolist()],
+        [[*np.poly(roots)[::-1].round(12).tolist(), 0] for roots in others]
+        + [np.poly(points)[::-1].round(12).tolist()],
         [[point**power / scale for power in range(3)] for point, scale in zip(points, scales)] + [[0, 0, 1]],
         [[*(point**power for point in points), power == size - 1] for power in range(size)],
     )
@@ -135,7 +146,10 @@ def _combined(terms: Sequence[tuple[float, Expr]]) -> Expr:
 
 
 def _evaluated(matrix: list[list[float]], values: Sequence[Expr]) -> list[Expr]:
-    """Rows for opposite points are the sum and the difference of the same two halves."""
+    """Multiply values by the matrix that evaluates a polynomial at each point.
+
+    The rows for opposite points are the sum and the difference of the same two halves, which are computed once.
+    """
     rows = [_combined(list(zip(row, values))) for row in (matrix[0], matrix[-1])]
     for row in matrix[1:-1:2]:
         even, odd = (_combined(list(zip(row, values))[first::2]) for first in range(2))
@@ -145,7 +159,10 @@ def _evaluated(matrix: list[list[float]], values: Sequence[Expr]) -> list[Expr]:
 
 
 def _interpolated(matrix: list[list[float]], values: Sequence[Expr]) -> list[Expr]:
-    """Values at opposite points count by their sum or their difference."""
+    """Multiply values by the matrix that gives a tile's results.
+
+    Values at opposite points count only by their sum or their difference, so those are computed first.
+    """
     rows = []
     for power, row in enumerate(matrix):
         pairs = [
@@ -164,15 +181,18 @@ def _picked(index: Size, values: Sequence[Expr]) -> Expr:
 
 
 class _Rewriter:
-    """All but the weights lie as `[images..., row of tiles, ..., channel]`, so that passes can share such a row."""
+    """Builds the operations of one convolution by Winograd's method, in `nodes`.
 
-    def __init__(self, node: Generic, its: Contraction, size: int) -> None:
-        self._node, self._its, self._size, self._side = node, its, size, size + 2
-        self._transforms, (self._down, self._across) = _transforms(size), its.slides
-        self._images = [n for n in its.rows if n not in (self._down.position, self._across.position)]
-        (self._channel,) = (n for n in its.depth if n not in (self._down.tap, self._across.tap))
-        rows, self._tiles = (poly.ceil_div(its.sizes[slide.position], size) for slide in its.slides)
-        self._outer = (*(its.sizes[number] for number in self._images), rows)
+    Every tensor but the weights lies as `[images..., row of tiles, ..., channel]`, so that passes can share such a row.
+    """
+
+    def __init__(self, node: Generic, convolution: Contraction, size: int) -> None:
+        self._node, self._convolution, self._size, self._side = node, convolution, size, size + 2
+        self._transforms, (self._down, self._across) = _transforms(size), convolution.slides
+        self._images = [n for n in convolution.rows if n not in (self._down.position, self._across.position)]
+        (self._channel,) = (n for n in convolution.depth if n not in (self._down.tap, self._across.tap))
+        rows, self._tiles = (poly.ceil_div(convolution.sizes[slide.position], size) for slide in convolution.slides)
+        self._outer = (*(convolution.sizes[number] for number in self._images), rows)
         self._at = poly.counters(len(self._outer))
         self._inner = poly.counters(4, len(self._outer))
         self.nodes: list[Generic] = []
@@ -187,8 +207,11 @@ class _Rewriter:
         return expr.apply("arith.extsi", value, type="i16") if value.type == "i8" else value
 
     def _inputs(self) -> View:
-        left, down, across, side, size = self._its.left, self._down, self._across, self._side, self._size
-        left, channels = left.with_padding({*left.padded_dims, down.dim, across.dim}), self._its.sizes[self._channel]
+        left, down, across, side, size = self._convolution.left, self._down, self._across, self._side, self._size
+        left, channels = (
+            left.with_padding({*left.padded_dims, down.dim, across.dim}),
+            self._convolution.sizes[self._channel],
+        )
         if left.stride(poly.loop(self._channel)) != 1:
             copy, left = with_dim_last(left, left.index.index(poly.loop(self._channel).poly), self._node.location)
             self.nodes.append(copy)
@@ -203,18 +226,21 @@ class _Rewriter:
         return self._add(shape, _picked(j, _evaluated(self._transforms.inputs, row)))
 
     def _weights(self) -> View:
-        its, matrix, (point, channel, column) = self._its, self._transforms.weights, poly.counters(3)
-        matrix = matrix if its.type == "f32" else [[2 * factor for factor in row] for row in matrix]
-        fixed = {self._channel: channel, its.columns[0]: column}
+        convolution, matrix, (point, channel, column) = self._convolution, self._transforms.weights, poly.counters(3)
+        matrix = matrix if convolution.type == "f32" else [[2 * factor for factor in row] for row in matrix]
+        fixed = {self._channel: channel, convolution.columns[0]: column}
         taps = [[fixed | {self._down.tap: a, self._across.tap: b} for a in range(3)] for b in range(3)]
-        columns = [_evaluated(matrix, [self._read(its.right, tap) for tap in line]) for line in taps]
+        columns = [_evaluated(matrix, [self._read(convolution.right, tap) for tap in line]) for line in taps]
         values = [value for row in zip(*columns) for value in _evaluated(matrix, row)]
-        return self._add((len(values), its.sizes[self._channel], its.count(its.columns)), _picked(point, values))
+        return self._add(
+            (len(values), convolution.sizes[self._channel], convolution.count(convolution.columns)),
+            _picked(point, values),
+        )
 
     def _products(self, inputs: View, weights: View) -> View:
         (points, channels, filters), (point, tile, column, channel) = weights.shape, self._inner
         left = View(inputs.tensor, (*self._outer, points, self._tiles, channels)).at([*self._at, point, tile, channel])
-        type, operands = self._its.type, (left, weights.at([point, channel, column]))
+        type, operands = self._convolution.type, (left, weights.at([point, channel, column]))
         a, b = (load if type == "f32" else expr.apply("arith.extsi", load, type=type) for load in operands)
         update = Accumulator(0, type) + a * b
         sums = Tensor(type, (*self._outer, points, self._tiles, filters))
@@ -230,11 +256,14 @@ class _Rewriter:
         a, x, column, _ = self._inner
         half = View(half.tensor, (*self._outer, side, self._tiles * size, filters))
         values = _interpolated(matrix, [half.at([*self._at, i, x, column]) for i in range(side)])
-        if self._its.type == "i32":
+        if self._convolution.type == "i32":
             values = [expr.apply("arith.shrsi", value, value.like(2)) for value in values]
         whole = self._add((*self._outer, size, self._tiles * size, filters), _picked(a, values))
         return View(whole.tensor, (*self._outer[:-1], self._outer[-1] * size, self._tiles * size, filters))
 
     def _crop(self, whole: View) -> None:
-        node, loops = self._node, [*self._images, self._down.position, self._across.position, *self._its.columns]
+        node, loops = (
+            self._node,
+            [*self._images, self._down.position, self._across.position, *self._convolution.columns],
+        )
         self.nodes.append(add_initial_value(node, whole.at([poly.loop(number).poly for number in loops])))

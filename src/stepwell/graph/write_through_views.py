@@ -41,7 +41,7 @@ def write_through_views(function: Function) -> None:
 
 
 class _Views:
-    """Knows how the tensors so far derive from each other."""
+    """Records how the tensors seen so far derive from each other, by views and by scatters."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -61,7 +61,7 @@ class _Views:
         return self._places.get(tensor) or (tensor, Strided.whole(tensor.count))
 
     def rewritten(self, node: Node) -> list[Node] | None:
-        """If an operation is the way back from a view, others that give its result."""
+        """The operations that replace one which writes a view back, or None for any other operation."""
         if (scatter := as_scatter(node)) and (rows := self._replaced_rows(scatter)):
             base, _, updates = scatter.operands
             writes = self._writes_within(rows, updates.shape, updates.tensor)
@@ -86,7 +86,7 @@ class _Views:
         return None
 
     def _replaced_rows(self, scatter: Opaque) -> Load | None:
-        """If a scatter replaces distinct rows at even distances, the load that would read those."""
+        """The load that reads the rows that a scatter replaces, if they are distinct and evenly spaced, or None."""
         base, where, _ = scatter.operands
         positions = self._producers.get(where.tensor)
         if scatter.attributes["combiner"].value or not isinstance(positions, Generic) or positions.is_reduction:
@@ -122,7 +122,7 @@ class _Views:
 
 
 def _inverse(node: Node) -> Generic | None:
-    """If an operation only reorders dimensions, one that gives its operand from its result."""
+    """The operation that undoes a transposition, or None if the node does more than reorder dimensions."""
     load = viewed_by(node)
     if load is None:
         return None

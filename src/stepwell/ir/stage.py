@@ -20,7 +20,7 @@ class ModulePass:
 
 @dataclass(frozen=True)
 class GraphPass:
-    """It changes the `Function` view of `main`, and may return another host function to go beside it."""
+    """A pass that changes the `Function` view of `main`, and may return another host function to go beside it."""
 
     name: str
     run: Callable[[Function], Function | None]
@@ -30,13 +30,13 @@ Pass: TypeAlias = ModulePass | GraphPass
 
 
 def upstream(pipeline: str) -> ModulePass:
-    """One of MLIR's passes, with its options."""
+    """A pass that runs one of MLIR's own, given as its name and its options."""
     return ModulePass(pipeline.partition("{")[0], lambda module: run_passes(module, pipeline))
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage accepts what the one before leaves."""
+    """A named list of passes, which accepts what the stage before it leaves."""
 
     name: str
     passes: Sequence[Pass]  # each with a name of its own
@@ -79,7 +79,7 @@ class StagedPass(ModulePass):
 
 
 def opened(stages: Sequence[Stage]) -> list[Stage]:
-    """The same stages, with a `StagedPass` at the start of any shown as the stage and the pass that it stands for."""
+    """The same stages, with each leading `StagedPass` replaced by the stage and the pass that it stands for."""
     result = []
     for stage in stages:
         if stage.passes and isinstance(first := stage.passes[0], StagedPass):

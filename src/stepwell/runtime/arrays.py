@@ -47,7 +47,7 @@ def allocate_together(sizes: Sequence[int]) -> list[Bytes]:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Also for bfloat16 and the small types, which NumPy lacks."""
+    """The NumPy dtype of a name, also for bfloat16 and the small types, which NumPy itself lacks."""
     import ml_dtypes
 
     return np.dtype(getattr(ml_dtypes, name, name))
@@ -92,7 +92,10 @@ class NumPyKind:
         return isinstance(array, np.ndarray) and array.flags.writeable
 
     def update(self, array: Any, value: Any) -> None:
-        """Neither NumPy nor PyTorch copies an array onto itself, but PyTorch counts a new version."""
+        """Write a value into an array.
+
+        Neither NumPy nor PyTorch copies one onto itself, but PyTorch counts a version.
+        """
         array[...] = value
 
 
@@ -105,7 +108,7 @@ class JaxKind(NumPyKind):
         return super().dense(array, name)
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
-        """Aligned, or JAX would copy it."""
+        """Allocate an array that is aligned, since JAX would copy any other."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         raw = np.empty(size + ALIGNMENT, np.uint8)
         return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
@@ -137,7 +140,7 @@ class TorchKind(NumPyKind):
 
     def shape(self, array: Any, name: str) -> tuple[int, ...]:
         if array.is_nested or sys.modules["torch"].nn.parameter.is_lazy(array):
-            require_readable(array, name)  # it has no shape, and this says why
+            require_readable(array, name)  # the tensor has no shape, and this raises the error that says why
         return tuple(array.shape)
 
     def dense(self, array: Any, name: str) -> Any:
@@ -173,7 +176,7 @@ NUMPY, JAX, TENSORFLOW, TORCH = NumPyKind(), JaxKind(), TensorFlowKind(), TorchK
 
 
 def default_kind() -> NumPyKind:
-    """For the results of a program that has no inputs."""
+    """The kind of array for the results of a program that has no inputs."""
     return TORCH if "torch" in sys.modules else NUMPY
 
 

@@ -26,7 +26,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Entry:
-    """A host function."""
+    """What a runtime must know of one host function, `main` or `prepare`, to call it."""
 
     symbols: tuple[int, ...]  # for each, a value in its range: one that depends on data has it until it is measured
     input_ranks: tuple[int, ...]

@@ -15,7 +15,7 @@ from stepwell.errors import InputError
 from stepwell.runtime.arrays import ALIGNMENT, Bytes, allocate
 from stepwell.runtime.files import open_source, replacing
 
-Block: TypeAlias = Any  # bytes, or an array of them
+Block: TypeAlias = Any  # `bytes`, or a NumPy array of bytes
 MAGIC = b"STEPWELL"
 VERSION = 2
 _HEADER = struct.Struct("<8sIIQ")  # the magic, the version, the manifest's length, the file's length
@@ -52,7 +52,7 @@ def write(path: Path, manifest: dict[str, Any], blocks: Sequence[Block], durable
 
 
 def read(path: Path) -> tuple[dict[str, Any], list[Bytes]]:
-    """The blocks are mapped, not copied."""
+    """Read a file's manifest and its blocks. The blocks are mapped, not copied."""
     with open_source(path) as file:
         try:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -62,7 +62,7 @@ def read(path: Path) -> tuple[dict[str, Any], list[Bytes]]:
 
 
 def aligned(data: bytes) -> Bytes:
-    """A copy for `parse`, whose blocks are then aligned as in a mapped file."""
+    """An aligned copy of a file's bytes, in which `parse` finds the blocks aligned as in a mapped file."""
     copy = allocate(len(data))
     copy[:] = np.frombuffer(data, np.uint8)
     return copy

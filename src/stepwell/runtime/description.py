@@ -30,7 +30,7 @@ class Description:
         return cls(main, prepare, manifest.read_signature(data["signature"]), tuple(data["weight_bytes"]))
 
     def to_text(self) -> str:
-        """As a Python literal, which reads better than JSON inside MLIR's quotes."""
+        """The description as a Python literal, which reads better than JSON inside MLIR's quotes."""
         return repr(self.to_data())
 
     @classmethod

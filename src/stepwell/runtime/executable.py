@@ -14,7 +14,7 @@ from stepwell.runtime.artifact import Artifact
 
 @dataclass(frozen=True)
 class Sizes:
-    """What follows from given values of the symbols."""
+    """The shapes and the amounts of memory that follow from given values of the symbols."""
 
     symbols: tuple[int, ...]
     inputs: tuple[tuple[int, ...], ...]
@@ -30,7 +30,7 @@ Allocate: TypeAlias = Callable[[int, tuple[int, ...]], int]  # from an output's 
 class Weights(Protocol):
     @property
     def blocks(self) -> Sequence[Bytes]:
-        """What a saved program holds."""
+        """The bytes of the prepared weights, as a saved program holds them."""
 
 
 class Simulation(Protocol):
@@ -38,7 +38,7 @@ class Simulation(Protocol):
 
     @property
     def seconds(self) -> Mapping[int, float]:
-        """Of each of its launches, by number."""
+        """The simulated seconds of each of the device's launches, by the launch's number."""
 
     @property
     def figures(self) -> Mapping[str, float]: ...
@@ -54,7 +54,7 @@ class Executable(Protocol):
     """
 
     def __init__(self, artifact: Artifact) -> None:
-        """A `RunError` if this machine cannot run it."""
+        """Load a program's code, or raise a `RunError` if this machine cannot run it."""
 
     @staticmethod
     def missing(requirements: Sequence[str]) -> list[str]:
@@ -64,15 +64,18 @@ class Executable(Protocol):
         """Do the weight-only work. Without `snapshot`, the result may refer to the given memory."""
 
     def restore(self, blocks: Sequence[Bytes]) -> Weights:
-        """From the `blocks` of weights that were prepared before. The result may refer to their memory."""
+        """Rebuild prepared weights from their `blocks`. The result may refer to that memory."""
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
-        """Symbols that depend on data come last, and may be left out. What follows from them is then a guess."""
+        """The sizes that follow from the symbols' values.
+
+        Symbols that depend on data come last, and may be left out. What follows from them is then a guess.
+        """
 
     def run(
         self, sizes: Sizes, addresses: list[int], allocate: Allocate, weights: Any, threads: int, times: Any = None
     ) -> Sizes:
-        """Return the final sizes. An output whose shape was a wrong guess is replaced through `allocate`.
+        """Run one call, and return its final sizes. An output whose shape was a wrong guess is replaced by `allocate`.
 
         `addresses` are the inputs' and then the outputs'. Each launch adds its nanoseconds to `times`.
         """

@@ -37,7 +37,7 @@ def read_source(path: Path) -> bytes:
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """Whatever happens meanwhile, the path ends up with its old contents or all of the new.
+    """Open a file for writing, so that the path ends up with its old contents or all of the new, whatever happens.
 
     Unless it is `durable`, that does not hold across a loss of power.
     """

@@ -67,7 +67,7 @@ def read_signature(data: dict[str, Any]) -> Signature:
 
 
 def read_entry(data: dict[str, Any]) -> Entry:
-    """From what `asdict` gives."""
+    """Rebuild an entry from the data that `asdict` gives."""
     fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
     fields["launches"] = tuple(Launch(**launch) for launch in data["launches"])
     fields["stops"] = tuple(stop and Check(**stop) for stop in data["stops"])
@@ -76,12 +76,12 @@ def read_entry(data: dict[str, Any]) -> Entry:
 
 
 def write_artifact(artifact: Artifact) -> dict[str, Any]:
-    """With the number of its pieces of code in their place."""
+    """An artifact as plain data, with the number of its pieces of code in place of the code."""
     return asdict(artifact) | {"code": len(artifact.code)}
 
 
 def read_artifact(data: dict[str, Any], blocks: list[Any]) -> Artifact:
-    """The code is in the first blocks."""
+    """Rebuild an artifact from its plain data, and from its code, which is in the first blocks."""
     return Artifact(
         data["device"],
         tuple(data["requirements"]),

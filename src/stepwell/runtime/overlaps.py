@@ -4,7 +4,10 @@ from collections.abc import Collection, Sequence
 
 
 def overlap(spans: Sequence[tuple[int, int]], written: Collection[int]) -> tuple[int, int] | None:
-    """The numbers of one that is written and of the other, given the addresses that each lies between."""
+    """Find a written array that overlaps another, and return the numbers of the two, or None.
+
+    `spans` has the addresses that each array lies between.
+    """
     reaching: list[int] = []
     for number in sorted(range(len(spans)), key=spans.__getitem__):
         start, end = spans[number]

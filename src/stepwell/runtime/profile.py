@@ -20,7 +20,7 @@ LEAST_CALLS, MOST_CALLS, SECONDS = 5, 200, 1.0
 
 
 def launch_seconds(count: int, call: Callable[[Any], Any]) -> list[float]:
-    """Each launch's median over calls. `call` fills an array with each launch's nanoseconds."""
+    """The median seconds of each launch, over several calls. `call` fills an array with each launch's nanoseconds."""
     samples: list[Any] = []
     end = time.perf_counter() + SECONDS
     while len(samples) < LEAST_CALLS or (len(samples) < MOST_CALLS and time.perf_counter() < end):
@@ -31,14 +31,14 @@ def launch_seconds(count: int, call: Callable[[Any], Any]) -> list[float]:
 
 @dataclass(frozen=True)
 class KernelTime:
-    launch: Launch  # its first
+    launch: Launch  # the kernel's first launch
     launches: int
     seconds: float  # of all its launches in one call
     is_simulated: bool = False
 
     @property
     def gflops(self) -> float | None:
-        """For a contraction of known size."""
+        """The speed of a contraction of known size, in GFLOP/s, or None for any other kernel."""
         if "contraction" not in self.launch.kernel or "?" in self.launch.loops:
             return None
         return 2e-9 * math.prod(map(int, self.launch.loops.split("x"))) * self.launches / self.seconds

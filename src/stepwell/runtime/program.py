@@ -36,10 +36,13 @@ class Memory:
 
 
 class Program:
-    """Call it by position, or by the names in `signature`. Calls from several threads run side by side."""
+    """A compiled model. Call it by position, or by the names in `signature`.
+
+    Calls from several threads run side by side.
+    """
 
     def __init__(self, parts: Saved, threads: int | None) -> None:
-        """Weights that are not prepared yet are copied."""
+        """Load a program's code, and prepare a copy of any weights that are not prepared yet."""
         self.signature = signature = parts.signature
         self.threads = threads
         self._artifact = parts.artifact
@@ -68,7 +71,10 @@ class Program:
 
     @property
     def threads(self) -> int:
-        """How many a call uses. Setting None gives `OMP_NUM_THREADS`, or the cores that this process may use."""
+        """How many threads a call uses.
+
+        Setting None gives `OMP_NUM_THREADS`, or the cores that this process may use.
+        """
         return self._threads
 
     @threads.setter

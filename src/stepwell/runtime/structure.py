@@ -61,7 +61,7 @@ Children: TypeAlias = Callable[[Any], Sequence[tuple[Any, Any]] | None]  # keys 
 
 
 def describe(value: Any, children: Children, leaf: Callable[[Any, tuple[Any, ...]], Part], path: Any = ()) -> Part:
-    """`leaf` is called on each leaf in order, with the keys that lead to it."""
+    """Describe how a value is nested. `leaf` is called on each leaf in order, with the keys that lead to it."""
     items = children(value)
     if items is None:
         return leaf(value, path)
@@ -74,7 +74,7 @@ def describe(value: Any, children: Children, leaf: Callable[[Any, tuple[Any, ...
 
 
 def pytree_children(flatten_with_path: Callable[..., Any]) -> Children:
-    """From PyTorch's or JAX's function of that name."""
+    """Make a `Children` function from PyTorch's or JAX's `flatten_with_path`."""
 
     def children(value: Any) -> list[tuple[Any, Any]] | None:
         items = flatten_with_path(value, is_leaf=lambda child: child is not value)[0]
@@ -91,18 +91,18 @@ def tensors_in(part: Part) -> list[int]:
     return tensors_in(part.plain) if isinstance(part, Tree) else [part] if isinstance(part, int) else []
 
 
-def collect(part: Part, value: Any, name: str, found: list[Any]) -> None:
+def collect(part: Part, value: Any, name: str, tensors: list[Any]) -> None:
     """Check an argument, and put its tensors in their places."""
     if isinstance(part, int):
-        found[part] = value
+        tensors[part] = value
     elif isinstance(part, Constant):
         part.require(value, name)
     elif isinstance(part, Tree):
         for number, array in zip(tensors_in(part), part.arrays(value)):
-            found[number] = array
+            tensors[number] = array
     elif isinstance(part, Nested):
         for (key, child), item in zip(part.children.items(), _items(part, value, name)):
-            collect(child, item, f"{name}.{key}", found)
+            collect(child, item, f"{name}.{key}", tensors)
 
 
 def _items(part: Nested, value: Any, name: str) -> Sequence[Any]:
@@ -120,7 +120,10 @@ def _items(part: Nested, value: Any, name: str) -> Sequence[Any]:
 
 
 def assemble(part: Part, tensors: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """A result. Whatever has names becomes a named tuple, if a named tuple can have those names."""
+    """Build a nested result from its tensors and sizes.
+
+    Whatever has names becomes a named tuple, if a named tuple can have those names.
+    """
     if isinstance(part, int):
         return tensors[part]
     if isinstance(part, Number):

@@ -8,7 +8,10 @@ from typing import Any
 
 
 def time_calls(calls: Mapping[str, Callable[[], Any]], rounds: int, seconds: float) -> dict[str, list[float]]:
-    """For each, the median call of every round. It has `seconds` in all, or else one call a round."""
+    """For each named call, its median seconds in every round.
+
+    Each gets `seconds` over all the rounds, but at least one call in each.
+    """
     medians: dict[str, list[float]] = {name: [] for name in calls}
     for call in calls.values():
         call()

@@ -24,7 +24,8 @@ def dense_tensor(tensor: Any, name: str, order: tuple[int, ...] | None = None, r
     require_readable(tensor, name, role)
     if tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # only it knows what its memory means
+    # Only the subclass knows what its memory means.
+    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
     return (tensor if order is None else tensor.permute(order)).resolve_conj().resolve_neg().contiguous()
 

@@ -20,7 +20,7 @@ def is_key(value: Any) -> bool:
 
 
 def stored_spec(spec: Any) -> Any:
-    """A typed key is stored as its integers."""
+    """The spec of an argument as it is stored, which for a typed random key is that of its integers."""
     return jax.eval_shape(jax.random.key_data, spec) if is_key(spec) else spec
 
 
@@ -46,13 +46,13 @@ class _Argument:
         leaves, tree = jax.tree.flatten(value)
         if self._tree != tree:
             raise InputError(f"input {self._name!r} must have the structure {self._tree}, not {tree}")
-        found = []
+        arrays = []
         for (name, spec), leaf in zip(self._leaves, leaves):
             if isinstance(spec, Constant):
                 spec.require(leaf, name)
             else:
-                found.append(_stored(leaf, spec, name))
-        return found
+                arrays.append(_stored(leaf, spec, name))
+        return arrays
 
 
 def _stored(leaf: Any, spec: Any, name: str) -> Any:
@@ -106,7 +106,7 @@ class Call:
 
     @classmethod
     def of_exported(cls, exported: Any, examples: Any) -> Self:
-        """It keeps no names for its positional arguments."""
+        """The call of an exported function. JAX keeps no names for its positional arguments, so they are numbered."""
         args, kwargs = exported.in_tree.unflatten(exported.in_avals)
         stated = {f"input_{number}": value for number, value in enumerate(args)} | kwargs
         if examples is not None:

@@ -23,7 +23,7 @@ from stepwell.to_linalg.builder.evaluate import MOST_ITERATIONS
 def import_exported(
     exported: jax.export.Exported, inputs: Sequence[tuple[str, Sequence[Any]]]
 ) -> tuple[bytes, list[Bytes]]:
-    """Return bytecode and the weights. `inputs` has the name and the shape of each."""
+    """Return the module's bytecode and its weights. `inputs` has the name and the shape of each input."""
     with mlir.make_ir_context() as context, jax_ir.Location.unknown():
         context.allow_unregistered_dialects = True
         theirs = exported.mlir_module(serialized=False)
@@ -49,16 +49,16 @@ def import_exported(
 
 def _take_weights(module: Any, first: int) -> list[tuple[str, Bytes]]:
     """Replace large constants by arguments, numbered from `first`. Return the type and the bytes of each."""
-    found: list[Any] = []
+    constants: list[Any] = []
 
     def visit(op: Any) -> Any:
         if op.name == "stablehlo.constant" and _is_weight(op):
-            found.append(op)
+            constants.append(op)
         return jax_ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
     numbers: dict[Any, int] = {}
-    for op in found:
+    for op in constants:
         number = numbers.setdefault(op.attributes["value"], first + len(numbers))
         marks: dict[str, Any] = {"number": jax_ir.IntegerAttr.get(jax_ir.IntegerType.get_signless(64), number)}
         argument = jax_ir.Operation.create(ARGUMENT, [op.result.type], [], marks, ip=jax_ir.InsertionPoint(op))
@@ -68,7 +68,10 @@ def _take_weights(module: Any, first: int) -> list[tuple[str, Bytes]]:
 
 
 def _is_weight(constant: Any) -> bool:
-    """A small constant may decide a shape. One of a type that NumPy lacks has no buffer, and goes as text."""
+    """Whether a constant is taken out as a weight.
+
+    A small one stays, since it may decide a shape. So does one of a type that NumPy lacks, which has no buffer.
+    """
     type = constant.result.type
     has_buffer = re.fullmatch(r"u?i(1|8|16|32|64)|f(16|32|64)", str(type.element_type))
     return bool(has_buffer) and math.prod(type.shape) > MOST_ITERATIONS and not constant.attributes["value"].is_splat

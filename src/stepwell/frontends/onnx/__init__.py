@@ -1,1 +1,1 @@
-"""From an ONNX model to the `input` stage."""
+"""Import an ONNX model as the `input` stage."""

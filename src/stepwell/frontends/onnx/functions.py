@@ -20,7 +20,7 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def types_in(model: ModelProto) -> dict[str, TypeProto]:
-    """What ONNX infers of each value. The body of a standard operator may depend on that."""
+    """The type that ONNX infers for each value, by name. The body of a standard operator may depend on those types."""
     light = ModelProto(ir_version=onnx.IR_VERSION, graph=without_weights(model.graph), functions=model.functions)
     light.opset_import.extend(model.opset_import or [onnx.helper.make_opsetid("", 1)])
     # Whatever is wrong with the model is reported where it is imported or lowered, by name.
@@ -55,10 +55,14 @@ class Functions:
         function = self._local.get((node.domain, node.op_type, node.overload)) or _standard(node, opset, given)
         if not function:
             return None
-        for what, its, most in (("inputs", node.input, function.input), ("outputs", node.output, function.output)):
-            if any(its[len(most) :]):
+        for what, actual_names, formal_names in (
+            ("inputs", node.input, function.input),
+            ("outputs", node.output, function.output),
+        ):
+            if any(actual_names[len(formal_names) :]):
                 raise InputError(
-                    f"the model is not valid: a call of {node.op_type} has {len(its)} {what}, and it has {len(most)}"
+                    f"the model is not valid: a call of {node.op_type} has {len(actual_names)} {what}, "
+                    f"and it has {len(formal_names)}"
                 )
         formal = dict(zip(function.input, zip(node.input, given)))
         inputs = [onnx.helper.make_value_info(name, type) for name, (actual, type) in formal.items() if actual]

@@ -35,7 +35,7 @@ _NO_NAMES = ("?", "*", "-1", "None")  # what some exporters call every open dime
 def import_graph(
     model: onnx.ModelProto, inputs: Sequence[ValueInfoProto], shapes: Mapping[str, tuple[int, ...]], tensors: Tensors
 ) -> tuple[bytes, list[Bytes]]:
-    """Return bytecode and the weights. `shapes` fixes those of some inputs."""
+    """Return the module's bytecode and its weights. `shapes` fixes the shapes of some inputs, by name."""
     with building():
         module = ir.Module.create()
         module.operation.attributes["stepwell.stage"] = build.attribute("input")
@@ -161,8 +161,8 @@ class _Importer:
             elif body := self._functions.body(node, names.opsets.get(domain, 1), names.types):
                 opsets = names.opsets | opsets_of(body)
                 bound = dict(zip((value.name for value in body.graph.input), filter(lambda v: v is not None, given)))
-                found = iter(self.graph(body.graph, _Names(ChainMap(bound), types_in(body), opsets, label)))
-                results = [next(found, None) if output else None for output in node.output]
+                body_results = iter(self.graph(body.graph, _Names(ChainMap(bound), types_in(body), opsets, label)))
+                results = [next(body_results, None) if output else None for output in node.output]
             else:
                 raise UnsupportedError(f"the operator {name} at {label} is not supported")
         names.values.update((output, result) for output, result in zip(node.output, results) if output)

@@ -13,7 +13,10 @@ SINCE_OPSET = 13  # before it, the operator takes all the dimensions from its ax
 
 
 def with_log_softmax(graph: GraphProto, nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """The parts stay, and are dropped later if nothing else reads them."""
+    """The nodes, with a `LogSoftmax` for each one that is spelled out.
+
+    Its parts stay, and are dropped later if nothing else reads them.
+    """
     makers = {name: node for node in nodes for name in node.output if node.domain in ("", "ai.onnx")}
     stored = {tensor.name: tensor for tensor in graph.initializer}
     stored |= {

@@ -28,8 +28,8 @@ def _check_attributes(node: NodeProto, schema: OpSchema, where: str) -> None:
             raise _invalid(where, f"lacks its attribute {name}")
         type = formal.type.value  # type: ignore[attr-defined]
         if given.get(name, type) != type:
-            found, wanted = map(AttributeProto.AttributeType.Name, (given[name], type))
-            raise _invalid(where, f"has an attribute {name} of type {found}, which must be {wanted}")
+            actual, wanted = map(AttributeProto.AttributeType.Name, (given[name], type))
+            raise _invalid(where, f"has an attribute {name} of type {actual}, which must be {wanted}")
 
 
 def _check_inputs(node: NodeProto, schema: OpSchema, types: Mapping[str, TypeProto], where: str) -> None:
@@ -41,18 +41,23 @@ def _check_inputs(node: NodeProto, schema: OpSchema, types: Mapping[str, TypePro
         if formal.option != options.Optional and not (all(names) and (names or is_variadic)):
             raise _invalid(where, f"lacks its input {formal.name}")
         kinds = {_kind(type) for type in formal.types}
-        for found in (types[name].tensor_type.elem_type for name in names if name in types):
-            if found not in DTYPES:
+        for element_type in (types[name].tensor_type.elem_type for name in names if name in types):
+            if element_type not in DTYPES:
                 continue
-            if _kind(TensorProto.DataType.Name(found).lower()) not in kinds:
-                raise _invalid(where, f"cannot take {dtypes.NAMES[DTYPES[found]]} as its input {formal.name}")
-            if (formal.is_homogeneous or not is_variadic) and bound.setdefault(formal.type_str, found) != found:
-                both = " and ".join(dtypes.NAMES[DTYPES[type]] for type in (bound[formal.type_str], found))
+            if _kind(TensorProto.DataType.Name(element_type).lower()) not in kinds:
+                raise _invalid(where, f"cannot take {dtypes.NAMES[DTYPES[element_type]]} as its input {formal.name}")
+            if (formal.is_homogeneous or not is_variadic) and bound.setdefault(
+                formal.type_str, element_type
+            ) != element_type:
+                both = " and ".join(dtypes.NAMES[DTYPES[type]] for type in (bound[formal.type_str], element_type))
                 raise _invalid(where, f"has inputs of types {both}, which must be the same")
 
 
 def _kind(type: str) -> str:
-    """Exporters often use a width that only a later opset allows, which does no harm."""
+    """The kind of an element type, without its width.
+
+    Exporters often use a width that only a later opset allows, which does no harm.
+    """
     return next((kind for kind in ("bool", "int", "string") if kind in type), "float")
 
 

@@ -12,10 +12,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from stepwell.errors import InputError, UnsupportedError
 
-MOST_INLINE = 64  # elements of a constant that stays in the IR, where it may decide a shape
-MOST_DEPTH = 30  # of graphs and function calls together
+MOST_INLINE = 64  # the most elements of a constant that stays in the IR, where it may decide a shape
+MOST_DEPTH = 30  # the deepest nesting of graphs and function calls together
 MOST_NODES = 500_000  # once every function is expanded
-_PROSE = ("doc_string", "metadata_props")  # never read
+_PROSE = ("doc_string", "metadata_props")  # fields that are never read
 
 Name = TypeVar("Name")
 
@@ -25,7 +25,7 @@ def repeated(names: Iterable[Name]) -> list[Name]:
 
 
 def inputs_of(graph: GraphProto) -> list[onnx.ValueInfoProto]:
-    """Without the initializers, which may be listed too."""
+    """A graph's inputs, without the initializers that may be listed among them."""
     stored = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in stored]
 
@@ -44,7 +44,7 @@ def _reads(node: NodeProto) -> set[str]:
 
 
 def in_order(graph: GraphProto) -> list[NodeProto]:
-    """Each node after those that it reads from, and otherwise as they were."""
+    """A graph's nodes, each after those that it reads from, and otherwise in their old order."""
     nodes = graph.node
     makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     given = [*(value.name for value in inputs_of(graph)), *{tensor.name for tensor in graph.initializer}]
@@ -72,16 +72,16 @@ def parts_of(message: Message) -> Iterator[Message | str | bytes]:
     """Every message and every name inside a message, at any depth."""
     for field in message.DESCRIPTOR.fields:
         if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _PROSE:
-            found = getattr(message, field.name)
-            if isinstance(found, Message | str | bytes):
-                found = [found] if message.HasField(field.name) else []
-            for item in found:
+            values = getattr(message, field.name)
+            if isinstance(values, Message | str | bytes):
+                values = [values] if message.HasField(field.name) else []
+            for item in values:
                 yield item
                 yield from parts_of(item) if isinstance(item, Message) else ()
 
 
 def check_names(model: ModelProto) -> None:
-    """Protobuf gives a string that is not UTF-8 as bytes."""
+    """Refuse a model that has a name which is not UTF-8. Protobuf gives such a string as bytes."""
     for part in (model.graph, *model.functions, *model.opset_import):
         if name := next((text for text in parts_of(part) if isinstance(text, bytes)), None):
             raise InputError(f"the model is not valid: the name {name!r} is not UTF-8")
@@ -94,7 +94,7 @@ def check_limits(model: ModelProto) -> None:
     too_deep = UnsupportedError(f"the model nests graphs and functions more than {MOST_DEPTH} deep, which is the limit")
 
     def measure(nodes: Iterable[NodeProto], level: int) -> tuple[int, int]:
-        """How many nodes some stand for, and how deep they go."""
+        """How many nodes these become once their functions are expanded, and how deeply they nest."""
         if level > MOST_DEPTH:
             raise too_deep
         total = deepest = 0
@@ -119,7 +119,7 @@ def check_limits(model: ModelProto) -> None:
 
 
 def without_weights(graph: GraphProto) -> GraphProto:
-    """A copy, in order, whose large tensors have only their types and shapes."""
+    """A copy of a graph with its nodes in order, whose large tensors have only their types and shapes."""
 
     def light(tensor: TensorProto) -> TensorProto:
         if math.prod(tensor.dims) <= MOST_INLINE:

@@ -33,7 +33,7 @@ class Tensors:
         self._files: dict[str, Bytes] = {}
 
     def read(self, tensor: TensorProto, what: str) -> Bytes:
-        """With the small types one to a byte. External data is mapped, not copied."""
+        """A tensor's bytes, with the elements of a small type one to a byte. External data is mapped, not copied."""
         if min(tensor.dims, default=0) < 0:
             raise InputError(f"{what} has the shape {list(tensor.dims)}")
         width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
@@ -60,19 +60,19 @@ class Tensors:
             raise misfit
         return data if data.ctypes.data % width == 0 else data.copy()
 
-    def _external(self, tensor: TensorProto, most: int, what: str) -> Bytes:
+    def _external(self, tensor: TensorProto, max_bytes: int, what: str) -> Bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset, length = entries.get("location", ""), entries.get("offset", "0"), entries.get("length", "0")
         if not all(text.isascii() and text.isdigit() and len(text) < 20 for text in (offset, length)):
             raise InputError(f"the external data of {what} has offset {offset!r} and length {length!r}")
-        if not most:
+        if not max_bytes:
             return np.zeros(0, np.uint8)
         if location not in self._files:
             self._files[location] = self._map(location, what)
         file, start = self._files[location], int(offset)
         if (end := start + (int(length) or 1)) > len(file):
             raise InputError(f"{location} is too short for {what}: it has {len(file)} bytes, and needs {end}")
-        return file[start : start + (int(length) or most)]
+        return file[start : start + (int(length) or max_bytes)]
 
     def _map(self, location: str, what: str) -> Bytes:
         if not self._path:

@@ -38,7 +38,7 @@ def _spec(name: str, leaf: Any) -> Any:
 
 
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
-    """In the order of `tf.nest.flatten`."""
+    """The keys and the items of a nested value, in the order of `tf.nest.flatten`, or None for a leaf."""
     if not tf.nest.is_nested(value):
         return None
     if isinstance(value, Mapping):
@@ -72,12 +72,12 @@ class Argument:
     def arrays(self, value: Any) -> list[Any]:
         """Check a call's value, and give its tensors."""
         given = _paths(self._name, value) if tf.nest.is_nested(self._structure) else [(self._name, value)]
-        found = dict(given)
-        if found.keys() != {path for path, _ in self._leaves}:
+        by_path = dict(given)
+        if by_path.keys() != {path for path, _ in self._leaves}:
             raise InputError(
-                f"input {self._name!r} must hold exactly {[path for path, _ in self._leaves]}, not {list(found)}"
+                f"input {self._name!r} must hold exactly {[path for path, _ in self._leaves]}, not {list(by_path)}"
             )
         for path, spec in self._leaves:
             if isinstance(spec, Constant):
-                spec.require(found[path], path)
-        return [found[path] for path, _ in self.inputs]
+                spec.require(by_path[path], path)
+        return [by_path[path] for path, _ in self.inputs]

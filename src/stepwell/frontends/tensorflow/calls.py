@@ -59,7 +59,10 @@ def _bound(function: Callable[..., Any], signature: inspect.Signature, examples:
 
 
 def _in_place_of(stated: dict[str, Any], examples: Any) -> dict[str, Any]:
-    """Examples for arguments that a source states. One that holds no tensor may be left out."""
+    """The arguments that a source states, with the user's examples in their place.
+
+    An argument that holds no tensor needs no example.
+    """
     if examples is None:
         return stated
     given = dict(examples) if isinstance(examples, Mapping) else dict(zip(stated, examples))
@@ -87,7 +90,10 @@ def _taken(function: Any) -> list[Any]:
 
 
 def _keras(model: Any, examples: Any) -> Call:
-    """A model that states its inputs takes them one by one, unless the example is the list or dict of them all."""
+    """Say how a Keras model is called.
+
+    A model that states its inputs takes them one by one, unless the example is the list or dict of them all.
+    """
     if not model.built:
         raise InputError(f"the Keras model {model.name!r} has no weights yet: build it, or call it once")
     traced = tf.function(model)

@@ -14,7 +14,7 @@ def require_saved_model(folder: Path) -> None:
         raise InputError(f"{folder} is a folder, but not a SavedModel: it has no {_GRAPHS[0]}")
     shards = (file for file in folder.glob("variables/variables.*") if file.is_file() and file.stat().st_size)
     for file in (graphs[0], *shards):
-        with open_source(file):  # for what it says of an empty file or a Git LFS pointer
+        with open_source(file):  # it raises a clear error for an empty file or a Git LFS pointer
             pass
 
 

@@ -38,9 +38,11 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
 
 
 def _signature(arguments: dict[str, Argument], structure: Any, variables: int) -> Signature:
-    """The compiled function states the `variables` that it assigns as its last inputs and outputs."""
+    """The signature of a traced function, whose last inputs and outputs are the `variables` that it assigns."""
     numbers, tensors = itertools.count(), itertools.count()
-    parameters: dict[str, Part] = {name: Tree(its.plain(numbers), its.arrays) for name, its in arguments.items()}
+    parameters: dict[str, Part] = {
+        name: Tree(argument.plain(numbers), argument.arrays) for name, argument in arguments.items()
+    }
     count, leaves = next(numbers), tf.nest.flatten(structure)
     results = describe_nest(structure, (Constant(None) if leaf is None else next(tensors) for leaf in leaves))
 

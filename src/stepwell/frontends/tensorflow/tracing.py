@@ -12,7 +12,10 @@ from stepwell.to_linalg.builder.evaluate import MOST_ITERATIONS
 
 @dataclass(frozen=True)
 class Traced:
-    """`main` takes the inputs and then the captures. It returns the outputs, and then the variables that it assigns."""
+    """A function as StableHLO, with what it captures and how its results are nested.
+
+    `main` takes the inputs and then the captures. It returns the outputs, and then the variables that it assigns.
+    """
 
     bytecode: bytes  # not text, in which the few operations that are left in MHLO have a syntax that we cannot parse
     captures: list[Any]  # tensors, and the handles of variables
@@ -29,7 +32,7 @@ def trace(function: Callable[..., Any], specs: Sequence[Any]) -> Traced:
     outputs = tf.nest.map_structure(_output_spec, concrete.structured_outputs)
 
     def with_constants(*inputs: Any) -> list[Any]:
-        """XLA must see the value of a small tensor, which may decide a shape."""
+        """Call the function with its small captures as constants, since XLA must see a value that decides a shape."""
         captures = [tf.constant(x.numpy()) if _is_small(x) else x for x in concrete.captured_inputs]
         return [x for x in tf.nest.flatten(concrete._call_flat(list(inputs), captures)) if x is not None]
 
@@ -52,5 +55,5 @@ def _is_small(capture: Any) -> bool:
 
 
 def _cause(message: str) -> str:
-    """Without the advice on debugging TensorFlow itself."""
+    """The cause in one of TensorFlow's error messages, without the advice on debugging TensorFlow itself."""
     return message.removeprefix("Failed getting HLO text: '").partition("tf2xla conversion failed")[0].strip()

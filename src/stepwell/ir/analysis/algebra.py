@@ -13,7 +13,10 @@ _SYMMETRIC = ("arith.maximumf", "arith.minimumf", "arith.maxsi", "arith.minsi")
 
 
 def same_function(a: Expr, b: Expr, type: str) -> bool:
-    """For a result of `type`: roundings to it or to anything wider are ignored, those of constants too."""
+    """Whether two expressions are the same function, for a result of `type`.
+
+    Roundings to that type or to a wider one are ignored, those of constants too.
+    """
     algebra = _Algebra(type)
     return algebra.same(algebra.expand(a), algebra.expand(b))
 
@@ -34,9 +37,9 @@ class _Algebra:
         return sums[root]
 
     def _atom(self, name: object, *args: _Sum) -> _Sum:
-        for number, (other, its) in enumerate(self._atoms):
+        for number, (other, other_operands) in enumerate(self._atoms):
             orders = (args, args[::-1]) if name in _SYMMETRIC else (args,)
-            if other == name and any(all(map(self.same, order, its)) for order in orders):
+            if other == name and any(all(map(self.same, order, other_operands)) for order in orders):
                 return {(number,): 1}
         self._atoms.append((name, list(args)))
         return {(len(self._atoms) - 1,): 1}
@@ -77,7 +80,7 @@ class _Algebra:
 
 
 def _is_maximum(condition: Expr, bound: Expr, value: Expr) -> bool:
-    """`bound if value < bound else value`, which keeps a NaN as the maximum does."""
+    """Whether a select is `bound if value < bound else value`, which keeps a NaN as the maximum does."""
     is_less = isinstance(condition, Apply) and condition.name == "arith.cmpf" and expr.relation_of(condition)[0] == "lt"
     return is_less and isinstance(bound, Const) and condition.args == (value, bound)
 

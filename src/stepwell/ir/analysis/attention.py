@@ -12,30 +12,34 @@ from stepwell.ir.loops.function import Function, Generic
 from stepwell.ir.loops.nest import Nest, nests_of
 from stepwell.ir.loops.reindex import Split, reshaped
 
-# What the expressions of an `Attention` are in terms of.
+# Placeholders in an `Attention`'s expressions: the weighted values, query times key, the top score, the weights' sum.
 MIXED, DOT, PEAK, TOTAL = (Accumulator(number, "f32") for number in range(4))
-LEAST_QUERIES = 12  # they lie along the lanes of its vectors
+LEAST_QUERIES = 12  # the queries lie along the lanes of the schedule's vectors
 _LEAST_OPERATIONS = 5  # two contractions, a maximum, a sum, and the weights that they give
-_MOST_STEPS = 12  # between the two contractions
-_MOST_PARTS = 100  # of a score
+_MOST_STEPS = 12  # the most operations between the two contractions
+_MOST_PARTS = 100  # the most expressions in a score
 _CASTS = ("arith.extf", "arith.truncf")
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Its loops are those of `nest`, the second contraction, whose last is over keys; and then one over features."""
+    """A recognised attention, as expressions that a schedule can evaluate.
+
+    Its loops are those of `nest`, the second contraction, whose last loop is over keys. One more follows, over
+    features.
+    """
 
     nest: Nest
-    nodes: tuple[Generic, ...]  # all that come before `nest`
+    nodes: tuple[Generic, ...]  # all the operations that come before `nest`
     query_loop: int
     value_loop: int
     features: int
     query: Expr
     key: Expr
     value: Expr
-    score: Expr  # of DOT
-    shift: Expr  # of PEAK, the largest score: what is subtracted before `exp`
-    result: Expr  # of MIXED and TOTAL: the sums over keys of `exp` times the value, and of `exp` alone
+    score: Expr  # a function of DOT
+    shift: Expr  # what is subtracted before `exp`: a function of PEAK, the largest score
+    result: Expr  # a function of MIXED and TOTAL: the sums over keys of `exp` times the value, and of `exp` alone
 
     @property
     def batch_loops(self) -> list[int]:
@@ -84,13 +88,15 @@ def _is(value: Expr, *names: str) -> bool:
 
 
 def _contractions_before(tensor: Tensor, producers: Mapping[Tensor, Generic]) -> list[Generic]:
-    found, seen, layer = [], {tensor}, [tensor]
+    contractions, seen, layer = [], {tensor}, [tensor]
     for _ in range(_MOST_STEPS):
         nodes = [producers[tensor] for tensor in layer if tensor in producers]
-        found += [node for node in nodes if idioms.factors(node.body)]
-        layer = list(dict.fromkeys(t for node in nodes if node not in found for t in node.inputs if t not in seen))
+        contractions += [node for node in nodes if idioms.factors(node.body)]
+        layer = list(
+            dict.fromkeys(t for node in nodes if node not in contractions for t in node.inputs if t not in seen)
+        )
         seen.update(layer)
-    return found
+    return contractions
 
 
 def _chain(tensor: Tensor, first: Generic, producers: Mapping[Tensor, Generic], steps: int) -> dict[Tensor, Generic]:
@@ -133,7 +139,7 @@ class _Matcher:
         self._key, self._feature = poly.loop(nest.parallel), poly.loop(nest.parallel + 1)
 
     def _expanded(self, root: Expr) -> Expr:
-        """In the second contraction's loops, with only the chain's reductions left as loads."""
+        """An expression in the second contraction's loops, with all of the chain inlined but its reductions."""
 
         def rule(part: Expr) -> Expr:
             if not isinstance(part, Load) or part.tensor not in self._chain:
@@ -208,7 +214,10 @@ def _roles(value: Expr) -> set[Expr]:
 
 
 def _scaled(weight: Expr) -> Expr:
-    """A weight that is MIXED times something of its row, in f32 and with no rounding, so that sums can stand in."""
+    """Rewrite a softmax's weight as MIXED times a factor of its row, in f32 and with no rounding.
+
+    In that form the sum over keys can stand in for MIXED. Any other weight is a mismatch.
+    """
     weight = _uncast(weight)
     if weight is MIXED:
         return weight
@@ -223,7 +232,8 @@ def _scaled(weight: Expr) -> Expr:
         return _scaled(a) * b if _is(weight, "arith.mulf") else _scaled(a) / b
     _require(_is(weight, "arith.select") and isinstance(weight.args[1], Const) and weight.args[1].value == 0)
     condition, kept = weight.args[0], _scaled(weight.args[2])
-    if condition.accumulates:  # "is it NaN?", which all of a row's weights are, or none: ask it of their sum
+    # A test for NaN, which all of a row's weights are, or none. So it can be made of their sum.
+    if condition.accumulates:
         _require(
             isinstance(condition, Apply) and condition.name == "arith.cmpf" and expr.relation_of(condition)[0] == "ne"
         )

@@ -26,7 +26,10 @@ class Slide:
 
 @dataclass(frozen=True)
 class Contraction:
-    """`batch`, `rows`, `columns` and `depth` are the numbers of its loops."""
+    """A reduction that sums the products of two loads.
+
+    `batch`, `rows`, `columns` and `depth` list the numbers of its loops, by their roles in a matrix product.
+    """
 
     sizes: Shape
     parallel: int
@@ -38,7 +41,10 @@ class Contraction:
 
     @staticmethod
     def of(nest: Nest) -> Contraction | None:
-        """The left operand is one that slides, or else one that lacks the last parallel loop."""
+        """A nest as a contraction, or None if it sums anything but products of two loads.
+
+        The left operand is one that slides, or else one that lacks the last parallel loop.
+        """
         operands, term = idioms.factors(nest.update), idioms.reduced_term(nest.update)
         if not operands or not term:
             return None
@@ -46,9 +52,9 @@ class Contraction:
             f"u{load.type[1:]}" if isinstance(arg, Apply) and arg.name == "arith.extui" else load.type
             for arg, load in zip(term.args, operands)
         )
-        found = Contraction(nest.sizes, nest.parallel, operands[0], operands[1], (left, right), term.type)
+        contraction = Contraction(nest.sizes, nest.parallel, operands[0], operands[1], (left, right), term.type)
         last = poly.loop(max(nest.parallel - 1, 0))
-        return max(found, found.swapped(), key=lambda its: (len(its.slides), last not in its.left.loops))
+        return max(contraction, contraction.swapped(), key=lambda form: (len(form.slides), last not in form.left.loops))
 
     def swapped(self) -> Contraction:
         return replace(self, left=self.right, right=self.left, types=(self.types[1], self.types[0]))
@@ -82,7 +88,7 @@ class Contraction:
 
     @property
     def extents(self) -> tuple[Size, Size, Size]:
-        """M, N and K."""
+        """The sizes M, N and K of each matrix product: its rows, its columns and its depth."""
         return self.count(self.rows), self.count(self.columns), self.count(self.depth)
 
     @cached_property
@@ -94,7 +100,7 @@ class Contraction:
         pads_floats = self.left.padding and is_float(self.type) and self.left.padding.fill is not self.left.like(0)
         if not self.may_slide or self.batch or self.left.args or pads_floats:
             return ()
-        found = []
+        slides = []
         for dim, index in enumerate(self.left.index):
             loops = sorted(poly.loops_in(index))
             others = [poly.loops_in(other) for number, other in enumerate(self.left.index) if number != dim]
@@ -104,5 +110,5 @@ class Contraction:
             is_regular = isinstance(stride, int) and isinstance(dilation, int) and min(stride, dilation) > 0
             if is_regular and isinstance(self.sizes[loops[1].number], int):
                 steps = poly.estimate(stride or 0), poly.estimate(dilation or 0)
-                found.append(Slide(dim, loops[0].number, loops[1].number, *steps, poly.split_constant(index)[0]))
-        return tuple(found[-2:])
+                slides.append(Slide(dim, loops[0].number, loops[1].number, *steps, poly.split_constant(index)[0]))
+        return tuple(slides[-2:])

@@ -17,12 +17,12 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "silu": lambda x: x / (1 + apply("math.exp", -x)),
 }
 _BINARY = {"addf": "add", "addi": "add", "subf": "add", "subi": "add", "mulf": "multiply", "muli": "multiply"}
-_MOST_PARTS = 40  # of an activation, with a rounding after each of its operations
+_MOST_PARTS = 40  # the most expressions in an activation, with a rounding after each of its operations
 
 
 @dataclass(frozen=True)
 class Step:
-    """It computes in the type of the sums, and rounds to `type`."""
+    """One step of an epilogue. It computes in the type of the sums, and rounds to `type`."""
 
     kind: str  # "convert", "add", "multiply", or an activation
     type: str
@@ -66,7 +66,7 @@ def _is(value: Expr, name: str) -> bool:
 
 
 def _activation(value: Expr, type: str) -> tuple[str, Expr] | None:
-    """Which activation a value is, and of what."""
+    """The name of the activation that a value is, and its operand, or None if it is no activation."""
     x = Accumulator(1, value.type)
     for source in reversed(expr.walk([value])[:-1]):
         if not source.accumulates or source.type != value.type:

@@ -39,7 +39,7 @@ def is_sum(update: Sequence[Expr]) -> bool:
 
 
 def factors(update: Sequence[Expr]) -> tuple[Load, ...]:
-    """The two operands of a reduction that sums products of elements, else nothing."""
+    """The two operands of a reduction that sums products of elements, or an empty tuple for any other."""
     term = reduced_term(update)
     if not isinstance(term, Apply) or term.name not in ("arith.mulf", "arith.muli", DOT) or not is_sum(update):
         return ()
@@ -60,12 +60,12 @@ def left_parts(dot_product: Apply) -> str:
 
 def sliding_loops(load: Load, parallel: int) -> set[Atom]:
     """The parallel loops along which a load slides a window."""
-    found = set()
+    sliding = set()
     for index in load.index:
         loops = poly.loops_in(index)
         if any(loop.number >= parallel for loop in loops):
-            found |= {loop for loop in loops if loop.number < parallel}
-    return found
+            sliding |= {loop for loop in loops if loop.number < parallel}
+    return sliding
 
 
 def panel_of(load: Load, loop: Atom) -> int | None:

@@ -44,7 +44,7 @@ class Strided:
         return Strided(0, (), ()) if count == 1 else Strided(0, (count,), (1,))
 
     def through(self, load: Load, sizes: Shape) -> Strided | None:
-        """Where the elements lie that loops of the given sizes load from this view."""
+        """The place of the elements that loops of the given sizes load from this view, or None if they are uneven."""
 
         def offset(moved: Load) -> Expr:
             return Index(sum((index * stride for index, stride in zip(moved.index, self.strides)), self.start))
@@ -65,7 +65,7 @@ class Strided:
         return Strided(self.start // width, (*self.shape[:-1], self.shape[-1] // width), strides)
 
     def offset_of(self, number: Expr) -> Expr:
-        """The offset of the element that has a number, an i64, in the view's own order."""
+        """The offset of the view's element `number`, which is an i64 that counts in the view's own order."""
         offset = expr.word(self.start)
         for dim in reversed(range(len(self.shape))):
             index, size = number, expr.word(poly.maximum(self.shape[dim], 1))

@@ -119,7 +119,7 @@ class Expr(metaclass=_Interned):
 
 @dataclass(frozen=True, eq=False)
 class Const(Expr):
-    text: str  # not the number itself, for which 0.0 == -0.0 and NaN != NaN
+    text: str  # not the number itself, since 0.0 and -0.0 would then be one constant, and NaN not equal itself
     type: str
     args = ()
 
@@ -346,7 +346,7 @@ def replace(roots: Sequence[Expr], replacements: Mapping[Any, Expr]) -> tuple[Ex
 
 
 def substitute(roots: Sequence[Expr], binding: Binding) -> tuple[Expr, ...]:
-    """Replace loop counters or symbols."""
+    """Replace loop counters or symbols in some expressions."""
 
     def rule(expr: Expr) -> Expr:
         if isinstance(expr, Index):

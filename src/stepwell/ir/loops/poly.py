@@ -151,7 +151,7 @@ def from_terms(parts: dict[Monomial, int]) -> Size:
 
 
 def as_atom(size: Size) -> Atom | None:
-    """The atom that `size` consists of, if it is nothing more."""
+    """The atom that `size` consists of, or None if it is anything more than one atom."""
     if isinstance(size, Poly) and len(size.terms) == 1:
         ((monomial, factor),) = size.terms.items()
         if factor == 1 and len(monomial) == 1:
@@ -183,7 +183,7 @@ def split_constant(index: Size) -> tuple[Size, Size]:
 
 
 def substitute(size: Size, binding: Binding) -> Size:
-    """Replace atoms, all at once."""
+    """Replace the atoms of a size that `binding` has, all at once."""
     if isinstance(size, int):
         return size
     result: dict[Monomial, int] = {}
@@ -336,7 +336,7 @@ def delinearize(offset: Size, shape: Sequence[Size]) -> Shape:
 
 
 def interval(size: Size) -> tuple[float, float]:
-    """Inclusive numeric bounds, which may be infinite."""
+    """The lowest and the highest value that a size may have, which may be infinite."""
     low: float = 0
     high: float = 0
     for monomial, factor in terms(size).items():
@@ -404,7 +404,7 @@ TYPICAL_SIZE = 96  # what heuristics assume of an open dimension: more than a fe
 
 
 def estimate(size: Size) -> int:
-    """A typical value, for choices that affect speed alone."""
+    """A typical value of a size, for choices that affect speed alone."""
     guess = substitute(size, {atom: int(min(max(TYPICAL_SIZE, atom.low), atom.high)) for atom in variables(size)})
     assert isinstance(guess, int)
     return guess

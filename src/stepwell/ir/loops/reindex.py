@@ -107,7 +107,7 @@ def reshaped(load: Load, shape: Shape, sizes: Shape) -> Load | Split | None:
 
 
 def over_own_loops(part: Expr, node: Generic) -> tuple[Generic, Load]:
-    """An operation that computes part of a node's body over only the loops it uses, and the node's load of that."""
+    """Return an operation that computes part of a node's body over only the loops that it uses, and its load."""
     used = sorted(part.loops)
     (value,) = expr.substitute([part], dict(zip(used, poly.counters(len(used)))))
     apart = elementwise([node.sizes[loop.number] for loop in used], value, node.location)
@@ -115,7 +115,10 @@ def over_own_loops(part: Expr, node: Generic) -> tuple[Generic, Load]:
 
 
 def may_be_idle(part: Expr, node: Generic) -> bool:
-    """Whether a loop that a part of a node's body does not use may be empty. Its loads need not be in range then."""
+    """Whether a loop that a part of a node's body does not use may be empty.
+
+    The part's loads then need not be in range.
+    """
     return any(not poly.at_most(1, size) for n, size in enumerate(node.sizes) if poly.loop(n) not in part.loops)
 
 

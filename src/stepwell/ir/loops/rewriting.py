@@ -16,9 +16,9 @@ def hosts(module: ir.Module) -> list[Any]:
 
 
 def kernels(module: ir.Module, accelerator: str = "") -> list[Any]:
-    """Those of an accelerator, or else all the others."""
-    found = (func for func in functions(module) if is_kernel(func))
-    return [func for func in found if getattr(func.attributes.get(DEVICE), "value", "") == accelerator]
+    """A module's kernels for the named accelerator, or with no name those that are for no accelerator."""
+    every = (func for func in functions(module) if is_kernel(func))
+    return [func for func in every if getattr(func.attributes.get(DEVICE), "value", "") == accelerator]
 
 
 def replace_function(func: Any, views: Iterable[Function]) -> None:

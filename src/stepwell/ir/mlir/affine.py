@@ -65,7 +65,7 @@ def _from_map(attribute: Any, symbols: tuple[Atom, ...]) -> Shape:
 
 
 def is_indexing_expression(index: Size) -> bool:
-    """Whether linalg can hold it in an indexing map: loops, and their quotients, times positive constants."""
+    """Whether an indexing map can hold an index: a sum of loops and their quotients, times positive constants."""
     for monomial, factor in poly.terms(index).items():
         if len(monomial) > 1 or factor < 0:
             return False

@@ -69,7 +69,7 @@ def constant(number: Number, type: str) -> Value:
 
 
 def intrinsic(name: str, operands: Sequence[Value], type: Any = None) -> Value:
-    """Call one of LLVM's."""
+    """Call one of LLVM's intrinsics, and return its result, if it has one."""
     sizes = {"op_bundle_sizes": segments(), "operandSegmentSizes": segments(len(operands), 0)}
     return next(
         iter(operation("llvm.call_intrinsic", operands, [type] if type else [], intrin=name, **sizes).results), None

@@ -31,7 +31,7 @@ def convert(
     rewrites: Sequence[Rewrite] = (),
     patterns: Mapping[str, Pattern] = {},
 ) -> None:
-    """A partial conversion under `root`: operations of the `illegal` dialects must go, and any others may stay.
+    """Convert the operations under `root`. Those of the `illegal` dialects must go, and any others may stay.
 
     `patterns` are by the name of the operation, and run first. Handles to operations are invalid afterwards.
     """
@@ -49,7 +49,7 @@ def convert(
 
 
 def _apply(pattern: Pattern, op: Any, rewriter: Any) -> bool:
-    """True if it does not match."""
+    """Run a pattern on an operation. Return True if it does not match, as MLIR's bindings expect."""
     with rewriter.ip, op.location:
         new = pattern(op.operation)
     if new is not None:

@@ -11,5 +11,5 @@ DESCRIPTION = "stepwell.description"  # after `kernels`: what the runtime must k
 
 
 def mark(module: ir.Module, name: str) -> str:
-    """The value of one of these as text, or an empty string."""
+    """The value of one of these attributes as text, or an empty string if the module lacks it."""
     return str(getattr(module.operation.attributes.get(name), "value", ""))

@@ -34,6 +34,6 @@ GROUP_WORDS = 16
 HEADER_GROUPS = 4
 SCRATCH_ALIGNMENT = 4096  # between threads' scratch, so that no prefetcher strays from one into the next
 
-# Linux's numbers.
+# The number of Linux's futex system call, on each architecture.
 FUTEX_CALLS = {"x86_64": 202, "aarch64": 98}
 SVE_GET_LENGTH = 51  # for `prctl`

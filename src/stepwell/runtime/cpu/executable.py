@@ -33,7 +33,7 @@ class CpuWeights:
 
 
 class _Workspace:
-    """What one call needs to itself."""
+    """The frame, the arena and the scratch, which one call needs to itself."""
 
     def __init__(self, words: int, addresses: int) -> None:
         memory = (ctypes.c_int64 * (WATCH_WORDS + words))()
@@ -67,7 +67,10 @@ class HostFunction:
         self._known_sizes: dict[tuple[int, ...], Sizes] = {}
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
-        """Recent answers are kept, since working one out takes longer than a small write in place."""
+        """The sizes that follow from the symbols' values.
+
+        Recent answers are kept, since working one out takes longer than a small write in place.
+        """
         if (sizes := self._known_sizes.get(symbols)) is None:
             if len(self._known_sizes) >= MOST_KNOWN_SIZES:
                 self._known_sizes.clear()
@@ -109,7 +112,10 @@ class HostFunction:
 
 
 def link_host(artifact: Artifact, objects: Sequence[bytes], functions: Callable[[str], int | None]) -> Any:
-    """`functions` gives the address of each of the runtime's, or None for one that it lacks."""
+    """Link a program's host functions, and return the address of each entry point by name.
+
+    `functions` gives the address of each of the runtime's functions, or None for one that it lacks.
+    """
     imports = {name: functions(name) for name in artifact.imports}
     if unknown := [name for name, address in imports.items() if address is None]:
         raise RunError(f"this program calls {', '.join(unknown)}, which this runtime lacks: upgrade Stepwell")
@@ -218,7 +224,7 @@ class CpuExecutable:
         entry = self._artifact.prepare
         kept = [weights[number] for number in self._artifact.main.kept]
         sizes = entry.output_bytes if entry else ()
-        # In the order of their use, so that a kernel's prefetches run on into the next kernel's weights.
+        # The blocks lie in the order of their use, so that a kernel's prefetches run on into the next one's weights.
         blocks = arrays.allocate_together([*sizes, *(map(len, kept) if snapshot else ())])
         prepared, copies = blocks[: len(sizes)], blocks[len(sizes) :]
         for copy, original in zip(copies, kept):

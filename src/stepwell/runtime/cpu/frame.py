@@ -11,7 +11,7 @@ class Frame:
 
     @property
     def is_stopped(self) -> bool:
-        """Then nothing may run: a check has failed, or the call is skipping what it has already done."""
+        """Whether nothing may run, because a check has failed or the call is skipping what it has already done."""
         return bool(self._words[abi.STATUS])
 
     def stop(self) -> None:

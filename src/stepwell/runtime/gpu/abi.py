@@ -17,5 +17,5 @@ FUNCTIONS = (LAUNCH, CHECK, MEASURE, COPY, TEST)
 
 @dataclass(frozen=True)
 class Interface:
-    kernels: list[str]  # of each launch
+    kernels: list[str]  # the name of each launch's kernel
     element_bytes: list[int]  # of each input, and then of each output

@@ -40,7 +40,7 @@ class GpuWeights:
 
 
 class _Workspace:
-    """The arena, and copies of operands. Calls on one queue run one after another, so all programs share these."""
+    """The arena and the copies of operands for one queue. Its calls run in turn, so all programs share these."""
 
     def __init__(self, device: Device, queue: Queue) -> None:
         self._device, self._queue = device, queue
@@ -52,7 +52,7 @@ class _Workspace:
         if old is None or old.size < size:
             self._blocks[key] = self._device.allocate(size)
             if old:
-                self.replays.clear()  # they would keep it alive
+                self.replays.clear()  # they hold the old block's address, and would keep it alive
             if old and kept:
                 self._queue.submit([Copy(self._blocks[key].address, old.address, kept)])
         return self._blocks[key].address
@@ -63,14 +63,14 @@ _workspaces: weakref.WeakValueDictionary[Queue, _Workspace] = weakref.WeakValueD
 
 @dataclass
 class _Replay:
-    """What a call did. Another with the same sizes and addresses does the same, without the host function."""
+    """The commands of one call. A call with the same sizes and addresses repeats them, without the host function."""
 
     queue: Queue
     stretches: list[Stretch]
     recorded: list[Callable[[], None]] = field(default_factory=list)
 
     def run(self) -> int:
-        """Return the number of the check that failed, or 0."""
+        """Submit the commands again. Return the number of the check that failed, or 0."""
         self.recorded = self.recorded or [self.queue.record(stretch.commands) for stretch in self.stretches]
         for submit, (_, flag, check) in zip(self.recorded, self.stretches):
             submit()
@@ -113,7 +113,10 @@ class DeviceFunction(HostFunction):
         resident: Sequence[bool],
         times: Any = None,
     ) -> Sizes:
-        """`resident` says which addresses are the device's. The call waits for its results only if some are not."""
+        """Run one call on a queue, and return its final sizes.
+
+        `resident` says which addresses are the device's. The call waits for its results only if some are not.
+        """
         workspace, inputs = self._workspace(queue), len(sizes.inputs)
         places = list(addresses)
         for number, (address, is_resident) in enumerate(zip(addresses, resident)):

@@ -57,8 +57,8 @@ def _device(ordinal: int) -> DriverDevice:
 class CudaExecutable(DriverExecutable):
     @staticmethod
     def open(need: str) -> DriverDevice:
-        """Code for `sm_90a` runs on 9.0 alone."""
-        found, wanted = _driver().capability(current_ordinal()), int(need.removeprefix("sm_").removesuffix("a"))
-        if found < wanted or (need.endswith("a") and found != wanted):
-            raise RunError(f"this machine's is sm_{found}")
+        """Open the current GPU, if it can run code for `need`. Code for `sm_90a` runs on 9.0 alone."""
+        capability, wanted = _driver().capability(current_ordinal()), int(need.removeprefix("sm_").removesuffix("a"))
+        if capability < wanted or (need.endswith("a") and capability != wanted):
+            raise RunError(f"this machine's is sm_{capability}")
         return _device(current_ordinal())

@@ -46,17 +46,17 @@ def require_opener(process: int) -> None:
 
 
 class Queue(Protocol):
-    """It does its work in order."""
+    """A stream of commands, which a device runs in order."""
 
     def upload(self, address: int, host_address: int, size: int) -> None: ...
 
     def download(self, host_address: int, address: int, size: int) -> None:
-        """Waits for all that came before."""
+        """Copy bytes from the device to the host, after waiting for all earlier commands."""
 
     def submit(self, commands: Sequence[Command]) -> None: ...
 
     def record(self, commands: Sequence[Command]) -> Callable[[], None]:
-        """A quicker way to submit the same commands again and again."""
+        """Return a function that submits these commands, which is quicker if they are submitted again and again."""
 
     def nanoseconds(self, command: Command) -> int:
         """Run a command alone, and time it."""
@@ -66,12 +66,12 @@ class Queue(Protocol):
 
 class Device(Protocol):
     def entered(self) -> AbstractContextManager[Any]:
-        """Every use is inside this, which one thread has at a time."""
+        """A context manager that every use of the device must be inside. One thread holds it at a time."""
 
     def allocate(self, size: int) -> Block: ...
 
     def load(self, modules: Sequence[tuple[bytes, Sequence[Kernel]]]) -> dict[str, Any]:
-        """Each kernel's function, by name."""
+        """Load modules of kernels, and return each kernel's function by name."""
 
     def queue(self, stream: int | None) -> Queue:
-        """Always the same object for a stream. None is the runtime's own."""
+        """The queue of a stream, which is always the same object. None stands for the runtime's own stream."""

@@ -16,7 +16,7 @@ from stepwell.runtime.gpu.kernel import Kernel
 
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _CAPTURE_THREAD_LOCAL = 1
-LEAST_RECORDED = 3  # commands: fewer are launched sooner than a graph of them is
+LEAST_RECORDED = 3  # fewer commands are launched sooner one by one than as a graph
 
 
 class Driver(Protocol):
@@ -24,7 +24,7 @@ class Driver(Protocol):
         """Call CUDA's function of that name, less `cu`. What it writes through a pointer is returned, not passed."""
 
     def load(self, code: bytes) -> Any:
-        """A module."""
+        """Load device code, and return the driver's handle of the module."""
 
     def allow_shared(self, function: Any, size: int) -> None: ...
 
@@ -60,7 +60,10 @@ class DriverDevice:
                 self._depth -= 1
 
     def release(self, function: str, handle: Any) -> None:
-        """For a finalizer, which may run in any thread at any time. If the device is in use, that user cleans up."""
+        """Release a handle from a finalizer, which may run in any thread at any time.
+
+        If the device is in use, its user releases the handle instead.
+        """
         self._garbage.append((function, handle))
         if self._lock.acquire(blocking=False):
             try:
@@ -97,7 +100,7 @@ class DriverDevice:
 
 
 class Handle:
-    """It is released with this object."""
+    """One of the driver's handles, which is released when this object is collected."""
 
     def __init__(self, device: DriverDevice, release: str, value: Any) -> None:
         self.value = value

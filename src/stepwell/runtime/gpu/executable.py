@@ -21,7 +21,7 @@ from stepwell.runtime.gpu.recorder import runtime_function
 
 
 class GpuExecutable:
-    """It takes the host's addresses, and copies in and out, unless it is made by `taking`."""
+    """A program on a GPU. It takes the host's addresses, and copies in and out, unless it is made by `taking`."""
 
     @staticmethod
     def open(need: str) -> Device:
@@ -39,7 +39,7 @@ class GpuExecutable:
 
     @classmethod
     def best_of(cls, needs: Sequence[str]) -> str:
-        """The last that this machine meets, or else the first."""
+        """The last of some requirements that this machine meets, or else the first."""
         return next((need for need in reversed(needs) if not cls.missing([architecture(), need])), needs[0])
 
     def __init__(self, artifact: Artifact) -> None:
@@ -66,13 +66,13 @@ class GpuExecutable:
         self._resident: Sequence[bool] = [False] * len(interfaces["main"].element_bytes)
 
     def taking(self, resident: Sequence[bool]) -> Self:
-        """The same code, for inputs and outputs of which these are on the device already."""
+        """The same code, for calls in which the inputs and outputs that `resident` marks are on the device already."""
         other = copy.copy(self)
         other._resident = resident
         return other
 
     def stream(self) -> int | None:
-        """Where the caller's own work on its tensors is queued."""
+        """The stream on which the caller's own work on its tensors is queued, or None if there is none."""
         return None
 
     def run(

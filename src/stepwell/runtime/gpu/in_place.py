@@ -51,7 +51,7 @@ class _Caller(Caller):
 
 
 def current_ordinal() -> int:
-    """The GPU that PyTorch is set to, if it uses one."""
+    """The number of the GPU that PyTorch is set to, or 0 if it uses none."""
     torch = sys.modules.get("torch")
     return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
 
@@ -62,7 +62,7 @@ class DriverExecutable(GpuExecutable):
 
     @property
     def ordinal(self) -> int:
-        """As PyTorch numbers its GPUs, whose tensors this can take in place."""
+        """The GPU's number in PyTorch, whose tensors on that GPU can be taken in place."""
         return self.device.ordinal
 
     def stream(self) -> int:

@@ -24,7 +24,7 @@ class Kernel:
     wide_types: Sequence[str] = ()  # which of i64 and f64 it computes in
 
     def measure(self, symbols: Sequence[int]) -> tuple[int, list[int]]:
-        """The number of blocks, and the bytes of each operand."""
+        """Return the number of blocks and the bytes of each operand, for given values of the symbols."""
         for bound in self.reach or ():
             if (size := evaluate(bound, [abs(symbol) for symbol in symbols])) > NARROW_INDICES:
                 raise RunError(

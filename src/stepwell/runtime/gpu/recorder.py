@@ -27,7 +27,10 @@ def is_set(queue: Queue, flag: int) -> bool:
 
 
 class Recorder:
-    """One call. Once `status` is the number of a check or a measurement, it skips all until it meets that again."""
+    """Gathers and submits the commands of one call.
+
+    Once `status` is the number of a check or a measurement, it skips everything until it meets that again.
+    """
 
     def __init__(self, queue: Queue, launches: Sequence[tuple[Kernel, Any]], times: Any) -> None:
         self._queue, self._launches, self._times = queue, launches, times

@@ -59,7 +59,7 @@ def _root() -> Path:
 
 
 def link(code: bytes) -> bytes:
-    """From an object file to the shared object that HIP loads."""
+    """Link an object file into the shared object that HIP loads."""
     linker = next(filter(None, map(shutil.which, (str(_root() / "llvm/bin/ld.lld"), *_LINKERS))), None)
     if not linker:
         raise RunError(f"a program for ROCm is linked as it is loaded, but there is no ld.lld in {_root()} or on PATH")
@@ -101,7 +101,7 @@ class HipDriver:
         return self("ModuleLoadData", link(code))
 
     def allow_shared(self, function: Any, size: int) -> None:
-        """A kernel may use all of it without asking."""
+        """Do nothing, since under HIP a kernel may use all the shared memory without asking."""
 
     def architecture(self, ordinal: int) -> str:
         properties = ctypes.create_string_buffer(PROPERTIES_BYTES)
@@ -124,6 +124,6 @@ def _device(ordinal: int) -> DriverDevice:
 class RocmExecutable(DriverExecutable):
     @staticmethod
     def open(need: str) -> DriverDevice:
-        if (found := _driver().architecture(current_ordinal())) != need:
-            raise RunError(f"this machine's is {found}")
+        if (architecture := _driver().architecture(current_ordinal())) != need:
+            raise RunError(f"this machine's is {architecture}")
         return _device(current_ordinal())

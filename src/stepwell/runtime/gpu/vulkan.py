@@ -29,7 +29,7 @@ def _whole_words(size: int) -> int:
 
 
 class VulkanDevice:
-    """It is its own one queue."""
+    """A Vulkan device, which also serves as its only queue."""
 
     def __init__(self) -> None:
         try:
@@ -141,7 +141,7 @@ class VulkanDevice:
         self.record(commands)()
 
     def nanoseconds(self, command: Command) -> int:
-        """With the time to submit it and to wait."""
+        """Run a command alone and time it, including the time to submit it and to wait."""
         submit = self.record([command])
         self.finish()
         start = time.perf_counter_ns()
@@ -163,7 +163,10 @@ class VulkanDevice:
         return submit
 
     def _copy(self, copy: Copy) -> list[_Step]:
-        """Nothing can be copied within a buffer."""
+        """The steps of a copy.
+
+        One within a single buffer goes through a spare buffer, since wgpu cannot do it directly.
+        """
         source, destination = self._place(copy.source), self._place(copy.destination)
         places = [source, *[(self._buffer(copy.size), 0)] * (source[0] is destination[0]), destination]
         return [_copying(*pair, copy.size) for pair in itertools.pairwise(places)]
@@ -187,7 +190,7 @@ class VulkanDevice:
 
         bound, firsts = [{"buffer": self._status}], [0] * len(places)
         for binding in range(1 + max(kernel.bindings)):
-            numbers = [number for number, its in enumerate(kernel.bindings) if its == binding]
+            numbers = [number for number, own in enumerate(kernel.bindings) if own == binding]
             buffer, start = places[numbers[0]]
             start -= start % self.limits["min-storage-buffer-offset-alignment"]
             size = max(4, _whole_words(places[numbers[-1]][1] + sizes[numbers[-1]]) - start)
@@ -196,16 +199,16 @@ class VulkanDevice:
             for number in numbers:
                 firsts[number] = (places[number][1] - start) // 4
 
-        steps, most = [], self.limits["max-compute-workgroups-per-dimension"]
-        for first in range(0, command.blocks, most):
+        steps, max_blocks = [], self.limits["max-compute-workgroups-per-dimension"]
+        for first in range(0, command.blocks, max_blocks):
             words = np.zeros(shaders.PARAMETER_WORDS, np.uint32)
             words[[shaders.FIRST_BLOCK, shaders.TWO]] = first, 2
             rest = [*firsts, *np.array(symbols, np.int64).view(np.uint32)]
             words[shaders.OPERANDS : shaders.OPERANDS + len(rest)] = rest
             parameters = self._device.create_buffer_with_data(data=words, usage=self._wgpu.BufferUsage.UNIFORM)
-            entries = [{"binding": n, "resource": its} for n, its in enumerate([{"buffer": parameters}, *bound])]
+            entries = [{"binding": n, "resource": item} for n, item in enumerate([{"buffer": parameters}, *bound])]
             group = self._device.create_bind_group(layout=self._layout(len(bound) - 1), entries=entries)
-            steps.append(functools.partial(_run, command.function, group, min(most, command.blocks - first)))
+            steps.append(functools.partial(_run, command.function, group, min(max_blocks, command.blocks - first)))
         return [*before, *steps, *after]
 
 

@@ -21,7 +21,7 @@ COPY_ASYNC = "stepwell.copy_async"  # (destination, source, whether to read and 
 COMMIT_COPIES = "stepwell.commit_copies"  # makes a group of the copies that this thread has begun
 AWAIT_COPIES = "stepwell.await_copies"  # {pending}: waits for all but the last groups
 SHUFFLE = "stepwell.shuffle"  # (i32) {distance} -> the value of the thread whose number differs in that bit
-MOST_PARTNERS = 16  # whose values a thread combines one by one
+MOST_PARTNERS = 16  # the most threads whose values one thread combines one by one
 
 
 class ThreadSchedule(Protocol):

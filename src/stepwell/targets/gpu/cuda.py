@@ -29,7 +29,7 @@ class CudaTarget(LlvmGpuTarget):
     lowerings = nvvm.LOWERINGS
 
     def __init__(self, variant: str = "") -> None:
-        """With no variant, the best that this machine runs, or else the most portable."""
+        """Choose a GPU by its name. With no name, take the best that this machine runs, or else the most portable."""
         variant = variant or CudaExecutable.best_of(self.variants)
         if variant not in NAMED:
             raise InputError(

@@ -25,12 +25,12 @@ class Gpu:
 
     @property
     def threads(self) -> int:
-        """How many it takes to hide the latency of memory."""
+        """How many threads it takes to hide the latency of memory."""
         return self.multiprocessors * 1024
 
-    def width(self, length: Size, type: str, most: int = 8) -> int:
+    def width(self, length: Size, type: str, max_width: int = 8) -> int:
         """How many neighbouring elements a thread takes at once, so that lines of this length hold whole vectors."""
-        width = min(most, max(1, self.vector_bytes // byte_width(type)))
+        width = min(max_width, max(1, self.vector_bytes // byte_width(type)))
         while poly.exact_quotient(length, width) is None:
             width //= 2
         return width

@@ -35,7 +35,10 @@ class _Expansion:
 
 
 class _Scan(_Expansion):
-    """Each of a line's threads totals its own stretch, and then scans it from the total of those before."""
+    """The schedule of a scan.
+
+    Each of a line's threads totals its own stretch, and then scans it from the total of the stretches before.
+    """
 
     def __init__(self, node: Opaque, gpu: Gpu) -> None:
         super().__init__(node)
@@ -77,7 +80,10 @@ class _Scan(_Expansion):
 
 
 class _Scatter(_Expansion):
-    """A thread owns one lane of a range of the result's rows. It applies their updates in order, with no atomics."""
+    """The schedule of a scatter, which needs no atomics.
+
+    A thread owns one lane of a range of the result's rows, and applies their updates in order.
+    """
 
     def __init__(self, node: Opaque, gpu: Gpu) -> None:
         super().__init__(node)
@@ -102,13 +108,13 @@ class _Scatter(_Expansion):
 
         def update(step: Size) -> None:
             index = [0 if size == 1 else at for at, size in zip((outer, step, lane), where.shape)]
-            found = code.read(where.tensor, poly.linearize(index, where.shape))
+            target_row = code.read(where.tensor, poly.linearize(index, where.shape))
             # Compared in 64 bits, which an index may not have.
-            row = build.value("arith.subi", [found, code.word(start)], "i64")
+            row = build.value("arith.subi", [target_row, code.word(start)], "i64")
             is_ours = build.value("arith.cmpi", [row, code.word(stop - start)], "i1", predicate=6)  # unsigned, less
 
             def write() -> None:
-                place = self.offset(outer, code.as_index(found), lane)
+                place = self.offset(outer, code.as_index(target_row), lane)
                 value = code.read(updates.tensor, poly.linearize((outer, step, lane), updates.shape))
                 if self.node.attributes["combiner"].value:
                     value = self.combined(code, code.read(self.result, place), value)
@@ -122,7 +128,10 @@ class _Scatter(_Expansion):
 
 
 class _Sort(_Expansion):
-    """A thread counts the keys that go before its own. That is quadratic in the length, but wholly parallel."""
+    """The schedule of a sort, in which a thread counts the keys that go before its own.
+
+    That is quadratic in the length, but wholly parallel.
+    """
 
     @property
     def blocks(self) -> Size:

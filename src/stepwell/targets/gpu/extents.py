@@ -37,7 +37,7 @@ def _magnitude(index: Size, loops: Shape) -> Size:
 
 
 def reach_of(kernel: Function) -> Sequence[Size] | None:
-    """Bounds on a kernel's indices, if 32 bits hold them at usual sizes. The runtime checks those that are open."""
+    """Bounds on a kernel's indices, or None unless 32 bits hold them at usual sizes. The runtime checks open ones."""
     bounds = [_magnitude(tensor.count, ()) for tensor in (*kernel.inputs, *kernel.made())]
     for node in kernel.nodes:
         if not isinstance(node, Generic):

@@ -1,4 +1,4 @@
-"""The operations of a thread's code, in the nvvm dialect."""
+"""Lower the operations of a thread's code to the nvvm dialect."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -74,14 +74,18 @@ def _mma(op: Any, operands: list[Value]) -> Sequence[Value]:
 
 
 def _on_totals(op: Any, text: str, totals: Sequence[Value], others: Sequence[Value] = ()) -> Sequence[Value]:
-    """PTX that updates registers in place, for which LLVM has no intrinsic."""
+    """Emit inline PTX that updates the totals' registers in place, for which LLVM has no intrinsic."""
     constraints = ["=f"] * len(totals) + ["l"] * len(others) + [*map(str, range(len(totals))), "~{memory}"]
     attributes = {"asm_string": text, "constraints": ",".join(constraints), "has_side_effects": ir.UnitAttr.get()}
     return _fields(build.value("llvm.inline_asm", [*others, *totals], _struct(totals), **attributes), op)
 
 
 def _descriptor(pointer: Value, depth: int) -> Value:
-    """A tile's address, and the distances between its panels and between its groups of eight lines, all over 16."""
+    """The word by which `wgmma` finds a tile in shared memory.
+
+    It holds the tile's address, and the distances between its panels and between its groups of eight lines, all over
+    16.
+    """
     address = build.value("llvm.ptrtoint", [pointer], "i64")
     address = build.value("arith.andi", [address, build.constant(0x3FFFF, "i64")], "i64")
     start = build.value("arith.shrui", [address, build.constant(4, "i64")], "i64")
@@ -102,7 +106,7 @@ def _wgmma(op: Any, operands: list[Value]) -> Sequence[Value]:
 
 def _await_products(op: Any, operands: list[Value]) -> Sequence[Value]:
     pending = op.attributes["pending"].value
-    if operands:  # nothing may then read them any sooner
+    if operands:  # the totals pass through the wait, so that nothing can read them sooner
         return _on_totals(op, f"wgmma.wait_group.sync.aligned {pending};", operands)
     return plain("nvvm.wgmma.wait.group.sync.aligned", group=pending)(op, operands)
 

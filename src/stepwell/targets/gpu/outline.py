@@ -32,7 +32,7 @@ def outline_kernels(module: ir.Module) -> None:
 
 
 def move_body(old: Any, new: Any, terminator: str) -> None:
-    """The old function is erased."""
+    """Move a function's body into another function, give it a new terminator, and erase the old function."""
     body = old.regions[0].blocks[0]
     body.append_to(new.regions[0])
     body = new.regions[0].blocks[0]

@@ -26,7 +26,10 @@ UNROLLED_OPERATIONS = 128
 
 
 def blocking_for(nest: Nest) -> Blocking | None:
-    """Totals are no wider than their terms, since many devices are slow at f64, or lack it."""
+    """How to split a nest's sum of floats into blocks, or None for any other nest.
+
+    Totals are no wider than their terms, since many devices are slow at f64, or lack it.
+    """
     return Blocking(256, nest.update[0].type) if is_float_sum(nest.update) else None
 
 
@@ -44,7 +47,7 @@ def combine(combiner: Apply, a: Value, b: Value) -> Value:
 class PointSchedule:
     nest: Nest
     units: Units
-    sharers: int = 1  # of one reduction
+    sharers: int = 1  # how many threads share one reduction
     threads: int = THREADS
 
     @staticmethod
@@ -53,8 +56,8 @@ class PointSchedule:
 
     @staticmethod
     def tuned(nest: Nest, gpu: Gpu) -> "PointSchedule":
-        most = min(most_lanes([nest]), 4 if nest.update else 8)
-        width = gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, most)
+        max_width = min(most_lanes([nest]), 4 if nest.update else 8)
+        width = gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, max_width)
         units = Units.of(nest, range(nest.parallel), width)
         if not idioms.reduced_term(nest.update):
             return PointSchedule(nest, units)
@@ -145,7 +148,7 @@ class PointSchedule:
 
 
 def accumulate(code: ThreadCode, number: Size, count: Size, total: Value, update: Callable[[Size], Value]) -> Value:
-    """`update(number)`, or `total` for a number beyond the last. With no branch, loads can be issued together."""
+    """Return `update(number)`, or `total` for a number beyond the last. With no branch, loads are issued together."""
     if poly.at_most(number + 1, count):
         return update(number)
     new = update(poly.minimum(number, count - 1))

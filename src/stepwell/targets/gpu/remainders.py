@@ -22,7 +22,7 @@ def expand_remainders(module: ir.Module) -> None:
 
 
 def _parts(x: Expr) -> tuple[Expr, Expr]:
-    """The biased exponent, and the significand as an integer."""
+    """Split a float into its biased exponent, and its significand as an integer."""
     bits, fraction = bits_of(abs(x)), FRACTION_BITS[x.type]
     exponent = apply("arith.maxsi", shifted("shrui", bits, fraction), bits.like(1))
     return exponent, bits - shifted("shli", exponent - 1, fraction)

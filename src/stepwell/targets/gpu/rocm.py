@@ -24,7 +24,7 @@ NAMED = {
 
 
 def _shuffle(op: Any, operands: list[Value]) -> Sequence[Value]:
-    """The instruction takes a lane's number times four, and ignores the bits above."""
+    """Lower a shuffle to `ds_bpermute`, which takes a lane's number times four, and ignores the bits above."""
     thread = build.value("rocdl.workitem.id.x", [], "i32")
     other = build.value("arith.xori", [thread, build.constant(op.attributes["distance"].value, "i32")], "i32")
     lane = build.value("arith.andi", [other, build.constant(WAVEFRONT - 1, "i32")], "i32")
@@ -57,7 +57,7 @@ class RocmTarget(LlvmGpuTarget):
     lowerings = _LOWERINGS
 
     def __init__(self, variant: str = "") -> None:
-        """With no variant, the one that this machine runs, or else the first."""
+        """Choose a GPU by its name. With no name, take the one that this machine runs, or else the first."""
         variant = variant or RocmExecutable.best_of(self.variants)
         if variant not in NAMED:
             raise InputError(
@@ -70,5 +70,5 @@ class RocmTarget(LlvmGpuTarget):
         return {"rocdl.kernel": ir.UnitAttr.get(), "rocdl.flat_work_group_size": f"{kernel.threads},{kernel.threads}"}
 
     def device_code(self, module: ir.Module) -> bytes:
-        """Not linked yet: that takes `lld`, which comes with ROCm, so the runtime does it."""
+        """An object file for the device. Linking it takes `lld`, which comes with ROCm, so the runtime does that."""
         return llvm.object_code(self.optimized(module), self.processor)

@@ -38,15 +38,18 @@ class _Preferences:
 
     def panel(self, rows: Size, columns: Size, type: str, is_window: bool) -> int | None:
         if poly.estimate(rows) < MIN_REUSE and not is_window:
-            return None  # dot products, which threads share along the depth
+            return None  # these are dot products, which threads share along the depth
         return next((width for width in (8, 16, 32) if poly.at_most(columns, width)), PANEL)
 
     def longest_fused_row(self) -> int:
-        return 1 << 20  # it is read again from L2
+        return 1 << 20  # a row this long is still read again from L2
 
 
 class GpuTarget:
-    """A subclass names its `device` and its `dialect`, and lowers and compiles the `gpu.module`."""
+    """The base of the GPU targets.
+
+    A subclass names its `device` and its `dialect`, and lowers and compiles the `gpu.module`.
+    """
 
     runtime_functions = abi.FUNCTIONS
     preferences = _Preferences()
@@ -80,7 +83,7 @@ class GpuTarget:
         raise NotImplementedError
 
     def device_code(self, module: ir.Module) -> bytes:
-        """What the driver loads, from a module that has a `gpu.module`."""
+        """The code that the driver loads, from a module that has a `gpu.module`."""
         raise NotImplementedError
 
     def without(self, technique: str) -> Self:
@@ -92,7 +95,7 @@ class GpuTarget:
     def emit(self, module: ir.Module) -> bytes:
         """One piece of code, as `stepwell.runtime.gpu.abi` describes it."""
         marked = (op.attributes for op in module.body.operations if INTERFACE in op.attributes)
-        hosts = {its["sym_name"].value: json.loads(its[INTERFACE].value) for its in marked}
+        hosts = {attributes["sym_name"].value: json.loads(attributes[INTERFACE].value) for attributes in marked}
         host_code, device_code, kernels = b"", b"", []
         if hosts:
             host = ir.Module.parse(to_bytecode(module))

@@ -18,7 +18,7 @@ from stepwell.targets.gpu.outline import device_functions, device_module, move_b
 from stepwell.targets.gpu.target import GpuTarget
 
 GLOBAL, SHARED = "!llvm.ptr<1>", "!llvm.ptr<3>"  # the same address spaces for both vendors
-Lowered: TypeAlias = Callable[[Any, list[Value]], Sequence[Value]]  # from an operation, and its operands with pointers
+Lowered: TypeAlias = Callable[[Any, list[Value]], Sequence[Value]]  # takes an operation, and its operands with pointers
 
 
 def _load(op: Any, operands: list[Value]) -> Sequence[Value]:
@@ -35,7 +35,7 @@ def _bytes(type: Any) -> int:
 
 
 def plain(name: str, **attributes: Any) -> Lowered:
-    """One operation that has the same operands and results."""
+    """A lowering to one operation of the given name, which has the same operands and results."""
     return lambda op, operands: list(
         build.operation(name, operands, [r.type for r in op.results], **attributes).results
     )
@@ -54,7 +54,7 @@ _COMMON: dict[str, Lowered] = {
 class LlvmGpuTarget(GpuTarget):
     listings = ("llvm-ir", "asm")
     processor: llvm.Processor
-    lowerings: dict[str, Lowered]  # of the operations that the vendor has its own for
+    lowerings: dict[str, Lowered]  # for the operations that each vendor lowers in its own way
 
     def kernel_attributes(self, kernel: Kernel) -> dict[str, Any]:
         raise NotImplementedError
@@ -76,7 +76,7 @@ class LlvmGpuTarget(GpuTarget):
                 global_type=ir.TypeAttr.get(build.parse_type("!llvm.array<0 x i8>")),
                 linkage=build.parse_attribute("#llvm.linkage<external>"),
                 addr_space=build.parse_attribute("3 : i32"),
-                alignment=1024,  # a swizzled tile's
+                alignment=1024,  # as a swizzled tile needs
             )
         for func, kernel in device_functions(device):
             with ir.InsertionPoint(func), func.location:
@@ -88,7 +88,8 @@ class LlvmGpuTarget(GpuTarget):
         types = ["i64"] * kernel.symbols + [GLOBAL] * len(operands)
         marks: list[dict[str, Any]] = [{}] * kernel.symbols
         marks += [
-            {"llvm.noalias": unit} | ({} if "stepwell.output" in its else {"llvm.readonly": unit}) for its in operands
+            {"llvm.noalias": unit} | ({} if "stepwell.output" in operand_marks else {"llvm.readonly": unit})
+            for operand_marks in operands
         ]
         signature = ir.TypeAttr.get(build.parse_type(f"!llvm.func<void ({', '.join(types)})>"))
         attributes = self.kernel_attributes(kernel) | {"arg_attrs": marks}
@@ -134,17 +135,17 @@ class LlvmGpuTarget(GpuTarget):
 
 def _addressed(op: Any, pointers: dict[Value, Value]) -> list[Value]:
     """An operation's operands, with a pointer for each buffer and the offset after it."""
-    operands, found = iter(op.operands), []
+    operands, addressed = iter(op.operands), []
     for operand in operands:
         is_buffer = isinstance(operand.type, ir.MemRefType)
-        found.append(
+        addressed.append(
             advance(pointers[operand], next(operands), str(operand.type.element_type)) if is_buffer else operand
         )
-    return found
+    return addressed
 
 
 def _retype_indices(func: Any, integer: str) -> None:
-    """Upstream can only give a whole module one width."""
+    """Give every `index` in one function an integer type. Upstream can only give a whole module one width."""
 
     def retype(value: Value) -> bool:
         if is_index := "index" in (text := str(value.type)):

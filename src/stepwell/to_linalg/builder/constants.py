@@ -1,4 +1,4 @@
-"""Constants into arrays, and arrays back into sizes."""
+"""Turn constants into arrays, and arrays back into sizes."""
 
 import math
 from collections.abc import Sequence
@@ -57,16 +57,16 @@ def items(op: Op, x: Array) -> list[Expr]:
 
 
 def folded(op: Op, values: Sequence[Expr]) -> list[Any]:
-    """Each value as a number or an expression of the symbols, or as it is if it depends on data."""
-    return [value if found is None else found for value, found in zip(values, op.scope.evaluator.scalars(values))]
+    """Each value as a number or an expression of the symbols, or unchanged if it depends on data."""
+    return [value if size is None else size for value, size in zip(values, op.scope.evaluator.scalars(values))]
 
 
 def resolve(op: Op, values: Sequence[Expr], low: float = 0) -> Shape:
     """Values of type i64 as sizes. Those that depend on data become symbols, of at least `low`."""
-    found = folded(op, values)
-    unknown = list(dict.fromkeys(value for value in found if isinstance(value, Expr)))
+    simplified = folded(op, values)
+    unknown = list(dict.fromkeys(value for value in simplified if isinstance(value, Expr)))
     symbols = dict(zip(unknown, control.measure(op, unknown, low, math.inf)))
-    return tuple(symbols.get(value, value) for value in found)
+    return tuple(symbols.get(value, value) for value in simplified)
 
 
 def sizes(op: Op, x: Array, low: float = 0) -> Shape:
@@ -76,8 +76,8 @@ def sizes(op: Op, x: Array, low: float = 0) -> Shape:
 
 def expect(op: Op, condition: Expr, fault: str) -> None:
     """Refuse the model if a condition never holds, and otherwise fail each call in which it does not."""
-    (found,) = folded(op, [condition])
-    if found == 0:
+    (outcome,) = folded(op, [condition])
+    if outcome == 0:
         raise op.invalid(fault)
-    if found != 1:
+    if outcome != 1:
         op.check((), lambda _: condition, "InputError", f"an operator {fault}")

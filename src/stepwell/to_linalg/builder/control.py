@@ -47,17 +47,19 @@ def _define(op: Op, symbols: Sequence[Atom], values: Sequence[Expr]) -> None:
         return
     if op.scope.is_nested:
         raise op.unsupported("has a size that depends on data inside a branch or a loop")
-    found = op.map([len(values)], lambda index: pick(index[0], values))
+    measured = op.map([len(values)], lambda index: pick(index[0], values))
     low, high = (int(min(max(bound, -(2**62)), 2**62)) for bound in (symbols[0].low, symbols[0].high))
     message = "a size that was computed from data is out of range"
     op.check(
-        found.shape,
-        lambda i: compare("ge", found.at(i), low) & compare("le", found.at(i), high),
+        measured.shape,
+        lambda i: compare("ge", measured.at(i), low) & compare("le", measured.at(i), high),
         "RuntimeError",
         message,
     )
     op.scope.check_requirements()
-    op.function.nodes.append(Opaque(MEASURE, (found.view,), sizes=tuple(s.poly for s in symbols), location=op.location))
+    op.function.nodes.append(
+        Opaque(MEASURE, (measured.view,), sizes=tuple(s.poly for s in symbols), location=op.location)
+    )
     op.scope.start = len(op.function.nodes)
     op.scope.measured.update(dict.fromkeys(symbols, True))
 

@@ -15,7 +15,10 @@ def elements(attribute: Any) -> Any:
 
 
 def _bfloat16_bits(text: str) -> Any:
-    """The bindings give no buffer of this type. A long one prints as its bytes, and a short one as numbers."""
+    """The bits of a bf16 attribute's elements, from its text, since the bindings give no buffer of this type.
+
+    A long attribute prints as its bytes, and a short one as numbers.
+    """
     if text.startswith('"'):
         return np.frombuffer(bytes.fromhex(text[3:-1]), np.uint16)
     words = re.findall(r"[^][,\s]+", text)

@@ -9,10 +9,10 @@ from stepwell.ir.loops import expr
 from stepwell.ir.loops.expr import Expr, Number, apply, bit_width, compare, is_float, select
 
 _BITS = (8, 16, 32, 64)
-# In NumPy, and in a program's signature.
+# Each dtype's name in NumPy, and in a program's signature.
 NAMES = {"i1": "bool", "bf16": "bfloat16"} | {f"f{bits}": f"float{bits}" for bits in _BITS[1:]}
 NAMES |= {f"i{bits}": f"int{bits}" for bits in _BITS} | {f"u{bits}": f"uint{bits}" for bits in _BITS}
-# In the torch dialect's types.
+# Each dtype's spelling in the torch dialect's types.
 SPELLINGS = {dtype: dtype for dtype in NAMES} | {
     f"{kind}{n}": f"{sign}i{n}" for kind, sign in ("is", "uu") for n in _BITS
 }

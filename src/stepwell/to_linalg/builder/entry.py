@@ -29,9 +29,10 @@ class Entry:
     def __init__(
         self, func: Any, types: Sequence[tuple[Sequence[int | None], str]], aliases: Mapping[str, str | int] = {}
     ) -> None:
-        """`types` has each argument's shape, with None for an open dimension, and its dtype.
+        """Start to convert a function.
 
-        `aliases` has, by name, the open dimensions that are known to equal another or a number.
+        `types` has each argument's shape, with None for an open dimension, and its dtype. `aliases` has, by name, the
+        open dimensions that are known to equal another or a number.
         """
         self._aliases = aliases
         self._func, self.scope = func, Scope(Function("main"))
@@ -80,8 +81,8 @@ class Entry:
             list(self._func.attributes["res_attrs"]) if "res_attrs" in self._func.attributes else [{}] * len(results)
         )
         outputs = [
-            {"name": _name(its, f"output_{number}"), "dtype": dtypes.NAMES[result.dtype]}
-            for number, (result, its) in enumerate(zip(results, marks))
+            {"name": _name(result_marks, f"output_{number}"), "dtype": dtypes.NAMES[result.dtype]}
+            for number, (result, result_marks) in enumerate(zip(results, marks))
         ]
         function.attributes[PORTS] = {"symbols": list(self.symbols), "inputs": self._inputs, "outputs": outputs}
         if tables:

@@ -18,7 +18,7 @@ from stepwell.ir.loops.poly import Atom, Poly, Size
 
 Known: TypeAlias = Size | float  # an integer is signed, whatever its dtype, and a boolean is 0 or 1
 MOST_ITERATIONS = 1024  # shapes, pads and axes are far shorter, and this is interpreted
-MOST_FACTOR = 2**50  # in an expression of sizes, which must not overflow
+MOST_FACTOR = 2**50  # the largest factor in an expression of sizes, which must not overflow
 MOST_PARTIAL = 32  # a tensor this short is worked out even if some of its elements depend on data
 
 
@@ -27,7 +27,10 @@ class _UnknownError(Exception):
 
 
 class Evaluator:
-    """An i32 or i64 that depends on data is a variable here, so `(i + 1) - i` is known. Other unknowns are None."""
+    """Interprets the operations on small tensors, to learn their elements at compile time.
+
+    An i32 or i64 that depends on data is a variable here, so `(i + 1) - i` is known. Other unknowns are None.
+    """
 
     def __init__(self) -> None:
         self.tables: dict[Tensor, Any] = {}  # constants, as flat NumPy arrays
@@ -46,9 +49,9 @@ class Evaluator:
         if tensor not in self.tables and tensor not in self._producers:
             return None
         self._prepare([tensor])
-        found = [self._element(tensor, offset) for offset in range(poly.estimate(tensor.count))]
-        known = [value for value in found if value is not None and _is_known(value)]
-        return known if len(known) == len(found) else None
+        elements = [self._element(tensor, offset) for offset in range(poly.estimate(tensor.count))]
+        known = [value for value in elements if value is not None and _is_known(value)]
+        return known if len(known) == len(elements) else None
 
     def scalars(self, roots: Sequence[Expr]) -> list[Known | None]:
         """The values of expressions that are in no loop."""
@@ -91,27 +94,27 @@ class Evaluator:
         roots: Sequence[Expr],
         index: tuple[int, ...],
         totals: list[Known | None],
-        found: dict[Expr, Any],
+        computed: dict[Expr, Any],
     ) -> list[Known | None]:
         loops = poly.bind_loops(index)
         for part in parts:
-            arguments = [found[argument] for argument in part.args]
+            arguments = [computed[argument] for argument in part.args]
             try:
                 if isinstance(part, Const):
-                    found[part] = _fit(part.value, part.type)
+                    computed[part] = _fit(part.value, part.type)
                 elif isinstance(part, Accumulator):
-                    found[part] = totals[part.number]
+                    computed[part] = totals[part.number]
                 elif isinstance(part, Index):
-                    found[part] = poly.substitute(part.value, loops)
+                    computed[part] = poly.substitute(part.value, loops)
                 elif isinstance(part, Load):
-                    found[part] = self._load(part, loops, arguments)
+                    computed[part] = self._load(part, loops, arguments)
                 else:
                     assert isinstance(part, Apply)
                     is_whole = all(map(_is_known, arguments))
-                    found[part] = _fit((_apply if is_whole else _apply_partly)(part, arguments), part.type)
+                    computed[part] = _fit((_apply if is_whole else _apply_partly)(part, arguments), part.type)
             except _UnknownError:
-                found[part] = None
-        return [found[root] for root in roots]
+                computed[part] = None
+        return [computed[root] for root in roots]
 
     def _load(self, load: Load, loops: dict[Atom, Size], arguments: list[Any]) -> Known | None:
         if not all(map(_is_known, arguments)):
@@ -143,7 +146,7 @@ def _is_known(value: Known | None) -> bool:
 
 
 def _apply_partly(part: Apply, arguments: list[Any]) -> Any:
-    """What can be said without knowing every operand. It holds even if a sum wraps around."""
+    """Apply an operation to operands of which some are unknown. The result holds even if a sum wraps around."""
     name = part.name.partition(".")[2]
     result = None
     if name == "select" and isinstance(arguments[0], int):

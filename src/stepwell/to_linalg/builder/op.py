@@ -98,7 +98,8 @@ class Scope:
     evaluator: Evaluator = field(default_factory=Evaluator)
     constants: dict[Tensor, Any] = field(default_factory=dict)  # the elements of those that become weights
     is_nested: bool = False
-    requirements: dict[Expr, str] = field(default_factory=dict)  # conditions on the symbols, and who needs each
+    # Conditions on the symbols, and the operator that needs each.
+    requirements: dict[Expr, str] = field(default_factory=dict)
     start: int = 0  # the first operation after the last measurement of symbols, which is where they are checked
     random_key: Tensor = field(default_factory=lambda: Tensor("i64", ()))  # an input, if anything reads it
 
@@ -163,11 +164,11 @@ class Op:
     def result(self, value: Callable[[Shape], Expr], number: int = 0) -> Array:
         """One of the operator's results, from a function of its index. Floats are rounded to the result's type."""
         shape, dtype = self.results[number]
-        found = value(poly.counters(len(shape)))
-        return self.map(shape, lambda _: dtypes.convert(found, found.type, dtype) if is_float(dtype) else found, dtype)
+        body = value(poly.counters(len(shape)))
+        return self.map(shape, lambda _: dtypes.convert(body, body.type, dtype) if is_float(dtype) else body, dtype)
 
     def finish(self, array: Array, number: int = 0) -> Array:
-        """An array, given the shape and dtype of one of the operator's results."""
+        """Convert an array to the shape and the dtype of one of the operator's results."""
         shape, dtype = self.results[number]
         if array.dtype != dtype:
             array = self.map(array.shape, lambda index: array.at(index, dtype), dtype)
@@ -185,7 +186,7 @@ class Op:
         init: Sequence[Expr],
         step: Callable[..., Sequence[Expr]],
     ) -> list[Array]:
-        """A reduction with several results: `step(index, position in the window, *accumulators)`."""
+        """A reduction with several results, whose next values are `step(index, position in the window, *totals)`."""
         shape, window = tuple(shape), tuple(window) or (1,)
         accumulators = [Accumulator(number, start.type) for number, start in enumerate(init)]
         body = step(poly.counters(len(shape)), poly.counters(len(window), len(shape)), *accumulators)

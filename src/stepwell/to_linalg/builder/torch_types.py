@@ -11,7 +11,7 @@ _DTYPES = {spelling: dtype for dtype, spelling in dtypes.SPELLINGS.items()}
 
 @functools.cache
 def tensor_type(type: Any) -> tuple[list[int | None], str] | None:
-    """The dimensions, with None for an open one, and the dtype. It is None for a type that is no tensor."""
+    """A torch tensor type's dimensions, with None for an open one, and its dtype. None for any other type."""
     text = str(type)  # the bindings have no accessors for the torch dialect's types
     if not text.startswith("!torch.vtensor<["):
         return None

@@ -1,4 +1,4 @@
-"""From ONNX's operators to linalg, with ONNX's exact semantics. Nothing here imports the `onnx` package.
+"""Convert ONNX's operators to linalg, with ONNX's exact semantics. Nothing here imports the `onnx` package.
 
 Each module holds one family of operators, and registers them when it is imported.
 """

@@ -37,13 +37,13 @@ def product(values: Iterable[Expr]) -> Expr:
 
 
 def listed(op: Op, given: Array | Sequence[int] | None, name: str, count: int | None = None) -> list[Expr]:
-    """A list that is an attribute in old opsets, and an input in new ones."""
+    """The integers of a list that is an attribute in old opsets, and an input in new ones."""
     if given is None:
         raise op.invalid(f"has no {name}")
-    found = items(op, given) if isinstance(given, Array) else [word(item) for item in given]
-    if count not in (None, len(found)):
-        raise op.invalid(f"has {len(found)} values for {name}, not {count}")
-    return found
+    numbers = items(op, given) if isinstance(given, Array) else [word(item) for item in given]
+    if count not in (None, len(numbers)):
+        raise op.invalid(f"has {len(numbers)} values for {name}, not {count}")
+    return numbers
 
 
 def single(op: Op, x: Array, name: str, dtype: str | None = None) -> Expr:
@@ -54,17 +54,17 @@ def single(op: Op, x: Array, name: str, dtype: str | None = None) -> Expr:
 
 
 def wrapped(position: Expr, size: Size) -> Expr:
-    """A position that counts from the end if it is negative."""
+    """A position counted from the start, given one that counts from the end if it is negative."""
     return position + word(size) * most(-most(position, -1), 0)
 
 
 def checked_axes(op: Op, axes: Sequence[Expr], rank: int) -> list[Expr]:
-    """Distinct axes, counted from the start."""
-    found = [word(axis) for axis in folded(op, [wrapped(axis, rank) for axis in axes])]
-    inside = every(compare("ge", axis, 0) & compare("lt", axis, rank) for axis in found)
+    """Check that some axes are distinct and in range, and return them counted from the start."""
+    counted = [word(axis) for axis in folded(op, [wrapped(axis, rank) for axis in axes])]
+    inside = every(compare("ge", axis, 0) & compare("lt", axis, rank) for axis in counted)
     expect(op, inside, f"has an axis that is out of range for rank {rank}")
-    expect(op, every(compare("ne", a, b) for n, a in enumerate(found) for b in found[:n]), "has an axis twice")
-    return found
+    expect(op, every(compare("ne", a, b) for n, a in enumerate(counted) for b in counted[:n]), "has an axis twice")
+    return counted
 
 
 def _is(axis: Expr, dim: int) -> Expr:
@@ -73,10 +73,10 @@ def _is(axis: Expr, dim: int) -> Expr:
 
 def by_axis(axes: Sequence[Expr], values: Sequence[Scalar], defaults: Sequence[Scalar]) -> list[Expr]:
     """For each dimension, the value that is given for it, or else its default."""
-    found = [word(default) for default in defaults]
+    chosen = [word(default) for default in defaults]
     for axis, value in zip(axes, values):
-        found = [select(_is(axis, dim), word(value), other) for dim, other in enumerate(found)]
-    return found
+        chosen = [select(_is(axis, dim), word(value), other) for dim, other in enumerate(chosen)]
+    return chosen
 
 
 def step_count(span: Expr, step: Expr) -> Expr:

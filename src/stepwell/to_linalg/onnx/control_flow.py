@@ -95,7 +95,10 @@ def loop(op: Node, trips: Array | None = None, flag: Array | None = None, *start
     begins = single(op, flag, "its condition") if flag else expr.const(1, "i1")
 
     def step(op: Op, iteration: Array, *state: Array) -> list[Array]:
-        """The condition, the next state, and the rows. A loop that was given no condition ignores its body's."""
+        """Run the body once, and return the condition, the next state, and the rows.
+
+        A loop that was given no condition ignores its body's.
+        """
         true = _number(op, expr.const(1, "i1"))
         goes_on, *rest = _checked(op, body(in_iteration(op, iteration), iteration, true, *state), 1 + len(state))
         return [_number(op, single(op, tensors(op, [goes_on])[0], "its condition")) if flag else true, *rest]

@@ -10,27 +10,27 @@ from stepwell.to_linalg.onnx.window import Ints, Window, per_axis
 from stepwell.to_linalg.ops.convolution import Convolution
 
 
-def require_equal(op: Node, what: str, found: Size, wanted: Size) -> None:
-    """Refuse the model if two sizes must differ, and the call if they turn out to."""
-    if isinstance(found - wanted, int) and found != wanted:
-        raise op.invalid(f"has {found} {what}, where it needs {wanted}")
-    op.require(expr.equal(found, wanted))
+def require_equal(op: Node, what: str, actual: Size, wanted: Size) -> None:
+    """Refuse the model if two sizes cannot be equal, and fail a call in which they turn out to differ."""
+    if isinstance(actual - wanted, int) and actual != wanted:
+        raise op.invalid(f"has {actual} {what}, where it needs {wanted}")
+    op.require(expr.equal(actual, wanted))
 
 
 def with_shape(op: Node, what: str, x: Array, shape: tuple[Size, ...]) -> Array:
-    """An operand whose shape follows from those of the others."""
+    """Check that an operand has the shape that follows from the other operands, and return it under that shape."""
     require_equal(op, f"dimensions in {what}", x.rank, len(shape))
-    for axis, (found, wanted) in enumerate(zip(x.shape, shape)):
-        require_equal(op, f"elements along axis {axis} of {what}", found, wanted)
+    for axis, (actual, wanted) in enumerate(zip(x.shape, shape)):
+        require_equal(op, f"elements along axis {axis} of {what}", actual, wanted)
     return x if x.shape == shape else op.map(shape, x.at, x.dtype)
 
 
 def check_filters(op: Node, x: Array, weight: Array, kernel_shape: Ints, group: int) -> None:
     require_equal(op, "dimensions in its weight", weight.rank, max(x.rank, 3))
-    for found, wanted in zip(
+    for actual, wanted in zip(
         weight.shape[2:], per_axis(op, "kernel_shape", kernel_shape or weight.shape[2:], x.rank - 2, 1)
     ):
-        require_equal(op, "taps along an axis of its weight", found, wanted)
+        require_equal(op, "taps along an axis of its weight", actual, wanted)
     if group < 1:
         raise op.invalid(f"has {group} groups")
     require_equal(op, "filters left over from its groups", weight.shape[0] % group, 0)
@@ -107,7 +107,7 @@ def transposed_convolution(
     if output_shape:
         space = per_axis(op, "output_shape", output_shape[2 * (len(output_shape) == x.rank) :], rank, 0)
     elif auto_pad.startswith("SAME"):
-        space = tuple(poly.minimum(n * stride, most) for n, stride, most in zip(window.space, window.strides, full))
+        space = tuple(poly.minimum(n * stride, limit) for n, stride, limit in zip(window.space, window.strides, full))
     else:
         space = tuple(n - before - after for n, before, after in zip(full, window.before, window.after))
     if output_shape or auto_pad.startswith("SAME"):

@@ -24,24 +24,27 @@ def non_max_suppression(
     op: Node,
     boxes: Array,
     scores: Array,
-    most: Array | None = None,
+    max_boxes: Array | None = None,
     overlap: Array | None = None,
     least_score: Array | None = None,
     *,
     center_point_box: int = 0,
 ) -> Array:
-    """In each round, every class of every image keeps its best remaining box and drops those that overlap it."""
+    """Select boxes in rounds.
+
+    In each round, every class of every image keeps its best remaining box and drops those that overlap it.
+    """
     require_equal(op, "dimensions in its scores", scores.rank, 3)
     shape, count = scores.shape, scores.shape[2]
     boxes = with_shape(op, "its boxes", boxes, (shape[0], count, 4))
-    if not most or 0 in shape:
+    if not max_boxes or 0 in shape:
         return op.map([0, 3], lambda _: scalar(0, "i64"))
 
     def number(x: Array) -> Expr:
         require_equal(op, "elements in a threshold", poly.product(x.shape), 1)
         return x.reshape(()).at(())
 
-    limit, threshold = number(most), number(overlap) if overlap else scalar(0, "f32")
+    limit, threshold = number(max_boxes), number(overlap) if overlap else scalar(0, "f32")
     ranked, order = sort(op.giving((shape, scores.dtype), (shape, "i64")), scores, 2, True)
 
     def edges(index: Shape, rank: Size | Expr, axis: int) -> tuple[Expr, Expr]:

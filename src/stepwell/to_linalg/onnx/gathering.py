@@ -33,7 +33,7 @@ def gather(op: Node, x: Array, indices: Array, *, axis: int = 0) -> Array:
 
 
 def check_elements(op: Node, x: Array, indices: Array, axis: int) -> None:
-    """Of an operator that has an index for each element."""
+    """Check the indices of an operator that has one for each element, such as `GatherElements`."""
     if indices.rank != x.rank:
         raise op.invalid(f"has indices of rank {indices.rank} for data of rank {x.rank}")
     fits = every(expr.before(indices.shape[dim], x.shape[dim] + 1) for dim in range(x.rank) if dim != axis)

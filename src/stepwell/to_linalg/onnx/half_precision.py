@@ -48,7 +48,10 @@ class HalfPrecision:
     """Lowers the operators of one function, and remembers the f32 value behind each f16 one."""
 
     def __init__(self, weights: Iterable[Tensor], rounds_factors: bool) -> None:
-        """With `rounds_factors`, products take their operands in f16, as matrix instructions need them."""
+        """Start with a function's weights.
+
+        With `rounds_factors`, products take their operands in f16, as matrix instructions need them.
+        """
         self._rounds_factors = rounds_factors
         self._fixed = set(weights)  # with the constants, and what is computed from those alone
         self._unrounded: dict[Tensor, Tensor] = {}

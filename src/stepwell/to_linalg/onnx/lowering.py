@@ -11,7 +11,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder.op import Array, Op
 
-# By their number in `TensorProto.DataType`.
+# The dtypes, by their numbers in `TensorProto.DataType`.
 DTYPES = {1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "i1", 10: "f16", 11: "f64"}
 DTYPES |= {12: "u32", 13: "u64", 16: "bf16", 17: "e4m3fn", 18: "e4m3fnuz", 19: "e5m2", 20: "e5m2fnuz", 21: "uint4"}
 DTYPES |= {22: "int4", 23: "e2m1", 24: "e8m0", 25: "uint2", 26: "int2", 27: "e2m3", 28: "e3m2"}
@@ -19,7 +19,7 @@ DTYPES |= {22: "int4", 23: "e2m1", 24: "e8m0", 25: "uint2", 26: "int2", 27: "e2m
 
 @dataclass(frozen=True)
 class Node(Op):
-    """Its results have no types until `giving` states them."""
+    """The ONNX node that is being lowered. Its results have no types until `giving` states them."""
 
     opset: int
     outputs: int
@@ -53,7 +53,7 @@ class Node(Op):
 
 
 def in_iteration(op: Op, iteration: Array) -> Node:
-    """A loop's node, for lowering the body that has this counter."""
+    """A loop's node, set up for lowering the body whose counter is `iteration`."""
     node = cast(Node, op)
     return replace(node, iterations=(*node.iterations, iteration))
 
@@ -75,7 +75,7 @@ def tensors(op: Op, values: Sequence[Any]) -> list[Array]:
 
 
 def same_size(op: Op, sizes: Sequence[Size], what: str = "sizes") -> Size:
-    """The simplest of some sizes that must be equal."""
+    """Require some sizes to be equal, and return the simplest of them."""
     if len({size for size in sizes if isinstance(size, int)}) > 1:
         raise op.invalid(f"has {what} that must be equal, and are {', '.join(map(str, sizes))}")
     result = min(sizes, key=lambda size: (not isinstance(size, int), len(str(size)), str(size)))
@@ -85,7 +85,7 @@ def same_size(op: Op, sizes: Sequence[Size], what: str = "sizes") -> Size:
 
 
 def _uncapped(size: Size) -> Size:
-    """Of a size such as `min(n, 512)`, the `n`. Either is 1 just when the other is, so neither is broadcast."""
+    """A size without its cap: for `min(n, 512)` it is `n`. Either is 1 just when the other is."""
     atom = poly.as_atom(size)
     if atom and atom.kind == "min":
         for cap, other in (atom.args, atom.args[::-1]):
@@ -95,7 +95,7 @@ def _uncapped(size: Size) -> Size:
 
 
 def common_shape(op: Op, *shapes: Sequence[Size]) -> Shape:
-    """NumPy's broadcasting. An open size may turn out to be 1."""
+    """The shape that NumPy's broadcasting gives for some shapes. An open size may turn out to be 1."""
 
     def common(sizes: Sequence[Size]) -> Size:
         fixed, others = {size for size in sizes if isinstance(size, int) and size != 1}, [s for s in sizes if s != 1]

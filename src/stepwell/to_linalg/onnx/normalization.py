@@ -31,7 +31,10 @@ def _hardmax(op: Node, x: Array, dim: int) -> Array:
 
 
 def _log_softmax(op: Node, x: Array, dim: int) -> Array:
-    """The largest term's 1 stays out of the sum, where it would round away a likely class's small logarithm."""
+    """The log-softmax along a dimension.
+
+    The largest term's 1 stays out of the sum, where it would round away a likely class's small logarithm.
+    """
     (reduction, _), dtype = along(op, x, [dim]), op.compute
     peak = reduction.apply("max", dtype, lambda index: x.at(index, dtype))
 
@@ -55,7 +58,10 @@ _register("Hardmax", _hardmax)
 def _normalize(
     op: Node, x: Array, dims: Sequence[int], weight: Array, bias: Array | None, epsilon: float, stash_type: int = 1
 ) -> tuple[Array, ...]:
-    """The result, the mean and the reciprocal deviation. Nothing is computed in less than the input's precision."""
+    """Normalize along `dims`, and return the result, the mean and the reciprocal deviation.
+
+    Nothing is computed in less than the input's precision.
+    """
     floats_only(op, x)
     stash, kept = op.element_type(stash_type), along(op, x, dims)[1]
     wide = op.giving((x.shape, "f64" if stash == "f64" else x.dtype), (kept, stash), (kept, stash))
@@ -93,7 +99,7 @@ def rms_norm(op: Node, x: Array, weight: Array, *, axis: int = -1, epsilon: floa
 
 
 def _channels(op: Node, x: Array, *parts: Array) -> Size:
-    """How many an input has, which is the length of each of some parameters."""
+    """How many channels an input has. Each of the parameters in `parts` must have that length."""
     if x.rank < 2:
         raise op.invalid(f"has an input of rank {x.rank}, which has no channels")
     for part in parts:

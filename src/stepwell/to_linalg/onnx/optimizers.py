@@ -20,7 +20,10 @@ def _step(
     decay: float,
     rule: Callable[..., Sequence[Expr]],
 ) -> list[Array]:
-    """`rule(rate, count, parameter, gradient, *state)` gives the new parameter and state. Tensors come kind by kind."""
+    """Update each parameter and its state, which `rule(rate, count, parameter, gradient, *state)` gives.
+
+    `tensors` has all the parameters, then all the gradients, and then each kind of state in turn.
+    """
     parameters, rest = divmod(len(tensors), states + 2)
     if rest:
         raise op.invalid(f"has {len(tensors)} tensors, but takes {states + 2} for each parameter")

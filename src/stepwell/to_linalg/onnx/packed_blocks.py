@@ -35,7 +35,7 @@ class _Element:
         return apply("arith.shrui", self.byte(offset + self.position), scalar(self.half * 4, "i32")) & 15
 
     def five_bits(self, offset: int) -> Expr:
-        """The top bits of all the elements come before the others."""
+        """The element's five-bit code. The top bits of all the block's elements come before their other bits."""
         tops = self.byte(offset + self.half * 2 + self.position // 8)
         return self.four_bits(offset + 4) + (apply("arith.shrui", tops, scalar(self.position % 8, "i32")) & 1) * 16
 
@@ -63,7 +63,7 @@ def _microscaled(element: _Element) -> Expr:
     return (select(is_largest, value * 2, value) + 0) * scale
 
 
-# The bytes of a block, and the value of an element.
+# For each format: the bytes in a block, and the function that gives an element's value.
 _FORMATS: dict[str, tuple[int, Callable[[_Element], Expr]]] = {
     "gguf:q4_0": (18, lambda e: e.float16(0) * _real(e.four_bits(2) - 8)),
     "gguf:q4_1": (20, lambda e: e.float16(0) * _real(e.four_bits(4)) + e.float16(2)),

@@ -38,7 +38,7 @@ def floats_only(op: Node, x: Array) -> None:
 
 
 def stretched(op: Node, x: Array, like: Array) -> Array:
-    """An operand that is broadcast to another's shape, and may not enlarge it."""
+    """Broadcast an operand to the shape of `like`, which it may not enlarge."""
     if x.rank > like.rank:
         raise op.invalid(f"cannot broadcast the shape {list(x.shape)} to {list(like.shape)}")
     for size, full in zip(x.shape[::-1], like.shape[::-1]):
@@ -83,7 +83,7 @@ def erf(op: Node, x: Array) -> Array:
 @lowers("Sign")
 def sign(op: Node, x: Array) -> Array:
     signs = aten.sign(op.giving((x.shape, x.dtype)), x)
-    return pointwise(op, lambda value, its: select(dtypes.is_nan(value), value, its), x, signs)
+    return pointwise(op, lambda value, value_sign: select(dtypes.is_nan(value), value, value_sign), x, signs)
 
 
 def _binary(*names: str) -> Callable[[Callable[[Node, Array, Array], Array]], None]:
@@ -125,7 +125,7 @@ def divide(op: Node, a: Array, b: Array) -> Array:
 
 
 def _divisor(op: Node, x: Array) -> Operand:
-    """A constant one needs no check for zero when the program runs."""
+    """A divisor as a number if it is a known integer, which needs no check for zero when the program runs."""
     return number(op, x) if poly.product(x.shape) == 1 and not is_float(x.dtype) else x
 
 

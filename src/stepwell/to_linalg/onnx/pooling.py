@@ -201,7 +201,7 @@ def columns_to_image(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    """Each pixel sums what every tap of a block puts there."""
+    """Fold columns back into an image, in which each pixel sums what every tap of a block puts there."""
     window = Window.of(op, sizes(op, image_shape), sizes(op, block_shape, low=1), strides, dilations, pads)
     require_equal(op, "dimensions in its input", x.rank, 3)
     counts, area = window.counts(op), poly.product(window.size)

@@ -83,7 +83,10 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 def _labels(op: Node, term: str, rank: int | None, hidden: int = 0) -> list[str]:
-    """A letter for each dimension. Those of an ellipsis are numbered from the right; an output's has `hidden`."""
+    """The label of each dimension in one term of an equation.
+
+    The dimensions of an ellipsis are numbered from the right. In the output's term it has `hidden` of them.
+    """
     if not (match := _TERM.fullmatch(term)):
         raise op.invalid(f"has the term {term!r} in its equation")
     before, dots, after = match.groups()
@@ -110,7 +113,7 @@ def _contract(op: Node, factors: Sequence[tuple[Array, list[str]]], kept: list[s
 
 @lowers("Einsum")
 def einsum(op: Node, *operands: Array, equation: str) -> Array:
-    """Contracts two inputs at a time, from the left."""
+    """Lower an `Einsum` by contracting two inputs at a time, from the left."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     if len(terms := left.split(",")) != len(operands):
         raise op.invalid(f"has {len(operands)} inputs for the equation {equation!r}")

@@ -34,7 +34,7 @@ def _rounded_to(value: Expr, dtype: str) -> Expr:
 
 
 def saturated(op: Node, steps: Array, zero: Array | None, dtype: str, saturate: int = 1) -> Array:
-    """Round a real number of steps from a zero point that is already spread."""
+    """Round real numbers of steps, add a zero point that `spread` gave, and clamp the sum to `dtype`."""
 
     def value(index: Shape) -> Expr:
         real, offset = steps.at(index), element(zero or 0, index, steps.dtype)
@@ -42,8 +42,8 @@ def saturated(op: Node, steps: Array, zero: Array | None, dtype: str, saturate: 
             return encode(real + offset if zero else real, real.type, dtype, bool(saturate))
         (low, high), whole = limits, apply("math.roundeven", real) + offset
         whole = select(compare("gt", whole, low), whole, low)  # which a NaN becomes too
-        found = apply("arith.fptosi", select(compare("lt", whole, high), whole, high), type="i32")
-        return encode(found, "i32", dtype) if dtype in dtypes.SMALL else dtypes.convert(found, "i32", dtype)
+        code = apply("arith.fptosi", select(compare("lt", whole, high), whole, high), type="i32")
+        return encode(code, "i32", dtype) if dtype in dtypes.SMALL else dtypes.convert(code, "i32", dtype)
 
     if dtype not in (*dtypes.SMALL, "i8", "u8", "i16", "u16"):
         raise op.unsupported(f"cannot quantize to {dtypes.NAMES[dtype]}")
@@ -122,7 +122,7 @@ def integer_product(op: Node, a: Array, b: Array, a_zero: Array | None = None, b
 
 
 def requantized(op: Node, sums: Array, scales: tuple[Array, Array], scale: Array, zero: Array) -> Array:
-    """Sums of products, given the factors' scales, which are already spread, and the result's own."""
+    """Quantize sums of products, given the two factors' scales from `spread`, and the result's scale and zero."""
     ratio = pointwise(op, lambda a, b, c: a * b / c, *scales, spread(op, scale, sums, -1), dtype="f32")
     steps = op.map(sums.shape, lambda index: sums.at(index, "f32") * element(ratio, index, "f32"))
     return saturated(op, steps, spread(op, zero, sums, -1), zero.dtype)

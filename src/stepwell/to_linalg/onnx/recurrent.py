@@ -54,8 +54,8 @@ class _Step:
         )
 
         def share(i: Shape, gate: int) -> Expr:
-            found = total.at([i[0], gate - gates[0], i[1]])
-            return found + self.bias.at([self.direction, 1, gate, i[1]], h.dtype) if self.bias else found
+            weighted = total.at([i[0], gate - gates[0], i[1]])
+            return weighted + self.bias.at([self.direction, 1, gate, i[1]], h.dtype) if self.bias else weighted
 
         return share
 
@@ -67,7 +67,7 @@ class _Step:
 
 
 def _functions(op: Node, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
-    """Each takes the next alpha and beta, if it has any."""
+    """The activation functions that some names stand for. Each takes the next alpha and beta, if it has any."""
     sources = iter(alphas), iter(betas)
 
     def bound(name: str) -> Activation:
@@ -134,8 +134,8 @@ def _run(
             now = scalar(steps - 1, "i64") - count.at(()) if way or direction == "reverse" else count.at(())
 
             def given(i: Shape, gate: int) -> Expr:
-                found = inputs.at([apply("arith.index_cast", now, type="index"), i[0], gate * hidden + i[1]])
-                return found + bias.at([way, 0, gate, i[1]], dtype) if bias else found
+                element = inputs.at([apply("arith.index_cast", now, type="index"), i[0], gate * hidden + i[1]])
+                return element + bias.at([way, 0, gate, i[1]], dtype) if bias else element
 
             def unless_ended(new: Array, old: Array | None) -> Array:
                 if not ends:
@@ -168,8 +168,8 @@ def _run(
     def last(arrays: Sequence[Array]) -> Array:
         def value(index: Shape) -> Expr:
             way, *i = swapped(index)
-            found = control.pick(way, [h.at(i) for h in arrays])
-            return select(compare("gt", length(tuple(i)), 0), found, 0) if ends else found
+            element = control.pick(way, [h.at(i) for h in arrays])
+            return select(compare("gt", length(tuple(i)), 0), element, 0) if ends else element
 
         return op.giving((swapped((ways, batch, hidden)), x.dtype)).result(value)
 
@@ -247,7 +247,7 @@ def long_short_term(
         holes = peepholes and with_shape(step.op, "its P", peepholes, (step.weight.shape[0], 3 * hidden))
 
         def gate(i: Shape, number: int, seen: Array) -> Expr:
-            """Gate 0 is the input's, 1 the output's, and 2 forgets."""
+            """The value of a gate. Number 0 is the input gate, 1 the output gate, and 2 the forget gate."""
             rest = share(i, number)
             if holes:
                 rest += holes.at([step.direction, number * hidden + i[1]], h.dtype) * seen.at(i)

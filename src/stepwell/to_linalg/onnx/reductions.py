@@ -20,7 +20,10 @@ from stepwell.to_linalg.ops.reductions import Reduction, best_with_position
 
 @dataclass(frozen=True)
 class _Measured(Reduction):
-    """Each dimension has a kept loop and a reduced one. Whichever does not apply runs once."""
+    """A reduction along axes that are known only when the program runs.
+
+    Each dimension has a kept loop and a reduced one. Whichever does not apply runs once.
+    """
 
     outer: Shape
     inner: Shape
@@ -51,7 +54,7 @@ def _measured(op: Node, x: Array, axes: Array, keepdims: int) -> tuple[Reduction
 
 
 def along(op: Node, x: Array, axes: Sequence[int], keepdims: int = 1) -> tuple[Reduction, Shape]:
-    """A reduction, and the shape of its result."""
+    """The reduction of an array along some axes, and the shape of its result."""
     reduction = Reduction(op, x.shape, tuple(sorted({op.axis(axis, x.rank) for axis in axes})[: x.rank]))
     return reduction, tuple(size for dim, size in enumerate(reduction.kept) if keepdims or dim not in reduction.dims)
 
@@ -134,7 +137,7 @@ _register("LogSumExp", _log_sum_exp)
 def position_of(
     kind: str, op: Node, x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Array:
-    """Where the "max" or "min" is."""
+    """The position of the "max" or the "min" along an axis."""
     if not x.rank:
         raise op.invalid("has an input of rank 0")
     reduction, shape = along(op, x, [axis], keepdims)

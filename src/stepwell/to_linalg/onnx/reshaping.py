@@ -35,8 +35,8 @@ def reshape(
         else:  # an open size is taken at its word, which is right unless it is a 0 that stands for another
             op.require(~expr.equal(size, 0) | expr.equal(old, 0))
     is_measured = any(isinstance(size, Expr) for size in wanted)
-    found = _measured(op, [word(size) for size in wanted], count) if is_measured else _inferred(op, wanted, count)
-    return x.reshape(found)
+    new_shape = _measured(op, [word(size) for size in wanted], count) if is_measured else _inferred(op, wanted, count)
+    return x.reshape(new_shape)
 
 
 def _inferred(op: Node, shape: Sequence[Size], count: Size) -> Shape:
@@ -116,7 +116,7 @@ def transpose(op: Node, x: Array, *, perm: Sequence[int] | None = None) -> Array
 
 
 def counts(op: Node, values: Sequence[Expr], what: str) -> Shape:
-    """Sizes that must not be negative."""
+    """Check that some values are not negative, and return them as sizes."""
     expect(op, every(compare("ge", value, 0) for value in values), f"has a negative {what}")
     return resolve(op, values)
 

@@ -25,7 +25,7 @@ def ceil(x: Expr) -> Expr:
 
 
 def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
-    """A NaN becomes `low`."""
+    """Limit a value to a range. A NaN becomes `low`."""
     return select(compare("gt", x, low), select(compare("lt", x, high), x, high), low)
 
 
@@ -71,7 +71,7 @@ class _Axis:
         x, old, new = _real(i), _real(self.old), _real(self.new)
         centered, is_single = (x + 0.5) / self.scale - 0.5, compare("le", new, 1)
         span = (self.end - self.start) * (old - 1)
-        found = {
+        formulas = {
             "half_pixel": centered,
             "half_pixel_symmetric": old / 2 * (1 - new / (self.scale * old)) + centered,
             "pytorch_half_pixel": select(is_single, 0, centered),
@@ -80,9 +80,9 @@ class _Axis:
             "tf_half_pixel_for_nn": (x + 0.5) / self.scale,
             "tf_crop_and_resize": self.start * (old - 1) + select(is_single, span / 2, x * span / (new - 1)),
         }
-        if transform not in found:
+        if transform not in formulas:
             raise op.invalid(f"has an unknown coordinate_transformation_mode {transform!r}")
-        return _single(found[transform])
+        return _single(formulas[transform])
 
 
 _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
@@ -129,9 +129,9 @@ def _filtered(
 
     def weight(index: Shape) -> Expr:
         distance = abs(place(*index) - axis.source(op, transform, index[0])) * zoom
-        found = clamp(1 - distance, 0, 1) if a is None else cubic(distance, a)
+        strength = clamp(1 - distance, 0, 1) if a is None else cubic(distance, a)
         inside = compare("ge", place(*index), 0) & compare("lt", place(*index), _real(axis.old))
-        return select(inside, found, 0) if exclude_outside else found
+        return select(inside, strength, 0) if exclude_outside else strength
 
     raw = op.map([axis.new, 2 * reach], weight)
     totals = op.reduce("sum", [axis.new], [2 * reach], "f64", lambda i, tap: raw.at(i + tap))
@@ -223,14 +223,16 @@ def resize(
         x = _filtered(op, x, axis, transform, cubic_coeff_a if mode == "cubic" else None, antialias, exclude_outside)
 
     def value(index: Shape) -> Expr:
-        found = x.at(index)
+        resized = x.at(index)
         if x.dtype != op.dtype and not expr.is_float(op.dtype):
-            found = dtypes.convert(clamp(apply("math.roundeven", found), *dtypes.limits(op.dtype)), x.dtype, op.dtype)
+            resized = dtypes.convert(
+                clamp(apply("math.roundeven", resized), *dtypes.limits(op.dtype)), x.dtype, op.dtype
+            )
         for axis in moved if crops else ():
             source = axis.source(op, transform, index[axis.number])
             outside = compare("lt", source, 0) | compare("gt", source, _real(axis.old - 1))
-            found = select(outside, extrapolation_value, found)
-        return found
+            resized = select(outside, extrapolation_value, resized)
+        return resized
 
     return op.result(value)
 

@@ -75,8 +75,10 @@ def grid_sample(
     def taps(index: Shape, axis: int) -> list[Tap]:
         unit, size = grid.at([index[0], *index[2:], x.rank - 1 - axis], op.compute), scalar(x.shape[axis], op.compute)
         at = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
-        found = filters[mode](at)
-        return [(_reflected(at, size, align_corners), w) for at, w in found] if padding_mode == "reflection" else found
+        axis_taps = filters[mode](at)
+        if padding_mode == "reflection":
+            return [(_reflected(at, size, align_corners), w) for at, w in axis_taps]
+        return axis_taps
 
     return op.result(
         lambda i: _total(_terms(x, i[:2], [taps(i, axis) for axis in range(2, x.rank)], padding_mode == "zeros"))
@@ -161,15 +163,15 @@ def roi_align(
     image, dtype = positions(op, batch_indices, x.shape[0], "IndexError"), op.compute
 
     def extent(roi: Size, axis: int) -> tuple[Expr, Expr, Expr]:
-        """Where a region starts, the length of its bins, and the number of samples along each."""
+        """Where a region starts along an axis, the length of its bins, and the number of samples along each."""
         shift = 0.5 * (transform == "half_pixel")
         start, end = (rois.at([roi, corner - axis], dtype) * spatial_scale - shift for corner in (1, 3))
         length = (end - start if shift else dtypes.extremum("max", end - start, end.like(1), dtype)) / bins[axis]
         return start, length, end.like(sampling_ratio) if sampling_ratio > 0 else clamp(ceil(length), 0, 2.0**24)
 
-    def most(axis: int) -> Expr:
-        found = op.reduce("max", (), rois.shape[:1], dtype, lambda _, roi: extent(roi[0], axis)[2])
-        return dtypes.convert(clamp(found.at(()), 1, 2.0**24), dtype, "i64")
+    def longest(axis: int) -> Expr:
+        max_samples = op.reduce("max", (), rois.shape[:1], dtype, lambda _, roi: extent(roi[0], axis)[2])
+        return dtypes.convert(clamp(max_samples.at(()), 1, 2.0**24), dtype, "i64")
 
     def term(index: Shape, samples: Shape) -> Expr:
         taps, counts, inside = [], scalar(True, "i1"), scalar(True, "i1")
@@ -184,7 +186,7 @@ def roi_align(
         return select(counts, select(inside, value, 0), dtypes.neutral(kind, dtype))
 
     kind = "sum" if mode == "avg" else "max"
-    grid = (sampling_ratio,) * 2 if sampling_ratio > 0 else resolve(op, [most(0), most(1)], low=1)
+    grid = (sampling_ratio,) * 2 if sampling_ratio > 0 else resolve(op, [longest(0), longest(1)], low=1)
     total = op.reduce(kind, op.shape, grid, dtype, term)
 
     def value(index: Shape) -> Expr:

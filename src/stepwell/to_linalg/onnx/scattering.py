@@ -35,7 +35,10 @@ def _scatter(op: Node, x: Array, axis: int, indices: Array, updates: Array, kind
 
 
 def _mean(op: Node, x: Array, axis: int, indices: Array, updates: Array) -> Array:
-    """Of each element and its updates. Integers round down, and are summed by halves, which cannot overflow."""
+    """The mean of each element and its updates.
+
+    Integers round down, and are summed by halves, which cannot overflow.
+    """
     wide, unsigned = "f64" if expr.is_float(x.dtype) else "i64", x.dtype == "u64"
 
     def total(term: Callable[[Expr], Expr]) -> Array:

@@ -16,7 +16,7 @@ from stepwell.to_linalg.ops.scatter import scatter
 
 
 def _along(op: Node, x: Array, axis: int | None) -> tuple[Array, int]:
-    """With no axis, an operator takes its input flat."""
+    """An input and the axis to work along. With no axis, an operator takes its input flat."""
     return (x.reshape([poly.product(x.shape)]), 0) if axis is None else (x, axis_of(op, x, axis))
 
 

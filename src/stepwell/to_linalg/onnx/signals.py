@@ -22,7 +22,10 @@ def _length(op: Node, x: Array) -> Size:
 
 
 def _transform(op: Node, x: Array, length: Size, count: Size, inverse: int, onesided: int) -> Array:
-    """`count` results along the second of four dimensions. It is in f64, since every term adds its rounding error."""
+    """The first `count` results of a Fourier transform along the second of four dimensions.
+
+    It is computed in f64, since every term adds its rounding error.
+    """
     (before, given, after, parts), is_real = x.shape, bool(inverse and onesided)
     if parts not in (1, 2):
         raise op.invalid(f"has a last dimension of {parts}, which is neither 1 (real) nor 2 (complex)")

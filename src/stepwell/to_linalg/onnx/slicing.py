@@ -86,7 +86,7 @@ def _may_change_sign(bound: Size | Expr) -> bool:
 
 
 def _unless_empty(op: Node, value: Expr) -> Expr:
-    """A simpler form that is equal if no open size is 0. A call in which it is not equal fails."""
+    """A simpler form of a size, which is equal if no open size is 0. A call in which it is not equal fails."""
     (size,) = folded(op, [value])
     if not isinstance(size, poly.Poly):
         return value
@@ -137,8 +137,8 @@ def slice_(
     if op.scope.is_nested:
         shape, offsets, moves = resolve(op, lengths), folded(op, firsts), folded(op, steps)
     else:
-        found = resolve(op, lengths + firsts)
-        shape, offsets, moves = found[: x.rank], list(found[x.rank :]), list(resolve(op, steps, -math.inf))
+        resolved = resolve(op, lengths + firsts)
+        shape, offsets, moves = resolved[: x.rank], list(resolved[x.rank :]), list(resolve(op, steps, -math.inf))
 
     def position(first: Size | Expr, step: Size | Expr, i: Size) -> Size | Expr:
         if isinstance(first, Expr) or isinstance(step, Expr):
@@ -187,17 +187,17 @@ def pad(
     kept = [word(size) + least(low, 0) + least(high, 0) for size, low, high in zip(x.shape, lows, highs)]
     has_source = every(compare("gt", left, 0) | compare("eq", left, word(size)) for left, size in zip(kept, shape))
     expect(op, has_source, "has no elements to extend")
-    found = resolve(op, [*kept, *(most(low, 0) for low in lows), *(most(-low, 0) for low in lows)])
+    resolved = resolve(op, [*kept, *(most(low, 0) for low in lows), *(most(-low, 0) for low in lows)])
 
     def source(dim: int, i: Size) -> Size:
-        left, added, cropped = found[dim :: x.rank]
+        left, added, cropped = resolved[dim :: x.rank]
         return cropped + (i if left == shape[dim] else _extended(mode, i - added, left, added, shape[dim]))
 
     return op.map(shape, lambda index: x.at([source(dim, i) for dim, i in enumerate(index)]), x.dtype)
 
 
 def _extended(mode: str, position: Size, size: Size, added: Size, total: Size) -> Size:
-    """Where a position that may be outside a dimension reads it."""
+    """The position that padding in a given mode reads, for one that may lie outside a dimension."""
     last = poly.maximum(size - 1, 0)
     if mode == "edge":
         return poly.minimum(poly.maximum(position, 0), last)

@@ -24,7 +24,10 @@ def refuse_small_types(op: Op, name: str, arrays: Iterable[object]) -> None:
 
 @dataclass(frozen=True)
 class _Float:
-    """The last three are codes without a sign. Those above the largest number's are infinity and NaNs."""
+    """The format of a small float.
+
+    The last three fields are codes without a sign. Codes above the largest number's are infinity and NaNs.
+    """
 
     bits: int
     fraction: int
@@ -56,7 +59,7 @@ _E8M0_BIAS, _E8M0_NAN = 127, 255
 
 
 def integer_limits(dtype: str) -> tuple[int, int] | None:
-    """Of an integer type of any width. None for a float."""
+    """The lowest and the highest value of an integer type of any width, or None for a float."""
     if dtype[0] not in "iu":
         return None
     bits = int(dtype.lstrip("uint"))
@@ -138,5 +141,5 @@ def _exponent(value: Expr, saturate: bool, round_mode: str) -> Expr:
 
 
 def expanded(op: Op, x: Array) -> Array:
-    """The same numbers in an ordinary type."""
+    """An array of a small type as i32 or f32. Any other array is returned as it is."""
     return op.map(x.shape, lambda index: decode(x.at(index), x.dtype)) if x.dtype in dtypes.SMALL else x

@@ -16,7 +16,7 @@ Ints = Sequence[int] | None
 
 @dataclass(frozen=True)
 class Window:
-    """Each field has one item for each spatial dimension."""
+    """The windows of a convolution or a pooling. Each field has one item for each spatial dimension."""
 
     space: Shape
     size: Shape
@@ -69,7 +69,7 @@ class Window:
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations))
 
     def counts(self, op: Node) -> Shape:
-        """How many windows there are. None of them starts in the padding at the end."""
+        """How many windows there are along each dimension. None of them starts in the padding at the end."""
 
         def count(n: Size, span: Size, stride: Size, before: Size, after: Size) -> Size:
             if not self.ceil_mode:
@@ -90,7 +90,7 @@ class Window:
 
 
 def per_axis(op: Node, name: str, values: Sequence[Size] | None, count: int, least: int) -> Shape:
-    """An attribute that has `count` items, whose default is also the least that they may be."""
+    """Check an attribute that has `count` items, and return it. Its default, `least`, is also their lower bound."""
     values = (least,) * count if values is None or (not values and not least) else tuple(values)
     if len(values) != count or any(poly.at_most(value, least - 1) for value in values):
         raise op.invalid(f"has {name} {list(values)}, where it needs {count} numbers of at least {least}")

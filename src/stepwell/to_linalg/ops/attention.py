@@ -14,7 +14,10 @@ from stepwell.to_linalg.ops.normalization import softmax_parts
 
 @dataclass(frozen=True)
 class _Attention:
-    """Arrays are indexed as `[batch, key head, query head among those that share it, position, feature]`."""
+    """The steps of one attention.
+
+    Arrays are indexed as `[batch, key head, query head among those that share it, position, feature]`.
+    """
 
     op: Op
     heads: Shape

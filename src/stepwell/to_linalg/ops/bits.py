@@ -18,7 +18,10 @@ def _bits(value: Expr) -> Expr:
 
 @lowers("nextafter")
 def next_after(op: Op, a: Array, b: Array) -> Array:
-    """On the bits alone, since arithmetic may flush the denormals that lie next to zero."""
+    """The next float after `a` toward `b`.
+
+    It works on the bits alone, since arithmetic may flush the denormals that lie next to zero.
+    """
     width = bit_width(op.dtype)
     sign = -(2 ** (width - 1))
 
@@ -28,9 +31,9 @@ def next_after(op: Op, a: Array, b: Array) -> Array:
         moved = select(compare("eq", start, 0), (_bits(y) & sign) | 1, _bits(x) - 1)
         away = select(compare("lt", start, 0), compare("lt", end, start), compare("gt", end, start))
         moved = select(away & compare("ne", start, 0), _bits(x) + 1, moved)
-        found = apply("arith.bitcast", select(compare("eq", start, end), _bits(y), moved), type=op.dtype)
+        neighbour = apply("arith.bitcast", select(compare("eq", start, end), _bits(y), moved), type=op.dtype)
         x_is_nan, y_is_nan = (dtypes.is_nan(dtypes.convert(value, op.dtype, op.compute)) for value in (x, y))
-        return select(x_is_nan, x, select(y_is_nan, y, found))
+        return select(x_is_nan, x, select(y_is_nan, y, neighbour))
 
     return pointwise(op, function, a, b, dtype=op.dtype)
 

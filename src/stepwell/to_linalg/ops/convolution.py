@@ -12,12 +12,12 @@ from stepwell.to_linalg.ops.reductions import Reduction
 
 
 def per_dimension(values: Sequence[Size], rank: int) -> Shape:
-    """An argument that may be given once for all spatial dimensions."""
+    """One value for each spatial dimension, from an argument that may be given once for them all."""
     return tuple(values) * rank if len(values) == 1 else tuple(values)
 
 
 def require_a_window(op: Op, x: Array, rank: int) -> None:
-    """PyTorch refuses an empty image, and one that is smaller than the window. Tracing checks only fixed sizes."""
+    """Fail a call whose image is empty or smaller than the window, as PyTorch does. Tracing checks only fixed sizes."""
     for size in (*x.shape[-rank:], *op.shape[-rank:]):
         if not isinstance(size, int):
             op.require(expr.before(0, size))
@@ -59,7 +59,10 @@ class Convolution:
         )
 
     def input(self, y: Array, weight: Array, shape: Shape) -> Array:
-        """A convolution of the output, spread out by the stride and padded, with the weight turned around."""
+        """The transposed convolution, which gives an input from an output.
+
+        It convolves the output, spread out by the stride and padded, with the weight turned around.
+        """
         weight, window = self._grouped(weight, 0), weight.shape[2:]
         margins = [d * (k - 1) - p for d, k, p in zip(self.dilation, window, self.padding)]
 
@@ -130,7 +133,7 @@ def convolution_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> tuple[Array | None, ...]:
-    """The gradients that nothing uses are dropped as dead code."""
+    """The gradients of a convolution's input, weight and bias. Those that nothing uses are dropped as dead code."""
     op = replace(op, results=[(x.shape, x.dtype), *op.results[1:]])
     ways = Convolution.of(op, x, stride, padding, dilation, groups)
     results = (

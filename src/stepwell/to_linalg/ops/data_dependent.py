@@ -35,7 +35,7 @@ class Selection:
         return self._running.at((0, offset, 0)) - 1
 
     def offsets(self, count: Size, fill: int = 0) -> Array:
-        """Where the first `count` are."""
+        """The offsets of the first `count` elements that are set, with `fill` where there are fewer."""
         op = self._op
         ranks = op.map(self._ones.shape, lambda i: select(self.is_set(i[1]), self.rank(i[1]), -1))
         every = op.map(self._ones.shape, lambda i: scalar(i[1], "i64"))
@@ -155,7 +155,7 @@ def index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Operand
 
 
 def _masked_put(op: Op, x: Array, mask: Array, first: int, values: Operand, accumulate: bool) -> Array:
-    """With one mask, and the same values wherever it is set, no size depends on it."""
+    """Write the same values wherever one mask is set. That needs no size that depends on the mask."""
     end = first + mask.rank
     if isinstance(values, Array):
         values = values.reshape(values.shape[max(0, values.rank - (x.rank - end)) :])
@@ -169,7 +169,10 @@ def _masked_put(op: Op, x: Array, mask: Array, first: int, values: Operand, accu
 
 @lowers("slice.Tensor")
 def slice_(op: Op, x: Array, dim: int, start: Size | None, end: Size | None, step: Size) -> Array:
-    """Tracing makes a new symbol of the length if it cannot tell on which side of the ends a bound lies."""
+    """Slice an array, and give its length to the symbol that tracing may have made for it.
+
+    Tracing makes such a symbol if it cannot tell on which side of the ends a bound lies.
+    """
     size = x.shape[dim]
     if control.is_pending(op, op.shape[dim]):
         first, last = (

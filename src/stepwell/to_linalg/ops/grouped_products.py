@@ -11,7 +11,7 @@ from stepwell.to_linalg.builder.op import Array, Op, scalar
 from stepwell.to_linalg.ops.lowering import lowers
 from stepwell.to_linalg.ops.views import never_empty
 
-MOST_ROWS = 16  # in a block: enough to reuse each weight, with little waste where a run ends
+MOST_ROWS = 16  # the most rows in a block: enough to reuse each weight, with little waste where a run ends
 
 
 def _as_index(value: Expr, size: Size) -> Expr:
@@ -20,7 +20,7 @@ def _as_index(value: Expr, size: Size) -> Expr:
 
 @lowers("_grouped_mm", "transformers.grouped_mm_fallback")
 def grouped_product(op: Op, x: Array, weights: Array, ends: Array, *options: Any) -> Array:
-    """Rows past the last run give zeros.
+    """Multiply each run of rows by its group's matrix. Rows past the last run give zeros.
 
     The work is a batch of products, each of a block of rows with one group's matrix. A block that spans several groups
     is multiplied for each, and that of block `b` and group `g` is number `b + g`. With few rows, each is a block that
@@ -62,8 +62,8 @@ def grouped_product(op: Op, x: Array, weights: Array, ends: Array, *options: Any
     def value(index: Shape) -> Expr:
         group = group_of_row.at(index[:1])
         position = _as_index(scalar(index[0], "i64") + group * (stagger * height), count * height)
-        found = products.reshape([count * height, op.shape[1]]).at([position, index[1]])
-        return select(compare("lt", group, scalar(groups, "i64")), found, 0)
+        total = products.reshape([count * height, op.shape[1]]).at([position, index[1]])
+        return select(compare("lt", group, scalar(groups, "i64")), total, 0)
 
     blocks = op.map([count, height, x.shape[1]], gathered)
     products = op.reduce("sum", [count, height, op.shape[1]], x.shape[1:], op.compute, term)

@@ -17,7 +17,7 @@ def _peak(reduction: Reduction, x: Array, dtype: str) -> Array:
 
 
 def softmax_parts(op: Op, x: Array, dim: int, zero_if_masked: bool) -> tuple[Array, Array, Array]:
-    """The softmax, the maximum that was subtracted first, and the factor that it was scaled by last."""
+    """The softmax along a dimension, the maximum that was subtracted first, and the factor that scaled it last."""
     reduction, dtype = Reduction.of(op, x, dim), op.compute
     peak = _peak(reduction, x, dtype)
     if zero_if_masked:
@@ -95,7 +95,7 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Array, ...]:
-    """One scale and one shift for each channel, which depend on weights alone."""
+    """Batch norm for inference, as one scale and one shift for each channel, which depend on weights alone."""
     dtype = op.compute
     scale = op.map(
         mean.shape, lambda c: apply("math.rsqrt", variance.at(c, dtype) + eps) * element(weight or 1, c, dtype)

@@ -162,7 +162,7 @@ def minimum(op: Op, a: Operand, b: Operand) -> Array:
 def clamp(op: Op, x: Array, low: Operand | None, high: Operand | None = None) -> Array:
     def bounded(value: Expr, bound: Expr, kind: str) -> Expr:
         if isinstance(bound, Const) and is_float(bound.type) and not math.isnan(bound.value):
-            # Keeps a NaN as well, and is one instruction on x86-64 where a maximum is three.
+            # This form keeps a NaN as well, and is one instruction on x86-64, where a maximum is three.
             return select(compare("lt" if kind == "max" else "gt", value, bound), bound, value)
         return dtypes.extremum(kind, value, bound, op.compute)
 

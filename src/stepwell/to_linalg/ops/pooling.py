@@ -52,7 +52,7 @@ class _Window:
 
 
 def largest(op: Op, window: Shape, candidate: Callable[[Shape, Shape], tuple[Expr, Size, Expr]]) -> list[Array]:
-    """The largest value and its position, of candidates that count. The first of equals wins, but the last NaN."""
+    """The largest candidate in each window, and its position. The first of equals wins, but the last NaN does."""
 
     def step(index: Shape, taps: Shape, best: Expr, where: Expr) -> list[Expr]:
         value, position, counts = candidate(index, taps)
@@ -77,7 +77,7 @@ def _max_pool(rank: int) -> Callable[..., tuple[Array, Array]]:
             inside = functools.reduce(operator.and_, map(expr.in_bounds, position, window.space))
             return window.read(index, taps, least, dtype), poly.linearize(position, window.space), inside
 
-        # Apart, so that the positions cost nothing where they are not used.
+        # The values have a reduction of their own, so that the positions cost nothing where they are not used.
         values = op.reduce(
             "max", op.shape, window.size, dtype, lambda index, taps: window.read(index, taps, least, dtype)
         )
@@ -128,7 +128,7 @@ def _average_pool_backward(rank: int) -> Callable[..., Array]:
         count_padding: bool,
         divisor: int | None,
     ) -> Array:
-        """Each element sums its shares of the windows that hold it, from the last of them backward."""
+        """The input's gradient: each element sums its shares of the windows that hold it, from the last backward."""
         window, dtype = _Window.of(x, rank, size, stride, padding), op.compute
         shares = op.map(
             gradient.shape,
@@ -188,7 +188,7 @@ class _Adaptive:
         ]
 
     def tap(self, index: Shape, taps: Shape) -> tuple[list[Size], Expr]:
-        """An index into the input, and whether this window is long enough to have it."""
+        """The input's index for one tap of a window, and whether the window is long enough to have that tap."""
         position, inside = list(index[: -len(self.new)]), expr.const(1, "i1")
         for (start, length), tap, limit, exact in zip(self.spans(index), taps, self.old, self._even):
             position.append(start + tap if exact is not None else poly.minimum(start + tap, limit - 1))
@@ -215,9 +215,10 @@ def adaptive_average_pool(op: Op, x: Array, space: Shape) -> Array:
 
 @lowers("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def adaptive_average_pool_backward(op: Op, gradient: Array, x: Array) -> Array:
-    """The windows that hold an element are those that it would cover if the two sizes were swapped.
+    """The gradient of an adaptive average pooling's input.
 
-    A dimension that is not pooled has windows of one, so all but the first can be treated alike.
+    The windows that hold an element are those that it would cover if the two sizes were swapped. A dimension that is
+    not pooled has windows of one, so all but the first can be treated alike.
     """
     old, new = x.shape[1:], gradient.shape[1:]
     shares = op.map(gradient.shape, lambda i: gradient.at(i, op.compute) / _Adaptive(old, new).count(i, op.compute))

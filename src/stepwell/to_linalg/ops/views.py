@@ -18,7 +18,7 @@ def reshape(op: Op, x: Array, *options: Any) -> Array:
 
 @lowers("squeeze", "squeeze.dim", "squeeze.dims")
 def squeeze(op: Op, x: Array, dims: int | Sequence[int] | None = None) -> Array:
-    """An open dimension was kept when it was traced, which is right only if it is not 1."""
+    """Drop dimensions of one element. Tracing kept each open one, so a call in which that is 1 fails."""
     for dim in range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims:
         if x.rank and not isinstance(size := x.shape[dim], int):
             op.require(expr.before(1, size) | expr.before(size, 1))
@@ -56,7 +56,7 @@ def flip(op: Op, x: Array, dims: Sequence[int]) -> Array:
 
 
 def _wrapped(position: Size, size: Size) -> Size:
-    """A position that counts from the end if it is negative."""
+    """A position counted from the start, given one that counts from the end if it is negative."""
     return position + size * poly.minimum(poly.maximum(-position, 0), 1)
 
 
@@ -94,7 +94,7 @@ def unfold(op: Op, x: Array, dim: int, size: int, step: int) -> Array:
 
 @lowers("as_strided")
 def as_strided(op: Op, x: Array, shape: Shape, strides: Shape, offset: Size | None) -> Array:
-    """Strides count in the row-major order of `x`, which the importer makes the order of its storage."""
+    """Read an array by strides, which count in its row-major order. The importer makes that its storage's order."""
     flat = x.reshape([x.tensor.count])
     return op.result(lambda index: flat.at([sum((i * stride for i, stride in zip(index, strides)), offset or 0)]))
 
@@ -141,7 +141,7 @@ def concatenate(op: Op, pieces: Sequence[Array], dim: int) -> Array:
 
 
 def never_empty(op: Op, x: Array, dim: int, fill: Expr | int = 0) -> Array:
-    """With one element along a dimension that has none, so that a position which is clamped to it can be read."""
+    """An array with one element along `dim` if it had none, so that a position which is clamped to it can be read."""
     size = x.shape[dim]
     if poly.interval(size)[0] > 0:
         return x

@@ -1,4 +1,4 @@
-"""From StableHLO to linalg, with StableHLO's exact semantics. Nothing here imports a framework.
+"""Convert StableHLO to linalg, with StableHLO's exact semantics. Nothing here imports a framework.
 
 Each module holds one family of operations, and registers them when it is imported.
 """

@@ -22,21 +22,24 @@ _DIMENSION_NUMBERS = {
 
 
 def tensor_type(type: Any, where: str) -> tuple[list[int | None], str]:
-    """The dimensions, with None for an open one, and the dtype."""
+    """A tensor type's dimensions, with None for an open one, and its dtype."""
     if not isinstance(type, ir.RankedTensorType) or str(type.element_type) not in _DTYPES:
         raise UnsupportedError(f"{where} has the type {type}, which is not supported")
     return [size if size >= 0 else None for size in type.shape], _DTYPES[str(type.element_type)]
 
 
 def named_attributes(op: Any, names: Sequence[str]) -> dict[str, Any]:
-    """Those that an operation has, of some. A composite or a custom call may hold them in a dictionary."""
+    """Those of the named attributes that an operation has.
+
+    A composite or a custom call may hold them in a dictionary.
+    """
     holders = [op.attributes[key] for key in _HOLDERS if key in op.attributes]
-    found = {name: holder[name] for holder in (op.attributes, *holders) for name in names if name in holder}
-    return {name: attribute if name == "value" else _to_python(attribute) for name, attribute in found.items()}
+    present = {name: holder[name] for holder in (op.attributes, *holders) for name in names if name in holder}
+    return {name: attribute if name == "value" else _to_python(attribute) for name, attribute in present.items()}
 
 
 def _to_python(attribute: Any) -> Any:
-    """A number, a string, a flat list, the name of an enumeration's case, dimension numbers, or else the attribute."""
+    """An attribute as a number, a string, a flat list, an enumeration's case or dimension numbers, where it is one."""
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
         return attribute.value
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):

@@ -12,7 +12,7 @@ from stepwell.to_linalg.stablehlo.pointwise import pointwise
 
 @lowers("convert", "arith.index_cast")
 def convert(op: Node, x: Array) -> Array:
-    """A float becomes the nearest integer toward zero that the type has, and a NaN becomes 0."""
+    """Convert an array's elements. A float becomes the nearest integer toward zero that the type has, and NaN 0."""
 
     def saturated(value: Expr) -> Expr:
         least, most = dtypes.limits(op.dtype)
@@ -34,7 +34,7 @@ def _reinterpreted(value: Expr, type: str) -> Expr:
 
 @lowers("bitcast_convert")
 def bitcast_convert(op: Node, x: Array) -> Array:
-    """The narrower type has a last dimension of parts, with the lowest first."""
+    """Reinterpret an array's bits. The narrower type has a last dimension of parts, with the lowest first."""
     type, old, new = dtypes.storage(op.dtype), bit_width(x.tensor.type), bit_width(dtypes.storage(op.dtype))
 
     def bits(index: Shape) -> Expr:

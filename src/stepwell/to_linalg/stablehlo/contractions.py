@@ -12,11 +12,11 @@ from stepwell.to_linalg.stablehlo.windows import Window
 
 
 def _product(op: Node, a: Array, b: Array, batch: Sequence[Sequence[int]], summed: Sequence[Sequence[int]]) -> Array:
-    """`batch` and `summed` list dimensions of `a`, and then those of `b`."""
+    """The general product of two arrays. `batch` and `summed` each list dimensions of `a`, and then those of `b`."""
     free = [others(x.rank, batch[side], summed[side]) for side, x in enumerate((a, b))]
 
     def sizes(dims: Sequence[Sequence[int]]) -> list[list[Any]]:
-        return [[x.shape[dim] for dim in its] for x, its in zip((a, b), dims)]
+        return [[x.shape[dim] for dim in own_dims] for x, own_dims in zip((a, b), dims)]
 
     def term(index: Shape, position: Shape) -> Expr:
         start, middle = len(batch[0]), len(batch[0]) + len(free[0])
@@ -63,7 +63,10 @@ def convolution(
     rhs_dilation: Sequence[int] = (),
     window_reversal: Sequence[bool] = (),
 ) -> Array:
-    """A group is a dimension of its own: before the kernel's outputs, and before the input's features or batch."""
+    """Lower a convolution in any layout.
+
+    A group is a dimension of its own: before the kernel's outputs, and before the input's features or batch.
+    """
     dims, groups = dimension_numbers, feature_group_count * batch_group_count
     taps = [kernel.shape[dim] for dim in dims.kernel_spatial_dimensions]
     window = Window.of(op, dims.input_spatial_dimensions, taps, window_strides, lhs_dilation, rhs_dilation, padding)
@@ -81,8 +84,8 @@ def convolution(
     features = kernel.shape[dims.kernel_output_feature_dimension]
 
     def layout(order: Sequence[int], items: Sequence[Any], group: Any, before: int) -> list[Any]:
-        found = placed(order, items)
-        return [*found[:before], group, *found[before:]]
+        ordered = placed(order, items)
+        return [*ordered[:before], group, *ordered[before:]]
 
     def term(index: Shape, position: Shape) -> Expr:
         rest = list(index)

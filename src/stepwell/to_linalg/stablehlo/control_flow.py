@@ -18,7 +18,10 @@ def _require_tensors(op: Node) -> None:
 
 @lowers("while")
 def while_(op: Node, *start: Array) -> list[Array]:
-    """What the body merely hands on is not carried, so that a weight stays a weight and a size stays known."""
+    """Lower a loop.
+
+    What the body merely hands on is not carried, so that a weight stays a weight and a size stays known.
+    """
     _require_tensors(op)
     test, step = op.regions
     carried = [number for number, source in enumerate(step.passes) if source != number]
@@ -43,7 +46,7 @@ def if_(op: Node, flag: Array) -> Sequence[Array]:
 
 @lowers("case")
 def case(op: Node, index: Array) -> Sequence[Array]:
-    """An index that is out of range takes the last branch."""
+    """Run the branch that an index picks. An index that is out of range takes the last branch."""
     _require_tensors(op)
 
     def among(inner: Op, first: int, end: int) -> Sequence[Array]:
@@ -74,13 +77,13 @@ def token(op: Node, *tokens: None) -> list[None]:
 @lowers("optimization_barrier", "copy", "tensor.cast", "sdy.sharding_constraint", "sdy.reshard")
 @lowers("@Sharding", "@LayoutConstraint", "@annotate_device_placement", "@xla.sdy.FuncResultSharding")
 def unchanged(op: Node, *operands: Any) -> Sequence[Any]:
-    """Hints on order and placement, which mean nothing on one device."""
+    """Return the operands of a hint on order or placement, which means nothing on one device."""
     return operands
 
 
 @lowers("@shape_assertion")
 def shape_assertion(op: Node, holds: Array, *values: Array, error_message: str = "a shape does not fit") -> list[Array]:
-    """The message has places for values that are known only when it runs."""
+    """Check one of JAX's conditions on shapes. Its message has "?" for each value that is known only at run time."""
     message = re.sub(r"\{\d+\}", "?", re.split(r" (?:Obtained dimension variables|Please see)", error_message)[0])
     op.check((), holds.at, "InputError", message.rstrip("."))
     return []

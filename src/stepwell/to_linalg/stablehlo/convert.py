@@ -28,14 +28,14 @@ _SPELLINGS = {"topk": "top_k"}
 
 
 def is_stablehlo(module: ir.Module) -> bool:
-    """JAX's mark tells a module that only returns its arguments."""
+    """Whether a module is StableHLO. One that only returns its arguments is known by JAX's attribute on it."""
     return "mhlo.num_replicas" in module.operation.attributes or any(
         op.name.partition(".")[0] in DIALECTS for op in all_operations(module)
     )
 
 
 def convert_stablehlo(module: ir.Module) -> None:
-    """The entry is `main`, or else the only public function."""
+    """Convert a module to linalg. Its entry is `main`, or else its only public function."""
     _expand_chlo(module)
     named = {func.attributes["sym_name"].value: func for func in functions(module)}
     public = [name for name, func in named.items() if _text(func, "sym_visibility") in ("", "public")]
@@ -55,9 +55,9 @@ def convert_stablehlo(module: ir.Module) -> None:
 
 def _expand_chlo(module: ir.Module) -> None:
     """Have upstream expand what we have no lowering for. The rest is hidden from it under MHLO's name."""
-    found = [op for op in all_operations(module) if op.name.startswith("chlo.")]
-    kept = [op for op in found if _short(op.name) in LOWERINGS]
-    if len(kept) == len(found):
+    chlo_operations = [op for op in all_operations(module) if op.name.startswith("chlo.")]
+    kept = [op for op in chlo_operations if _short(op.name) in LOWERINGS]
+    if len(kept) == len(chlo_operations):
         return
     for op in kept:
         marks, types = {name: op.attributes[name] for name in op.attributes}, [value.type for value in op.results]
@@ -86,10 +86,10 @@ def _flattened(values: Sequence[Any]) -> Iterator[Array]:
 
 
 def _located(op: Any, caller: Op) -> Any:
-    """An operation of a library's function has no line of the user's but that of the call."""
+    """The location to give an operation. One in a library's function takes its caller's, which has the user's line."""
     if op.name == "stablehlo.constant":  # JAX moves these to the top, and gives them no line of their own
         op = next((use.owner for use in op.result.uses), op)
-    has_line, caller_has_line = (re.search(r":\d+$", source_line(its.location)) for its in (op, caller))
+    has_line, caller_has_line = (re.search(r":\d+$", source_line(owner.location)) for owner in (op, caller))
     return op.location if has_line or (source_line(op.location) and not caller_has_line) else caller.location
 
 

@@ -30,7 +30,7 @@ def iota(op: Node, shape: Array | None = None, *, iota_dimension: int) -> Array:
 
 @lowers("set_dimension_size")
 def set_dimension_size(op: Node, x: Array, size: Array, *, dimension: int) -> Array:
-    """TensorFlow's `top_k` sets the size that a dimension already has."""
+    """Accept only the size that a dimension already has, which is what TensorFlow's `top_k` sets."""
     if op.scope.evaluator.values(size.tensor) != [x.shape[dimension]]:
         raise op.unsupported("gives a size that depends on data, which is not supported")
     return x
@@ -45,5 +45,5 @@ def get_dimension_size(op: Node, x: Array, *, dimension: int) -> Array:
 
 @lowers("shape.shape_of")
 def shape_of(op: Node, x: Array) -> Array:
-    """Upstream's expansions of CHLO make their constants with it."""
+    """An array's shape as a vector. Upstream's expansions of CHLO make their constants with it."""
     return constants.vector(op, x.shape)

@@ -16,24 +16,27 @@ from stepwell.to_linalg.stablehlo.pointwise import divide, sign
 
 
 def may_divide(callee: str, operands: Sequence[Any]) -> bool:
-    """The name only spares other functions the comparison of their bodies."""
+    """Whether a call may be JAX's division of two sizes.
+
+    The name only spares other functions a look at their bodies.
+    """
     are_sizes = all(isinstance(x, Array) and not x.rank and x.dtype in ("i32", "i64") for x in operands)
     return callee.startswith(("floor_divide", "remainder")) and are_sizes and len(operands) >= 2
 
 
 def divided(op: Node, *operands: Array) -> list[Array] | None:
-    """The result of a call, if its operands are sizes and its region is exactly one of the two formulas."""
+    """The result of a call whose operands are sizes and whose body is one of the two formulas, or else None."""
     *_, a, b = operands  # JAX hands every function the symbols first
     dividend, divisor = known(op, a), known(op, b)
     if not (dividend and divisor and poly.at_most(1, divisor[0]) and a.dtype == b.dtype):
         return None
     *symbols, x, y = (Accumulator(number, operand.dtype) for number, operand in enumerate(operands))
     try:
-        found = op.on_scalars(*(operand.dtype for operand in operands))(*symbols, x, y)
+        body = op.on_scalars(*(operand.dtype for operand in operands))(*symbols, x, y)
     except UnsupportedError:
         return None
     for formula, size in zip((_quotient(x, y), _remainder(x, y)), poly.divide(dividend[0], divisor[0])):
-        if found == (formula,) and op.results[0][1] == a.dtype and not op.declared[0]:
+        if body == (formula,) and op.results[0][1] == a.dtype and not op.declared[0]:
             return [op.map((), lambda _: scalar(size, a.dtype))]
     return None
 

@@ -33,7 +33,7 @@ def dynamic_slice(op: Node, x: Array, *starts: Array, slice_sizes: Sequence[int]
 
 @lowers("dynamic_update_slice")
 def dynamic_update_slice(op: Node, x: Array, update: Array, *starts: Array) -> Array:
-    """A scatter of rows, which a loop can do in place."""
+    """Write a slice as a scatter of rows, which a loop can do in place."""
     partial = [dim for dim in range(x.rank) if x.shape[dim] != update.shape[dim]]
     if not partial or 0 in update.shape:
         return x if partial else update
@@ -95,7 +95,7 @@ def gather(op: Node, x: Array, indices: Array, slice_sizes: Sizes, *, dimension_
 
 @lowers("scatter")
 def scatter(op: Node, *operands: Array, scatter_dimension_numbers: Any, unique_indices: bool = False) -> list[Array]:
-    """As in XLA, a window that lies partly outside is dropped whole."""
+    """Lower a scatter. As in XLA, a window that lies partly outside is dropped whole."""
     dims, count = scatter_dimension_numbers, len(operands) // 2
     inputs, updates, along = operands[:count], operands[count + 1 :], dims.index_vector_dim
     indices, shape = _vectors(operands[count], along), op.common(*(x.shape for x in inputs))
@@ -114,15 +114,15 @@ def scatter(op: Node, *operands: Array, scatter_dimension_numbers: Any, unique_i
 
     def row(index: Shape) -> Expr:
         which = [index[dim] for dim in scattered]
-        offsets = {dim: index[its] for dim, its in windows.items() if dim < rank}
+        offsets = {dim: index[window_dim] for dim, window_dim in windows.items() if dim < rank}
         offsets |= {
             d: which[batch.index(b)] for d, b in zip(dims.input_batching_dims, dims.scatter_indices_batching_dims)
         }
         position, inside = [scalar(offsets.get(dim, 0), "i64") for dim in range(len(shape))], scalar(True, "i1")
         for number, dim in enumerate(dims.scattered_dims_to_operand_dims):
             start = indices.at([*which[:along], number, *which[along:]], "i64")
-            most = scalar(shape[dim] - (extent[windows[dim]] if dim in windows else 1), "i64")
-            inside &= compare("ge", start, 0) & compare("le", start, most)
+            last_start = scalar(shape[dim] - (extent[windows[dim]] if dim in windows else 1), "i64")
+            inside &= compare("ge", start, 0) & compare("le", start, last_start)
             position[dim] += start
         return select(inside, _offset(position[:rank], shape[:rank]), -1)
 

@@ -26,14 +26,17 @@ class Region:
 
 @dataclass(frozen=True)
 class Node(Op):
-    """Its results have the dtypes that the module declares, but no shapes until `giving` states them."""
+    """The operation that is being lowered.
+
+    Its results have the dtypes that the module declares, but no shapes until `giving` states them.
+    """
 
     declared: Sequence[Sequence[int | None]]  # the results' dimensions, with None for an open one
     regions: Sequence[Region]
     uniform: dict[Tensor, Expr]  # the tensors that hold one constant throughout
 
     def result_shape(self, given: Array | Sequence[Size] | None, number: int = 0) -> Shape:
-        """From an operand, in the dynamic form of an operation, and else from the result's type."""
+        """A result's shape: from `given`, which an operation's dynamic form has, or else from the result's type."""
         if given is not None:
             return self.sizes(given)
         if None in self.declared[number]:
@@ -41,10 +44,10 @@ class Node(Op):
         return tuple(size or 0 for size in self.declared[number])
 
     def map(self, shape: Sequence[Size], value: Callable[[Shape], Expr], dtype: str | None = None) -> Array:
-        found = value(poly.counters(len(shape)))
-        result = super().map(shape, lambda _: found, dtype)
-        if isinstance(found, Const):
-            self.uniform[result.tensor] = found
+        body = value(poly.counters(len(shape)))
+        result = super().map(shape, lambda _: body, dtype)
+        if isinstance(body, Const):
+            self.uniform[result.tensor] = body
         return result
 
     def read(self, x: Array, index: Position = (), dtype: str | None = None) -> Expr:
@@ -58,7 +61,10 @@ class Node(Op):
         return self.giving((x.shape, dtype)).finish(x)
 
     def common(self, *shapes: Sequence[Size]) -> Shape:
-        """Shapes that must be equal, which for open sizes may show only when the program runs."""
+        """Require some shapes to be equal, and return the simplest.
+
+        For open sizes that may be checked only at run time.
+        """
         result = []
         for sizes in zip(*shapes):
             result.append(min(sizes, key=lambda size: (not isinstance(size, int), len(str(size)))))

@@ -29,7 +29,7 @@ def _register(name: str, function: Callable[..., Expr]) -> None:
 
 
 def _typed(name: str, function: Callable[..., Expr]) -> None:
-    """For a function that takes the operands' dtype first."""
+    """Register an elementwise operation whose function takes the operands' dtype first."""
     lowers(name)(lambda op, *operands: pointwise(op, functools.partial(function, operands[0].dtype), *operands))
 
 
@@ -55,7 +55,7 @@ _register("imag", lambda x: x.like(0))
 
 
 def _extremum(kind: str, dtype: str, a: Expr, b: Expr) -> Expr:
-    """A NaN wins, and -0 is less than +0."""
+    """The "max" or "min" of two values. A NaN wins, and -0 is less than +0."""
     if not is_float(dtype):
         return dtypes.extremum(kind, a, b, dtype)
     for bound, value in ((a, b), (b, a)):
@@ -73,7 +73,7 @@ _typed("clamp", lambda dtype, low, x, high: _extremum("min", dtype, _extremum("m
 
 
 def divide(remainder: bool, dtype: str, x: Expr, y: Expr) -> Expr:
-    """As in XLA, an integer divided by zero has every bit set, and is its own remainder."""
+    """The quotient or the remainder. As in XLA, an integer over zero has every bit set, and is its own remainder."""
     if is_float(dtype):
         return apply("arith.remf", x, y) if remainder else x / y
     unsigned, by_zero = dtypes.is_unsigned(dtype), compare("eq", y, 0)
@@ -107,7 +107,7 @@ _register("sign", sign)
 
 
 def _shift(name: str, x: Expr, amount: Expr) -> Expr:
-    """An amount that is negative or past the width shifts every bit out."""
+    """Shift an integer. An amount that is negative or past the width shifts every bit out."""
     last = bit_width(x.type) - 1
     fits = compare("le", amount, last, unsigned=True)
     shifted = apply(f"arith.{name}", x, select(fits, amount, last))

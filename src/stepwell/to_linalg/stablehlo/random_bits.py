@@ -47,7 +47,7 @@ def _threefry(key: list[Expr], words: list[Expr]) -> list[Expr]:
 
 @lowers("rng_bit_generator", "dynamic_rng_bit_generator")
 def rng_bit_generator(op: Node, state: Array, shape: Array | None = None, *, rng_algorithm: str) -> list[Array]:
-    """The state is a key and a counter. The default algorithm is Philox."""
+    """Return the next state and the random bits. The state is a key and a counter, and Philox is the default."""
     dtype, wanted = op.results[1][1], op.result_shape(shape, 1)
     is_threefry, count = rng_algorithm == "THREE_FRY", poly.product(wanted)
     if state.dtype != "u64" or state.shape not in ((2,), (3,)) or is_float(dtype):
@@ -65,8 +65,8 @@ def rng_bit_generator(op: Node, state: Array, shape: Array | None = None, *, rng
     def value(index: Shape) -> Expr:
         first, second = map(_halves, counter(index[0]))
         words = _threefry(key, first) if is_threefry else _philox(key, first + second)
-        found = pick(index[1], list(map(_joined, words[::2], words[1::2])) if is_wide else words)
-        return dtypes.convert(found, found.type, dtype)
+        drawn = pick(index[1], list(map(_joined, words[::2], words[1::2])) if is_wide else words)
+        return dtypes.convert(drawn, drawn.type, dtype)
 
     steps = poly.ceil_div(count, each)
     bits = op.map([steps, each], value, dtype).reshape([steps * each])
@@ -75,7 +75,10 @@ def rng_bit_generator(op: Node, state: Array, shape: Array | None = None, *, rng
 
 
 def _narrow_threefry(op: Node, state: Array, shape: Shape, dtype: str) -> list[Array]:
-    """Each counter gives two neighbours along one dimension: the first that is even, or else the longest."""
+    """Threefry's results of under 64 bits.
+
+    Each counter gives two neighbours along one dimension: the first that is even, or else the longest.
+    """
     sizes = [size for size in shape or (1,) if isinstance(size, int)]
     if len(sizes) < len(shape):
         raise op.unsupported("is not supported with THREE_FRY and an open dimension")

@@ -16,7 +16,10 @@ _BITWISE: dict[str, Combiner] = {"and": Expr.__and__, "or": Expr.__or__, "xor": 
 
 
 def plain_combiner(op: Node, number: int = 0) -> Combiner | None:
-    """A region that is one associative operation, in the form that the schedules know. It computes in `op.compute`."""
+    """A region as the associative operation that the schedules know, or None if it is any other function.
+
+    The result computes in `op.compute`.
+    """
     name = op.regions[number].combiner
     return (lambda a, b: dtypes.combine(_KINDS[name], a, b, op.compute)) if name in _KINDS else _BITWISE.get(name)
 

@@ -50,7 +50,7 @@ def _gathered(op: Node, x: Array, order: Array) -> Array:
 
 
 def _order_by_counting(op: Node, shape: Shape, less: Callable[[Shape, Shape], Expr]) -> Array:
-    """For any other comparator, an element's place is the number of those that go before it."""
+    """The sorted order under any comparator: an element's place is the number of those that go before it."""
 
     def goes_before(index: Shape, position: Shape) -> Expr:
         other = with_item(index, 1, position[0])
@@ -82,7 +82,7 @@ def sort(op: Node, *operands: Array, dimension: int = -1) -> list[Array]:
 
 @lowers("top_k", "dynamic_top_k")
 def top_k(op: Node, x: Array, k: Array | int, *, largest: bool = True) -> Sequence[Array]:
-    """Along the last dimension, with floats in their total order."""
+    """The largest `k` values along the last dimension, and their positions. Floats are in their total order."""
     count: Size = op.sizes(k)[0] if isinstance(k, Array) else k
     lines, shape = around(x, -1), (*x.shape[:-1], count)
 
@@ -97,7 +97,7 @@ def top_k(op: Node, x: Array, k: Array | int, *, largest: bool = True) -> Sequen
 
 @lowers("@ApproxTopK")
 def approximate_top_k(op: Node, values: Array, positions: Array, *starts: Array, reduction_dim: int) -> list[Array]:
-    """Exact, as in XLA on the CPU."""
+    """Lower an approximate `top_k` as an exact one, as XLA does on the CPU."""
     if (count := op.declared[0][reduction_dim]) is None:
         raise op.unsupported("has an open number of results")
     shape = with_item(values.shape, reduction_dim, count)

@@ -34,7 +34,7 @@ def broadcast_in_dim(op: Node, x: Array, shape: Sizes | None = None, *, broadcas
     wanted = op.result_shape(shape)
 
     def step(size: Size, full: Size) -> Size:
-        """An open size may turn out to be 1."""
+        """How far the operand's index moves with the result's: 0 where its size, which may be open, is 1."""
         op.require(expr.equal(size, full) | expr.equal(size, 1))
         return 1 if size == full else poly.minimum(poly.maximum(size - 1, 0), 1)
 
@@ -60,9 +60,9 @@ def slice_(op: Node, x: Array, *, start_indices: Shape, limit_indices: Shape, st
     return op.map(shape, lambda i: op.read(x, [a + n * b for a, n, b in zip(start_indices, i, strides)]), x.dtype)
 
 
-def clamped(x: Array, index: Sequence[Size], most: Size) -> Expr:
-    """An element as an i64 from 0 to `most`."""
-    value, limit = x.at(index, "i64"), scalar(most, "i64")
+def clamped(x: Array, index: Sequence[Size], highest: Size) -> Expr:
+    """An element as an i64 from 0 to `highest`."""
+    value, limit = x.at(index, "i64"), scalar(highest, "i64")
     if dtypes.is_unsigned(x.dtype):
         return apply("arith.minui", value, limit)
     return apply("arith.minsi", apply("arith.maxsi", value, value.like(0)), limit)
@@ -77,7 +77,7 @@ def moved(start: Size | Expr, offset: Size) -> Size | Expr:
 
 @lowers("real_dynamic_slice")
 def real_dynamic_slice(op: Node, x: Array, starts: Array, limits: Array, strides: Array) -> Array:
-    """Its lengths are often known where its starts are not."""
+    """A slice whose bounds are operands. Its lengths are often known even where its starts are not."""
     spans = op.sizes(op.map([x.rank], lambda index: limits.at(index) - starts.at(index), starts.dtype))
     steps, firsts = op.sizes(strides, 1), folded(op, items(op, starts))
     for dim, (size, span, step) in enumerate(zip(x.shape, spans, steps)):

@@ -19,7 +19,7 @@ from stepwell.to_linalg.stablehlo.views import Sizes, dilated, padded
 
 @dataclass(frozen=True)
 class Window:
-    """Each field has an item for each of `dims`."""
+    """The windows of an operation. Each field has an item for each of `dims`."""
 
     dims: Sequence[int]
     size: Shape
@@ -42,7 +42,7 @@ class Window:
         return [dim for dim, low, high in zip(self.dims, self.low, self.high) if low != 0 or high != 0]
 
     def counts(self, x: Array) -> Shape:
-        """How many windows fit."""
+        """How many windows fit along each dimension."""
         return tuple(
             poly.maximum((low + dilated(x.shape[dim], base) + high - dilated(size, dilation)) // stride + 1, 0)
             for dim, size, stride, base, dilation, low, high in zip(*vars(self).values())
@@ -68,7 +68,10 @@ class Window:
         return result
 
     def running(self, shape: Shape) -> tuple[int, bool] | None:
-        """If each window is all that comes before an element, or after it: along which dimension, and if after."""
+        """Recognise a running total, whose windows are all that comes before an element, or all that comes after it.
+
+        Return its dimension and whether it runs backward, or None for any other windows.
+        """
         moving = [dim for dim in self.dims if (self.size[dim], self.low[dim], self.high[dim]) != (1, 0, 0)]
         if len(moving) != 1 or {*self.strides, *self.base_dilations, *self.dilations} != {1}:
             return None
@@ -168,7 +171,7 @@ def select_and_scatter(
     window_strides: Sizes = (),
     padding: Sizes = (),
 ) -> Array:
-    """Each window sends its element of `source` to the position that the first region prefers. Padding has none."""
+    """Send each window's element of `source` to the position that the first region prefers, never to the padding."""
     window = Window.of(op, range(x.rank), window_dimensions, window_strides, (), (), padding)
     shape, keeps = op.common(window.counts(x), source.shape), op.on_scalars(x.dtype, x.dtype)
 

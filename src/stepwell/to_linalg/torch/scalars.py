@@ -16,7 +16,7 @@ def _on(convert: Callable[[Any], Any], function: Callable[..., Any]) -> Callable
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:
-    """No divisor is negative, and 0 must not trap."""
+    """Divide two sizes, rounding down. No divisor is negative, and 0 must not trap."""
     return apply("arith.floordivsi", a, apply("arith.maxsi", b, b.like(1)))
 
 
@@ -65,7 +65,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 
 @lowers("prim.NumToTensor.Scalar")
 def wrap_number(op: Op, value: Scalar) -> Scalar:
-    """A number given for a tensor stays a number, so that it is converted once, straight to the type computed in."""
+    """Keep a number that is given for a tensor as a number, so that it is converted once, to the type computed in."""
     return value
 
 
@@ -77,5 +77,5 @@ def assert_scalar(op: Op, condition: Scalar, message: str) -> None:
 
 @lowers("Int.bool")
 def bool_as_number(op: Op, value: Scalar) -> Scalar:
-    """The dialect has no boolean numbers. Ours stay booleans, which promote differently from integers."""
+    """Keep a boolean as it is. The dialect has no boolean numbers, but ours promote differently from integers."""
     return value

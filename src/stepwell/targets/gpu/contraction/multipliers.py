@@ -34,7 +34,7 @@ Results: TypeAlias = Iterator[tuple[Size, Size, Sequence[Value]]]  # a row, a co
 
 @dataclass(frozen=True)
 class Multiplier:
-    """It covers `rows` by `columns` of the result."""
+    """A way for one group of threads to compute `rows` by `columns` of a contraction's result."""
 
     rows: int
     columns: int
@@ -46,11 +46,11 @@ class Multiplier:
 
     @property
     def totals(self) -> int:
-        """In each thread."""
+        """How many accumulators each thread holds."""
         return self.rows * self.columns // self.threads
 
     def reads(self) -> int:
-        """The elements that it takes from shared memory for each one of depth."""
+        """How many elements the group reads from shared memory for each element of depth."""
         return self.rows + self.columns
 
     def operand_registers(self) -> int:
@@ -103,7 +103,7 @@ class Scalar(Multiplier):
         return [(n // run * across + position) * run + n % run for n in range(extent // across)], run
 
     def _fragment(self, at: Work, tile: Staged, first: int) -> list[list[Value]]:
-        """For each of four depths, a thread's elements."""
+        """Read a thread's elements of a tile, at each of four depths from `first` on."""
         places, run = self._places(at.lane, tile.layout.along_depth, tile is at.left, tile.tensor.type)
         if tile.layout.along_depth:
             lines = [lanes_of(at.code.read(tile.tensor, tile.offset(place, first), 4)) for place in places]
@@ -149,7 +149,10 @@ class Mma(Multiplier):
     depths = (16, 32, 64)
 
     def _matrices(self, at: Work, tile: Staged, own: Size, depth: Size) -> list[Value]:
-        """Four matrices of 8 by 8. Eight threads name the lines of each, which starts at their `own` and `depth`."""
+        """Load four matrices of 8 by 8.
+
+        Eight threads name the lines of each, which starts at their `own` and `depth`.
+        """
         line, along_depth = at.lane % 8, tile.layout.along_depth
         offset = tile.offset(own + line, depth) if along_depth else tile.offset(own, depth + line)
         types = [build.parse_type("i32")] * 4
@@ -240,7 +243,7 @@ _BY_NAME: dict[str, type[Multiplier]] = {"mma": Mma, "wgmma": Wgmma, "mfma": Mfm
 
 
 def multipliers_for(product: Product, gpu: Gpu) -> list[tuple[type[Multiplier], int]]:
-    """Each with the multiply-adds that a multiprocessor does with it in a cycle."""
+    """The multipliers that suit a product, each with its rate: a multiprocessor's multiply-adds in a cycle."""
     left, right = product.left.load.type, product.right.load.type
     if gpu.matrix and left == right and left in ("f16", "bf16") and product.type == "f32":
         return [(_BY_NAME[name], rate) for name, rate in gpu.matrix]

@@ -13,7 +13,10 @@ from stepwell.targets.gpu.units import Units
 
 @dataclass(frozen=True)
 class Operand:
-    """It is copied in vectors along whichever of `own` and `depth` it lies along in memory."""
+    """One operand of a product.
+
+    It is copied in vectors along whichever of `own` and `depth` is contiguous in memory.
+    """
 
     load: Load
     own: Units  # the rows or the columns
@@ -29,7 +32,10 @@ class Operand:
         return expr.byte_width(self.load.type)
 
     def is_async(self, gpu: Gpu) -> bool:
-        """Such a copy moves at least four bytes, and can pad only with zeros."""
+        """Whether the operand can be copied asynchronously.
+
+        Such a copy moves at least four bytes, and pads with zeros.
+        """
         pads_with_zeros = not self.load.padding or self.load.padding.fill is expr.const(0, self.load.type)
         return gpu.async_copies and self.width * self.bytes >= 4 and pads_with_zeros
 
@@ -50,7 +56,7 @@ class Product:
 
 
 def product_of(nest: Nest, gpu: Gpu) -> Product | None:
-    """None unless each element is used often enough for a tile to pay."""
+    """A nest as a product, or None unless it is a contraction that uses each element often enough for a tile to pay."""
     if not (loads := idioms.factors(nest.update)):
         return None
     if any(load.args or load.type == "i1" for load in loads) or nest.parallel == len(nest.sizes):
@@ -81,7 +87,7 @@ def _operand(load: Load, own: Units, depth: Units, gpu: Gpu) -> Operand:
 
 
 def _width(load: Load, units: Units, length: Size, gpu: Gpu) -> int:
-    loop, width = units.loops[-1], gpu.width(length, load.type, most=16)
+    loop, width = units.loops[-1], gpu.width(length, load.type, max_width=16)
     while width > 1 and not _is_aligned_run(load, loop, width):
         width //= 2
     return width

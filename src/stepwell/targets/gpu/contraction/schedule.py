@@ -88,7 +88,10 @@ class _Block:
         return self._code.variable(self._code.index(step), 0, self._steps - 1)
 
     def _begin_loads(self, step: Size) -> list[Callable[[], None]]:
-        """A step beyond the last repeats it, or reads nothing."""
+        """Start a step's loads that go through registers, and return the functions that store them.
+
+        A step beyond the last repeats the last, or reads nothing.
+        """
         held = self._code.name(poly.minimum(step, self._steps - 1)) if isinstance(self._steps, int) else step
         return [stager.begin(held, self._code.name(step % self._tiles.stages)) for stager in self._stagers[False]]
 
@@ -139,16 +142,19 @@ class _Block:
             code.write(board, offset, pack(values), len(values))
         code.barrier()
 
-        most = min(most_lanes([nest]), max(1, tiles.rows * tiles.columns // tiles.threads))
+        max_width = min(most_lanes([nest]), max(1, tiles.rows * tiles.columns // tiles.threads))
         columns = replace(
-            product.columns, width=code.gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, most)
+            product.columns, width=code.gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, max_width)
         )
         width, count = columns.width, tiles.rows * tiles.columns // columns.width
         turns = max(1, count // tiles.threads)
         unroll = next(n for n in (4, 2, 1) if n == 1 or (n <= turns and n * width * len(nest.parts) <= MOST_OPERATIONS))
 
         def store(turn: Size) -> None:
-            """Threads beyond the last row or column repeat it: with no branch, their loads are issued together."""
+            """Run the epilogue on one turn's vectors of the result, and store them.
+
+            Threads beyond the last row or column repeat it: with no branch, their loads are issued together.
+            """
             vectorizer, points = Vectorizer(code), []
             for part in range(unroll):
                 row, vector = poly.divide(

@@ -87,7 +87,10 @@ class Stager:
     def __init__(
         self, code: ThreadCode, operand: Operand, layout: Layout, tensor: Tensor, batch: dict[Atom, Size], first: Size
     ) -> None:
-        """`first` is the tile's first row or column. Those beyond the last repeat it, and their results are unused."""
+        """Work out which vectors of an operand's tile this thread copies.
+
+        `first` is the tile's first row or column. Those beyond the last repeat the last, and their results are unused.
+        """
         self._code, self._operand, self._layout, self._tensor = code, operand, layout, tensor
         load, width, own = operand.load, operand.width, operand.own
         count = layout.lines * layout.length // width
@@ -101,7 +104,7 @@ class Stager:
             self._pieces.append(_Piece(destination, deep, self._hoisted(load.offset, counters, width), bounds))
 
     def _hoisted(self, index: Size, counters: dict[Atom, Size], multiple: int) -> Size:
-        """Compute now the terms that are the same in every step."""
+        """An equal index whose terms that are the same in every step have been computed here, before the loop."""
         index = poly.substitute(index, counters)
         fixed = poly.from_terms(
             {m: f for m, f in poly.terms(index).items() if not poly.loops_in(poly.from_terms({m: 1}))}
@@ -113,7 +116,10 @@ class Stager:
         return Staged(self._tensor, self._layout, buffer * self._layout.count)
 
     def begin(self, step: Size, buffer: Size) -> Callable[[], None]:
-        """Start to copy a step. Loads that go through registers are stored by the result, so that work can overlap."""
+        """Start to copy a step, and return the function that finishes it.
+
+        That function stores the loads that go through registers, so that other work can overlap them.
+        """
         code, operand, load = self._code, self._operand, self._operand.load
         depths: dict[Size, tuple[dict[Atom, Size], list[Value]]] = {}
         loaded: list[tuple[Size, Value]] = []
@@ -147,7 +153,7 @@ class Stager:
         return finish
 
     def _load(self, offset: Size, within: list[Value], inside: list[Value]) -> Value:
-        """Beyond the depth both operands are zero, whatever their padding."""
+        """Read one vector of the operand into registers. Beyond the depth it is zero, whatever the padding is."""
         code, load, width = self._code, self._operand.load, self._operand.width
         if not within and not inside:
             return code.read(load.tensor, offset, width)

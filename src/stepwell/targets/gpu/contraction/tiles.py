@@ -18,7 +18,7 @@ OPEN_EXTENT = 512  # what an open number of rows or columns, or an open depth, i
 RESULT_PADDING = 8  # elements, which put the rows that a subgroup writes at once into different banks
 SPARE_REGISTERS = 56  # for addresses, and the assembler's own scheduling
 
-# A multiprocessor, in cycles.
+# The model of a multiprocessor, whose times are in cycles.
 SHARED_BYTES_PER_CYCLE = 128
 GLOBAL_BYTES_PER_CYCLE = 40
 MEMORY_LATENCY = 500
@@ -29,7 +29,10 @@ REGISTER_FILE = 65536
 
 @dataclass(frozen=True)
 class Tiles:
-    """A block's groups of threads lie `down` by `across` its tile, and `slices` of them share each step's depth."""
+    """One way to tile a product.
+
+    A block's groups of threads lie `down` by `across` its tile, and `slices` of them share each step's depth.
+    """
 
     product: Product
     multiplier: Multiplier
@@ -71,7 +74,7 @@ class Tiles:
 
     @property
     def shared_bytes(self) -> int:
-        """The results take the operands' place."""
+        """The shared memory that a block needs. The results take the operands' place in it."""
         results = self.slices * self.rows * (self.columns + RESULT_PADDING) * byte_width(self.product.type)
         return max(results, self.stages * sum(layout.count * layout.bytes for layout in self.layouts))
 
@@ -91,7 +94,7 @@ class Tiles:
 
 
 def candidates(product: Product, gpu: Gpu) -> Iterator[tuple[Tiles, int]]:
-    """Each with the rate of its multiplier."""
+    """Yield each tiling that fits the device, with the rate of its multiplier."""
     operands = (product.left, product.right)
     for kind, rate in multipliers_for(product, gpu):
         stages = (4, 5) if kind.is_async else (3, 4) if any(o.is_async(gpu) for o in operands) else (2,)

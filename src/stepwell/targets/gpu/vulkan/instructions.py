@@ -31,7 +31,7 @@ _SIGNED = ("SDiv", "ShiftRightArithmetic", "ConvertSToF", "ConvertFToS", "SLess"
 
 
 class Instructions:
-    """Remembers what it has emitted. A nested block takes a `child`."""
+    """Emits expressions as SPIR-V instructions, each only once. A nested block takes a `child`."""
 
     def __init__(
         self, entry: Any, constants: dict[Expr, Value] | None = None, known: dict[Expr, Value] | None = None

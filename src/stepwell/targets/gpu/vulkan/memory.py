@@ -14,11 +14,11 @@ from stepwell.targets.gpu.vulkan.primitives import normalized, resized
 
 @dataclass(frozen=True)
 class Words:
-    """A tensor within a variable."""
+    """A tensor that lies in one of a shader's variables, which is an array of words."""
 
     variable: Value
     is_shared: bool
-    first: Expr  # its word
+    first: Expr  # the word of the variable at which the tensor starts
     type: str
 
     def _pointer(self, emit: Instructions, word: Expr) -> Value:
@@ -35,7 +35,7 @@ class Words:
         return word, (resized(index, "i32") & (4 // size - 1)) * (8 * size)
 
     def load(self, emit: Instructions, index: Expr, lanes: int) -> list[Expr]:
-        """The lanes are aligned to their size."""
+        """Read some neighbouring elements from `index` on. They must be aligned to their total size."""
         bits, (word, bit) = expr.bit_width(self.type), self._start(index)
         words = [
             emit.leaf(build.value("spirv.Load", [self._pointer(emit, word + n)], "i32"))

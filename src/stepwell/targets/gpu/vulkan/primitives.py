@@ -31,7 +31,7 @@ def held_type(type: str) -> str:
 
 
 def normalized(x: Expr, type: str) -> Expr:
-    """An integer's low bits, as a value of a type is held."""
+    """An integer's low bits, in the form in which a value of `type` is held."""
     if type == "i1":
         return compare("ne", x & 1, 0)
     spare = max(0, 32 - bit_width(type))
@@ -48,7 +48,10 @@ def resized(x: Expr, type: str, is_signed: bool = True) -> Expr:
 
 
 def spelled(part: Apply, args: list[Expr]) -> Expr:
-    """`part` says the operation and its types, none of them `index`. `args` are its operands as they are held."""
+    """Spell one operation in primitive ones.
+
+    `part` says the operation and its types, none of them `index`. `args` are its operands as they are held.
+    """
     name, source = part.name.partition(".")[2], part.args[0].type
     if name == "select" or (source == "i1" and name in ("andi", "ori", "xori")):
         return apply(part.name, *args)
@@ -150,7 +153,10 @@ def _on_floats(name: str, part: Apply, args: list[Expr]) -> Expr:
 
 
 def _whole_part(size: Expr) -> Expr:
-    """Mesa's software driver leaves an f64 beyond 2**24 as it is, whichever way it is asked to round."""
+    """Round down a float that is not negative.
+
+    An f64 is cut by its bits, since Mesa's software driver leaves one beyond 2**24 as it is when asked to round.
+    """
     if size.type == "f32":
         return apply("math.floor", size)
     spare = 1023 + 52 - shifted("shrui", bits_of(size), 52)

@@ -59,7 +59,7 @@ def convert_to_spirv(module: ir.Module) -> None:
 
 
 def _declare(shared_bytes: int) -> dict[str, str]:
-    """Return the type of each variable."""
+    """Declare the module's global variables, and return the type of each by name."""
     bound = {"parameters": _UNIFORM, "status": _STORAGE} | {f"buffer_{n}": _STORAGE for n in range(shaders.BUFFERS)}
     marks: dict[str, dict[str, Any]] = {
         name: {"descriptor_set": parse_attribute("0 : i32"), "binding": parse_attribute(f"{number} : i32")}
@@ -75,7 +75,7 @@ def _declare(shared_bytes: int) -> dict[str, str]:
 
 
 def _bindings(kernel: Kernel) -> list[int]:
-    """If there are too many operands, the smallest share the last binding."""
+    """The binding of each of a kernel's operands. If there are too many, the smallest share the last binding."""
     sizes = [evaluate(size, [1000] * kernel.symbols) for size in kernel.operand_bytes]
     largest = sorted(range(len(sizes)), key=lambda number: -sizes[number])
     return [min(largest.index(number), shaders.BUFFERS - 1) for number in range(len(sizes))]
@@ -109,7 +109,7 @@ def _entry_point(old: Any, kernel: Kernel, variables: dict[str, str]) -> Kernel:
 
 
 class _Translator:
-    """A value is an expression for each lane."""
+    """Writes one kernel as SPIR-V. It holds each of the kernel's values as an expression for each lane."""
 
     def __init__(self, kernel: Kernel, variables: dict[str, str], entry: Any) -> None:
         self._kernel, self._emit = kernel, Instructions(entry)
@@ -149,7 +149,10 @@ class _Translator:
         build.operation("spirv.Return")
 
     def _report_cut_loops(self) -> None:
-        """Mesa's software driver ends every loop at once when a thread has made 65,535 turns. So count to two."""
+        """Emit a loop that counts to two, and set the status word if it is cut short.
+
+        Mesa's software driver ends every loop at once when a thread has made 65,535 turns.
+        """
         zero, one, two = expr.const(0, "i32"), expr.const(1, "i32"), self._two
         loop = build.operation("scf.for", list(map(self._emit, (zero, two, one, zero))), [build.parse_type("i32")], 1)
         with build.block(loop.regions[0], [loop.result.type] * 2) as (counter, so_far):
