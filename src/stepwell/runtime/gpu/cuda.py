@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from stepwell.errors import RunError
-from stepwell.runtime.gpu.driver import DriverDevice
+from stepwell.runtime.gpu.driver import DriverDevice, open_device
 from stepwell.runtime.gpu.in_place import DriverExecutable, current_ordinal
 
 
@@ -49,11 +49,6 @@ class CudaDriver:
 _driver = functools.cache(CudaDriver)
 
 
-@functools.cache
-def _device(ordinal: int) -> DriverDevice:
-    return DriverDevice(_driver(), ordinal)
-
-
 class CudaExecutable(DriverExecutable):
     @staticmethod
     def open(need: str) -> DriverDevice:
@@ -61,4 +56,4 @@ class CudaExecutable(DriverExecutable):
         capability, wanted = _driver().capability(current_ordinal()), int(need.removeprefix("sm_").removesuffix("a"))
         if capability < wanted or (need.endswith("a") and capability != wanted):
             raise RunError(f"this machine's is sm_{capability}")
-        return _device(current_ordinal())
+        return open_device(_driver(), current_ordinal())

@@ -1,6 +1,7 @@
 """A GPU behind CUDA's driver interface, or HIP's, which mirrors it."""
 
 import ctypes
+import functools
 import os
 import threading
 import weakref
@@ -97,6 +98,12 @@ class DriverDevice:
         if stream and self.call("StreamIsCapturing", stream):
             raise RunError("a program cannot run while its stream is being captured: it records graphs of its own")
         return self._queues[stream]
+
+
+@functools.cache
+def open_device(driver: Driver, ordinal: int) -> DriverDevice:
+    """The one `DriverDevice` of a GPU, which all programs in the process share."""
+    return DriverDevice(driver, ordinal)
 
 
 class Handle:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.errors import RunError
-from stepwell.runtime.gpu.driver import DriverDevice
+from stepwell.runtime.gpu.driver import DriverDevice, open_device
 from stepwell.runtime.gpu.in_place import DriverExecutable, current_ordinal
 
 # HIP's name for each call, and its parameters: p a pointer or a handle, i an int, u an unsigned int, z a size, f a
@@ -116,14 +116,9 @@ def _argument(kind: str, value: Any) -> Any:
 _driver = functools.cache(HipDriver)
 
 
-@functools.cache
-def _device(ordinal: int) -> DriverDevice:
-    return DriverDevice(_driver(), ordinal)
-
-
 class RocmExecutable(DriverExecutable):
     @staticmethod
     def open(need: str) -> DriverDevice:
         if (architecture := _driver().architecture(current_ordinal())) != need:
             raise RunError(f"this machine's is {architecture}")
-        return _device(current_ordinal())
+        return open_device(_driver(), current_ordinal())

@@ -1,7 +1,5 @@
 """Convolutions in any number of dimensions, and their transposes."""
 
-from typing import Any
-
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.poly import Size
 from stepwell.to_linalg.builder.op import Array
@@ -44,27 +42,6 @@ def with_bias(op: Node, total: Array, bias: Array | None, dtype: str) -> Array:
     return op.result(lambda index: total.at(index) + shift.at(index[1:2], op.compute))
 
 
-def convolve(
-    op: Node,
-    x: Array,
-    weight: Array,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Array:
-    """The sums of a convolution, in the widened type of `x`. Give integers as i32, less their zero points."""
-    check_filters(op, x, weight, kernel_shape, group)
-    window = Window.of(op, x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
-    x = with_shape(op, "its input", x, (x.shape[0], weight.shape[1] * group, *x.shape[2:]))
-    op = op.giving(((x.shape[0], weight.shape[0], *window.counts(op)), x.dtype))
-    ways = Convolution(op, window.strides, window.before, window.dilations, group, window.after)
-    return ways.output(x, weight, op.shape)
-
-
 @lowers("Conv")
 def convolution(
     op: Node,
@@ -79,8 +56,13 @@ def convolution(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    geometry: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    return with_bias(op, convolve(op, x, weight, group=group, kernel_shape=kernel_shape, **geometry), bias, x.dtype)
+    """Lower a `Conv`. The quantized convolutions call it too, on i32 operands less their zero points."""
+    check_filters(op, x, weight, kernel_shape, group)
+    window = Window.of(op, x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    x = with_shape(op, "its input", x, (x.shape[0], weight.shape[1] * group, *x.shape[2:]))
+    op = op.giving(((x.shape[0], weight.shape[0], *window.counts(op)), x.dtype))
+    ways = Convolution(op, window.strides, window.before, window.dilations, group, window.after)
+    return with_bias(op, ways.output(x, weight, op.shape), bias, x.dtype)
 
 
 @lowers("ConvTranspose")
