@@ -95,7 +95,8 @@ class RuntimeAbilities:
 
 def abilities_of(executable: Executable | type[Executable]) -> RuntimeAbilities:
     """What an executable declares. Its class is enough to tell whether it has a `simulation` or a `caller`."""
-    return RuntimeAbilities(*(getattr(executable, field.name, field.default) for field in fields(RuntimeAbilities)))
+    declared: list[Any] = [getattr(executable, field.name, field.default) for field in fields(RuntimeAbilities)]
+    return RuntimeAbilities(*declared)
 
 
 def load_executable(artifact: Artifact) -> Executable:
