@@ -19,18 +19,19 @@ import stepwell
 from benchmarks import models
 from stepwell.targets import find_target, target_names
 
-# The line that starts a function in ELF assembly, in PTX and in SPIR-V.
-_FUNCTION_START = re.compile(r"-- Begin function (\w+)|\.globl\s+(\w+)|\.entry (\w+)|OpEntryPoint \w+ \S+ \"(\w+)\"")
+# The line that starts a function in ELF assembly, in PTX and in SPIR-V, where it has an id and no name.
+_FUNCTION_START = re.compile(r"-- Begin function (\w+)|\.globl\s+(\w+)|\.entry (\w+)|^(%\d+) = OpFunction ")
+_ENTRY_POINT = re.compile(r'OpEntryPoint \w+ (%\d+) "(\w+)"')
 # Local labels hold their function's position in the file, which says nothing of its code.
 _FUNCTION_NUMBER = re.compile(r"(LBB|L__BB|LCPI|LJTI|Lfunc_end|Ltmp)\d+")
 
 
 def hash_functions(listing):
     """The hash of each function's lines, by its name."""
-    digests, name = {}, "(header)"
+    digests, name, entry_points = {}, "(header)", dict(_ENTRY_POINT.findall(listing))
     for line in listing.splitlines():
         if start := _FUNCTION_START.search(line):
-            name = start[start.lastindex]
+            name = entry_points.get(start[start.lastindex], start[start.lastindex])
         digests.setdefault(name, hashlib.sha256()).update(_FUNCTION_NUMBER.sub(r"\1", line).encode())
     return {name: digest.hexdigest()[:16] for name, digest in digests.items()}
 
