@@ -133,7 +133,9 @@ def test_every_operation_that_has_a_constant_is_in_the_table():
 @pytest.fixture(scope="module")
 def dumps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dumps")
-    stepwell.lower(lambda x: x.cumsum(0), (torch.randn(5, 3),), to="buffers", dump_dir=folder, verify_each=True)
+    stepwell.lower(
+        lambda x: x.cumsum(0), (torch.randn(5, 3),), to="buffers", dump_dir=folder, dump="passes", verify_each=True
+    )
     return folder
 
 
@@ -142,12 +144,13 @@ def dumps(tmp_path_factory):
     [
         ("linalg", '"stepwell.scan"', '"stepwell.sacn"', "`stepwell.sacn` .* no such operation"),
         ("linalg", "combiner =", "combine =", "`stepwell.scan` .* no attribute `combine`"),
+        ("simplify", "combiner =", "combine =", "`stepwell.scan` is not valid after pass `simplify`"),
         ("kernels", "kernel = @", "callee = @", "`stepwell.launch` .* needs the attribute `kernel`"),
         ("buffers", '"stepwell.launch"', '"stepwell.copy"', "`stepwell.copy` .* operand"),
     ],
 )
 def test_an_edited_dump_gives_the_error(dumps, tmp_path, stage, old, new, fault):
-    (dump,) = dumps.glob(f"*-{stage}.mlir")
+    (dump,) = (path for path in dumps.glob("*.mlir") if path.stem.partition("-")[2] == stage)
     (edited := tmp_path / "edited.mlir").write_text(dump.read_text().replace(old, new))
     with pytest.raises(CompileError, match=fault) as raised:
         stepwell.compile(edited)

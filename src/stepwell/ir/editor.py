@@ -5,12 +5,15 @@ from torch_mlir import ir
 from stepwell.ir.loops.function import Function
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import hosts, replace_function
+from stepwell.ir.mlir import marks
 from stepwell.ir.mlir.context import to_bytecode
-from stepwell.ir.stage import GraphPass, Pass
+from stepwell.ir.stage import GraphPass, Pass, verify
 
 
 class Editor:
     def __init__(self, module: ir.Module) -> None:
+        if last_pass := marks.mark(module, marks.PASS):  # a dump from within a stage, which no stage has checked
+            verify(module, f"after pass `{last_pass}`")
         self._module = module
         self._views: list[Function] = []  # `main`, and what the passes put beside it
 
