@@ -90,7 +90,9 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         list(map(Port, part)) for part in (inputs + state, weights, [*outputs, *updates.values()])
     )
     pairs = list(enumerate(signature.updated, len(outputs)))
-    bytecode = import_graph(ranges, measured, entering, fixed, body, leaving, tied, conditions, pairs)
+    bytecode = import_graph(
+        ranges, measured, entering, fixed, body, leaving, tied, conditions, pairs, names_layers=True
+    )
     return Model(
         bytecode,
         [nodes.as_bytes(stored[node], placeholders[node].target) for node in weights],

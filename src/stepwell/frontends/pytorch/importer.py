@@ -21,7 +21,7 @@ from stepwell.ir.loops.function import UPDATES
 from stepwell.ir.loops.sizes import symbol_attributes
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import building, context, to_bytecode
+from stepwell.ir.mlir.context import building, context, in_layer, to_bytecode
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.torch.convert import BIND_SHAPE, MEASURED
 from stepwell.to_linalg.torch.higher_order import BIND_SIZE
@@ -82,12 +82,14 @@ def import_graph(
     aliases: Mapping[Node, Node] | None = None,
     conditions: Sequence[tuple[Any, str]] = (),
     updates: Sequence[tuple[int, int]] = (),
+    names_layers: bool = False,
 ) -> bytes:
-    """Return bytecode.
+    """Import the nodes in `body` as the function `main`, and return the module's bytecode.
 
     The caller passes the `given` symbols, and the body computes the `measured` ones. `aliases` names weights that are
     tied, and `conditions` are translated guards, each with its message. `updates` has the numbers of each output that
-    is the new value of an input, and of that input.
+    is the new value of an input, and of that input. With `names_layers`, each location also names its layer, so that
+    two equal layers no longer give the same bytecode.
     """
     symbols = given | measured
     with building():
@@ -103,7 +105,8 @@ def import_graph(
         if updates:
             func.attributes[UPDATES] = build.attribute([list(pair) for pair in updates])
         with build.block(func.regions[0], types) as arguments:
-            importer = _Importer({(sympy.Symbol, s): value for s, value in zip(symbols, arguments)}, set(measured))
+            scalars: dict[tuple[type, Any], Value] = {(sympy.Symbol, s): value for s, value in zip(symbols, arguments)}
+            importer = _Importer(scalars, set(measured), names_layers)
             for port, argument in zip(ports, arguments[len(symbols) :]):
                 importer.bind_shape(argument, port.shape)
                 importer.values[port.node] = importer.permute(argument, port.inverse, Port(port.node))
@@ -134,17 +137,22 @@ def _port_type(port: Port) -> Any:
 
 
 class _Importer:
-    def __init__(self, scalars: dict[tuple[type, Any], Value], pending: set[Any]) -> None:
+    def __init__(self, scalars: dict[tuple[type, Any], Value], pending: set[Any], names_layers: bool) -> None:
         self.values: dict[Node, Any] = {}
         self._scalars = scalars
         self._pending = pending  # the measured symbols that have no value yet
+        self._names_layers = names_layers
+
+    def _location(self, node: Node) -> Any:
+        line = nodes.source_line(node)
+        location = ir.Location.name(nodes.operator_name(node.target), ir.Location.file(*line, 0) if line else None)
+        return in_layer(location, nodes.layer_name(node)) if self._names_layers else location
 
     def add(self, node: Node) -> None:
         if node.target is operator.getitem:
             self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
             return
-        line = nodes.source_line(node)
-        with ir.Location.name(nodes.operator_name(node.target), ir.Location.file(*line, 0) if line else None):
+        with self._location(node):
             found = nodes.value_of(node)
             if nodes.is_number(node):
                 self._read_number(found, self.values[node.all_input_nodes[0]])
@@ -176,7 +184,7 @@ class _Importer:
         for region, graph in zip(op.regions, nodes.regions(node)):
             with build.block(region, [] if name.endswith("cond") else types) as arguments:
                 outside = [self.values.get(arg) for arg in cast(Sequence[Node], captured)]
-                _Importer(dict(self._scalars), set())._region(graph, arguments, outside)
+                _Importer(dict(self._scalars), set(), self._names_layers)._region(graph, arguments, outside)
         made = iter(op.results)
         return [None if result is None else next(made) for result in results]
 

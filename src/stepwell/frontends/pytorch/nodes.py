@@ -15,6 +15,7 @@ from stepwell.runtime.torch_memory import dense_tensor
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_DYNAMO_WORDS = re.compile(r"\bL\['\w+'\]|\bgetattr\(|\._modules\b")
 _TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
 
 
@@ -112,6 +113,13 @@ def source_line(node: Node) -> tuple[str, int] | None:
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     outside = [frame for frame in frames if not frame[0].startswith((_TORCH_FOLDER, "<eval_with_key>"))]
     return (outside or frames)[-1] if frames else None
+
+
+def layer_name(node: Node) -> str:
+    """The path of the innermost module that made a node, such as "layer4.0.conv2", or "" for the model itself."""
+    path, *_ = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("",))
+    # Dynamo spells a path as a Python expression, such as `L['self']._modules['layer4'][0]`.
+    return ".".join(re.findall(r"[^.\[\]'(), ]+", _DYNAMO_WORDS.sub("", path)))
 
 
 def is_size_arithmetic(node: Node) -> bool:

@@ -34,6 +34,7 @@ class CompiledSegment:
         frozen: Collection[Node],
         build: Callable[[bytes], Artifact],
         threads: int | None,
+        names_layers: bool = False,
     ) -> None:
         self._symbols = len(segment.symbols)
         ports = list(enumerate(map(_port, segment.inputs), self._symbols))
@@ -56,6 +57,7 @@ class CompiledSegment:
             segment.body,
             outputs,
             updates=self._updates,
+            names_layers=names_layers,
         )
         self._live, self._fixed = (
             [(number, port.node.name, port.order) for number, port in part] for part in (live, fixed)

@@ -14,6 +14,7 @@ from stepwell.errors import CompileError, InputError, StepwellError, Unsupported
 from stepwell.frontends.pytorch import key_values, nodes
 from stepwell.frontends.pytorch.arguments import Examples, bind_examples, widen_examples
 from stepwell.frontends.pytorch.decompositions import decomposition_table
+from stepwell.frontends.pytorch.helper_lines import recording_helper_lines
 from stepwell.frontends.pytorch.support import describe
 from stepwell.options import Options
 
@@ -101,7 +102,7 @@ def _export(module: torch.nn.Module, examples: Examples, dynamic_shapes: Any) ->
                 raise UnsupportedError(
                     f"input {name!r} holds a {type(leaf).__name__}; inputs are tensors, numbers, strings or None"
                 )
-    with torch.no_grad():
+    with torch.no_grad(), recording_helper_lines():
         return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=dynamic_shapes, strict=False)
 
 

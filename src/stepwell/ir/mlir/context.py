@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _mlir, _stablehlo, _torchMlir
@@ -103,6 +103,7 @@ def with_note(location: Any, note: str) -> Any:
 
 
 def notes(location: Any) -> list[str]:
+    """The sentences that `with_note` put anywhere in a location."""
     if not isinstance(location, ir.FusedLoc):
         return []
     metadata = location.metadata and location.metadata.maybe_downcast()
@@ -110,14 +111,30 @@ def notes(location: Any) -> list[str]:
     return list(dict.fromkeys([*own, *(note for part in location.locations for note in notes(part))]))
 
 
-def origins(location: Any) -> list[tuple[str, str]]:
-    """The name and the `file:line` of each operator or node in a location. Either may be empty."""
+def in_layer(location: Any, layer: str) -> Any:
+    """A location that also names the model's layer. It prints as `callsite("aten.relu"(...) at "block.0.act")`."""
+    return ir.Location.callsite(location, [ir.Location.name(layer)]) if layer else location
+
+
+class Origin(NamedTuple):
+    """One operator or node of the source. A field that the front end does not give is empty."""
+
+    name: str
+    line: str  # as `file:line`
+    layer: str = ""
+
+
+def origins(location: Any) -> list[Origin]:
+    """The operators or nodes of the source that a location stands for, with the main one first."""
     if isinstance(location, ir.FusedLoc):
         return list(dict.fromkeys(origin for part in location.locations for origin in origins(part)))
+    caller = location.caller if isinstance(location, ir.CallSiteLoc) else None
+    if isinstance(caller, ir.NameLoc) and isinstance(caller.child_loc, ir.UnknownLoc):
+        return [origin._replace(layer=caller.name_str) for origin in origins(location.callee)]
     places = list(_places(location))
     names = [place.name_str for place in places if isinstance(place, ir.NameLoc)]
     has_line = any(isinstance(place, ir.FileLineColLoc) for place in places)
-    return [(names[-1] if names else "", source_line(location) if has_line else "")] if places else []
+    return [Origin(names[-1] if names else "", source_line(location) if has_line else "")] if places else []
 
 
 def source_line(location: Any) -> str:
