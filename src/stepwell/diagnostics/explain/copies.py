@@ -20,7 +20,10 @@ class Copy:
 
 
 def kernel_copies(name: str, module: ir.Module) -> list[Copy]:
-    """Bufferizes the module. A copy takes the location of its cause, so every operation is given one of its own."""
+    """Bufferize a kernel's module, and list the copies that this inserts.
+
+    A copy takes the location of its cause, so every operation is first given a location of its own.
+    """
     run_passes(module, ONE_SHOT.replace("}", " test-analysis-only print-conflicts}"))
     causes = []
     for number, op in enumerate(all_operations(module)):
@@ -32,6 +35,8 @@ def kernel_copies(name: str, module: ir.Module) -> list[Copy]:
 
 
 def _cause(op: Any) -> str:
+    if op.name == "memref.copy":
+        return "It was written in the kernel."
     if any("CONFL-WRITE" in name for name in op.attributes):
         return f"`{op.name}` writes to a tensor whose old contents are read later, so it gets a copy."
     if op.name in ("tensor.pad", "tensor.insert_slice"):
@@ -42,8 +47,8 @@ def _cause(op: Any) -> str:
 
 
 def host_copies(main: Function) -> list[Copy]:
-    """As `plan_memory` and the expansion of a scatter make them."""
-    lifetimes, found = Lifetimes(main), []
+    """The copies that `plan_memory` and the expansion of a scatter will make between kernels."""
+    lifetimes, copies = Lifetimes(main), []
     for node in (node for node in main.walk() if isinstance(node, Opaque)):
         moves: list[tuple[Any, str]] = []
         if node.name == WHILE:
@@ -59,5 +64,5 @@ def host_copies(main: Function) -> list[Copy]:
                 if lifetimes.home(view.tensor) is not home and (home, view.tensor) not in lifetimes.overwrites:
                     where = node.attributes["kernel"].value if node.name == LAUNCH else node.name
                     type = f"{result.type}[{', '.join(map(str, result.shape))}]"
-                    found.append(Copy(where, type, source_line(node.location), why))
-    return found
+                    copies.append(Copy(where, type, source_line(node.location), why))
+    return copies

@@ -18,13 +18,26 @@ from stepwell.runtime.saved import Saved
 class Graph:
     survey: Survey
     seconds: list[float]  # of each launch
+    scratch_bytes: int  # for each thread
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A part of a model that runs in PyTorch or in Python."""
+
+    what: str
+    why: str
+    line: str = ""
+    layer: str = ""
 
 
 def whole_graph(model: Model, settings: Settings, parts: Saved, inputs: Sequence[Any], threads: int) -> Graph:
-    """`inputs` are flat."""
+    """Time and survey a model that was compiled as one graph. `inputs` is a flat list of arrays."""
     executable = load_executable(parts.artifact)
     signature = replace(parts.signature, assemble=lambda outputs, sizes: sizes)
     caller = Caller(signature, executable, executable.prepare(parts.weights, snapshot=True, threads=threads))
     values = [*inputs, *parts.typed_state().values()]
-    (survey,) = run_jobs([SurveyJob(model.bytecode, settings, caller.call(values, threads))])
-    return Graph(survey, launch_seconds(len(survey.launches), lambda times: caller.call(values, threads, times)))
+    symbols = caller.call(values, threads)
+    (survey,) = run_jobs([SurveyJob(model.bytecode, settings, symbols)])
+    seconds = launch_seconds(len(survey.launches), lambda times: caller.call(values, threads, times))
+    return Graph(survey, seconds, executable.sizes(symbols).scratch_bytes)

@@ -1,37 +1,58 @@
 """The least time that this machine could take for a kernel: for its arithmetic, or for moving its bytes."""
 
 import functools
-import math
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from stepwell.diagnostics import fma_limit
-from stepwell.driver import compilation
-from stepwell.driver.workers.lowering import Settings
-from stepwell.frontends.mlir.source import Source
-from stepwell.frontends.model import Model
-from stepwell.runtime.program import Program
+from stepwell.diagnostics.explain.bandwidth import Level, bytes_per_second, memory_levels
+from stepwell.diagnostics.explain.work import Work
+from stepwell.lowering.description import Core
+from stepwell.runtime.cores import available_cpus
+from stepwell.targets.cpu.machine import NAMED, find_machine
 
-_SWEEP = b"""
-func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
-  %y = arith.negf %x : tensor<?xf32>
-  return %y : tensor<?xf32>
-}"""
+ARITHMETIC = "arithmetic"
 _BURSTS = 40
-_MOST_BYTES = 1 << 27  # past every cache, so that more would stream no slower
 
 
+class Limit(NamedTuple):
+    seconds: float
+    cause: str  # `ARITHMETIC`, or the name of a level of memory
+    rate: float  # operations or bytes in a second
+
+
+@dataclass(frozen=True)
 class Limits:
-    def __init__(self, threads: int) -> None:
-        self.gflops = fma_limit.gflops(threads, _BURSTS)
-        model = Model(Source("sweep", None, _SWEEP).pack())
-        self._sweep = Program(compilation.compile_model(model, Settings("cpu", 2)), threads)
-        self._rate = functools.cache(self._measure)
+    """The best rates that this machine reaches. A typical rate would be no limit, since a kernel could beat it."""
 
-    def _measure(self, size: int) -> float:
-        """Bytes a second, for the simplest kernel that touches so many. It stays in whichever cache holds them."""
-        return size / self._sweep.profile(np.ones(size // 8, np.float32)).seconds
+    core: Core
+    flops: float  # of f32 FMA, in a second
+    levels: Sequence[Level]
+    bandwidth: Callable[[Level], float]
 
-    def least_seconds(self, flops: int, size: int) -> tuple[float, str]:
-        rate = self._rate(min(4 ** round(math.log(max(size, 64), 4)), _MOST_BYTES))
-        return max((flops / self.gflops / 1e9, "arithmetic"), (size / rate, "memory"))
+    @classmethod
+    def measure(cls, target: str, threads: int) -> Self:
+        """A level of memory is measured only once some kernel needs it."""
+        variant = target.removeprefix("cpu:") if target.removeprefix("cpu:") in NAMED else ""
+        threads = min(threads, available_cpus())
+        flops = 1e9 * fma_limit.gflops(threads, _BURSTS, f"cpu:{variant}", max)
+        bandwidth = functools.cache(lambda level: bytes_per_second(level, threads))
+        return cls(find_machine(variant).core, flops, memory_levels(threads), bandwidth)
+
+    def of(self, work: Work, multiplier: str, all_weight_bytes: int) -> Limit:
+        """The longest of the times that a kernel's products take, and that its bytes take at each level of memory.
+
+        A level must supply what does not fit in the faster ones. All the program's weights compete for those, since
+        each is read once in a call.
+        """
+        named = (each.rate for each in self.core.all_multipliers if each.name == multiplier)
+        rate = self.flops * max(named, default=work.terms_per_step) * 4 / max(4, work.total_width)
+        limits, faster = [Limit(work.operations / rate, ARITHMETIC, rate)], 0.0
+        for level in self.levels:
+            evicted = work.weight_bytes * (1 - faster / max(all_weight_bytes, 1))
+            if (supplied := max(work.bytes - faster, evicted)) > 0:
+                limits.append(Limit(supplied / self.bandwidth(level), level.name, self.bandwidth(level)))
+            if (faster := faster + level.capacity) >= max(work.bytes, all_weight_bytes):
+                break
+        return max(limits)

@@ -1,77 +1,69 @@
 """Fill in `page.html`. Names from a model reach it only through Jinja's escaping, or as JSON that is shown as text."""
 
-import linecache
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import resources
-from pathlib import Path
-from typing import Any
 
 import jinja2
 
-from stepwell.diagnostics.explain.graphs import Graph
+from stepwell.diagnostics.explain import words
+from stepwell.diagnostics.explain.graphs import Fallback, Graph
 from stepwell.diagnostics.explain.limits import Limits
+from stepwell.diagnostics.explain.rows import Row, rows_of
 from stepwell.runtime.executable import find_runtime
 from stepwell.targets import find_target
 
-CONTEXT_LINES = 3
 PAGE_MARK = " · Stepwell</title>".encode()  # tells a page that was written here
 
 
-def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbacks: Sequence[tuple[str, str]]) -> str:
-    device, stayed = find_target(target).device, {}
-    limits, arenas = Limits(threads) if device == "cpu" else None, []
-    is_simulated = hasattr(find_runtime(device), "simulation")
-    launches: list[dict[str, Any]] = []
-    listings: dict[str, list[tuple[str, str]]] = {}
-    slow: dict[str, str] = {}
-    copies = []
-    for number, graph in enumerate(graphs):
-        survey, prefix, first = graph.survey, f"{number + 1}/" * (len(graphs) > 1), len(launches)
-        for launch, seconds in zip(survey.launches, graph.seconds):
-            least, bound = limits.least_seconds(launch.flops, launch.bytes) if limits else (0, "")
-            places = list(dict.fromkeys(line for _, line in launch.origins if line))
-            own = {"kernel": prefix + launch.kernel, "seconds": seconds, "share": least / seconds, "bound": bound}
-            own["simulated"] = is_simulated and launch.device != "cpu"
-            if launch.stays:
-                stayed[own["kernel"]] = launch.stays
-            own["label"] = Path(places[0]).name if places else next((name for name, _ in launch.origins), "")
-            own["operators"] = list(dict.fromkeys(name for name, _ in launch.origins if name))
-            launches.append(asdict(launch) | own | {"excerpts": _excerpts(places)})
-        listings |= {prefix + name: list(texts.items()) for name, texts in survey.listings.items()}
-        slow |= {prefix + name: reason for name, reason in survey.slow.items()}
-        copies += survey.copies
-        size = max((block.offset + block.bytes for block in survey.arena), default=0)
-        arenas.append({"blocks": survey.arena, "steps": survey.steps, "size": size, "first": first})
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbacks: Sequence[Fallback]) -> str:
+    is_simulated = hasattr(find_runtime(find_target(target).device), "simulation")
+    uses_cpu = any(launch.device == "cpu" for graph in graphs for launch in graph.survey.launches)
+    limits = Limits.measure(target, threads) if uses_cpu else None
+    rows: list[Row] = []
+    listings, arenas, slow = {}, [], defaultdict(list)
+    for number, graph in enumerate(graphs, 1):
+        prefix, first = f"{number}/" * (len(graphs) > 1), len(rows)
+        rows += rows_of(graph, prefix, limits, is_simulated)
+        arenas.append({"memory": graph.survey.memory, "first": first})
+        for name, kernel in graph.survey.kernels.items():
+            listings[prefix + name] = list(kernel.listings.items())
+            if kernel.slow:
+                slow[kernel.slow].append(next(n for n, row in enumerate(rows) if row.kernel == prefix + name))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(template).render(
+    environment.filters |= {
+        each.__name__: each for each in (words.counted, words.duration, words.in_bytes, words.layer_label)
+    }
+    return environment.from_string(_resource("page.html")).render(
+        style=_resource("page.css"),
+        script=_resource("page.js"),
         title=title,
         target=target,
         threads=threads,
-        gflops=limits and limits.gflops,
-        launches=launches,
-        listings=listings,
-        arenas=arenas,
-        slow=slow,
-        stayed=stayed,
+        has_limits=any(row.share is not None for row in rows),
         is_simulated=is_simulated,
-        copies=copies,
+        rows=rows,
+        data={"launches": [asdict(row) for row in rows], "listings": listings},
+        kernel_count=len(listings),
+        slowest=max(range(len(rows)), key=lambda number: rows[number].seconds, default=None),
+        costliest=_costliest_kernel(rows),
+        arenas=arenas,
+        scratch_bytes=threads * sum(graph.scratch_bytes for graph in graphs),
+        slow=slow,
+        copies=[copy for graph in graphs for copy in graph.survey.copies],
         fallbacks=fallbacks,
     )
 
 
-def _excerpts(places: Sequence[str]) -> list[dict[str, Any]]:
-    """The lines around some places, by file. A model may name any file, so only source files are read."""
-    marked: dict[str, set[int]] = {}
-    for file, _, line in (place.rpartition(":") for place in places):
-        marked.setdefault(file, set()).add(int(line))
-    found = []
-    for file, numbers in marked.items():
-        is_source = Path(file).suffix.lower() in (".py", ".mlir") and Path(file).is_file()
-        near = sorted({n + offset for n in numbers for offset in range(-CONTEXT_LINES, CONTEXT_LINES + 1)})
-        texts = ((n, linecache.getline(file, n) if is_source else "") for n in near)
-        found.append(
-            {"file": file, "lines": [(n, t.rstrip()[:200], n in numbers) for n, t in texts if t or n in numbers]}
-        )
-    return found
+def _costliest_kernel(rows: Sequence[Row]) -> list[int]:
+    """The numbers of the launches of the kernel that takes the most time in all."""
+    totals: defaultdict[str, float] = defaultdict(float)
+    for row in rows:
+        totals[row.kernel] += row.seconds
+    kernel = max(totals, key=totals.__getitem__, default=None)
+    return [number for number, row in enumerate(rows) if row.kernel == kernel]
+
+
+def _resource(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")

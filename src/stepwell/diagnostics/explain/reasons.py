@@ -1,11 +1,16 @@
-"""Why kernels begin and end where they do, by the rules of `fuse_elementwise` and `group_kernels`."""
+"""Why kernels begin and end where they do, by the rules of `fuse_elementwise` and `group_kernels`, or are slow."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from stepwell.ir.loops.function import DEVICE, LAUNCH, Function, Opaque
 from stepwell.ir.mlir.context import origins
 
 EXPANDED = ("scan", "sort", "rank", "scatter")  # the families of kernels that hold one operation, and no linalg
+# LLVM turns these intrinsics into calls of the C library.
+_LIBRARY_CALLS = {
+    f"llvm.intr.{name}" for name in "sin cos tan asin acos atan atan2 sinh cosh tanh exp exp2 log log2 pow".split()
+}
 
 
 def family_of(node: Opaque) -> str:
@@ -13,6 +18,7 @@ def family_of(node: Opaque) -> str:
 
 
 def why_together(launch: Opaque, kernel: Function) -> str:
+    """Why the operations of a kernel were fused."""
     if DEVICE in kernel.attributes:
         return f"The {launch.attributes['device'].value} takes the contraction, and what follows as far as it can."
     if len(kernel.nodes) == 1 and len(origins(launch.location)) <= 1:
@@ -48,3 +54,19 @@ def why_alone(launch: Opaque, readers: Sequence[Opaque], is_returned: bool) -> s
     if own not in ("elementwise", "gather"):
         return "Its reader needs many of its results at once, or needs them in another order than they are made in."
     return "Its reader takes elements more than once or out of order, or the two together would be too large."
+
+
+def why_slow(kernel: str, operations: Sequence[Any], opt_level: int) -> str:
+    """Why a kernel is not all tuned vector code, given its operations in the llvm dialect. It is empty if it is."""
+    family = kernel.rpartition("_")[0]
+    calls = {op.attributes["callee"].value for op in operations if op.name == "llvm.call"}
+    calls |= {op.name.rpartition(".")[2] for op in operations if op.name in _LIBRARY_CALLS}
+    if not opt_level:
+        return "At opt_level 0 every kernel is plain loops."
+    if family.endswith("_contraction"):
+        return ""  # it is an accelerator's, whose calls are commands
+    if family in EXPANDED:
+        return "Linalg cannot express it, so it is a fixed expansion into loops, and is not tiled for the target."
+    if calls:
+        return f"It calls the C library for {', '.join(sorted(calls))}, one element at a time: there is no vector code."
+    return ""
