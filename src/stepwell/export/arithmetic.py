@@ -88,7 +88,7 @@ _EXPANSIONS: dict[str, Callable[..., Expr]] = {
 
 
 def expansion(part: Expr) -> Expr:
-    """An operation that StableHLO lacks, in terms of those that it has."""
+    """Rewrite an operation that StableHLO lacks in terms of those that it has. Any other is returned as it is."""
     if not isinstance(part, Apply):
         return part
     first = part.args[0]
@@ -138,7 +138,7 @@ def _compare_floats(code: Code, part: Apply, a: Array, b: Array) -> Array:
 
 
 def _composite(code: Code, name: str, x: Array) -> Array:
-    """A function that a consumer may know by name. Upstream's passes fill in its decomposition afterwards."""
+    """Emit a call of a function that a consumer may know by name. Upstream's passes fill in its decomposition later."""
     type = tensor_type(x.shape, x.type)
     if (name, str(type)) not in code.decompositions:
         symbol = code.decompositions[name, str(type)] = f"{name}.{len(code.decompositions)}"

@@ -22,7 +22,7 @@ class Array:
     value: Value
     type: str
     shape: Shape
-    origin: "Array | None" = None  # what it is a reshape of
+    origin: "Array | None" = None  # the array that this one is a reshape of
 
 
 def tensor_type(shape: Sequence[Size], element: str) -> Any:
@@ -128,7 +128,7 @@ class Code:
     module: ir.Module
     tensors: dict[Tensor, Array] = field(default_factory=dict)
     symbols: dict[Atom, Array] = field(default_factory=dict)
-    decompositions: dict[tuple[str, str], str] = field(default_factory=dict)  # by function and type, their names
+    decompositions: dict[tuple[str, str], str] = field(default_factory=dict)  # symbol names, by function and type
 
     def view(self, view: View) -> Array:
         return self.reshape(self.tensors[view.tensor], view.shape)
@@ -148,7 +148,7 @@ class Code:
         return Array(emit("dynamic_reshape", [x, self.sizes(shape)], x.type, shape).value, x.type, tuple(shape), x)
 
     def broadcast(self, x: Array, shape: Sequence[Size], dims: Sequence[int]) -> Array:
-        """`dims` says, in ascending order, where each dimension of `x` goes."""
+        """Broadcast `x` to a shape. `dims` says, in ascending order, where each of its dimensions goes."""
         if all(size == 1 for dim, size in enumerate(shape) if dim not in dims):
             return self.reshape(x, shape)
         if is_fixed(*shape):
@@ -185,7 +185,7 @@ class Code:
         )
 
     def sizes(self, sizes: Sequence[Size]) -> Array:
-        """A vector of sizes, as the dynamic operations take them."""
+        """Emit a vector of sizes, in the form that the dynamic operations take."""
         parts = [self.reshape(self.polynomial(size, (), self.symbol), [1]) for size in sizes]
         return concatenate(parts, 0) if parts else self.full([0], 0, "i64")
 
@@ -197,7 +197,7 @@ class Code:
         return self.symbols[atom]
 
     def polynomial(self, size: Size, shape: Shape, variable: Callable[[Atom], Array]) -> Array:
-        """An index as i64 elements. `variable` gives the loop counters and symbols in it, at the same shape."""
+        """Emit an index as an i64 tensor of a shape. `variable` gives each loop counter or symbol at that shape."""
 
         def of(part: Size) -> Array:
             if isinstance(part, int):

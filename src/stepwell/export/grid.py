@@ -49,7 +49,7 @@ class Grid:
     def __init__(
         self, code: Code, sizes: Sequence[Size], known: Mapping[Expr, Spread] = {}, fixed: Mapping[int, Array] = {}
     ) -> None:
-        """`known` has the values of accumulators, and `fixed` the counters of loops that run outside the grid."""
+        """`sizes` are those of the loops. `known` has the accumulators, and `fixed` the counters of outer loops."""
         self.code, self.sizes = code, tuple(sizes)
         self._known, self._fixed = dict(known), fixed
 
@@ -57,7 +57,7 @@ class Grid:
         return tuple(self.sizes[loop] for loop in loops)
 
     def arrange(self, spread: Spread, loops: Sequence[int]) -> Array:
-        """Transpose and broadcast to one dimension for each of `loops`. Any loop left out must run once."""
+        """Transpose and broadcast a value to one dimension for each of `loops`. Any loop left out must run once."""
         kept = [loop for loop in spread.loops if loop in loops]
         ordered = [loop for loop in loops if loop in kept]
         array = self.code.reshape(spread.array, self.shape(kept))
@@ -117,13 +117,13 @@ class Grid:
         loops = [run.loop if (run := runs[dim]) else None for dim in dims]
         if None not in loops:
             return Spread(array, tuple(loop for loop in loops if loop is not None))
-        found = self._gather(array, loops, [load.index[dim] for dim in dims if not runs[dim]], args)
+        gathered = self._gather(array, loops, [load.index[dim] for dim in dims if not runs[dim]], args)
         for dim in (dim for dim in load.padded_dims if not runs[dim]):
-            found = self._masked(found, load, dim, args)
-        return found
+            gathered = self._masked(gathered, load, dim, args)
+        return gathered
 
     def _runs(self, load: Load) -> list[_Run | None]:
-        """For each dimension, how it is stepped through, or None if that is irregular."""
+        """The run by which a load steps through each dimension, or None for a dimension where it is irregular."""
         runs: list[_Run | None] = []
         used = {atom.number for atom in load.loops}
         for dim, index in enumerate(load.index):
@@ -147,7 +147,7 @@ class Grid:
         return runs
 
     def _cut(self, load: Load, runs: Sequence[_Run | None]) -> Array:
-        """Leave just the elements that each run steps on, in its order."""
+        """Pad, slice and reverse a load's tensor, to leave just the elements that each run steps on, in its order."""
         array = self.code.view(View(load.tensor, load.shape))
         low, high, starts, steps, counts = (list[Size]([0] * len(runs)) for _ in range(5))
         backward = []
@@ -169,7 +169,7 @@ class Grid:
     def _gather(
         self, array: Array, loops: Sequence[int | None], indices: Sequence[Size], args: Sequence[Spread]
     ) -> Spread:
-        """Read the dimensions that have no loop at `indices`."""
+        """Gather from an array at `indices`, which has one index for each dimension whose entry in `loops` is None."""
         batch = self._loops_in(indices, args)
         picked = [dim for dim, loop in enumerate(loops) if loop is None]
         paired = [dim for dim, loop in enumerate(loops) if loop in batch]
@@ -188,15 +188,19 @@ class Grid:
         window = [size if loop in whole else 1 for loop, size in zip(loops, array.shape)]
         operands, shape = [array, concatenate(columns, len(batch))], self.shape(order)
         if is_fixed(*window):
-            found = emit("gather", operands, array.type, shape, dimension_numbers=numbers, slice_sizes=integers(window))
+            gathered = emit(
+                "gather", operands, array.type, shape, dimension_numbers=numbers, slice_sizes=integers(window)
+            )
         else:
             operands.append(self.code.sizes(window))
-            found = emit("dynamic_gather", operands, array.type, shape, dimension_numbers=numbers)
-        return Spread(found, tuple(order))
+            gathered = emit("dynamic_gather", operands, array.type, shape, dimension_numbers=numbers)
+        return Spread(gathered, tuple(order))
 
-    def _masked(self, found: Spread, load: Load, dim: int, args: Sequence[Spread]) -> Spread:
-        """Put the padding where a gathered position was outside its dimension."""
+    def _masked(self, gathered: Spread, load: Load, dim: int, args: Sequence[Spread]) -> Spread:
+        """Replace gathered elements by the load's padding wherever their position was outside a dimension."""
         assert load.padding
-        first, position, end = (self._index(i, args, found.loops) for i in (0, load.index[dim], load.shape[dim]))
+        first, position, end = (self._index(i, args, gathered.loops) for i in (0, load.index[dim], load.shape[dim]))
         inside = pointwise("and", compare("le", first, position), compare("lt", position, end))
-        return Spread(pointwise("select", inside, found.array, self.over(load.padding.fill, found.loops)), found.loops)
+        return Spread(
+            pointwise("select", inside, gathered.array, self.over(load.padding.fill, gathered.loops)), gathered.loops
+        )

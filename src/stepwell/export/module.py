@@ -27,7 +27,7 @@ _DECOMPOSE = "func.func(chlo-legalize-to-stablehlo,shape-legalize-to-stablehlo)"
 
 @dataclass(frozen=True)
 class Interface:
-    """What the IR of a model does not say."""
+    """The names, dtypes and weights of a model, which its IR does not hold."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -35,7 +35,7 @@ class Interface:
 
 
 def stablehlo_text(module: ir.Module, interface: Interface) -> str:
-    """`module` is in StableHLO already, or else at the `linalg` stage."""
+    """Print a module as self-contained StableHLO. It must be in StableHLO already, or at the `linalg` stage."""
     if is_stablehlo_alone(module):
         embed_weights(module, interface.weights)
     else:
@@ -87,7 +87,7 @@ def _write_main(code: Code, main: Function, interface: Interface) -> None:
 
 
 def _solve_symbols(code: Code, x: Array) -> None:
-    """Take each symbol from the first dimension that is `scale * symbol + offset`."""
+    """Compute the symbols in an input's shape, each from the first dimension that is `scale * symbol + offset`."""
     for dim, size in enumerate(x.shape):
         if len(poly.variables(size)) != 1 or (symbol := min(poly.variables(size))) in code.symbols:
             continue

@@ -17,7 +17,10 @@ from stepwell.ir.mlir.context import source_line
 
 
 def drop_checks(function: Function) -> None:
-    """StableHLO cannot fail. What a check guards is safe without it, since indices are clamped where they are used."""
+    """Remove a function's checks, since StableHLO cannot fail.
+
+    What a check guards is safe without it, since indices are clamped where they are used.
+    """
     function.nodes = [node for node in function.nodes if not (isinstance(node, Opaque) and node.name == CHECK)]
     for region in (region for node in function.nodes if isinstance(node, Opaque) for region in node.regions):
         drop_checks(region)
@@ -56,7 +59,7 @@ def _combiner(node: Opaque) -> Apply:
 
 
 def _scan(code: Code, node: Opaque) -> list[Array]:
-    """A window that ends at each position, which is how XLA is given running totals."""
+    """Write a scan as a window that ends at each position, which is how XLA is given running totals."""
     (view,), combiner = node.operands, _combiner(node)
     x, neutral, length = code.view(view), idioms.identity(combiner), view.shape[1]
     assert neutral

@@ -1,4 +1,4 @@
-"""A source that is StableHLO already keeps its own operations."""
+"""Export a source that is StableHLO already. It keeps its own operations, and only gains its weights."""
 
 from collections.abc import Sequence
 

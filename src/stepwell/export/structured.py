@@ -48,7 +48,10 @@ def combining(code: Code, combiner: Apply) -> Region:
 
 
 def _map(code: Code, node: Generic, value: Expr) -> Array:
-    """A choice between the start of a loop and the rest of it is a concatenation."""
+    """Write one result of an elementwise operation.
+
+    A choice between the start of a loop and the rest of it becomes a concatenation.
+    """
     pieces: list[Array] = []
     along = None
     while (cut := _cut(node, value)) and along in (None, cut[0]):
@@ -61,7 +64,7 @@ def _map(code: Code, node: Generic, value: Expr) -> Array:
 
 
 def _cut(node: Generic, value: Expr) -> tuple[int, poly.Size] | None:
-    """The loop and the length, if a value is `select(loop < length, ...)`."""
+    """The number of the loop and the length if a value is `select(loop < length, ...)`, and otherwise None."""
     test = value.args[0] if isinstance(value, Apply) and value.name == "arith.select" else None
     if not isinstance(test, Apply) or test.name != "arith.cmpi" or test.attributes != expr.SIGNED_LESS:
         return None
@@ -81,7 +84,7 @@ def _numbers(value: Expr) -> set[int]:
 
 
 def _full_precision() -> list[Any]:
-    """The default lets a GPU or a TPU round the operands."""
+    """The precision to ask of a product, since the default lets a GPU or a TPU round the operands."""
     return [build.parse_attribute("#stablehlo<precision HIGHEST>")] * 2
 
 
@@ -126,7 +129,10 @@ def _dot(code: Code, node: Generic, a: Expr, b: Expr) -> Spread:
 
 
 def _convolution(code: Code, node: Generic, window: Window, kernel: Expr) -> Spread | None:
-    """Loops are merged into the batch, the groups, and the channels in and out, by which operands they index."""
+    """Write a convolution, or return None if its number of groups is open.
+
+    Loops are merged into the batch, the groups, and the channels in and out, by which operands they index.
+    """
     grid, slides = Grid(code, node.sizes), window.slides
     space, taps = [slide.loop for slide in slides], [slide.tap for slide in slides]
     in_image, in_kernel = _numbers(window.image), _numbers(kernel)
@@ -164,7 +170,7 @@ def _convolution(code: Code, node: Generic, window: Window, kernel: Expr) -> Spr
 
 
 def _reduce(code: Code, node: Generic, combiner: Apply, term: Expr) -> Spread:
-    """A window reduces the loops that slide, and then a plain reduction the others."""
+    """Write a reduction that is no contraction: a window over the loops that slide, and then `reduce` over the rest."""
     neutral, grid = idioms.identity(combiner), Grid(code, node.sizes)
     assert neutral
     start, region = grid.evaluate(neutral).array, combining(code, combiner)
@@ -197,7 +203,10 @@ def _reduce(code: Code, node: Generic, combiner: Apply, term: Expr) -> Spread:
 
 
 def _best_with_position(code: Code, node: Generic) -> list[Array] | None:
-    """An extremum and where it first occurs. Candidates can meet in any order once a tie goes to the earlier."""
+    """Write an extremum and its first position as one `reduce`, or return None for any other reduction.
+
+    Candidates can meet in any order, because a tie goes to the earlier one.
+    """
     if len(node.body) != 2 or not all(isinstance(part, Apply) and part.name == "arith.select" for part in node.body):
         return None
     (better, value, best), (same, position, where) = (part.args for part in node.body)
@@ -233,7 +242,7 @@ def _best_with_position(code: Code, node: Generic) -> list[Array] | None:
 
 
 def _strict_orders(a: Expr, b: Expr) -> list[Expr]:
-    """The ways to say that `a` is greater, or less, in which a NaN beats every number."""
+    """The expressions that say that `a` is greater than `b`, or less, in which a NaN beats every number."""
     plain = [expr.compare(relation, a, b, unsigned) for relation in ("gt", "lt") for unsigned in (False, True)]
     if not expr.is_float(a.type):
         return plain
@@ -241,7 +250,7 @@ def _strict_orders(a: Expr, b: Expr) -> list[Expr]:
 
 
 def _fold(code: Code, node: Generic) -> list[Array]:
-    """A reduction whose order matters is a loop, each step of which updates all the results."""
+    """Write a reduction whose order matters as a loop, each step of which updates all the results."""
     parallel, window = tuple(range(node.parallel)), node.sizes[node.parallel :]
     counter = poly.loop(node.parallel)
     body = expr.substitute(

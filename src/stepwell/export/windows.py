@@ -1,4 +1,4 @@
-"""See a reduction's term as a window that slides over a tensor."""
+"""Recognise a reduction's term as a window that slides over a tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _EXACT_WIDENINGS = ("arith.extf", "arith.extsi")
 
 @dataclass(frozen=True)
 class Slide:
-    """The positions `stride * loop + dilation * tap`, of a parallel loop and one that reduces."""
+    """An index `stride * loop + dilation * tap`, in which `loop` is a parallel loop and `tap` is one that reduces."""
 
     loop: int
     tap: int
@@ -28,8 +28,8 @@ class Slide:
 @dataclass(frozen=True)
 class Window:
     slides: tuple[Slide, ...]
-    image: Expr  # what is slid over: here each slide's loop counts its positions one by one
-    sizes: Shape  # of the loops, for the image
+    image: Expr  # the value under the window, in which each slide's loop counts single positions
+    sizes: Shape  # of the loops as the image counts them
     padding: dict[int, tuple[int, int]]  # by loop
 
 
@@ -38,7 +38,10 @@ def margins(padding: Sequence[tuple[int, int]]) -> Any:
 
 
 def window_of(node: Generic, term: Expr, neutral: Expr) -> Window | None:
-    """Padding with `neutral` is left to the window. Any other stays in its image."""
+    """The window that a reduction's term reads, or None if no index slides.
+
+    Padding whose value is `neutral` becomes the window's own. Any other padding stays in its image.
+    """
     slides: list[Slide] = []
     sizes, padding = list(node.sizes), {}
     for index in [index for load in expr.loads([term]) for index in load.index]:
@@ -66,7 +69,7 @@ def _slide(node: Generic, index: Size) -> Slide | None:
 
 
 def _without(term: Expr, slide: Slide) -> Expr | None:
-    """The term as a function of the slide's position, if it uses the two loops in no other way."""
+    """The term as a function of the slide's position alone, or None if it uses the two loops in any other way."""
     loop, tap = poly.loop(slide.loop), poly.loop(slide.tap)
     position = loop.poly * slide.stride + tap.poly * slide.dilation
     moved = {}

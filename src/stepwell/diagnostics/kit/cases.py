@@ -14,7 +14,7 @@ class Case:
     build: Callable[[Graph], Sequence[Value]]
     rows: tuple[int, ...] = (OPEN,)  # the sizes that the open dimension takes, in one call each
     opt_level: int = 2
-    threads: int = 1  # of each call, and as many calls run at once
+    threads: int = 1  # each call gets this many, and this many calls run at once
     is_reloaded: bool = False
     is_listed: bool = False  # whether each stage is printed too
 
@@ -68,7 +68,7 @@ def _matmul(g: Graph, *sizes: int, element: str = "f32", result: str = "") -> li
 
 
 def _layer(g: Graph, m: int = 37, k: int = 83, n: int = 45, element: str = "f32", result: str = "") -> list[Value]:
-    """A product with weights, a bias and a ReLU."""
+    """Build a product with weights, a bias and a ReLU."""
     product = g.matmul(g.input(m, k, element=element), g.weight(k, n, element=element), result)
     return [g.map("maximum", g.map("add", product, g.weight(n, element=product.element)), 0)]
 
@@ -150,7 +150,7 @@ def _open(g: Graph, element: str) -> list[Value]:
 
 
 def _network(g: Graph) -> list[Value]:
-    """Products of two types, with other work between them."""
+    """Build products of two element types, with other work between them."""
     (x,) = _layer(g, element="f16", result="f32")
     return [g.matmul(g.map("divide", x, g.map("add", _rows(g, "add", x), 1)), g.weight(45, 10))]
 

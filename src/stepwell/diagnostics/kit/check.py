@@ -16,7 +16,7 @@ from stepwell.errors import FileError, StepwellError, UnsupportedError
 from stepwell.runtime.executable import find_runtime
 from stepwell.targets import find_target
 
-CASE_SECONDS = 180  # more than a stage is given, since that error says more
+CASE_SECONDS = 180  # longer than a stage's own time limit, whose error is the more useful one
 INTERFACE = "interface"
 
 Status = Literal["passed", "compiled", "refused", "failed"]
@@ -53,16 +53,16 @@ class Report:
 
 def _judge(case: str, success: Status, faults: Callable[..., list[str]], *arguments: Any) -> Result:
     try:
-        found = faults(*arguments)
+        problems = faults(*arguments)
     except UnsupportedError as error:
         return Result(case, "failed" if case == INTERFACE else "refused", str(error))
     except Exception as error:
-        found = [f"{type(error).__name__}: {error}"]
-    return Result(case, "failed" if found else success, "; ".join(found))
+        problems = [f"{type(error).__name__}: {error}"]
+    return Result(case, "failed" if problems else success, "; ".join(problems))
 
 
 class _Child:
-    """It has an empty cache, which could otherwise hold the code of an earlier version of the target."""
+    """The process that runs the cases. Its cache is new, so it has no code of an earlier version of the target."""
 
     def __init__(self, folder: Path) -> None:
         self._environment = {"STEPWELL_CACHE_DIR": str(folder)}
@@ -89,7 +89,7 @@ class _Child:
 def check_target(
     name: str, cases: Iterable[str] = CASES, finished: Callable[[Result], None] = lambda result: None
 ) -> Report:
-    """A target whose interface is at fault is given no program."""
+    """Check a target's interface and then, unless that fails, run the cases. `finished` is told of each result."""
     report = Report(name)
 
     def keep(result: Result) -> bool:

@@ -37,7 +37,7 @@ class Value:
 
     @property
     def wide(self) -> Array:
-        """For computing: each result is rounded once, to its own type."""
+        """The array in 64 bits, in which expected results are computed so that each is rounded only once."""
         return self.array.astype(np.float64 if self.array.dtype.kind == "f" else np.int64)
 
 
@@ -55,7 +55,7 @@ def integers(**attributes: Sequence[int]) -> str:
 
 
 def _windows(x: Array, size: Sequence[int], stride: int, padding: int, dilation: int, fill: float) -> Array:
-    """From NCHW to N, C, the window's place, and the place within it."""
+    """The windows of an NCHW array. The dimensions are N, C, two for a window's place, and two within the window."""
     padded = np.pad(x, [(0, 0), (0, 0), (padding, padding), (padding, padding)], constant_values=fill)
     view = sliding_window_view(padded, [(s - 1) * dilation + 1 for s in size], axis=(2, 3))
     return np.asarray(view[:, :, ::stride, ::stride, ::dilation, ::dilation])
@@ -63,7 +63,7 @@ def _windows(x: Array, size: Sequence[int], stride: int, padding: int, dilation:
 
 class Graph:
     def __init__(self, rows: int = OPEN) -> None:
-        self.rows = rows  # what an open dimension is, this time
+        self.rows = rows  # the size that an open dimension has in this call
         self.inputs: list[Value] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
@@ -113,7 +113,7 @@ class Graph:
         *regions: str,
         element: str = "",
     ) -> Value:
-        """The result has the first operand's element type, unless another is given."""
+        """Add an operation with one result, which has the first operand's element type unless another is given."""
         result = self.value(expected, element or operands[0].element)
         self.ops(name, operands, [result], attributes, *regions)
         return result
@@ -130,7 +130,7 @@ class Graph:
         return self.region([self.value(1, element)] * 2, lambda a, b: [self.map(name, a, b)])
 
     def map(self, name: str, x: Value, *others: Value | float) -> Value:
-        """An elementwise operation, on operands that broadcast to the first one's last dimensions."""
+        """Add an elementwise operation, whose other operands are broadcast to the first one's last dimensions."""
         values = [other if isinstance(other, Value) else self.constant(other, x.element) for other in others]
         rank = len(x.shape)
         values = [self.broadcast(value, x.shape, range(rank - len(value.shape), rank)) for value in values]
@@ -169,7 +169,7 @@ class Graph:
     def conv(
         self, x: Value, w: Value, stride: int = 1, padding: int = 0, dilation: int = 1, element: str = ""
     ) -> Value:
-        """NCHW by OIHW, in as many groups as their channels imply."""
+        """Add a convolution of an NCHW image with OIHW filters, in as many groups as their channels imply."""
         groups, windows = x.shape[1] // w.shape[1], _windows(x.wide, w.shape[2:], stride, padding, dilation, 0)
         pairs = zip(np.split(windows, groups, axis=1), np.split(w.wide, groups))
         expected = np.concatenate([np.einsum("nchwij,ocij->nohw", *pair) for pair in pairs], axis=1)

@@ -11,7 +11,8 @@ from stepwell.ir.stage import Pass, Stage
 from stepwell.runtime.executable import find_runtime
 from stepwell.targets import Target, find_target
 
-Rule = tuple[str, Callable[[Any], Any], str, Callable[[Any], bool]]  # what is tried and how; what it must give
+# A member's name and how to get its value, and then what that value must be, in words and as a test.
+Rule = tuple[str, Callable[[Any], Any], str, Callable[[Any], bool]]
 
 
 def _is_list(value: Any, kind: Any) -> bool:
@@ -92,15 +93,15 @@ def _inconsistent(target: Target) -> Iterator[str]:
     except RunError:
         yield f"no runtime named {target.device!r} is in the entry-point group `stepwell.runtimes`"
         return
-    # Its other members may be an instance's, and the cases call them.
+    # The runtime's other members may exist only on an instance, so they are left to the cases, which call them.
     if not _is_list(runtime.missing(target.requirements), str):
         yield "its runtime's `missing` must give a list of strings"
 
 
 def faults(name: str, elsewhere: str) -> list[str]:
-    """`elsewhere` is the target's `repr` in another process."""
+    """A sentence for each fault in a target's interface. `elsewhere` is the target's `repr` in another process."""
     target = find_target(name)
-    found = list(_missing(target)) or list(_ill_typed(target)) or list(_inconsistent(target))
+    problems = list(_missing(target)) or list(_ill_typed(target)) or list(_inconsistent(target))
     if not repr(target) == repr(find_target(name)) == elsewhere:
-        found.append(f"its `repr` keys the cache, so it must be the same each time, unlike {target!r:.80}")
-    return found
+        problems.append(f"its `repr` keys the cache, so it must be the same each time, unlike {target!r:.80}")
+    return problems

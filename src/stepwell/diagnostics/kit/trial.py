@@ -14,17 +14,20 @@ from stepwell.driver import pipeline
 from stepwell.runtime.program import load
 from stepwell.targets import find_target
 
-# Of a result's largest element. That for f16 is two roundings; that for f32 is far less than one rounding to f16.
+# Tolerances are shares of a result's largest element. f16's allows two roundings, and f32's not one rounding to f16.
 TOLERANCES = {"f32": 1e-5, "f16": 2e-3}
 
 
 def faults(target: str, name: str, folder: Path, runs: bool) -> list[str]:
+    """Compile the case of a given name, run it if `runs`, and return a sentence for each thing that is wrong."""
     case, source, saved = CASES[name], folder / "case.mlir", folder / "case.stepwell"
     graph = Graph()
     source.write_text(graph.text(case.build(graph)))
     program = api.compile(source, target=target, opt_level=case.opt_level, threads=case.threads)
     stages = pipeline.stage_names(find_target(target)) if case.is_listed else []
-    found = [f"stage `{stage}` is empty" for stage in stages if not api.lower(source, None, target, stage).text.strip()]
+    problems = [
+        f"stage `{stage}` is empty" for stage in stages if not api.lower(source, None, target, stage).text.strip()
+    ]
     if case.is_reloaded:
         program.save(saved)
         program = load(saved) if runs else program
@@ -34,24 +37,26 @@ def faults(target: str, name: str, folder: Path, runs: bool) -> list[str]:
         with ThreadPoolExecutor(case.threads) as callers:
             for results in callers.map(lambda _: program(*inputs), range(case.threads)):
                 where = f"with {rows} rows, " if len(case.rows) > 1 else ""
-                found += [where + fault for fault in _differences(results, expected)]
+                problems += [where + fault for fault in _differences(results, expected)]
         if not all(np.array_equal(now, value.array) for now, value in zip(inputs, graph.inputs)):
-            found.append("the call changed an input")
-    return list(dict.fromkeys(found))
+            problems.append("the call changed an input")
+    return list(dict.fromkeys(problems))
 
 
 def _differences(results: Any, expected: Sequence[Value]) -> list[str]:
-    found = []
+    differences = []
     for number, (got, value) in enumerate(zip(results if len(expected) > 1 else [results], expected, strict=True)):
         if (got.shape, got.dtype) != (value.shape, value.array.dtype):
-            found.append(f"result {number} is {got.dtype}{list(got.shape)}, not {value.array.dtype}{list(value.shape)}")
+            differences.append(
+                f"result {number} is {got.dtype}{list(got.shape)}, not {value.array.dtype}{list(value.shape)}"
+            )
             continue
         scale = np.abs(value.wide[np.isfinite(value.wide)]).max(initial=0)
         wrong = np.argwhere(~np.isclose(got.astype(float), value.wide, 0, TOLERANCES.get(value.element, 0) * scale))
         if len(wrong):
             first = tuple(wrong[0].tolist())
-            found.append(
+            differences.append(
                 f"result {number} is wrong in {len(wrong)} of {got.size} elements: "
                 f"at {list(first)} it is {got[first]!s}, not {value.array[first]!s}"
             )
-    return found
+    return differences

@@ -48,14 +48,20 @@ def bind_examples(forward: Any, given: Any) -> Examples:
 
 
 def _widened(size: int, dim: Any) -> int:
-    """`Dim.AUTO` is left alone: it may be a dimension that is broadcast, which only an example of 1 can tell."""
+    """The size at which to trace one dimension, which is at least 2 if it is declared open.
+
+    `Dim.AUTO` is left alone: it may be a dimension that is broadcast, which only an example of 1 can tell.
+    """
     if hasattr(dim, "root"):  # such as `2 * n + 1`
         return max(size, int(dim.fn(2)))
     return max(size, 2) if isinstance(dim, torch.export.Dim) or dim == torch.export.Dim.DYNAMIC else size
 
 
 def widen_examples(examples: Examples, dynamic_shapes: Any) -> Examples:
-    """Export fixes a dimension whose example is 0 or 1, so trace with 2 there. Only the shapes of examples are used."""
+    """Give the examples at least 2 elements along each open dimension, since export fixes one that has 0 or 1.
+
+    Only the shapes of examples are used, so their values do not matter.
+    """
 
     def widen(value: Any, spec: Any) -> Any:
         if isinstance(value, torch.Tensor) and isinstance(spec, dict | tuple | list):

@@ -1,4 +1,4 @@
-"""Sizes that compiled code cannot work out exactly, such as `int(0.7 * n)`. Python does, as it would in the model."""
+"""Find the sizes that compiled code cannot work out exactly, such as `int(0.7 * n)`. Python computes them instead."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -29,7 +29,7 @@ def _numbers_in(body: Iterable[Node]) -> Iterator[Any]:
 
 
 class ComputedSizes:
-    """The symbols that a function takes after `symbols`, for the sizes in its nodes and its translated conditions."""
+    """The sizes in some nodes and conditions that Python must compute. A function takes them after its `symbols`."""
 
     def __init__(self, symbols: Collection[Any], body: Iterable[Node], conditions: Iterable[Any] = ()) -> None:
         self.ranges: dict[Any, tuple[float, float]] = {}

@@ -30,7 +30,7 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
 
 
 def _mix(x: Tensor) -> Tensor:
-    """A bijection on 32 bits in which each bit affects all, with the constants of MurmurHash3's finalizer."""
+    """Scramble 32 bits one to one, so that each bit affects all. The constants are those of MurmurHash3's finalizer."""
     x = (x ^ _shifted(x, 16)) * (0x85EBCA6B - 2**32)
     x = (x ^ _shifted(x, 13)) * (0xC2B2AE35 - 2**32)
     return x ^ _shifted(x, 16)

@@ -120,7 +120,10 @@ def _argument_names(program: ExportedProgram, positional: int, keywords: list[st
 
 
 def _untie(stored: dict[Node, torch.Tensor]) -> tuple[list[Node], dict[Node, Node]]:
-    """Export lists a tied weight under each of its names. Return the distinct ones, and what each other one is."""
+    """Return the distinct weights, and the one that each other is tied to.
+
+    Export lists a tied weight under each of its names.
+    """
     first: dict[Any, Node] = {}
     owners = {
         node: first.setdefault((t.data_ptr(), t.dtype, t.shape, t.stride()), node)
@@ -141,32 +144,32 @@ def _spec(name: str, node: Node) -> TensorSpec:
 
 def _symbols(program: ExportedProgram, inputs: list[Node], dynamic_shapes: Any) -> dict[Any, Symbol]:
     stated = {getattr(leaf, "min", None) for leaf in pytree.tree_leaves(dynamic_shapes)}
-    found: dict[Any, Symbol] = {}
+    symbols: dict[Any, Symbol] = {}
     for number, node in enumerate(inputs):
         for dim, size in enumerate(nodes.value_of(node).shape):
             expr = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-            if len(expr.free_symbols) != 1 or (key := next(iter(expr.free_symbols))) in found:
+            if len(expr.free_symbols) != 1 or (key := next(iter(expr.free_symbols))) in symbols:
                 continue
             offset, scale = expr.subs(key, 0), expr.coeff(key)
             if scale.is_Integer and scale > 0 and expr == scale * key + offset:
                 low, high = symbolic.bounds(program.range_constraints.get(key) or size.node.shape_env.bound_sympy(key))
                 # Tracing records a size as at least 2 unless told otherwise. What relies on that is checked on entry.
                 low = 0 if low == 2 and 2 not in stated and offset >= 0 else max(low, 0)
-                found[key] = Symbol(
+                symbols[key] = Symbol(
                     str(key), low, high if high < 2**62 else math.inf, number, dim, int(scale), int(offset)
                 )
-    return found
+    return symbols
 
 
 def _conditions(inputs: list[Node], symbols: dict[Any, Symbol], names: list[str]) -> list[tuple[Any, str]]:
-    """What tracing assumed of the open sizes, such as which way a branch on one goes."""
+    """The conditions that tracing assumed of the open sizes, such as which way a branch goes, each with its message."""
     if not symbols:
         return []
     first = next(iter(symbols.values()))
     shape_env = nodes.value_of(inputs[first.input]).shape[first.dim].node.shape_env
     # Retracing a saved program asks whether sizes are 0 or 1, for the sake of strides, which mean nothing here.
     usual = {key: ValueRanges(2, int_oo) for key in symbols}
-    found = []
+    conditions = []
     for guard in dict.fromkeys(shape_env.replace(guard.expr) for guard in shape_env.guards):
         if guard.free_symbols <= symbols.keys() and bound_sympy(guard, usual).lower is not sympy.true:
             legend = ", ".join(
@@ -174,7 +177,7 @@ def _conditions(inputs: list[Node], symbols: dict[Any, Symbol], names: list[str]
                 for key in sorted(guard.free_symbols, key=str)
             )
             try:
-                found.append(
+                conditions.append(
                     (
                         symbolic.translate_expression(guard, bool, shape_env),
                         f"the model was traced for {guard}, with {legend}",
@@ -184,11 +187,11 @@ def _conditions(inputs: list[Node], symbols: dict[Any, Symbol], names: list[str]
                 raise UnsupportedError(
                     f"the model was traced for {guard}, which cannot be checked; fix the size of {legend}"
                 ) from None
-    return found
+    return conditions
 
 
 def _body(program: ExportedProgram, symbols: dict[Any, Symbol]) -> tuple[list[Node], Ranges]:
-    """The operators to compile, and the integers that they compute from data."""
+    """The nodes to compile, and the ranges of the integers that they compute from data."""
     body, known, obstacles = list(filter(support.does_work, program.graph.nodes)), set(symbols), {}
     for node in body:
         if node.target is not operator.getitem and (obstacle := support.obstacle(node, known)):

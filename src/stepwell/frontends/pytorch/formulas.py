@@ -1,4 +1,4 @@
-"""PyTorch's symbolic numbers as formulas, which the runtime evaluates without it."""
+"""Turn PyTorch's symbolic numbers into formulas, which the runtime evaluates without PyTorch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +40,7 @@ _NAMES |= {f"OpaqueUnaryFn_{name}": name for name in OPERATIONS}
 
 
 def formula_of(expr: Any, sizes: Sequence[Any]) -> Formula:
-    """`sizes` are the symbols and expressions whose values are known, in order."""
+    """A sympy expression as a formula. `sizes` are the symbols and expressions whose values are known, in order."""
     kind = type(expr).__name__
     if expr in sizes:
         return [SIZE, sizes.index(expr)]

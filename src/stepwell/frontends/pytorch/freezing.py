@@ -30,7 +30,7 @@ def _invalidate(weight: torch.Tensor) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """A fused optimizer changes neither a weight's version counter nor its storage."""
+    """Mark weights as changed after an optimizer's step, since a fused one leaves their versions and storages alone."""
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
@@ -41,12 +41,15 @@ def _watch_optimizers() -> None:
 
 
 def can_freeze(value: Any) -> bool:
-    """Only what cannot change unnoticed: no buffer, and no tensor of `inference_mode`, which counts no versions."""
+    """Whether a value is a weight that cannot change unnoticed.
+
+    That excludes buffers, and tensors of `inference_mode`, which counts no versions.
+    """
     return isinstance(value, torch.nn.Parameter) and not value.is_inference()
 
 
 class FrozenWeights:
-    """One graph serves every instance of a model's class, so this holds a prepared form for each that is alive."""
+    """The prepared weights of each live instance of a model, since one graph serves every instance of its class."""
 
     def __init__(self, prepare: Callable[[Sequence[torch.Tensor]], Any]) -> None:
         self._prepare = prepare

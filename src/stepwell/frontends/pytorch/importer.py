@@ -26,7 +26,7 @@ from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.torch.convert import BIND_SHAPE, MEASURED
 from stepwell.to_linalg.torch.higher_order import BIND_SIZE
 
-# In PyTorch's `ScalarType`.
+# The number of each type in PyTorch's enumeration `ScalarType`.
 _DTYPE_NUMBERS = {"u8": 0, "i8": 1, "i16": 2, "i32": 3, "i64": 4, "f16": 5, "f32": 6, "f64": 7, "i1": 11, "bf16": 15}
 _ENUMERATIONS: dict[Any, int] = {
     **{dtype: _DTYPE_NUMBERS[name] for dtype, name in DTYPES.items()},
@@ -62,7 +62,7 @@ class Port:
 
 
 def ranges_in(body: Iterable[Node]) -> Ranges:
-    """The integer symbols that some operators mention."""
+    """The range of each integer symbol that some nodes mention."""
     return {
         symbol: symbolic.bounds(value.node.shape_env.bound_sympy(symbol))
         for node in body
@@ -153,11 +153,11 @@ class _Importer:
             self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
             return
         with self._location(node):
-            found = nodes.value_of(node)
+            traced = nodes.value_of(node)
             if nodes.is_number(node):
-                self._read_number(found, self.values[node.all_input_nodes[0]])
+                self._read_number(traced, self.values[node.all_input_nodes[0]])
                 return
-            values = [] if found is None else [found] if isinstance(found, torch.Tensor) else found
+            values = [] if traced is None else [traced] if isinstance(traced, torch.Tensor) else traced
             results = self._control(node, values) if nodes.regions(node) else self._operator(node, values)
             for result, value in zip(results, values):
                 if isinstance(value, torch.Tensor):
@@ -165,7 +165,7 @@ class _Importer:
                     self._pending.difference_update(nodes.symbols_in(value))
                 elif value is not None:
                     self._read_number(value, result)
-            self.values[node] = results[0] if isinstance(found, torch.Tensor) else results
+            self.values[node] = results[0] if isinstance(traced, torch.Tensor) else results
 
     def _operator(self, node: Node, results: Sequence[Any]) -> list[Value]:
         name, schema = nodes.operator_name(node.target), node.target._schema.arguments  # type: ignore[union-attr]
@@ -175,7 +175,10 @@ class _Importer:
         return self._call(name, operands, [_result_type(tensor) for tensor in results])
 
     def _control(self, node: Node, results: Sequence[Any]) -> list[Value | None]:
-        """A `cond` takes its flag, and a `while_loop` its starting values. Their regions see all else from outside."""
+        """Import a `cond`, whose operand is its flag, or a `while_loop`, whose operands are its starting values.
+
+        Their regions read all other values from outside.
+        """
         *first, captured = (arg for arg in node.args if not nodes.is_graph(arg))
         operands = list(map(self._tensor, pytree.tree_leaves(first)))
         types = [_result_type(nodes.as_tensor(result)) for result in results if result is not None]
@@ -200,13 +203,16 @@ class _Importer:
         build.operation("torch.operator_terminator", list(map(self._tensor, results)))
 
     def _tensor(self, value: Any) -> Value:
-        if isinstance(found := nodes.value_of(value), torch.Tensor):
+        if isinstance(traced := nodes.value_of(value), torch.Tensor):
             return self.values[value]
         operands = [self._argument(value, "number"), *[self._scalar(None)] * 4]
-        return self._call("aten.scalar_tensor", operands, [_result_type(nodes.as_tensor(found))])[0]
+        return self._call("aten.scalar_tensor", operands, [_result_type(nodes.as_tensor(traced))])[0]
 
     def _read_number(self, number: Any, tensor: Value) -> None:
-        """Tracing has a symbol for a tensor's one element, unless it has learnt what that must equal."""
+        """Read a tensor's one element, and bind it to the number that tracing recorded for it.
+
+        That number is a new symbol, unless tracing has learnt what it must equal.
+        """
         is_float = isinstance(number, float | torch.SymFloat)
         type = build.parse_type("!torch.float" if is_float else "!torch.int")
         (value,) = self._call("aten._local_scalar_dense", [tensor], [type])
@@ -253,7 +259,7 @@ class _Importer:
         return list(build.operation("torch.operator", operands, types, name=f"torch.{name}").results)
 
     def _argument(self, value: Any, kind: str) -> Value:
-        """An operand from an FX argument, given the type that the operator's schema names."""
+        """Import an FX argument as an operand. `kind` is the type that the operator's schema names."""
         if isinstance(value, Node):
             if not nodes.is_number(value):
                 return self.values[value]

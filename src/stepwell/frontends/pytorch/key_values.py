@@ -27,7 +27,7 @@ _PARTS = {
 
 @dataclass(frozen=True, eq=False)
 class _Shell:
-    """An object without its parts."""
+    """A cache or one of its layers without its tensors and sub-caches, whose attributes are listed in `names`."""
 
     rest: Any
     names: tuple[str, ...]
@@ -40,7 +40,7 @@ class _Shell:
 
 
 def register() -> None:
-    """Classes that someone else has registered stay as they are."""
+    """Register the cache classes as pytrees, if transformers is loaded. Any registered already is left alone."""
     for name in _PARTS:
         kind = getattr(sys.modules.get(_MODULE), name, None)
         if kind and kind not in pytree.SUPPORTED_NODES:
@@ -67,7 +67,7 @@ def _unflatten(parts: Any, shell: _Shell) -> Any:
 
 
 def in_static_cache(structure: Any) -> list[bool]:
-    """For each leaf of a pytree's structure."""
+    """For each leaf of a pytree's structure, whether it belongs to a layer of a static cache."""
     is_layer = structure.type is getattr(sys.modules.get(_MODULE), "StaticLayer", object())
     if is_layer or structure.is_leaf():
         return [is_layer] * int(structure.num_leaves)

@@ -15,7 +15,10 @@ from stepwell.frontends.pytorch import nodes
 
 
 def updated_inputs(graph: Graph) -> dict[Node, Node]:
-    """The input of each new value, unless a result that must not show the update is a view of either."""
+    """Map each result that is the new value of an input to that input, where it may be written over it.
+
+    It may not if another result, which must not show the update, is a view of either.
+    """
     inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
     end: Any = graph.output_node()
     results = [pair for pair in zip(end.args[0], end.meta.get("desc", ())) if isinstance(pair[0], Node)]

@@ -25,7 +25,7 @@ def value_of(node: Any) -> Any:
 
 
 def regions(node: Node) -> list[Graph]:
-    """The graphs of a `cond` or a `while_loop`."""
+    """The graphs of a `cond` or a `while_loop`. Any other node has none."""
     return [attribute(source).graph for source in node.all_input_nodes if is_graph(source)]
 
 
@@ -38,7 +38,7 @@ def is_graph(value: Any) -> bool:
 
 
 def as_tensor(value: Any) -> Any:
-    """A number passes into and out of compiled code as a tensor of no dimensions."""
+    """A traced value as the tensor in which it enters or leaves compiled code. A number's has no dimensions."""
     if isinstance(value, torch.Tensor):
         return value
     kind: Any = value.node.pytype if isinstance(value, SYMBOLIC) else type(value)
@@ -102,10 +102,10 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 def symbolic_values(node: Node) -> list[Any]:
     """The symbolic numbers among the shapes and the scalar arguments of a node."""
-    found = []
+    numbers = []
     for value in pytree.tree_leaves([value_of(part) for part in (node, *node.all_input_nodes)]):
-        found += list(value.shape) if isinstance(value, torch.Tensor) else [value]
-    return [value for value in found if isinstance(value, SYMBOLIC)]
+        numbers += list(value.shape) if isinstance(value, torch.Tensor) else [value]
+    return [value for value in numbers if isinstance(value, SYMBOLIC)]
 
 
 def source_line(node: Node) -> tuple[str, int] | None:

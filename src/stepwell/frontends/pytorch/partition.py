@@ -36,7 +36,10 @@ _ASSERT = torch.ops.aten._assert_scalar.default
 
 
 def _within(number: int, low: float, high: float) -> int:
-    """Compiled code relies on the range that tracing learnt for a symbol. Dynamo guards only those of inputs."""
+    """Return a size that was computed from data, after checking that it is in the range that tracing learnt for it.
+
+    Compiled code relies on that range, and Dynamo guards only those of inputs.
+    """
     if not low <= number <= high:
         raise RunError(f"a size that was computed from data is {number}, but the model needs it in [{low}, {high}]")
     return number
@@ -44,7 +47,7 @@ def _within(number: int, low: float, high: float) -> int:
 
 class Partition:
     def __init__(self, module: GraphModule, device: torch.device = HOST, updates: Mapping[Node, Node] = {}) -> None:
-        """`updates` has the new value of each input that may be overwritten, with that input."""
+        """Place each node. `updates` maps the new value of each input that may be overwritten to that input."""
         self._module, self._device, self._updates = module, device, updates
         self.obstacles: dict[Node, str] = {}
         self._sources: dict[Any, tuple[Node, int | None]] = {}  # the number or the dimension that gives each symbol
@@ -92,7 +95,10 @@ class Partition:
         return support.obstacle(node, self._sources) or support.device_obstacle(node, self._device)
 
     def _stays_in_pytorch(self, node: Node) -> bool:
-        """Tracing takes an assertion for a fact, so only PyTorch can test one about a number that it computes."""
+        """Whether a node runs in PyTorch by design, without being an obstacle.
+
+        Tracing takes an assertion for a fact, so only PyTorch can test one about a number that PyTorch computes.
+        """
         if node.target is _ASSERT:
             return any(map(self._from_pytorch, node.all_input_nodes))
         return node.target in _IN_PYTORCH
@@ -138,7 +144,10 @@ class Partition:
         return segments
 
     def stitch(self, compile_segment: Callable[[Segment], Callable[..., Any]]) -> GraphModule:
-        """A module that does what the original does. `compile_segment` gives a function of symbols and then inputs."""
+        """Build a module that does what the original does, by calling compiled segments between PyTorch's operators.
+
+        `compile_segment` returns a function that takes a segment's symbols and then its inputs.
+        """
         segments = self._segments()
         end = self._module.graph.output_node()
         needed = [end, *self._in_pytorch, *(node for segment in segments.values() for node in segment.inputs)]

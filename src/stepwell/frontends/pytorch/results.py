@@ -16,9 +16,10 @@ Assemble = Callable[[list[Any], Sequence[int]], Any]
 def describe_results(
     values: Sequence[Any], numbers: Mapping[int, int], structure: Any, sizes: Sequence[Any]
 ) -> tuple[Part, Assemble | None]:
-    """From the traced leaves, and the output that each tensor among them is.
+    """Describe the structure that a model returns, from its traced leaves.
 
-    Also gives what builds the model's own classes, unless it returns just one leaf.
+    `numbers` gives the output that each tensor among the leaves is. The second result is a function that builds the
+    model's own classes, or None if the model returns just one leaf.
     """
     leaves: list[Part] = []
 

@@ -20,13 +20,19 @@ from stepwell.runtime.torch_memory import address_of, dense_tensor
 
 
 def _port(node: Node) -> Port:
-    """In the traced layout: PyTorch's later views rely on an output's, and an input's then needs no copy."""
+    """The port for a node, in the layout that it was traced with.
+
+    PyTorch's later views rely on an output's layout, and an input in its own layout needs no copy.
+    """
     order = nodes.memory_order(Port(node).tensor)
     return Port(node, None if order is None or list(order) == sorted(order) else order)
 
 
 class CompiledSegment:
-    """Code is generated at the first call. An error raised while Dynamo traces would reach the user as Dynamo's."""
+    """A segment as a function of PyTorch tensors.
+
+    Its code is generated at the first call, since an error raised while Dynamo traces would reach the user as Dynamo's.
+    """
 
     def __init__(
         self,
@@ -110,7 +116,10 @@ class CompiledSegment:
         return inputs, addresses
 
     def _in_place(self, args: Sequence[Any], inputs: list[torch.Tensor], starts: list[int]) -> list[tuple[int, Any]]:
-        """Outputs, with the arguments to write them over. Dynamo's guards do not keep two of those from overlapping."""
+        """The number of each output that can be written over an argument, with that argument.
+
+        There are none if such an argument overlaps another, which Dynamo's guards do not rule out.
+        """
         spans = [(start, start + tensor.nbytes) for start, tensor in zip(starts, inputs)]
         if overlap(spans, [old for _, old in self._overwrites]):
             return []

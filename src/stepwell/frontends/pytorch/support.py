@@ -27,9 +27,9 @@ DTYPES = {
     torch.uint8: "u8",
     torch.bool: "i1",
 }
-# These state what tracing has already established.
+# These operators only state what tracing has already established.
 _IGNORED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
-# The sizes of their results may be new symbols.
+# The sizes of these operators' results depend on data, and so may be new symbols.
 _MEASURING = """
     aten._local_scalar_dense aten._unique2 aten.bincount aten.index.Tensor aten.masked_select aten.nonzero
     aten.repeat_interleave.Tensor aten.slice.Tensor aten.unique_consecutive higher_order.cond higher_order.while_loop
@@ -48,7 +48,7 @@ def does_work(node: Node) -> bool:
 
 
 def _is_about_layout(node: Node) -> bool:
-    """Strides and storage offsets mean nothing in compiled code."""
+    """Whether an assertion is about a storage offset, which means nothing in compiled code."""
     sources = filter(nodes.is_size_arithmetic, node.all_input_nodes)
     return "sym_storage_offset" in str(node.target) or any(map(_is_about_layout, sources))
 
@@ -64,7 +64,7 @@ def tensor_obstacle(tensor: torch.Tensor) -> str | None:
 
 
 def device_obstacle(node: Node, device: torch.device) -> str | None:
-    """Under `torch.compile`, compiled code takes and gives the tensors of one device."""
+    """Name an operator that touches another device, or return None. A compiled segment has the tensors of only one."""
     values = pytree.tree_leaves([nodes.value_of(part) for part in (node, *node.all_input_nodes)])
     others = (value.device for value in values if isinstance(value, torch.Tensor) and value.device != device)
     return next((f"{nodes.operator_name(node.target)} on device {other}" for other in others), None)
@@ -101,7 +101,7 @@ def obstacle(node: Node, symbols: Collection[Any], data: Collection[Any] | None 
 
 
 def _sizes(node: Node) -> list[Any]:
-    """An operator's results' shapes, and the arguments that its lowering needs as sizes."""
+    """The tensors that an operator gives, and those of its arguments that its lowering needs as sizes."""
     tensors = [value for value in pytree.tree_leaves(nodes.value_of(node)) if isinstance(value, torch.Tensor)]
     if not isinstance(node.target, torch._ops.OpOverload):
         return tensors

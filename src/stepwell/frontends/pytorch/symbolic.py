@@ -114,7 +114,7 @@ def integer(expr: Any) -> Any:
 
 
 def _indicator(condition: Any) -> Any:
-    """1 if a condition on integers holds, and else 0."""
+    """An integer expression that is 1 where a condition on integers holds, and 0 elsewhere."""
     if isinstance(condition, sympy.And | sympy.Or):
         return (Min if isinstance(condition, sympy.And) else Max)(*map(_indicator, condition.args))
     if not condition.is_Relational:

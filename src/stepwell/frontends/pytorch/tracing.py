@@ -31,7 +31,7 @@ class _Function(torch.nn.Module):
 
 
 def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedProgram, list[str] | None]:
-    """Also returns the names of the arguments, unless the source was exported already."""
+    """Export and decompose a source. Also return the names of its arguments, or None if it was exported already."""
     table, names = decomposition_table(options.decompositions), None
     key_values.register()
     if isinstance(source, Path):
@@ -81,7 +81,7 @@ def load_exported(path: Path) -> ExportedProgram:
 
 
 def _restore_guards(program: ExportedProgram) -> None:
-    """A saved program has its conditions on shapes only as code. Running that on symbolic inputs records them again."""
+    """Record a saved program's conditions on shapes again, by running the code that tests them on symbolic inputs."""
     inputs = [nodes.value_of(node) for node in program.graph.find_nodes(op="placeholder")]
     inputs = [
         value for value, spec in zip(inputs, program.graph_signature.input_specs) if spec.kind == InputKind.USER_INPUT

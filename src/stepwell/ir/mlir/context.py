@@ -1,4 +1,4 @@
-"""The process's one MLIR context, and modules to and from bytes."""
+"""The process's one MLIR context, modules to and from bytes, and the locations of operations."""
 
 import io
 import re
@@ -22,7 +22,7 @@ _LOCK = fork_safe_lock()  # the context is not safe for concurrent use
 def context() -> ir.Context:
     result = ir.Context()
     result.enable_multithreading(False)  # its threads would not survive a fork
-    result.allow_unregistered_dialects = True  # the `stepwell` dialect
+    result.allow_unregistered_dialects = True  # for the `stepwell` dialect
     _torchMlir.register_dialect(result)
     _stablehlo.register_dialect(result)
     _stablehlo.register_stablehlo_passes()
@@ -45,7 +45,7 @@ def building() -> Iterator[None]:
 
 
 def load_dialects(dialects: Iterable[Any]) -> None:
-    """Each is a class of `torch_mlir.dialects.ext.Dialect`."""
+    """Load those of some dialects that the context lacks. Each is a subclass of `torch_mlir.dialects.ext.Dialect`."""
     for dialect in dialects:
         if not context().is_dialect_loaded(dialect.name):
             dialect.load()
@@ -71,14 +71,14 @@ def functions(module: ir.Module) -> list[Any]:
 
 
 def all_operations(root: Any) -> list[Any]:
-    found = []
+    operations = []
 
     def visit(op: Any) -> Any:
-        found.append(op)
+        operations.append(op)
         return ir.WalkResult.ADVANCE
 
     root.operation.walk(visit)
-    return found
+    return operations
 
 
 def run_passes(module: ir.Module, *passes: str) -> None:
@@ -145,13 +145,13 @@ def source_line(location: Any) -> str:
 
 
 def without_folders(place: str) -> str:
-    """What `source_line` gave, with only the name of its file, for a program that may go to other machines."""
+    """Shorten a place that `source_line` gave to the name of its file, for a program that may go to other machines."""
     file = re.match(r".*?(?=:\d+(:|$))|/.*", place)  # a node's name may have slashes too, but has no line
     return PurePath(file[0]).name + place[file.end() :] if file else place
 
 
 def position(location: Any, names: Mapping[str, str] = {}) -> str:
-    """As `source_line`, with the column. `names` renames files."""
+    """The `file:line:column` or the node that an operation came from. `names` renames files."""
     for place in _places(location):
         if isinstance(place, ir.FileLineColLoc):
             name = names.get(place.filename, place.filename)
@@ -161,9 +161,9 @@ def position(location: Any, names: Mapping[str, str] = {}) -> str:
 
 def describe(error: Any, names: Mapping[str, str] = {}) -> str:
     """The first thing that an `ir.MLIRError` reports, in short."""
-    for found in error.error_diagnostics:
-        where = position(ir.Location.from_attr(found.location.attr), names)  # which gives it its own class
-        return ": ".join(filter(None, (where, found.message[:500].strip())))
+    for diagnostic in error.error_diagnostics:
+        where = position(ir.Location.from_attr(diagnostic.location.attr), names)  # this downcasts the location
+        return ": ".join(filter(None, (where, diagnostic.message[:500].strip())))
     return str(error)
 
 

@@ -1,4 +1,4 @@
-"""What the NPU takes, as the graph passes ask it."""
+"""Tell the graph passes which contractions the NPU takes, and what each would cost."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class NpuAccelerator:
         return vectors <= MOST_VECTORS and all(step.kind in (*KINDS, "convert") for step in steps)
 
     def cost(self, contraction: Contraction) -> Cost:
-        """An open size counts as large unless it has a bound that is not."""
+        """The NPU's time for a contraction as a share of the CPU's. An open size counts as its upper bound."""
         if not choose_tiles(_problem(contraction), self.chip):
             return Cost(math.inf, "The NPU's L1 or L2 is too small for even its least tiles.")
         size, name = min((poly.interval(size)[1], name) for size, name in zip(contraction.extents, "MNK"))

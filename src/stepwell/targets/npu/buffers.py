@@ -31,7 +31,7 @@ def view(code: Code, buffer: Any, offset: poly.Size, shape: Sequence[poly.Size],
 
 @dataclass(frozen=True)
 class InDram:
-    """An argument of the kernel."""
+    """An argument of the kernel, which lies in DRAM."""
 
     value: Any
     shape: poly.Shape
@@ -60,6 +60,6 @@ class Slots:
         return Slots(build.value("npu.alloc", [], type), tile, count)
 
     def box(self, code: Code, box: Sequence[Span], slot: poly.Size = 0) -> Any:
-        """Slots are taken in rotation."""
+        """A view of a box at the start of one slot. Slot numbers wrap around."""
         offset = slot % self.count * math.prod(self.tile)
         return view(code, self.value, offset, [span.length for span in box], poly.strides(self.tile))

@@ -37,13 +37,13 @@ def integers(attribute: Any) -> list[int]:
 
 
 def _effects(*reads_and_writes: Any) -> Any:
-    """The trait of an operation that has an effect on each of its first operands, if they are buffers."""
+    """The trait of an operation with effects on those of its operands that are buffers: one tuple for each operand."""
 
     class Effects(ir.MemoryEffectsOpInterface):
         @staticmethod
         def get_effects(op: Any, effects: Any) -> None:
-            for operand, its in zip(op.operands, reads_and_writes):
-                for effect in its if isinstance(operand.type, ir.MemRefType) else ():
+            for operand, operand_effects in zip(op.operands, reads_and_writes):
+                for effect in operand_effects if isinstance(operand.type, ir.MemRefType) else ():
                     effects.append(effect, operand)
 
     return Effects

@@ -23,7 +23,7 @@ class Axis(NamedTuple):
         return poly.ceil_div(self.size, self.tile)
 
     def span(self, number: poly.Size) -> Span:
-        """The last tile is shorter."""
+        """The start and the length of one tile along the axis. The last tile may be shorter."""
         if self.tiles == 1 or self.size % self.tile == 0:
             return Span(number * self.tile, poly.minimum(self.size, self.tile) if self.tiles == 1 else self.tile)
         return Span(number * self.tile, poly.minimum(self.size - number * self.tile, self.tile))
@@ -71,7 +71,7 @@ class Matmul:
 
 @dataclass
 class Conv2d:
-    """Its rows are images, heights and widths, and its depth is channels and rows of the window."""
+    """A convolution, whose rows are images, heights and widths, and whose depth is channels and window rows."""
 
     batch: Sequence[Axis]
     rows: Sequence[Axis]
@@ -83,7 +83,10 @@ class Conv2d:
     image: poly.Shape
 
     def boxes(self, batch: Sequence[Span], rows: Sequence[Span], columns: Span, depth: Sequence[Span]) -> Boxes:
-        """Only what lies inside the image is moved, and the margins say how much of the padding comes before it."""
+        """The part of each operand that one step works on.
+
+        Only what lies inside the image is moved, and the margins say how much of the padding comes before it.
+        """
         channels, taps = depth[0], (depth[1], Span(0, self.window.taps[1]))
         inside, margins = [], []
         for dim, (positions, tap, size) in enumerate(zip(rows[1:], taps, self.image[1:3])):
@@ -104,19 +107,21 @@ class Conv2d:
 
 
 def product_of(op: Any, left: poly.Shape, right: poly.Shape, total: poly.Shape) -> Product:
-    its = {name: op.attributes[name] for name in op.attributes}
+    attributes = {name: op.attributes[name] for name in op.attributes}
     if op.name == "npu.matmul":
-        m, n, k = integers(its[f"tile_{name}"] for name in "mnk")
-        return Matmul([Axis(left[0], 1)], [Axis(left[1], m)], Axis(right[2], n), [Axis(left[2], k)], its)
-    height, width, columns, taps, channels = integers(its["tiles"])
-    window = Window([poly.estimate(size) for size in right[:2]], integers(its["stride"]), integers(its["dilation"]))
+        m, n, k = integers(attributes[f"tile_{name}"] for name in "mnk")
+        return Matmul([Axis(left[0], 1)], [Axis(left[1], m)], Axis(right[2], n), [Axis(left[2], k)], attributes)
+    height, width, columns, taps, channels = integers(attributes["tiles"])
+    window = Window(
+        [poly.estimate(size) for size in right[:2]], integers(attributes["stride"]), integers(attributes["dilation"])
+    )
     return Conv2d(
         [],
         [Axis(total[0], 1), Axis(total[1], height), Axis(total[2], width)],
         Axis(total[3], columns),
         [Axis(right[2], channels), Axis(right[0], taps)],
-        its | {"padding": [0, 0]},
+        attributes | {"padding": [0, 0]},
         window,
-        integers(its["padding"]),
+        integers(attributes["padding"]),
         left,
     )

@@ -9,12 +9,12 @@ from stepwell.targets.npu.runtime.chip import Chip
 from stepwell.targets.npu.runtime.memories import ALIGNMENT
 
 SUM_BYTES = 4
-MOST_VECTORS = 6  # of what follows a product: biases and scales
+MOST_VECTORS = 6  # the most biases and scales that may follow a product
 
 
 @dataclass(frozen=True)
 class Window:
-    """Each pair is for the height and the width. A matrix product is a convolution with the default."""
+    """The geometry of a convolution, as pairs for the height and the width. The default describes a matrix product."""
 
     taps: Sequence[int] = (1, 1)
     stride: Sequence[int] = (1, 1)
@@ -27,9 +27,9 @@ class Window:
 @dataclass(frozen=True)
 class Problem:
     height: poly.Size
-    width: poly.Size  # or M
+    width: poly.Size  # for a matrix product, this is M
     columns: poly.Size
-    channels: poly.Size  # or K
+    channels: poly.Size  # for a matrix product, this is K
     window: Window
     operand_bytes: int
     result_bytes: int = SUM_BYTES
@@ -46,10 +46,10 @@ class Tiles:
 
 
 def choose_tiles(problem: Problem, chip: Chip) -> Tiles | None:
-    """Halve the longest of M, N and K until all fits. None if one step of the matrix unit does not."""
+    """Halve the longest of M, N and K until the tiles fit. Return None if even one step of the matrix unit does not."""
     limits = [chip.tile_k, chip.tile_m, chip.tile_n]
     depth = chip.depth(problem.operand_bytes)
-    least = [problem.window.taps[1] * _most(problem.channels, depth), chip.matrix_rows, chip.matrix_columns]
+    least = [problem.window.taps[1] * _capped(problem.channels, depth), chip.matrix_rows, chip.matrix_columns]
     room = min(chip.l1_bytes, chip.l2_bytes // (2 - chip.double_buffering))  # L2 always holds two of each tile
     while least[0] <= max(chip.tile_k, depth):
         k, m, n = limits
@@ -62,18 +62,22 @@ def choose_tiles(problem: Problem, chip: Chip) -> Tiles | None:
     return None
 
 
-def _most(size: poly.Size, limit: int) -> int:
+def _capped(size: poly.Size, limit: int) -> int:
+    """The largest value that a size can have, kept between 1 and a limit."""
     return int(max(1, min(poly.interval(size)[1], limit)))
 
 
 def _within(problem: Problem, k: int, m: int, n: int, depth: int) -> Tiles:
-    """The reduction is cut where the matrix unit's steps end, in their order, so that no sum depends on the tiles."""
+    """The largest tiles within limits on K, M and N.
+
+    The reduction is cut where the matrix unit's steps end, and in their order, so that no sum depends on the tiles.
+    """
     rows, row_taps = problem.window.taps
-    channels = _most(problem.channels, max(1, k // (rows * row_taps * depth)) * depth)
+    channels = _capped(problem.channels, max(1, k // (rows * row_taps * depth)) * depth)
     is_open = not isinstance(problem.width, int) and problem.height != 1
-    width = _most(problem.width, math.isqrt(m) if is_open else m)
-    taps = _most(rows, k // (row_taps * channels))
-    return Tiles(_most(problem.height, m // width), width, _most(problem.columns, n), taps, channels)
+    width = _capped(problem.width, math.isqrt(m) if is_open else m)
+    taps = _capped(rows, k // (row_taps * channels))
+    return Tiles(_capped(problem.height, m // width), width, _capped(problem.columns, n), taps, channels)
 
 
 def _l1_bytes(problem: Problem, tiles: Tiles, chip: Chip) -> int:

@@ -31,8 +31,8 @@ def lower_commands(module: ir.Module) -> None:
 
 class _Commands:
     def __init__(self, linker: Linker, rank: int) -> None:
-        most = build.constant(3 * (4 + 2 * max(rank, 4)) + 7, "i64")  # a convolution's words
-        self._words = build.value("llvm.alloca", [most], "!llvm.ptr", elem_type=ir.TypeAttr.get(most.type))
+        max_words = build.constant(3 * (4 + 2 * max(rank, 4)) + 7, "i64")  # a convolution has the most
+        self._words = build.value("llvm.alloca", [max_words], "!llvm.ptr", elem_type=ir.TypeAttr.get(max_words.type))
         self._linker = linker
 
     def give(self, command: str, buffers: Sequence[Any], numbers: Sequence[Any]) -> Any:

@@ -36,7 +36,7 @@ def insert_dma(module: ir.Module, chip: Chip) -> None:
 
 
 def _write(func: Any, chip: Chip) -> None:
-    """The same function, on buffers."""
+    """Write a function with the kernel's name that takes buffers, and that moves and multiplies their tiles."""
     sizes, old = Sizes(func), func.regions[0].blocks[0]
     tensors = list(old.arguments)[len(sizes.symbols) :]
     operations = [op.operation for op in old.operations if op.operation.name.startswith("npu.")]
@@ -65,22 +65,22 @@ def _is_chain(operations: Sequence[Any], arguments: Sequence[Any]) -> bool:
 
 class _Step(NamedTuple):
     number: poly.Size
-    row: poly.Size  # among the tiles of rows
-    column: poly.Size  # among those of its block
+    row: poly.Size  # the number of its tile of rows
+    column: poly.Size  # the number of its tile of columns, within its block
     depth: poly.Size
     boxes: Boxes
 
 
 @dataclass(frozen=True)
 class _Stream:
-    """An operand on its way to L1."""
+    """One operand's way from DRAM through L2 to L1: its buffers, and which tile each step needs."""
 
     source: InDram
     l2: Slots
     l1: Slots
     box: Callable[[_Step], Sequence[Span]]
     slot: Callable[[_Step], poly.Size] = lambda step: step.number  # in L2
-    skips_fetch: Callable[[_Step], poly.Size] = lambda step: 0  # if this is more than 0
+    skips_fetch: Callable[[_Step], poly.Size] = lambda step: 0  # a step skips it where this is more than 0
     skips_load: Callable[[_Step], poly.Size] = lambda step: 0
 
 
@@ -105,13 +105,13 @@ class _Pipeline:
         return self._buffers[-1]
 
     def _choose_block(self, element: str, vectors: int) -> int | None:
-        """How many tiles of columns L2 holds at their whole depth, beside a row's. None if not even one."""
+        """How many tiles of columns L2 holds at their whole depth beside one row of tiles, or None if not even one."""
         (left, right, _), tiles, depth = self._product.largest, self._product.columns.tiles, self._depth
         if not isinstance(depth, int):
             return None
         room = self._chip.l2_bytes - vectors * Slots.bytes(2, right[-1:], "f32") - Slots.bytes(2 * depth, left, element)
-        most = room // Slots.bytes(2 * depth, right, element)
-        counts = range(min(most, tiles if isinstance(tiles, int) else 1), 0, -1)
+        max_tiles = room // Slots.bytes(2 * depth, right, element)
+        counts = range(min(max_tiles, tiles if isinstance(tiles, int) else 1), 0, -1)
         return next((count for count in counts if tiles % count == 0), None)
 
     def _operands(self, left: InDram, right: InDram) -> list[_Stream]:
@@ -138,7 +138,7 @@ class _Pipeline:
         ]
 
     def _vector(self, source: InDram) -> _Stream:
-        """Only the last step of a tile needs it."""
+        """The stream of a bias or a scale, which only the last step of a tile needs."""
         tile, element = [self._product.columns.tile], element_of(source.value)
         l2, l1 = (
             self._allocate(L2, 2, tile, element),
@@ -200,20 +200,22 @@ class _Pipeline:
 
     def _fetch(self, step: _Step) -> None:
         code = self._code
-        for its in self._streams:
-            box, slot = its.box(step), its.slot(step)
+        for stream in self._streams:
+            box, slot = stream.box(step), stream.slot(step)
             code.when_less(
-                its.skips_fetch(step), 1, lambda: _copy(its.source.box(code, box), its.l2.box(code, box, slot), FETCH)
+                stream.skips_fetch(step),
+                1,
+                lambda: _copy(stream.source.box(code, box), stream.l2.box(code, box, slot), FETCH),
             )
 
     def _load(self, step: _Step) -> None:
         code = self._code
-        for its in self._streams:
-            box, slot = its.box(step), its.slot(step)
+        for stream in self._streams:
+            box, slot = stream.box(step), stream.slot(step)
             code.when_less(
-                its.skips_load(step),
+                stream.skips_load(step),
                 1,
-                lambda: _copy(its.l2.box(code, box, slot), its.l1.box(code, box, step.number), LOAD),
+                lambda: _copy(stream.l2.box(code, box, slot), stream.l1.box(code, box, step.number), LOAD),
             )
 
     def _in_l1(self, stream: _Stream, step: _Step) -> Any:
@@ -222,15 +224,22 @@ class _Pipeline:
     def _compute(self, step: _Step) -> None:
         code, sums = self._code, self._sums.box(self._code, step.boxes.total)
         code.when_less(step.depth, 1, lambda: build.operation("npu.clear", [sums]))
-        operands = [*(self._in_l1(its, step) for its in self._streams[:2]), sums, *map(code.index, step.boxes.margins)]
+        operands = [
+            *(self._in_l1(stream, step) for stream in self._streams[:2]),
+            sums,
+            *map(code.index, step.boxes.margins),
+        ]
         with self._multiply.location:
             build.operation(self._multiply.name, operands, **self._product.attributes)
         code.when_less(self._steps_left(step), 1, lambda: self._store(step, sums))
 
     def _store(self, step: _Step, sums: Any) -> None:
-        """Each step works in place, in the sums until the type changes, and from then on in the results."""
+        """Apply the operations that follow the product to a finished tile, and start its transfer to DRAM.
+
+        Each operation works in place: in the sums until the type changes, and from then on in the results.
+        """
         code, box = self._code, step.boxes.total
-        if self._chip.double_buffering and math.prod(map(_most, self._grid()[:-1])) > 1:
+        if self._chip.double_buffering and math.prod(map(_upper_bound, self._grid()[:-1])) > 1:
             _wait(STORE)  # the last tile is on its way from the same buffer
         results, vectors, value = self._results.box(code, box), iter(self._streams[2:]), sums
         for op in self._finish:
@@ -245,7 +254,7 @@ class _Pipeline:
             _wait(STORE)
 
 
-def _most(size: poly.Size) -> float:
+def _upper_bound(size: poly.Size) -> float:
     return poly.interval(size)[1]
 
 

@@ -60,7 +60,10 @@ def _clear(fill: Any) -> Any:
 
 
 def _product(name: str, attributes: dict[str, Any], generic: Any) -> Any:
-    """A convolution pads its image itself."""
+    """Replace a reduction by the `npu` operation of a given name, or return None for any other generic.
+
+    The pads and slices before the image are skipped, since the NPU's convolution pads its image itself.
+    """
     if "reduction" not in str(generic.attributes["iterator_types"]):
         return None
     left, right, total = generic.operands
@@ -70,7 +73,7 @@ def _product(name: str, attributes: dict[str, Any], generic: Any) -> Any:
 
 
 def _product_of(kernel: Function, chip: Chip) -> tuple[str, dict[str, Any]]:
-    """The operation that a kernel's first becomes, and its attributes."""
+    """The name and the attributes of the `npu` operation that a kernel's first operation becomes."""
     node, result = kernel.nodes[0], kernel.outputs[0].tensor
     if not isinstance(node, Generic) or (len(node.sizes), node.parallel, len(node.loads)) not in ((4, 3, 2), (7, 4, 2)):
         raise CompileError(f"{kernel.name} is for the NPU, but does not start with a matrix product or a convolution")

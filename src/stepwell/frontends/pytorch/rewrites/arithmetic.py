@@ -55,7 +55,7 @@ def _addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float
 @rewrites(aten._trilinear.default)
 @widened
 def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Sequence[int]) -> Tensor:
-    """`dims` are those that each operand lacks, and then those that are summed."""
+    """Sum the product of three tensors. `dims` lists the dimensions that each lacks, and then those that are summed."""
     rank = a.ndim + len(dims[0])
     *lacking, summed = ({dim % rank for dim in some} for some in dims[:4])
     a, b, c = (

@@ -14,10 +14,10 @@ _SUM, _MEAN, _MAX = range(3)
 
 @rewrites(aten.embedding_renorm.default)
 @widened
-def _renorm(table: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
+def _renorm(table: Tensor, indices: Tensor, max_norm: float, p: float) -> Tensor:
     rows = table[indices]
     norms = torch.linalg.vector_norm(rows, p, dim=-1, keepdim=True)
-    return table.index_put((indices,), torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))
+    return table.index_put((indices,), torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
 
 
 @rewrites(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
@@ -33,7 +33,7 @@ def _bags(
     has_last_offset: bool = False,
     padding: int = -1,
 ) -> tuple[Tensor, ...]:
-    """Also returns the bag of each index, the size of each bag, and the row that gave each maximum."""
+    """Reduce each bag's rows. Also return the bag of each index, each bag's size, and the row of each maximum."""
     count, rows = offsets.shape[0] - has_last_offset, F.embedding(indices, table)
     require(offsets[:1] == 0, "the first offset of an embedding bag must be 0")
     require(F.pad(offsets, (0, 1), value=indices.shape[0]).diff() >= 0, "offsets must not fall, or pass the last index")
@@ -49,7 +49,7 @@ def _bags(
 
 
 def _largest(rows: Tensor, bag: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each bag's maxima and their first positions, which lie past the end if it is empty."""
+    """Each bag's maxima and their first positions. An empty bag's positions lie past the end."""
     end = rows.shape[0]
     positions, spread = counting(end, rows), bag[:, None].expand(rows.shape)
     first = bag.new_full([count], end).scatter_reduce(0, bag, positions, "amin")

@@ -1,4 +1,4 @@
-"""PyTorch picks one of several kernels for attention on a GPU. Without dropout, each is the same as the CPU's."""
+"""Rewrite PyTorch's several GPU kernels for attention as its CPU kernel, which they equal when there is no dropout."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _as_query(output: Tensor, query: Tensor) -> Tensor:
 
 
 def _unused(beside: Tensor) -> Tensor:
-    """Stands for the state of dropout's generator, and for a mask to debug with."""
+    """A placeholder for results that nothing reads: the state of dropout's generator, and a mask to debug with."""
     return beside.new_zeros((), dtype=torch.int64)
 
 
@@ -86,7 +86,10 @@ def efficient(
 
 
 def _gradients(tensors: tuple[Tensor, ...], log_sum: Tensor, is_causal: bool, bias: Tensor | None, scale: Any) -> Any:
-    """`tensors` are the output's gradient, the query, the key, the value and the output."""
+    """The gradients of the query, the key and the value, each in the layout of its tensor.
+
+    `tensors` are the output's gradient, the query, the key, the value and the output.
+    """
     gradients = _BACKWARD(*tensors, log_sum, 0.0, is_causal, attn_mask=bias, scale=scale)
     return tuple(map(like, tensors[1:4], gradients))
 

@@ -36,7 +36,7 @@ class _Axis:
     nan_is_last: bool  # where PyTorch's clamp sends a NaN: to the first pixel of an image, and the last of a volume
 
     def _padded(self, at: Tensor) -> tuple[Tensor, Any]:
-        """A position brought inside, and its derivative."""
+        """Bring a position inside the axis as the padding mode says, and return it with its derivative."""
         slope: Any = 1
         if self.padding == _REFLECTION:
             edge, span = (0, self.size - 1) if self.aligned else (-0.5, self.size)
@@ -83,7 +83,7 @@ class _Corner:
 
     def read(self, x: Tensor, factor: Any) -> Tensor:
         values = aten._unsafe_index(x.flatten(2).mT, self.index)
-        # They differ if a coordinate is not finite, and PyTorch's kernels for images and volumes differ so too.
+        # The two formulas differ only where a coordinate is not finite, as PyTorch's for images and volumes do.
         if x.ndim == 4:
             return torch.where(self.inside, values, 0) * factor  # type: ignore[no-any-return]
         return torch.where(self.inside, values * factor, 0)

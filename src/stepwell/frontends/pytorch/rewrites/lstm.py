@@ -20,7 +20,7 @@ class _Step:
 
 
 def _unroll(x: Tensor, parameters: tuple[Tensor, ...], reverse: bool, has_biases: bool) -> dict[int, _Step]:
-    """The steps by their time, in the order in which they run. `x` is `[time, batch, features]`."""
+    """Compute the steps, and return them by their time, in the order of running. `x` is `[time, batch, features]`."""
     input_weight, state_weight, input_bias, state_bias, state, cell = parameters
     inputs, steps = F.linear(x, input_weight, input_bias + state_bias if has_biases else None), {}
     state, cell = state.flatten(0, -2), cell.flatten(0, -2)
@@ -40,7 +40,7 @@ def _by_time(values: dict[int, Tensor]) -> Tensor:
 @rewrites(aten.mkldnn_rnn_layer.default)
 @widened
 def _layer(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """The last result is oneDNN's workspace for the gradient. Ours computes the steps again instead."""
+    """Run the layer. The last result, oneDNN's workspace, is empty, since our gradient computes the steps again."""
     parameters, (reverse, _, _, _, _, has_biases, *_) = arguments[:6], arguments[6:]
     steps, shape = _unroll(x, parameters, reverse, has_biases), parameters[-1].shape
     *_, last = steps.values()

@@ -1,4 +1,4 @@
-"""What rewrites share."""
+"""The table of rewrites, and the helpers that they share."""
 
 import functools
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def _converted(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
 
 
 def like(model: Tensor, values: Tensor) -> Tensor:
-    """Values in the layout and type of another tensor. Views that were traced after an operator rely on its layout."""
+    """Copy values into the layout and type of `model`, since views that were traced after an operator rely on those."""
     return aten.copy(torch.empty_like(model), values)  # type: ignore[no-any-return]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepwell.frontends.pytorch.rewrites.registry import aten, rewrites
 
-# B(2k), and how far a recurrence moves the argument so that the series with those is accurate in f64.
+# The Bernoulli numbers by their index, and how far a recurrence must move an argument for their series to suit f64.
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 _SHIFT = 12
 # Below this a Bessel function's power series is used, and above it the asymptotic one. Both then reach f64's precision.
@@ -32,7 +32,7 @@ def _special(operator: Any) -> Callable[[Callable[[Tensor], Tensor]], Callable[[
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """From the constant term up."""
+    """Evaluate a polynomial whose coefficients are listed from the constant term up."""
     return functools.reduce(
         lambda total, term: total * x + term, coefficients[-2::-1], x.new_full([], coefficients[-1])
     )
@@ -77,7 +77,7 @@ def _polygamma(order: int, x: Tensor) -> Any:
 
 @_special(aten.erfinv)
 def _inverse_erf(x: Tensor) -> Tensor:
-    """Winitzki's approximation, which is within 0.2%, and then Halley's iteration."""
+    """Invert `erf` by Winitzki's approximation, which is within 0.2%, and then Halley's iteration."""
     size, a = x.abs(), 0.147
     logarithm = (-size).log1p() + size.log1p()
     middle = 2 / (math.pi * a) + logarithm / 2
@@ -89,7 +89,7 @@ def _inverse_erf(x: Tensor) -> Tensor:
 
 
 def _bessel(order: int, scaled: bool, x: Tensor) -> Tensor:
-    """The modified function of the first kind, times `exp(-|x|)` if it is scaled."""
+    """The modified Bessel function of the first kind, times `exp(-|x|)` if it is scaled."""
     size, asymptotic = x.abs(), [1.0]
     for k in range(1, _ASYMPTOTIC_TERMS):
         asymptotic.append(asymptotic[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))

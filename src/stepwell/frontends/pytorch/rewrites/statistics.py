@@ -13,7 +13,10 @@ from stepwell.frontends.pytorch.rewrites.registry import aten, counting, require
 @rewrites(aten.logcumsumexp.default, aten._logcumsumexp.default)
 @widened
 def _log_cumulative_sum(x: Tensor, dim: int) -> Any:
-    """Each step doubles the span that an element covers. One shift for a whole line would lose its small terms."""
+    """Compute running sums of exponentials in steps, each of which doubles the span that an element covers.
+
+    To subtract one maximum from a whole line would lose its small terms.
+    """
     if x.is_complex():
         return NotImplemented
     totals, span = torch.atleast_1d(x).transpose(dim, -1), 1
@@ -34,11 +37,11 @@ def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]
 
 
 @rewrites(aten.histc.default)
-def _histogram(x: Tensor, bins: int = 100, least: float = 0, most: float = 0) -> Any:
+def _histogram(x: Tensor, bins: int = 100, lower: float = 0, upper: float = 0) -> Any:
     if x.dtype not in (torch.float32, torch.float64):
         return NotImplemented  # PyTorch rounds both the bins and the counts
     x = x.flatten()
-    low, high = x.aminmax() if least == most and x.numel() else (x.new_full([], least), x.new_full([], most))
+    low, high = x.aminmax() if lower == upper and x.numel() else (x.new_full([], lower), x.new_full([], upper))
     require(low.isfinite() & high.isfinite() & (low <= high), "the range of a histogram must be finite and in order")
     low, high = low - (low == high).int(), high + (low == high).int()
     inside = (x >= low) & (x <= high)

@@ -27,7 +27,7 @@ def _attention(
     averages: bool = True,
     mask_kind: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Every element of the mask that is not zero hides a key, whatever its type."""
+    """Compute attention with its projections. Each element of the mask that is not zero hides a key, in any type."""
     query, key, value = (
         F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
         for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))

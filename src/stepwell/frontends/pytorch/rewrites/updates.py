@@ -25,7 +25,7 @@ def _unbind_copy(x: Tensor, dim: int = 0) -> list[Tensor]:
 
 @rewrites(aten.split_with_sizes.default)
 def _split(x: Tensor, lengths: Sequence[int], dim: int = 0) -> list[Tensor]:
-    """PyTorch's goes through `as_strided`, whose bounds cannot be proved where the lengths are open."""
+    """Split a tensor into slices. PyTorch's rule uses `as_strided`, whose bounds cannot be proved for open lengths."""
     torch._check(sum(lengths) == x.shape[dim], lambda: f"split lengths {lengths} do not add up to {x.shape[dim]}")
     return [x.narrow(dim, start, length) for start, length in zip(itertools.accumulate(lengths, initial=0), lengths)]
 
@@ -58,7 +58,10 @@ def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, 
 
 
 def _without_wrapping(operator: Any) -> None:
-    """PyTorch decomposes these into `index_put`, where a negative index counts from the end instead of failing."""
+    """Register a rewrite of an operator that makes a negative index fail.
+
+    PyTorch decomposes the operator into `index_put`, where such an index would count from the end.
+    """
 
     @rewrites(operator)
     def rewrite(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Any:

@@ -10,7 +10,7 @@ MEMORIES = ("DRAM", "L1", "L2")  # also the memory spaces of memrefs
 TYPES = {"f16": "float16", "f32": "float32", "i8": "int8", "i32": "int32"}
 KINDS = ("relu", "gelu", "gelu_tanh", "silu", "add", "multiply")
 
-# How many buffers each has. Its numbers are beside it.
+# How many buffers each command has. The comment beside it lists the numbers that follow those.
 COMMANDS = {
     "map": 1,  # whether it may be written; it makes an operand in DRAM known to the DMA engines
     "alloc": 0,  # memory, bytes; it returns the address
@@ -27,7 +27,10 @@ COMMANDS = {
 
 
 def function(command: str) -> str:
-    """A change in what one does gets a new version, so that code compiled earlier keeps running."""
+    """The name of the runtime's function for a command.
+
+    A change in what a command does gets a new version, so that code compiled earlier keeps running.
+    """
     return f"stepwell_npu_{command}_v1"
 
 

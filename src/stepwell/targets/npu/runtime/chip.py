@@ -18,7 +18,7 @@ class Chip:
     dram_bytes: int = 4 << 30
     l2_bytes: int = 4 << 20
     l1_bytes: int = 448 << 10
-    # In bytes a cycle, and cycles. A transfer that touches DRAM has the first pair, and any other the second.
+    # Bandwidths are bytes a cycle, and latencies are cycles. DRAM's pair applies to any transfer that touches DRAM.
     dram_bandwidth: int = 128
     dram_latency: int = 200
     l2_bandwidth: int = 256
@@ -30,7 +30,7 @@ class Chip:
     int8_depth: int = 32
     vector_lanes: int = 256
     megahertz: int = 1000
-    # For the compiler.
+    # The simulator ignores the rest, which only steer the compiler.
     minimum: int = 16  # the least M, N and K for which the transfers pay
     tile_m: int = 128
     tile_n: int = 128
@@ -46,7 +46,7 @@ class Chip:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """From `name=value,...`, or else from the path of a TOML file."""
+        """Read a description from text of the form `name=value,...`, or else from the TOML file that the text names."""
         matches = [_SETTING.fullmatch(part) for part in text.split(",") if text]
         if all(matches):
             return cls.of({match[1]: match[2] for match in matches if match})
@@ -66,7 +66,7 @@ class Chip:
         return cls(**{name.lower(): _value(value) for name, value in settings.items()})
 
     def text(self, whole: bool = False) -> str:
-        """What `parse` reads: every setting, or those that are not the default."""
+        """The description as `parse` reads it: every setting if `whole`, or else those that are not the default."""
         default = asdict(Chip())
         return ",".join(f"{k}={str(v).lower()}" for k, v in asdict(self).items() if whole or v != default[k])
 

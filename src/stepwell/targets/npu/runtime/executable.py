@@ -14,7 +14,7 @@ from stepwell.targets.npu.runtime.chip import Chip
 from stepwell.targets.npu.runtime.simulator import Simulator
 from stepwell.targets.npu.runtime.timeline import Timeline
 
-REQUIREMENT = "npu:"  # and the whole description; the others are the host's
+REQUIREMENT = "npu:"  # starts the last requirement, which describes the chip. The others are the host's.
 _Word = ctypes.c_int64
 _Kernel = ctypes.CFUNCTYPE(None, _Word, _Word, _Word, _Word)
 
@@ -23,11 +23,11 @@ _Kernel = ctypes.CFUNCTYPE(None, _Word, _Word, _Word, _Word)
 class _Call:
     simulator: Simulator
     names: Sequence[str]  # of each launch's kernel
-    error: BaseException | None = None  # it cannot pass through compiled code, which then runs idly to its end
+    error: BaseException | None = None  # kept for later, since an exception cannot pass through compiled code
 
 
 class _Thread(threading.local):
-    """Host code runs on its caller's thread, so each call has a chip to itself."""
+    """The call that a thread is making. Host code runs on its caller's thread, so each call has a chip to itself."""
 
     call: _Call
     watched: Simulator | None = None

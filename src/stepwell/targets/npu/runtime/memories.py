@@ -10,7 +10,7 @@ ALIGNMENT = 64
 
 
 class Fault(Exception):
-    """What is wrong with a command."""
+    """An error in a command. The simulator adds which command it was."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Block(NamedTuple):
 
 
 class Memory:
-    """L1 and L2 have bytes of their own. DRAM is shared with the host, which maps each kernel's operands."""
+    """One of the chip's memories. L1 and L2 own their bytes, and DRAM maps the host's operands of each kernel."""
 
     def __init__(self, name: str, size: int) -> None:
         self.name, self._size = name, size
@@ -44,7 +44,7 @@ class Memory:
         self.peak = 0
 
     def allocate(self, size: int) -> int:
-        """In the first gap that is large enough."""
+        """Allocate bytes in the first gap that is large enough, and return their address."""
         start = 0
         for block in sorted(self._blocks, key=lambda block: block.start):
             if block.start >= start + size:

@@ -43,7 +43,7 @@ class Simulator:
 
     @contextmanager
     def kernel(self, name: str, number: int) -> Iterator[None]:
-        """Around the commands of one launch, after which the host reads the results."""
+        """Enclose the commands of one launch. No transfer may be pending at its end, when the host reads the results."""
         self._kernel, self._count, timeline, start = name, 0, self.timeline, self.timeline.cycles
         yield
         if self._transfers:
@@ -88,7 +88,7 @@ class Simulator:
             raise Fault(f"writes {written}, which is an input")
 
     def _compute_on(self, *buffers: Buffer) -> None:
-        """The last is the one that is written."""
+        """Check that a unit may compute on some buffers, of which it writes the last and reads the others."""
         for buffer in buffers:
             if buffer.memory != "L1":
                 raise Fault(f"has {buffer}, and the units reach only L1")

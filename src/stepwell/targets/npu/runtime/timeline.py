@@ -20,14 +20,14 @@ class Event(NamedTuple):
 
 @dataclass
 class Timeline:
-    """The NPU's kernels follow one another at once: the host's time is not simulated."""
+    """The cycles and events of launches. They follow one another at once: the host's time is not simulated."""
 
     chip: Chip
     cycles: int = 0
     multiply_adds: int = 0
     peak_bytes: dict[str, int] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
-    launches: Counter[int] = field(default_factory=Counter)  # their cycles, by their numbers
+    launches: Counter[int] = field(default_factory=Counter)  # the cycles of each, by its number
 
     @property
     def seconds(self) -> dict[int, float]:
@@ -50,7 +50,7 @@ class Timeline:
         )
 
     def trace(self) -> dict[str, Any]:
-        """In the Trace Event format, whose times are microseconds."""
+        """The events in the Trace Event format, whose times are microseconds."""
         rate = self.chip.megahertz
         names = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "NPU (simulated)"}}]
         names += [

@@ -22,7 +22,10 @@ _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 
 
 def _accumulate(chip: Chip, total: Any, left: Any, right: Any, depth: int) -> int:
-    """The operands are matrices in f64, which holds the products and, for int8, their sums exactly."""
+    """Add the product of two matrices to a total, and return the cycles that this takes.
+
+    The operands are in f64, which holds the products and, for int8, their sums exactly.
+    """
     product = (left @ right).reshape(total.shape)
     total[...] = total + (product.astype(np.int64) if total.dtype.kind == "i" else product)
     (m, k), n = left.shape, right.shape[1]
@@ -39,7 +42,7 @@ def matmul(chip: Chip, left: Any, right: Any, total: Any) -> int:
 
 
 def conv2d(chip: Chip, image: Any, filters: Any, total: Any, geometry: Sequence[int]) -> int:
-    """One step takes a row of the window, over one depth of channels."""
+    """Add a convolution to a total, and return its cycles. A step takes one row of the window, over one depth."""
     stride, dilation, padding, fill = geometry[0:2], geometry[2:4], geometry[4:6], geometry[6]
     depth, (height, width, channels, count) = chip.depth(image.itemsize), filters.shape
     if not total.size:
@@ -61,7 +64,7 @@ def conv2d(chip: Chip, image: Any, filters: Any, total: Any, geometry: Sequence[
 
 
 def elementwise(chip: Chip, kind: str, source: Any, result: Any, columns: Any = None) -> int:
-    """It computes in f32 or i32, and rounds to the result's type."""
+    """Apply one of the vector unit's operations in f32 or i32, round to the result's type, and return the cycles."""
     value = source.astype(np.int32 if source.dtype.kind == "i" else np.float32)
     if kind in _ACTIVATIONS:
         value = _ACTIVATIONS[kind](value.astype(float)).astype(value.dtype)
