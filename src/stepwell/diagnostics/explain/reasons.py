@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepwell.ir.loops.function import DEVICE, LAUNCH, Function, Opaque
-from stepwell.ir.mlir.context import origins
+from stepwell.ir.mlir.context import origins_with_layers
 
 EXPANDED = ("scan", "sort", "rank", "scatter")  # the families of kernels that hold one operation, and no linalg
 # LLVM turns these intrinsics into calls of the C library.
@@ -21,7 +21,7 @@ def why_together(launch: Opaque, kernel: Function) -> str:
     """Why the operations of a kernel were fused."""
     if DEVICE in kernel.attributes:
         return f"The {launch.attributes['device'].value} takes the contraction, and what follows as far as it can."
-    if len(kernel.nodes) == 1 and len(origins(launch.location)) <= 1:
+    if len(kernel.nodes) == 1 and len(origins_with_layers(launch.location)) <= 1:
         return "Nothing: it is one operation."
     if len(kernel.nodes) == 1:
         return "Views fold into its indices, and an elementwise operation moves into the one operation that reads it."

@@ -18,7 +18,15 @@ from stepwell.ir.loops import poly
 from stepwell.ir.loops.function import LAUNCH, WHILE, Function, Opaque
 from stepwell.ir.loops.reader import is_kernel, read
 from stepwell.ir.loops.rewriting import hosts
-from stepwell.ir.mlir.context import Origin, all_operations, building, functions, notes, origins, to_bytecode
+from stepwell.ir.mlir.context import (
+    Origin,
+    all_operations,
+    building,
+    functions,
+    notes,
+    origins_with_layers,
+    to_bytecode,
+)
 from stepwell.ir.mlir.marks import STAGE
 from stepwell.lowering.schedules.attribute import name_of, untiled_name
 from stepwell.lowering.schedules.fields import Field
@@ -144,7 +152,7 @@ def _launches(
         return KernelLaunch(
             name,
             getattr(launch.attributes.get("loops"), "value", ""),
-            origins(launch.location),
+            origins_with_layers(launch.location),
             why_together(launch, kernel) if kernel else "Nothing: it runs as it was written.",
             why_alone(launch, consumers, not main.returned().isdisjoint(launch.results)) if kernel else "",
             launch.attributes["device"].value,

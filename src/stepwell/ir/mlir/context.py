@@ -124,13 +124,18 @@ class Origin(NamedTuple):
     layer: str = ""
 
 
-def origins(location: Any) -> list[Origin]:
+def origins(location: Any) -> list[tuple[str, str]]:
+    """The name and the `file:line` of each operator or node in a location. Either may be empty."""
+    return list(dict.fromkeys((origin.name, origin.line) for origin in origins_with_layers(location)))
+
+
+def origins_with_layers(location: Any) -> list[Origin]:
     """The operators or nodes of the source that a location stands for, with the main one first."""
     if isinstance(location, ir.FusedLoc):
-        return list(dict.fromkeys(origin for part in location.locations for origin in origins(part)))
+        return list(dict.fromkeys(origin for part in location.locations for origin in origins_with_layers(part)))
     caller = location.caller if isinstance(location, ir.CallSiteLoc) else None
     if isinstance(caller, ir.NameLoc) and isinstance(caller.child_loc, ir.UnknownLoc):
-        return [origin._replace(layer=caller.name_str) for origin in origins(location.callee)]
+        return [origin._replace(layer=caller.name_str) for origin in origins_with_layers(location.callee)]
     places = list(_places(location))
     names = [place.name_str for place in places if isinstance(place, ir.NameLoc)]
     has_line = any(isinstance(place, ir.FileLineColLoc) for place in places)
