@@ -44,7 +44,7 @@ def heaviest(model, *inputs, **options):
         (Work(50_000), 0, "L2", 49_000 / 200e9),
         (Work(102_000), 0, "L2", 101_000 / 200e9),  # it overflows the caches by too little to wait for memory
         (Work(1_101_000), 0, "main memory", 1e6 / 10e9),
-        (Work(800, weight_bytes=800), 202_000, "main memory", 400 / 10e9),  # the other weights evict half of its own
+        (Work(800, cold_bytes=800), 202_000, "main memory", 400 / 10e9),  # the other weights evict half of its own
         (Work(800, operations=10**6), 0, ARITHMETIC, 1e-5),
         (Work(800, operations=10**6, total_width=8), 0, ARITHMETIC, 2e-5),
     ],
@@ -106,6 +106,11 @@ def test_attention_does_not_count_what_a_mask_hides():
 def test_only_the_part_of_a_tensor_that_is_touched_counts(model):
     launches = survey(model, torch.ones(10_000, 16), torch.tensor([3, 5])).launches
     assert 2 * 16 * 4 <= max(launch.work.bytes for launch in launches) < 1000
+
+
+def test_a_weight_is_cold_only_for_the_first_launch_that_reads_it():
+    launches = survey(lambda x, weight: x @ weight @ weight, torch.ones(1, 64), torch.ones(64, 64)).launches
+    assert [launch.work.cold_bytes for launch in launches] == [4 * (64 + 64 * 64), 0]
 
 
 def test_a_gpus_tiles_are_put_in_words():

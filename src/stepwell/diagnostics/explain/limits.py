@@ -40,19 +40,19 @@ class Limits:
         bandwidth = functools.cache(lambda level: bytes_per_second(level, threads))
         return cls(find_machine(variant).core, flops, memory_levels(threads), bandwidth)
 
-    def of(self, work: Work, multiplier: str, all_weight_bytes: int) -> Limit:
+    def of(self, work: Work, multiplier: str, all_cold_bytes: int) -> Limit:
         """The longest of the times that a kernel's products take, and that its bytes take at each level of memory.
 
-        A level must supply what does not fit in the faster ones. All the program's weights compete for those, since
-        each is read once in a call.
+        A level must supply what does not fit in the faster ones. All the weights and inputs that a call reads, which
+        are `all_cold_bytes`, compete for those caches from one call to the next.
         """
         named = (each.rate for each in self.core.all_multipliers if each.name == multiplier)
         rate = self.flops * max(named, default=work.terms_per_step) * 4 / max(4, work.total_width)
         limits, faster = [Limit(work.operations / rate, ARITHMETIC, rate)], 0.0
         for level in self.levels:
-            evicted = work.weight_bytes * (1 - faster / max(all_weight_bytes, 1))
+            evicted = work.cold_bytes * (1 - faster / max(all_cold_bytes, 1))
             if (supplied := max(work.bytes - faster, evicted)) > 0:
                 limits.append(Limit(supplied / self.bandwidth(level), level.name, self.bandwidth(level)))
-            if (faster := faster + level.capacity) >= max(work.bytes, all_weight_bytes):
+            if (faster := faster + level.capacity) >= max(work.bytes, all_cold_bytes):
                 break
         return max(limits)

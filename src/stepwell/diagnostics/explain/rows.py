@@ -35,19 +35,17 @@ class Row:
 def rows_of(graph: Graph, prefix: str, limits: Limits | None, is_simulated: bool) -> Iterator[Row]:
     """`prefix` tells the kernels of this graph from those of others. `is_simulated` is about the target's device."""
     survey, occurrences = graph.survey, Counter[str]()
-    # Only the weights that are read compete for the caches, which leaves out most of an embedding's table.
-    weight_bytes = sum(launch.work.weight_bytes for launch in survey.launches if launch.work)
-    weight_bytes = min(weight_bytes, survey.memory.weight_bytes)
+    cold_bytes = sum(launch.work.cold_bytes for launch in survey.launches if launch.work)
     for launch, seconds in zip(survey.launches, graph.seconds):
         kernel, is_on_cpu = survey.kernels[launch.kernel], launch.device == "cpu"
         occurrences[launch.kernel] += 1
-        share, speed = _speed(launch, kernel, seconds, limits if is_on_cpu else None, weight_bytes)
+        share, speed = _speed(launch, kernel, seconds, limits if is_on_cpu else None, cold_bytes)
         layers = dict.fromkeys(origin.layer for origin in launch.origins if origin.layer)
         notes = [
-            ("Layers", ", ".join(layers) if len(layers) > 1 else ""),
-            ("Operators", ", ".join(dict.fromkeys(origin.name for origin in launch.origins if origin.name))),
             ("Speed, as simulated" if is_simulated and not is_on_cpu else "Speed", speed),
             ("Schedule", _schedule(launch, kernel)),
+            ("Layers", ", ".join(layers) if len(layers) > 1 else ""),
+            ("Operators", ", ".join(dict.fromkeys(origin.name for origin in launch.origins if origin.name))),
             ("Why it is slow", kernel.slow),
             ("Why it stays on the CPU", launch.stays),
             ("What was fused, and why", launch.together),
@@ -84,7 +82,7 @@ def _schedule(launch: KernelLaunch, kernel: Kernel) -> str:
 
 
 def _speed(
-    launch: KernelLaunch, kernel: Kernel, seconds: float, limits: Limits | None, weight_bytes: int
+    launch: KernelLaunch, kernel: Kernel, seconds: float, limits: Limits | None, cold_bytes: int
 ) -> tuple[float | None, str]:
     """A launch's share of its limit, if its work is known, and sentences about its speed."""
     took, work = f"It takes {words.duration(seconds)}", launch.work
@@ -102,5 +100,5 @@ def _speed(
             None,
             f"{rates} It may skip the blocks that its mask hides. Those are not counted, so it has no limit here.",
         )
-    limit = limits.of(work, str(kernel.schedule.get("multiplier", "")), weight_bytes)
+    limit = limits.of(work, str(kernel.schedule.get("multiplier", "")), cold_bytes)
     return min(limit.seconds / seconds, 1), f"{rates} {words.limit_words(work, limit, seconds)}"

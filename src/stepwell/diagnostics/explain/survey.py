@@ -139,7 +139,7 @@ def _launches(
 ) -> list[KernelLaunch]:
     nodes: Sequence[Opaque] = [node for node in main.walk() if isinstance(node, Opaque)]
     repeated = {inner for node in nodes if node.name == WHILE for region in node.regions for inner in region.walk()}
-    readers = defaultdict(list)
+    readers, unread = defaultdict(list), set(main.inputs)
     for node in nodes:
         for view in node.operands:
             readers[view.tensor].append(node)
@@ -147,7 +147,8 @@ def _launches(
     def surveyed(launch: Opaque) -> KernelLaunch:
         name = launch.attributes["kernel"].value
         kernel = kernels[name]
-        work = work_of(launch, kernel, sizes, main.weights) if kernel else None
+        work = work_of(launch, kernel, sizes, unread) if kernel else None
+        unread.difference_update(launch.inputs)
         consumers = [reader for result in launch.results for reader in readers[result]]
         return KernelLaunch(
             name,

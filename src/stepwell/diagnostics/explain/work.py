@@ -30,7 +30,7 @@ _INTEGER_OPERATIONS: dict[str, Callable[..., int]] = {
 @dataclass(frozen=True)
 class Work:
     bytes: int  # that it reads and writes, each counted once
-    weight_bytes: int = 0  # the part of those that is weights
+    cold_bytes: int = 0  # the part of those that is weights or inputs which no earlier launch has read
     operations: int = 0  # a multiplication and an addition for each term of its contractions
     terms_per_step: int = 1  # more for a dot product of packed words
     total_width: int = 4  # the bytes in each sum
@@ -43,24 +43,27 @@ def value_of(size: poly.Size, sizes: poly.Binding) -> int:
     return max(0, poly.estimate(poly.substitute(size, sizes)))
 
 
-def work_of(launch: Opaque, kernel: Function, sizes: poly.Binding, weights: Collection[Tensor]) -> Work:
-    """The work of the kernel as it is after the graph passes, so a Winograd convolution counts its fewer products."""
+def work_of(launch: Opaque, kernel: Function, sizes: poly.Binding, unread: Collection[Tensor]) -> Work:
+    """The work of the kernel as it is after the graph passes, so a Winograd convolution counts its fewer products.
+
+    `unread` has the weights and inputs of the program that no earlier launch has read.
+    """
     local = dict(zip(kernel.symbols, (poly.substitute(size, sizes) for size in launch.sizes)))
     touched = _bytes_read(kernel, local)
     read = [min(touched[tensor], value_of(bytes_of(tensor), local)) for tensor in kernel.inputs]
     written = sum(value_of(bytes_of(tensor), sizes) for tensor in launch.results)
     if IN_PLACE in launch.attributes:  # a scatter then writes only its new rows, and reads none of the old ones
         read[0], written = 0, min(written, max(read[1:], default=0))
-    weight_bytes = sum(size for size, view in zip(read, launch.operands) if view.tensor in weights)
+    cold_bytes = sum(size for size, view in zip(read, launch.operands) if view.tensor in unread)
     products = [node for node in kernel.nodes if isinstance(node, Generic) and idioms.factors(node.body)]
     if not products:
-        return Work(sum(read) + written, weight_bytes)
+        return Work(sum(read) + written, cold_bytes)
     attention, total = Attention.in_kernel(kernel), products[0].body[0].type
     operations = sum(2 * _terms_per_step(node) * value_of(poly.product(node.sizes), local) for node in products)
     visible = _visible_share(attention, local) if attention else 1
     return Work(
         sum(read) + written,
-        weight_bytes,
+        cold_bytes,
         operations=operations if visible is None else round(operations * visible),
         terms_per_step=_terms_per_step(products[0]),
         total_width=expr.byte_width(total),

@@ -126,20 +126,28 @@ class Origin(NamedTuple):
 
 def origins(location: Any) -> list[tuple[str, str]]:
     """The name and the `file:line` of each operator or node in a location. Either may be empty."""
-    return list(dict.fromkeys((origin.name, origin.line) for origin in origins_with_layers(location)))
-
-
-def origins_with_layers(location: Any) -> list[Origin]:
-    """The operators or nodes of the source that a location stands for, with the main one first."""
     if isinstance(location, ir.FusedLoc):
-        return list(dict.fromkeys(origin for part in location.locations for origin in origins_with_layers(part)))
-    caller = location.caller if isinstance(location, ir.CallSiteLoc) else None
-    if isinstance(caller, ir.NameLoc) and isinstance(caller.child_loc, ir.UnknownLoc):
-        return [origin._replace(layer=caller.name_str) for origin in origins_with_layers(location.callee)]
+        return list(dict.fromkeys(origin for part in location.locations for origin in origins(part)))
+    if _layer_of(location):
+        return origins(location.callee)
     places = list(_places(location))
     names = [place.name_str for place in places if isinstance(place, ir.NameLoc)]
     has_line = any(isinstance(place, ir.FileLineColLoc) for place in places)
-    return [Origin(names[-1] if names else "", source_line(location) if has_line else "")] if places else []
+    return [(names[-1] if names else "", source_line(location) if has_line else "")] if places else []
+
+
+def origins_with_layers(location: Any) -> list[Origin]:
+    """The operators or nodes that a location stands for, each with its layer, and with the main one first."""
+    if isinstance(location, ir.FusedLoc):
+        return list(dict.fromkeys(origin for part in location.locations for origin in origins_with_layers(part)))
+    return [Origin(name, line, _layer_of(location)) for name, line in origins(location)]
+
+
+def _layer_of(location: Any) -> str:
+    """The layer that `in_layer` gave a location, or an empty string. Other importers' callers have lines."""
+    caller = location.caller if isinstance(location, ir.CallSiteLoc) else None
+    is_layer = isinstance(caller, ir.NameLoc) and isinstance(caller.child_loc, ir.UnknownLoc)
+    return str(caller.name_str) if caller and is_layer else ""
 
 
 def source_line(location: Any) -> str:

@@ -43,7 +43,7 @@ class Simulator:
 
     @contextmanager
     def kernel(self, name: str, number: int) -> Iterator[None]:
-        """Enclose the commands of one launch. No transfer may be pending at its end, when the host reads the results."""
+        """Enclose the commands of one launch. No transfer may be pending at its end, when the host reads results."""
         self._kernel, self._count, timeline, start = name, 0, self.timeline, self.timeline.cycles
         yield
         if self._transfers:
