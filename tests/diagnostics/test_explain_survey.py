@@ -153,3 +153,13 @@ def test_a_copy_for_a_conflict_is_explained():
         (copy,) = kernel_copies("f", ir.Module.parse(text))
     assert (copy.type, copy.source) == ("memref<4xf32>", "net.py:7")
     assert copy.why.startswith("`tensor.insert` writes to a tensor whose old contents are read later")
+
+
+def test_a_tile_that_is_written_in_place_is_no_copy():
+    text = """func.func @f(%x: tensor<8xf32>, %v: f32, %i: index) -> tensor<8xf32> {
+      %tile = tensor.extract_slice %x[%i] [4] [1] : tensor<8xf32> to tensor<4xf32>
+      %full = linalg.fill ins(%v : f32) outs(%tile : tensor<4xf32>) -> tensor<4xf32>
+      %y = tensor.insert_slice %full into %x[%i] [4] [1] : tensor<4xf32> into tensor<8xf32>
+      return %y : tensor<8xf32> }"""
+    with building():
+        assert kernel_copies("f", ir.Module.parse(text)) == []

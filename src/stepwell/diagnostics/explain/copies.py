@@ -29,7 +29,7 @@ def kernel_copies(name: str, module: ir.Module) -> list[Copy]:
     for number, op in enumerate(all_operations(module)):
         causes.append((source_line(op.location), _cause(op)))
         op.location = ir.Location.name(str(number))
-    run_passes(module, ONE_SHOT, "canonicalize")
+    run_passes(module, ONE_SHOT, "canonicalize", "cse", "canonicalize")  # the last two drop a tile's copy to itself
     copies = (op for op in all_operations(module) if op.name == "memref.copy")
     return [Copy(name, str(op.operands[0].type), *causes[int(source_line(op.location))]) for op in copies]
 
