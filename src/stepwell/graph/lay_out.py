@@ -84,7 +84,7 @@ def _column_loop(node: Generic, weight_only: set[Tensor], preferences: Preferenc
         for load, other in zip(operands, operands[::-1])
         if load not in windows
     }
-    if not windows and not any(own.values()):
+    if not windows and (not any(own.values()) or _only_scales(node, own, preferences)):
         return None
 
     def merit(number: int) -> tuple[float, int]:
@@ -104,6 +104,16 @@ def _column_loop(node: Generic, weight_only: set[Tensor], preferences: Preferenc
         return filled * (4 if is_channel else 2), -idioms.spacing(windows[0], loop)
 
     return max(range(node.parallel), key=merit)
+
+
+def _only_scales(node: Generic, own: dict[Load, frozenset[poly.Atom]], preferences: Preferences) -> bool:
+    """Whether one operand has no parallel loop to itself, and both lie along a loop that fills a vector.
+
+    Such a sum, as of blocks times their scales, is best vectorized along that loop, with no transposing.
+    """
+    lanes = preferences.lanes(node.results[0].type)
+    long_loops = [poly.loop(number) for number, size in enumerate(node.shape) if 2 * poly.estimate(size) >= lanes]
+    return not all(own.values()) and any(all(idioms.spacing(load, loop) == 1 for load in own) for loop in long_loops)
 
 
 def _read_permuted(user: Node, producer: Generic, new: Tensor, order: list[int]) -> Generic | None:
