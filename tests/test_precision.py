@@ -29,8 +29,7 @@ def error(actual, expected):
 def with_dots(monkeypatch, *kinds):
     """Those that this processor lacks are lowered to ordinary arithmetic."""
     compile_here(monkeypatch)
-    preferences = property(lambda target: cpu._Preferences(target.machine.core, kinds))
-    monkeypatch.setattr(cpu.CpuTarget, "preferences", preferences)
+    monkeypatch.setattr(cpu._Preferences, "dots", kinds)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ ACTIVATIONS = {
 
 
 def test_an_activation_is_recognised_however_it_is_written():
-    functions = [(kind, function) for kind, its in ACTIVATIONS.items() for function in its]
+    functions = [(kind, function) for kind, spellings in ACTIVATIONS.items() for function in spellings]
 
     def model(x, w):  # of a different size each, so that none shares another's kernel
         return [function(x[: 16 + n] @ w) for n, (_, function) in enumerate(functions)]
@@ -217,7 +217,7 @@ def test_a_smaller_chip_has_other_tiles_and_the_same_results():
     inputs = half(130, 600), half(600, 260), half(1, 70, 12, 13), half(130, 70, 5, 5)
     targets = ["npu", f"npu:l1_bytes={Chip().l1_bytes // 2}", "npu:l1_bytes=24KiB,l2_bytes=64KiB"]
     tiles = [re.findall("tile.*}", str(stepwell.lower(model, inputs, target=t, to="npu"))) for t in targets]
-    assert [len(set(its)) for its in zip(*tiles)] == [3, 2]
+    assert [len(set(sizes)) for sizes in zip(*tiles)] == [3, 2]
     first, *others = (stepwell.compile(model, inputs, target=target)(*inputs) for target in targets)
     assert_same(first, model(*inputs))
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other))

@@ -1,8 +1,9 @@
 """The `kernels` stage: the shared passes, in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 from torch_mlir import ir
 
@@ -29,7 +30,10 @@ from stepwell.graph.winograd import winograd
 from stepwell.graph.write_through_views import write_through_views
 from stepwell.ir.loops.function import Function, as_scatter, regions_of
 from stepwell.ir.loops.rewriting import rewrite_hosts
-from stepwell.ir.stage import GraphPass, ModulePass, Pass
+from stepwell.ir.stage import GraphPass, ModulePass, OutliningPass, Pass
+
+_Step: TypeAlias = tuple[str, Callable[[Function], None], bool]  # a pass's name, its function, and whether it applies
+_LIFT = "lift-from-regions"
 
 
 @dataclass(frozen=True)
@@ -58,9 +62,15 @@ def tuned_passes(
 
     use_winograd = partial(winograd, preferences=preferences, allows_large_tiles=tuning.opt_level > 2)
     lays_out = without != "layout"
-    steps: list[tuple[str, Callable[[Function], None], bool]] = [
+    byte = next((left for left in dots if left != "bf16"), "i8")
+    # An accelerator takes bytes on both sides, so beside one `precision` makes no wider integers.
+    narrow_dots = [left for left in dots if left == "bf16" or not accelerator]
+    choosing_types: list[_Step] = [
         ("simplify", fold_views, True),
-        *((name, run, is_cpu) for name, run in _narrowing(tuning.precision, dots)),
+        ("lower-precision", partial(lower_precision, precision=tuning.precision, dots=narrow_dots), is_cpu),
+        ("integer-products", partial(integer_products, left=byte, accelerator=accelerator), is_cpu),
+    ]
+    arranging: list[_Step] = [
         ("fuse-elementwise", fuse_elementwise, without != "fusion"),
         ("mask-scatters", mask_scatters, device == "cpu"),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
@@ -70,42 +80,33 @@ def tuned_passes(
         ("form-dots", partial(form_dots, dots=dots), is_cpu and lays_out),
         ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),
     ]
-    optimizations = [GraphPass(name, run) for name, run, applies in steps if applies]
-
-    def optimize(region: Function) -> None:
-        lift_from_regions(region, optimize)
-        for step in optimizations:
-            step.run(region)
+    if accelerator:
+        placing = OutliningPass("offload", partial(offload, accelerator=accelerator))
+        optimizing = [*_everywhere("narrow-regions", choosing_types), placing, *_everywhere(_LIFT, arranging)]
+    else:
+        optimizing = _everywhere(_LIFT, choosing_types + arranging)
 
     def group(function: Function) -> Grouping:
         grouping = Grouping.apart(function) if without == "fusion" else group_kernels(function, preferences)
         return replace(grouping, groups=scatter_in_place(function, grouping.groups, over_inputs=device == "cpu"))
 
     return [
-        *([_offloading(accelerator, tuning.precision)] if accelerator else []),
-        GraphPass("lift-from-regions", partial(lift_from_regions, optimize=optimize)),
-        *optimizations,
+        *optimizing,
         GraphPass("hoist-weights", hoist_weights),
         ModulePass("outline", partial(_outline, device=device, group=group)),
     ]
 
 
-def _narrowing(precision: str, dots: Sequence[str]) -> list[tuple[str, Callable[[Function], None]]]:
-    """The passes that choose the types of each product's operands, for a device with the given dot products."""
-    byte = next((left for left in dots if left != "bf16"), "i8")
-    return [
-        ("lower-precision", partial(lower_precision, precision=precision, dots=dots)),
-        ("integer-products", partial(integer_products, left=byte)),
-    ]
+def _everywhere(name: str, steps: list[_Step]) -> list[Pass]:
+    """The steps that apply, as passes on `main`, after a pass of the given name that runs them on each region."""
+    passes = [GraphPass(step_name, run) for step_name, run, applies in steps if applies]
 
+    def optimize(region: Function) -> None:
+        lift_from_regions(region, optimize)
+        for step in passes:
+            step.run(region)
 
-def _offloading(accelerator: Accelerator, precision: str) -> Pass:
-    """The pass that launches contractions on an accelerator, which is offered them in its own narrow types.
-
-    Those that it declines are narrowed again later, for the CPU's dot products.
-    """
-    preparation = [simplify, *(run for _, run in _narrowing(precision, dots=()))]
-    return ModulePass("offload", partial(offload, accelerator=accelerator, preparation=preparation))
+    return [GraphPass(name, partial(lift_from_regions, optimize=optimize)), *passes]
 
 
 def plain_passes(device: str) -> list[Pass]:

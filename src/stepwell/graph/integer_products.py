@@ -6,13 +6,16 @@ contraction((%a - za) * sa, (%b - zb) * sb)        %s = contraction(%a, %b) : i8
 
 from dataclasses import dataclass, replace
 
+from stepwell.graph.accelerator import Accelerator, offer
 from stepwell.graph.initial_value import add_initial_value
 from stepwell.graph.inline import inline
 from stepwell.graph.simplify import simplify
 from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.contraction import Contraction
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor, apply, const, is_float
 from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.reindex import redirect
 
 MOST_DEPTH = 2**31 // 255**2  # a longer sum may wrap in i32, which only a sum of that type or less does anyway
@@ -39,10 +42,11 @@ class _Quantized:
         return centred * self.scale if self.scale else centred
 
 
-def integer_products(function: Function, left: str = "i8") -> None:
+def integer_products(function: Function, left: str = "i8", accelerator: Accelerator | None = None) -> None:
     """Rewrite each contraction of quantized tensors as one of integers.
 
-    `left` is the type that a dot product takes on the side that is not the weights: "i8", "u8" or "i16".
+    `left` is the type that a dot product takes on the side that is not the weights: "i8", "u8" or "i16". A product
+    that the accelerator takes has signed bytes on both sides instead.
     """
     if not any(tensor.type == "i8" for node in function.nodes for tensor in node.inputs):
         return
@@ -52,10 +56,20 @@ def integer_products(function: Function, left: str = "i8") -> None:
     for node in function.nodes:
         if isinstance(node, Generic) and not node.is_reduction and len(node.results) == 1:
             producers[node.results[0]] = node
-        nodes += (isinstance(node, Generic) and _rewritten(node, producers, weight_only, left)) or [node]
+        if not isinstance(node, Generic):
+            nodes.append(node)
+        elif accelerator and _takes_any(accelerator, in_bytes := _rewritten(node, producers, weight_only, "i8")):
+            nodes += in_bytes
+        else:
+            nodes += _rewritten(node, producers, weight_only, left) or [node]
     if nodes != function.nodes:
         function.nodes = nodes
         simplify(function)
+
+
+def _takes_any(accelerator: Accelerator, nodes: list[Node]) -> bool:
+    contractions = (Contraction.of(Nest.of(node)) for node in nodes if isinstance(node, Generic))
+    return any(contraction and not isinstance(offer(contraction, accelerator), str) for contraction in contractions)
 
 
 def _widened(byte: Expr, is_unsigned: bool = False) -> Expr:

@@ -6,7 +6,7 @@
 The copies give the layouts of `device_kernel`. They are dropped, fused or hoisted like any other operation.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torch_mlir import ir
@@ -16,37 +16,35 @@ from stepwell.graph.device_kernel import device_kernel
 from stepwell.graph.initial_value import add_initial_value, starts_from_zero
 from stepwell.graph.inline import inline
 from stepwell.graph.outline import Outliner
+from stepwell.graph.simplify import simplify
 from stepwell.ir.analysis.contraction import Contraction
 from stepwell.ir.analysis.epilogue import Step, steps_of
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Tensor
 from stepwell.ir.loops.function import Function, Generic, Node, View, regions_of
 from stepwell.ir.loops.nest import Nest, with_epilogue
-from stepwell.ir.loops.rewriting import rewrite_hosts
 from stepwell.ir.mlir.context import fused, with_note
 
 MOST_FOLLOWERS = 24  # a bias, a norm, and an activation that is spelled out operation by operation
 
 
-def offload(module: ir.Module, accelerator: Accelerator, preparation: Sequence[Callable[[Function], None]]) -> None:
-    """Launch on the accelerator each contraction that it takes.
+def offload(main: Function, module: ir.Module, accelerator: Accelerator) -> None:
+    """Launch on the accelerator each contraction that it takes, in branches and loops too.
 
-    `preparation` lists the passes that first give each function's contractions the operands and the types that the
-    accelerator is offered. They share this pass's reading of the function. Writing it in between would expand each bias
-    that a contraction starts from into a whole tensor, which no accelerator's epilogue could then take.
+    This shares the earlier passes' reading of `main`. Writing it in between would expand each bias that a contraction
+    starts from into a whole tensor, which no accelerator's epilogue could then take.
     """
     outliner = Outliner(module, accelerator.device, is_beside=True)
 
     def visit(function: Function) -> None:
-        for prepare in preparation:
-            prepare(function)
         weight_only = function.weight_only()
         for region in (region for node in function.nodes for region in regions_of(node)):
             region.weights = weight_only.intersection(region.captured())
             visit(region)
         _Placer(function, accelerator, outliner).place()
+        simplify(function)  # which folds the new copies into their readers
 
-    rewrite_hosts(module, visit)
+    visit(main)
 
 
 @dataclass(frozen=True)

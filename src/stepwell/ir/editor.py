@@ -7,7 +7,7 @@ from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import hosts, replace_function
 from stepwell.ir.mlir import marks
 from stepwell.ir.mlir.context import to_bytecode
-from stepwell.ir.stage import GraphPass, Pass, verify
+from stepwell.ir.stage import GraphPass, OutliningPass, Pass, verify
 
 
 class Editor:
@@ -19,10 +19,16 @@ class Editor:
 
     def apply(self, step: Pass) -> None:
         if isinstance(step, GraphPass):
-            self._views = self._views or [read(hosts(self._module)[0])]
-            self._views += filter(None, [step.run(self._views[0])])
+            beside = step.run(self._main())
+            self._views += [beside] if beside else []
+        elif isinstance(step, OutliningPass):
+            step.run(self._main(), self._module)
         else:
             step.run(self.module())
+
+    def _main(self) -> Function:
+        self._views = self._views or [read(hosts(self._module)[0])]
+        return self._views[0]
 
     def module(self) -> ir.Module:
         if self._views:

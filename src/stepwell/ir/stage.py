@@ -26,7 +26,15 @@ class GraphPass:
     run: Callable[[Function], Function | None]
 
 
-Pass: TypeAlias = ModulePass | GraphPass
+@dataclass(frozen=True)
+class OutliningPass:
+    """A pass that changes the `Function` view of `main` as a `GraphPass` does, and appends kernels to the module."""
+
+    name: str
+    run: Callable[[Function, ir.Module], None]
+
+
+Pass: TypeAlias = ModulePass | GraphPass | OutliningPass
 
 
 def upstream(pipeline: str) -> ModulePass:

@@ -11,14 +11,14 @@ from stepwell.diagnostics.explain import words
 from stepwell.diagnostics.explain.graphs import Fallback, Graph
 from stepwell.diagnostics.explain.limits import Limits
 from stepwell.diagnostics.explain.rows import Row, rows_of
-from stepwell.runtime.executable import find_runtime
+from stepwell.runtime.executable import abilities_of, find_runtime
 from stepwell.targets import find_target
 
 PAGE_MARK = " · Stepwell</title>".encode()  # tells a page that was written here
 
 
 def page(title: str, target: str, threads: int, graphs: Sequence[Graph], fallbacks: Sequence[Fallback]) -> str:
-    is_simulated = hasattr(find_runtime(find_target(target).device), "simulation")
+    is_simulated = abilities_of(find_runtime(find_target(target).device)).simulation is not None
     uses_cpu = any(launch.device == "cpu" for graph in graphs for launch in graph.survey.launches)
     limits = Limits.measure(target, threads) if uses_cpu else None
     rows: list[Row] = []

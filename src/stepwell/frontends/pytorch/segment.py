@@ -13,7 +13,7 @@ from stepwell.frontends.pytorch.importer import Port, import_graph
 from stepwell.frontends.pytorch.partition import HOST, Segment
 from stepwell.locks import fork_safe_lock
 from stepwell.runtime.artifact import Artifact
-from stepwell.runtime.executable import Executable, Sizes, load_executable
+from stepwell.runtime.executable import Executable, Sizes, abilities_of, load_executable
 from stepwell.runtime.formula import extend
 from stepwell.runtime.overlaps import overlap
 from stepwell.runtime.torch_memory import address_of, dense_tensor
@@ -82,7 +82,7 @@ class CompiledSegment:
                 executable = self._on_device(self._build(self.bytecode))
                 self._no_weights = None if self._fixed else executable.prepare([], snapshot=False, threads=1)
                 self._static_sizes = None if self._symbols else executable.sizes(())
-                self._overwrites = [pair for pair in self._updates if pair in getattr(executable, "overwrites", ())]
+                self._overwrites = [pair for pair in self._updates if pair in abilities_of(executable).overwrites]
                 self._executable = executable
             return self._executable
 
