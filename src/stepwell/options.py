@@ -22,6 +22,7 @@ class Options:
     dump: str = "stages"
     verify_each: bool = False
     schedules: Mapping[str, Mapping[str, Any]] | str | Path | None = None
+    transform: str | Path | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -47,6 +48,7 @@ class Options:
         self._require(
             "schedules", isinstance(self.schedules, Mapping | str | Path | None), "a mapping by kernel, or a JSON file"
         )
+        self._require("transform", isinstance(self.transform, str | Path | None), "the path of a script")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -66,3 +68,4 @@ class BackendOptions(Options):
         for name in ("freeze", "strict"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("dynamic_shapes", self.dynamic_shapes is None, "left out, in favour of torch.compile's `dynamic`")
+        self._require("transform", self.transform is None, "left out under torch.compile: use `stepwell.compile`")

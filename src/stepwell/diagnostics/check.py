@@ -17,6 +17,7 @@ from stepwell.driver.workers.expose import Exposed, ExposeJob
 from stepwell.driver.workers.jitter import JitterJob
 from stepwell.driver.workers.lowering import Settings
 from stepwell.driver.workers.pool import run_jobs
+from stepwell.driver.written import SCRIPT
 from stepwell.errors import InputError, RunError
 from stepwell.frontends.model import Model
 from stepwell.runtime.caller import Caller
@@ -52,7 +53,7 @@ class Verdict:
 def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any], threads: int) -> Verdict:
     """`inputs` are NumPy arrays, flat."""
     compilation.require_untuned(model, settings)
-    plain = replace(settings, opt_level=0, dump_dir=None, schedules={})
+    plain = replace(settings, opt_level=0, dump_dir=None, schedules={}, without=SCRIPT)
     inputs = [*inputs, *tuned.typed_state().values()]
     inputs += [np.zeros((), np.uint64)] * tuned.signature.is_random  # one random key, so that all runs draw alike
 

@@ -9,6 +9,7 @@ from stepwell.graph.preferences import has_cpu_schedules
 from stepwell.ir.stage import ModulePass, Stage, opened
 from stepwell.options import OPT_LEVELS
 from stepwell.targets import Abilities, Target
+from stepwell.to_linalg.apply_transforms import apply_transforms
 from stepwell.to_linalg.convert import convert_to_linalg
 
 _ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
@@ -21,10 +22,14 @@ def stages(target: Target, opt_level: int, without: str = "", precision: str = "
     device = "cpu" if accelerator else target.device
     tuning = Tuning(opt_level, precision, without)
     graph_passes = tuned_passes(device, target.preferences, tuning, accelerator) if opt_level else plain_passes(device)
-    convert = partial(convert_to_linalg, rounds_factors=bool(accelerator) or not has_cpu_schedules(target.preferences))
+    rounds_factors = bool(accelerator) or not has_cpu_schedules(target.preferences)
+    to_linalg = [
+        ModulePass("apply-transforms", partial(apply_transforms, rounds_factors=rounds_factors)),
+        ModulePass("convert-to-linalg", partial(convert_to_linalg, rounds_factors=rounds_factors)),
+    ]
     return [
         Stage("input", [], None),
-        Stage("linalg", [ModulePass("convert-to-linalg", convert)], _ON_TENSORS),
+        Stage("linalg", to_linalg, _ON_TENSORS),
         Stage("kernels", graph_passes, _ON_TENSORS),
         *_target_stages(target, opt_level),
     ]

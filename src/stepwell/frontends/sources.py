@@ -45,6 +45,10 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
             f'run `pip install ".[{extra}]"` in a clone of Stepwell, for its `{extra}` extra'
         ) from None
     model: Model = module.import_model(source, example_inputs, options)
+    if options.transform is not None:
+        from stepwell.frontends.mlir.script import with_script  # which loads MLIR
+
+        model = with_script(model, Path(options.transform))
     if not isinstance(source, Path):
         return model
     return replace(model, sources=(*(saved_model_files(source) if source.is_dir() else [source]), *model.sources))

@@ -1,10 +1,12 @@
 """Read from the `kernels` stage what the runtime must know of each host function."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch_mlir import ir
 
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.function import CHECK, CONSTANTS, LAUNCH, MEASURE, PORTS, Function, Opaque
+from stepwell.ir.loops.function import BY_REFERENCE, CHECK, CONSTANTS, LAUNCH, MEASURE, PORTS, UPDATES, Function, Opaque
 from stepwell.ir.loops.poly import Shape
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import hosts
@@ -49,7 +51,9 @@ def _signature(main: Function) -> Signature:
 
     inputs = [tensor.shape for tensor in main.inputs]
     symbols = tuple(Symbol(name, s.low, s.high, *_place(s, inputs)) for s, name in names.items())
-    return Signature.flat(specs("inputs", inputs), specs("outputs", [view.shape for view in main.outputs]), symbols)
+    updated = tuple(old.value for _, old in main.attributes[UPDATES]) if BY_REFERENCE in main.attributes else ()
+    results = [view.shape for view in main.outputs[: len(main.outputs) - len(updated)]]
+    return replace(Signature.flat(specs("inputs", inputs), specs("outputs", results), symbols), updated=updated)
 
 
 def _place(symbol: poly.Atom, inputs: list[Shape]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stepwell.driver.workers.job import parse_module
 from stepwell.driver.workers.lowering import Announce, Lowering, Settings
-from stepwell.ir.loops.function import IN_PLACE, PORTS, UPDATES, Opaque, View
+from stepwell.ir.loops.function import PORTS, UPDATES, Opaque, View, in_place_count
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import hosts, replace_function
 from stepwell.ir.mlir.context import building, source_line, to_bytecode
@@ -32,7 +32,7 @@ class ExposeJob:
                 lowering.run(stage)
             main = read(func := hosts(lowering.module)[0])
             nodes = [node for node in main.nodes if isinstance(node, Opaque)]
-            overwritten = {node.operands[0].tensor for node in nodes if IN_PLACE in node.attributes}
+            overwritten = {view.tensor for node in nodes for view in node.operands[: in_place_count(node)]}
             made = [(node, result) for node in nodes for result in node.results if result not in overwritten]
             makers = [(getattr(n.attributes.get("kernel"), "value", n.name), source_line(n.location)) for n, _ in made]
             main.outputs = [View(result, result.shape) for _, result in made]

@@ -7,14 +7,17 @@ from torch_mlir import ir
 from stepwell.driver.workers.entries import constants_of, signature_of
 from stepwell.driver.workers.lowering import Announce, Lowering, Settings, Step
 from stepwell.driver.workers.parts import Part, split
+from stepwell.driver.written import refuse_written
 from stepwell.errors import InputError
 from stepwell.export.module import STABLEHLO, Interface, stablehlo_text
 from stepwell.export.own import is_stablehlo_alone
 from stepwell.frontends.mlir.load import load_module
+from stepwell.frontends.mlir.script import add_script, split_script
 from stepwell.frontends.mlir.source import Source
 from stepwell.ir.mlir import marks
 from stepwell.ir.mlir.context import building, load_dialects, to_bytecode, to_text
 from stepwell.ir.mlir.marks import mark
+from stepwell.ir.written.scripts import script_operations
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.description import Description
@@ -43,9 +46,14 @@ class Outcome:
 def parse_module(bytecode: bytes, target: str, announce: Announce) -> ir.Module:
     """From bytecode, or a packed `Source`. It may hold the target's own dialects."""
     load_dialects(Abilities.of(find_target(target)).dialects)
+    script, bytecode = split_script(bytecode)
     if source := Source.unpack(bytecode):
         announce(Step(f"reading {source.name}"))
-    return load_module(source) if source else ir.Module.parse(bytecode)
+    module = load_module(source) if source else ir.Module.parse(bytecode)
+    if script:
+        announce(Step(f"reading {script.name}"))
+        add_script(module, script)
+    return module
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,8 @@ class Job:
                 return Outcome(stablehlo_text(module, self.interface))
             if self.goal == DESCRIBED and names.index(first) > names.index("linalg"):
                 raise InputError(f"a dump of stage `{first}` cannot be exported as StableHLO")
+            if self.goal == DESCRIBED and script_operations(module):
+                raise InputError("a script schedules code for the CPU, so it does not go with an export to StableHLO")
             if self.goal == DESCRIBED and is_stablehlo_alone(module):
                 return Outcome()
             outcome = self._lower(lowering)
@@ -88,6 +98,7 @@ class Job:
             if stage.name == self.goal:
                 return Outcome(to_text(module))
             if stage.name == "linalg" and self.goal == DESCRIBED:
+                refuse_written(module, "cannot be exported as StableHLO")
                 return Outcome("", to_bytecode(module), signature=signature_of(module), constants=constants_of(module))
             # A dump shows each stage whole, so then the module is not cut into parts.
             if stage.name == "kernels" and self.goal == PROGRAM and not dumps:

@@ -13,6 +13,7 @@ from stepwell.driver import pipeline
 from stepwell.driver.dumps import Dumper
 from stepwell.driver.released import upgrade_dump
 from stepwell.driver.workers.entries import describe
+from stepwell.driver.written import admitting_written, check_written, place_script, refuse_overrides
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.dumps import number_ports
 from stepwell.ir.editor import Editor
@@ -66,6 +67,7 @@ class Lowering:
         self._is_shown = is_shown or bool(self._dumper)
         self.schedules: Schedules = {}  # of the kernels whose loops have been written so far
         upgrade_dump(module, self.names)
+        place_script(module, settings.without)
         self._start = mark(module, marks.STAGE) or "input"
         self._opt_level = self._resume(mark(module, marks.PASS))
         self._every = pipeline.stages(self.target, self._opt_level, settings.without, settings.precision)
@@ -81,6 +83,7 @@ class Lowering:
             refuse_late_edits(module)
 
     def _override_schedules(self) -> None:
+        refuse_overrides(self.module, self._settings.schedules)
         unknown = override_schedules(self.module, self._settings.schedules)
         if unknown and not self._settings.has_other_kernels:
             names = ", ".join(op.attributes["sym_name"].value for op in self.module.body.operations if is_kernel(op))
@@ -127,6 +130,8 @@ class Lowering:
         skipped = len(self._every[number].passes) - len(stage.passes)
         if stage.name == "input" and self._is_shown:
             number_ports(self.module)
+        if stage.name == "kernels":
+            check_written(self.module, self._every, self._settings.target, self._settings.precision)
         for count, step in enumerate(stage.passes, skipped + 1):
             with self._keeping(editor):
                 with self.timed(Step(stage.name, step.name)):
@@ -145,7 +150,7 @@ class Lowering:
             self.schedules |= applied_schedules(self.module)
             if dumper:
                 dumper.stage(number, f"{stage.name}.mlir", *_texts(editor.snapshot()))
-            stage.check(self.module)
+            admitting_written(stage, self.module).check(self.module)
             if stage.name == "kernels" and describes:
                 self.description = describe(self.module)
 

@@ -14,8 +14,10 @@ from stepwell.frontends.mlir.source import Source
 from stepwell.frontends.model import example_shapes
 from stepwell.ir.loops.sizes import argument_attributes
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import functions, position
+from stepwell.ir.mlir.context import all_operations, functions, position
 from stepwell.ir.mlir.marks import DESCRIPTION, STAGE
+from stepwell.ir.written.kernels import body_of, operations_in
+from stepwell.ir.written.scripts import ENTRY_NAME, put_script, take_script
 from stepwell.to_linalg.builder.entry import EXAMPLE, NAME, as_dict, mark_ports
 from stepwell.to_linalg.builder.torch_types import tensor_type
 from stepwell.to_linalg.linalg.convert import DIALECT
@@ -26,6 +28,23 @@ _SAVED_MODEL_NAME = "tf_saved_model.index_path"
 
 def load_module(source: Source) -> ir.Module:
     module, operations = parse(source)
+    if (script := take_script(module)) is None:
+        return _prepared(source, module, operations)
+    _lift_only_module(module)
+    put_script(_prepared(source, module, all_operations(module)), script)
+    return module
+
+
+def _lift_only_module(module: ir.Module) -> None:
+    """A file may have its functions in one module, and its script in another beside that."""
+    operations = operations_in(module.body)
+    if [op.name for op in operations] == ["builtin.module"]:
+        for op in operations_in(body_of(operations[0])):
+            module.body.append(op)
+        operations[0].erase()
+
+
+def _prepared(source: Source, module: ir.Module, operations: list[Any]) -> ir.Module:
     callees = {func.attributes["sym_name"].value: func for func in functions(module)}
     marks = module.operation.attributes
     written = [op for op in module.body.operations if op.operation.name == "llvm.func"]
@@ -59,6 +78,7 @@ def _entry_point(name: str, module: ir.Module, callees: dict[str, Any]) -> Any:
         raise InputError(f"{name} {found}: it needs just one, or one that is named `main`")
     ir.SymbolTable.replace_all_symbol_uses(public[0], "main", module.operation)
     ir.SymbolTable.set_symbol_name(defined[public[0]], "main")
+    module.operation.attributes[ENTRY_NAME] = build.attribute(public[0])
     callees["main"] = callees.pop(public[0])
     return callees["main"]
 
@@ -89,7 +109,9 @@ def _mark_ports(source: Source, main: Any) -> None:
             examples = [np.broadcast_to(0, shape) for shape in source.shapes]
         shapes = example_shapes(examples, names)
         for name, its in zip(names, type.inputs):
-            dims = its.shape if isinstance(its, ir.RankedTensorType) else (tensor_type(its) or ([], ""))[0]
+            dims = (
+                its.shape if isinstance(its, ir.RankedTensorType | ir.MemRefType) else (tensor_type(its) or ([], ""))[0]
+            )
             if len(dims) != len(shapes[name]) or any(
                 a not in (b, None, build.DYNAMIC) for a, b in zip(dims, shapes[name])
             ):

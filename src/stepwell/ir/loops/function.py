@@ -141,7 +141,10 @@ UPDATES = "stepwell.updates"  # on `main`: pairs of numbers, of an output and of
 CONSTANTS = "stepwell.constants"  # on a module: the bytes of the last weights of `main`, which the source held itself
 ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
 DEVICE = "stepwell.device"  # on a kernel that runs beside the target's own: its accelerator
-IN_PLACE = "in_place"  # on a scatter or a launch: its result is written over its first operand
+# On a scatter or a launch: its result is written over its first operand. On a launch it may be a count of such pairs.
+IN_PLACE = "in_place"
+AS_WRITTEN = "stepwell.as_written"  # on a kernel, or an operation that will be in one: it gets no schedule of ours
+BY_REFERENCE = "stepwell.by_reference"  # on `main`: the outputs in its `UPDATES` are not results for the caller
 REGION = "region"  # the name of each function that is a part of a branch or a loop
 
 
@@ -228,6 +231,12 @@ class Function:
 
 def regions_of(node: Node) -> tuple[Function, ...]:
     return node.regions if isinstance(node, Opaque) else ()
+
+
+def in_place_count(node: Opaque) -> int:
+    """How many of an operation's first results are written over as many of its first operands."""
+    mark = node.attributes.get(IN_PLACE, 0)
+    return int(getattr(mark, "value", mark)) if node.name == LAUNCH else int(IN_PLACE in node.attributes)
 
 
 def as_scatter(node: Node) -> Opaque | None:

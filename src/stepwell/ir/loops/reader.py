@@ -9,7 +9,7 @@ from torch_mlir.dialects import tensor as _  # noqa: F401  (names the operands o
 from stepwell.errors import UnsupportedError
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Expr, Index, Load, Tensor
-from stepwell.ir.loops.function import DOT, IF, REGION, WHILE, Function, Generic, Opaque, View, elementwise
+from stepwell.ir.loops.function import AS_WRITTEN, DOT, IF, REGION, WHILE, Function, Generic, Opaque, View, elementwise
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.mlir import affine
@@ -41,6 +41,7 @@ def is_kernel(func: Any) -> bool:
 
 
 def read(func: Any) -> Function:
+    """Read a function into the loop form. A kernel that runs as written has none, so only its inputs are read."""
     return _Reader(func).function
 
 
@@ -62,7 +63,7 @@ class _Reader:
                     self.function.inputs.append(tensor)
                 if "stepwell.weight" in attributes:
                     self.function.weights.add(tensor)
-        for op in body.operations:
+        for op in body.operations if AS_WRITTEN not in func.attributes else ():
             self._operation(op.operation)
 
     def _operation(self, op: Any) -> None:

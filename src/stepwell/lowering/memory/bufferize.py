@@ -4,24 +4,39 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.errors import CompileError
+from stepwell.errors import CompileError, UnsupportedError
 from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.function import AS_WRITTEN
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import all_operations
+from stepwell.ir.mlir.context import all_operations, describe, run_passes
 from stepwell.ir.stage import ModulePass, upstream
+from stepwell.ir.written.kernels import written_kernels
 from stepwell.lowering.emit.code import PREFETCH
 from stepwell.lowering.emit.kernel import write_query
 from stepwell.lowering.memory.arena import aligned
+from stepwell.lowering.written.scratch import most_bytes, write_outputs_in_place
 
 ONE_SHOT = "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map}"
+
+
+def _bufferize(module: ir.Module) -> None:
+    has_written = bool(written_kernels(module))
+    try:
+        run_passes(module, ONE_SHOT)
+    except CompileError as error:
+        if not has_written:
+            raise
+        raise UnsupportedError(f"upstream cannot bufferize this: {describe(error.__context__)}") from None
 
 
 def _take_scratch(module: ir.Module) -> None:
     for func in kernels(module):
         with func.location:
+            if AS_WRITTEN in func.attributes:
+                write_outputs_in_place(func)
             allocations = []
             for op in all_operations(func):
                 if op.name == "memref.copy":
@@ -34,7 +49,7 @@ def _take_scratch(module: ir.Module) -> None:
             _allocate_from_scratch(func, allocations)
 
 
-BUFFERIZE = upstream(ONE_SHOT)
+BUFFERIZE = ModulePass("one-shot-bufferize", _bufferize)
 FINISH_BUFFERS = (
     upstream("canonicalize"),
     ModulePass("take-scratch", _take_scratch),
@@ -87,10 +102,23 @@ def _allocate_from_scratch(func: Any, allocations: list[Any]) -> None:
     used: Size = 0
     for op in allocations:
         type = op.result.type
+        if AS_WRITTEN in func.attributes:
+            size = most_bytes(func, op)
+        else:
+            size = poly.product(sizes.mixed(type.shape, op.operands)) * expr.byte_width(str(type.element_type))
         with ir.InsertionPoint(op):
             offset = build.Indices(lambda atom: body.arguments[atom.number])(used)
-            op.result.replace_all_uses_with(build.value("memref.view", [scratch, offset, *op.operands], type))
-        used += aligned(poly.product(sizes.mixed(type.shape, op.operands)) * expr.byte_width(str(type.element_type)))
+            op.result.replace_all_uses_with(_view(scratch, offset, op))
+        used += aligned(size)
         op.erase()
     with ir.InsertionPoint(func):
         write_query(f"{func.attributes['sym_name'].value}_scratch", sizes.symbols, [used])
+
+
+def _view(scratch: Any, offset: Any, allocation: Any) -> Any:
+    """The part of the scratch that takes an allocation's place. A CPU has one memory, whatever space the type names."""
+    type = allocation.result.type
+    view = build.value(
+        "memref.view", [scratch, offset, *allocation.operands], ir.MemRefType.get(type.shape, type.element_type)
+    )
+    return view if view.type == type else build.value("memref.memory_space_cast", [view], type)

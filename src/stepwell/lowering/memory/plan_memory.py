@@ -11,7 +11,7 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.function import IF, IN_PLACE, WHILE, WORDS, Function, Opaque, View
+from stepwell.ir.loops.function import IF, IN_PLACE, WHILE, WORDS, Function, Opaque, View, in_place_count
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import hosts
@@ -78,8 +78,7 @@ class _Body:
                 if node.regions:
                     self._control(node)
                 elif node.name != WORDS:  # which only gives memory another name
-                    if IN_PLACE in node.attributes:
-                        self._copy(node.operands[:1], node.results)
+                    self._copy(node.operands[: in_place_count(node)], node.results)
                     buffers = map(self._buffer, [*(view.tensor for view in node.operands), *node.results])
                     build.operation(node.name, [*map(self.code.index, node.sizes), *buffers], **node.attributes)
 

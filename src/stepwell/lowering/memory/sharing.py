@@ -11,7 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.function import IF, IN_PLACE, STOPS, WHILE, WORDS, Function, Opaque, View
+from stepwell.ir.loops.function import IF, IN_PLACE, STOPS, WHILE, WORDS, Function, Opaque, View, in_place_count
 
 
 class _Source(IntEnum):
@@ -48,7 +48,7 @@ class Sharing:
         for handover in sorted(self._handovers, key=lambda handover: (-handover.loops, handover.kind)):
             self._join(self.home(handover.source), self.home(handover.target))
 
-        written = self._homes(node.results[0] for node in nodes if IN_PLACE in node.attributes)
+        written = self._homes(result for node in nodes for result in node.results[: in_place_count(node)])
         entering = {(self.home(handover.target), handover.source) for handover in self._handovers}
         # Each output, with its input, that the caller may give the address of that input.
         self.overwrites = [
@@ -82,9 +82,13 @@ class Sharing:
                 self._visit(test, live | self._homes(test.returned()), loops + 1)
                 self._visit_region(body, node, live, loops + 1)
                 live = self._hand_on(node.operands, node.results, live, loops, {})
-            elif IN_PLACE in node.attributes:
-                kinds = {operands[0]: _Source.WRITTEN_IN_PLACE}
-                live = self._hand_on(node.operands[:1], node.results, live | self._homes(operands[1:]), loops, kinds)
+            elif count := in_place_count(node):
+                kinds = dict.fromkeys(operands[:count], _Source.WRITTEN_IN_PLACE)
+                live = live | self._homes([*operands[count:], *node.results])
+                for result in node.results[count:]:
+                    self._write(result, live | self._homes(operands))
+                live = self._hand_on(node.operands[:count], node.results, live, loops, kinds)
+                live.difference_update(node.results[count:])
             elif node.name != WORDS:
                 live = live | self._homes([*operands, *node.results])
                 for result in node.results:

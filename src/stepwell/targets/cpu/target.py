@@ -25,6 +25,9 @@ from stepwell.lowering.multipliers.multiplier import Multiplier
 from stepwell.lowering.schedules.choose_tiling import register_tile
 from stepwell.lowering.tile import tile
 from stepwell.lowering.vectorize import vectorize
+from stepwell.lowering.written.distribute_forall import distribute_forall
+from stepwell.lowering.written.lower_vectors import lower_vectors
+from stepwell.lowering.written.simplify_written import simplify_written
 from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
@@ -112,9 +115,12 @@ class CpuTarget:
         multipliers = partial(lower_multipliers, multipliers=(*self._core.multipliers, *FMA))
         to_buffers = [
             ModulePass("plan-memory", plan_memory),
+            ModulePass("simplify-written", simplify_written),
             BUFFERIZE,
             ModulePass("lower-multipliers", multipliers),
             *FINISH_BUFFERS,
+            ModulePass("distribute-forall", distribute_forall),
+            ModulePass("lower-vectors", lower_vectors),
         ]
         flush = ModulePass("flush-denormals", partial(flush_denormals, architecture=processor.architecture))
         convention = partial(apply_calling_convention, host=CpuHost, launchers=dict(self.launchers))

@@ -39,8 +39,6 @@ def lower_with_upstream(module: ir.Module, dialect: str) -> None:
         _run(module, _ONNX if "torch.onnx_meta.opset_version" in main.attributes else _TORCH)
         _refuse_shifts(module)
         _run(module, "torch-backend-to-linalg-on-tensors-backend-pipeline")
-    elif any(op.name.startswith("affine.") for op in all_operations(module)):
-        _run(module, "lower-affine")
 
 
 def _run(module: ir.Module, *passes: str) -> None:

@@ -1,0 +1,63 @@
+"""What the driver does differently for a module that has a script, or kernels that run as written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.errors import InputError, UnsupportedError
+from stepwell.ir.mlir import build, marks
+from stepwell.ir.mlir.context import position
+from stepwell.ir.mlir.marks import mark
+from stepwell.ir.stage import Stage
+from stepwell.ir.written.kernels import DIALECTS, written_kernels
+from stepwell.ir.written.scripts import script_operations, take_script
+from stepwell.to_linalg.linalg.convert import DIALECT
+from stepwell.to_linalg.linalg.own_form import OWN_FORM
+
+SCRIPT = "script"  # as a technique to leave out
+
+
+def place_script(module: ir.Module, without: str) -> None:
+    """Make sure that the module's script will run, or else drop it or refuse it."""
+    if without == SCRIPT:
+        take_script(module)
+    stage, step = mark(module, marks.STAGE) or "input", mark(module, marks.PASS)
+    if not script_operations(module) or (stage, step) == ("input", ""):
+        return
+    if (stage, step) != ("linalg", ""):
+        raise InputError(
+            "this dump is past the point where a script applies: "
+            "give the model, or a dump of the whole stage `input` or `linalg`"
+        )
+    if written_kernels(module):
+        raise InputError("this dump has kernels that run as written already: give the script with the source")
+    module.operation.attributes[marks.STAGE] = build.attribute("input")
+    module.operation.attributes[DIALECT] = build.attribute(OWN_FORM)
+
+
+def refuse_written(module: ir.Module, why: str) -> None:
+    for func in written_kernels(module):
+        raise UnsupportedError(f"{position(func.location)}: the loops or vectors here run as written, so they {why}")
+
+
+def check_written(module: ir.Module, stages: Sequence[Stage], target: str, precision: str) -> None:
+    """Refuse a target or a precision that cannot be had for kernels that run as written."""
+    if not any(step.name == "distribute-forall" for stage in stages for step in stage.passes):
+        refuse_written(module, f"need a CPU's stages, which the target {target} does not have")
+    if precision != "source":
+        refuse_written(module, f"keep their own types, and cannot have precision={precision!r}")
+
+
+def refuse_overrides(module: ir.Module, overrides: Mapping[str, Any]) -> None:
+    for name in (func.attributes["sym_name"].value for func in written_kernels(module)):
+        if name in overrides:
+            raise InputError(f"kernel {name} runs as written, so it has no schedule: change its script or its loops")
+
+
+def admitting_written(stage: Stage, module: ir.Module) -> Stage:
+    """A stage on tensors also leaves whichever of upstream's dialects a kernel that runs as written has."""
+    if stage.leaves and "tensor" in stage.leaves and written_kernels(module):
+        return replace(stage, leaves=(*stage.leaves, *DIALECTS))
+    return stage

@@ -1,0 +1,61 @@
+"""The form of a kernel that runs as written, and how to run upstream's passes on one such kernel alone.
+
+@written_0(symbols..., first piece, last piece, old values..., inputs..., outputs...) -> outputs
+
+Inputs and outputs keep the types that the source gave them, as tensors or memrefs. Each open dimension is a symbol. The
+first outputs start as copies of the old values, as the launch's `in_place` says, so the body reads only those outputs.
+"""
+
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
+
+from stepwell.errors import UnsupportedError
+from stepwell.ir.loops.function import AS_WRITTEN
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import describe, functions, position
+
+DIALECTS = ("affine", "arith", "bufferization", "index", "linalg", "math", "memref", "scf", "tensor", "ub", "vector")
+PARALLEL_LOOPS = ("scf.forall", "scf.parallel", "affine.parallel")
+
+
+def written_kernels(module: ir.Module) -> list[Any]:
+    return [func for func in functions(module) if AS_WRITTEN in func.attributes]
+
+
+def entry_function(module: ir.Module) -> Any:
+    """The function `main`, or None if there is none."""
+    return next((func for func in functions(module) if func.attributes["sym_name"].value == "main"), None)
+
+
+def body_of(op: Any) -> Any:
+    return op.regions[0].blocks[0]
+
+
+def operations_in(block: Any) -> list[Any]:
+    """The operations of a block, with its terminator last."""
+    return [op.operation for op in block.operations]
+
+
+def producer_of(value: Value) -> Any:
+    """The operation that has a value as its result, or None for the argument of a block."""
+    return None if isinstance(value, ir.BlockArgument) else value.owner.operation
+
+
+def is_memref(value: Value) -> bool:
+    return isinstance(value.type, ir.MemRefType | ir.UnrankedMemRefType)
+
+
+def unsupported(op: Any, why: str) -> UnsupportedError:
+    return UnsupportedError(f"{position(op.location)}: `{op.operation.name}` {why}")
+
+
+def run_on_function(func: Any, *passes: str) -> None:
+    """Run upstream's passes on one function. Handles to operations inside it are invalid afterwards."""
+    manager = PassManager.parse(f"func.func({','.join(passes)})")
+    manager.enable_verifier(False)  # each stage is verified once, at its end
+    try:
+        manager.run(func.operation)
+    except ir.MLIRError as error:
+        raise UnsupportedError(f"upstream's passes cannot lower this: {describe(error)}") from None

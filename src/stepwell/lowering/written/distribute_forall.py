@@ -1,0 +1,80 @@
+"""Make each kernel that runs as written take a range of pieces, which are the iterations of its parallel loop.
+
+scf.forall (%i, %j) in (4, 8) { ... }         scf.for %piece = %first to %last { %i = %piece / 8; %j = %piece % 8; ... }
+
+That needs the loop to be all that the kernel does. Any other kernel is one piece, and its parallel loops run in order.
+"""
+
+import functools
+from typing import Any
+
+from torch_mlir import ir
+
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.sizes import Sizes
+from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
+from stepwell.ir.written.indices import IndexAnalysis
+from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, operations_in, run_on_function, written_kernels
+from stepwell.ir.written.operands import segments
+from stepwell.lowering.emit.kernel import write_query
+
+# If the number of iterations depends on data, they are cut into this many runs: a few for each thread of a large host.
+PIECES_OF_UNKNOWN_LOOP = 64
+_WRITES = ("store", "scatter", "transfer_write", "atomic_rmw")  # how the names of operations that write end
+
+
+def distribute_forall(module: ir.Module) -> None:
+    for func in written_kernels(module):
+        sizes = Sizes(func)
+        loop = _only_loop(func)
+        counts = [values and values.count for values in IndexAnalysis(sizes.of_argument).ranges(loop)] if loop else []
+        known = [count for count in counts if count is not None]
+        pieces = poly.product(known) if len(known) == len(counts) else PIECES_OF_UNKNOWN_LOOP
+        run_on_function(func, "affine-expand-index-ops", "lower-affine", "scf-forall-to-parallel")
+        if loop is not None:
+            first, last = list(body_of(func).arguments)[len(sizes.symbols) :][:2]
+            _distribute(operations_in(body_of(func))[-2], first, last, is_exact=len(known) == len(counts))
+        with ir.InsertionPoint(func), func.location:
+            write_query(f"{func.attributes['sym_name'].value}_tiles", sizes.symbols, [pieces])
+
+
+def _only_loop(func: Any) -> Any:
+    """The parallel loop that ends a kernel, if it reduces nothing and what comes before it writes nothing."""
+    *before, _ = operations_in(body_of(func))
+    if not before or (loop := before.pop()).name not in PARALLEL_LOOPS or len(loop.results):
+        return None
+    return None if any(len(op.regions) or not len(op.results) or op.name.endswith(_WRITES) for op in before) else loop
+
+
+def _distribute(loop: Any, first: Value, last: Value, is_exact: bool) -> None:
+    """Replace an `scf.parallel`. With `is_exact` a piece is one iteration, and otherwise a run of them."""
+    lows, highs, steps, _ = segments(loop)
+    with ir.InsertionPoint(loop), loop.location:
+        zero, one = _index(0), _index(1)
+        counts = [
+            _arith("maxsi", _arith("ceildivsi", _arith("subi", high, low), step), zero)
+            for low, high, step in zip(lows, highs, steps)
+        ]
+        if not is_exact:
+            total, runs = functools.reduce(functools.partial(_arith, "muli"), counts), _index(PIECES_OF_UNKNOWN_LOOP)
+            first, last = (_arith("divui", _arith("muli", piece, total), runs) for piece in (first, last))
+        divisors = [_arith("maxsi", count, one) for count in counts]
+        *operations, _ = operations_in(body_of(loop))
+        with build.block(build.operation("scf.for", [first, last, one], [], 1).regions[0], [one.type]) as (rest,):
+            for dim, counter in reversed(list(enumerate(body_of(loop).arguments))):
+                position = _arith("remui", rest, divisors[dim]) if dim else rest
+                counter.replace_all_uses_with(_arith("addi", _arith("muli", position, steps[dim]), lows[dim]))
+                rest = _arith("divui", rest, divisors[dim])
+            end = build.operation("scf.yield")
+    for op in operations:
+        op.move_before(end)
+    loop.erase()
+
+
+def _index(number: int) -> Value:
+    return build.constant(number, "index")
+
+
+def _arith(name: str, a: Value, b: Value) -> Value:
+    return build.value(f"arith.{name}", [a, b], "index")
