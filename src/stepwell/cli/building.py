@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from stepwell.cli import display
 from stepwell.cli import parameters as p
+from stepwell.cli.shared_options import COMPILING, DUMPING, with_subject
 from stepwell.cli.subject import Subject
 from stepwell.overwriting import protect_sources
 from stepwell.runtime.files import read_source, replacing
@@ -21,20 +22,13 @@ class Emit(enum.StrEnum):
     OBJECT = "object"
 
 
+@with_subject("target", *COMPILING, *DUMPING)
 def compile(
-    source: p.Source,
-    inputs: p.Inputs = None,
+    subject: Subject,
     output: p.Output = None,
     emit: Annotated[
         Emit, Option(help="A .stepwell file, or an object file with a C header and weights.")
     ] = Emit.PROGRAM,
-    target: p.Target = "cpu",
-    opt_level: p.OptLevel = 2,
-    precision: p.Precision = "source",
-    schedules: p.Schedules = None,
-    dump_dir: p.DumpDir = None,
-    dump: p.Dump = p.AFTER_STAGES,
-    verify_each: p.VerifyEach = False,
     time_passes: p.TimePasses = False,
     json: p.Json = False,
 ) -> None:
@@ -43,8 +37,6 @@ def compile(
     from stepwell.driver.objects import OBJECT_MARK, check_object_files, write_object
 
     start = time.perf_counter()
-    options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
-    subject = Subject(source, inputs, target, precision=precision, schedules=schedules, **options)
     default = subject.path.absolute().stem + (".o" if emit is Emit.OBJECT else ".stepwell")
     path = output / default if output and output.is_dir() else output or Path(default)
     subject.check_output(path, OBJECT_MARK if emit is Emit.OBJECT and path != output else None)
@@ -67,18 +59,11 @@ def compile(
     print(f"Wrote {listed} in {seconds:.1f} s{', from the cache' * progress.is_cached}")
 
 
+@with_subject("target", *COMPILING, *DUMPING)
 def lower(
-    source: p.Source,
-    inputs: p.Inputs = None,
+    subject: Subject,
     to: Annotated[str, Option(metavar="STAGE", help="A stage that `stepwell targets` lists, or stablehlo.")] = "linalg",
     output: p.Output = None,
-    target: p.Target = "cpu",
-    opt_level: p.OptLevel = 2,
-    precision: p.Precision = "source",
-    schedules: p.Schedules = None,
-    dump_dir: p.DumpDir = None,
-    dump: p.Dump = p.AFTER_STAGES,
-    verify_each: p.VerifyEach = False,
     time_passes: p.TimePasses = False,
 ) -> None:
     """Print one stage of a model. A file gets the weights beside it, so that it can be edited and compiled."""
@@ -86,14 +71,12 @@ def lower(
     from stepwell.export.module import STABLEHLO
     from stepwell.targets import find_target
 
-    compilation.check_stage(target, to)
-    options = {"opt_level": opt_level, "dump_dir": dump_dir, "dump": dump.value, "verify_each": verify_each}
-    subject = Subject(source, inputs, target, precision=precision, schedules=schedules, **options)
+    compilation.check_stage(subject.target, to)
     subject.check_output(output)
-    needs_weights = to not in (STABLEHLO, *find_target(target).listings)
+    needs_weights = to not in (STABLEHLO, *find_target(subject.target).listings)
     with display.progress_bar() as progress:
         settings = compilation.settings_for(
-            subject.model, target, subject.options, output.parent if output and needs_weights else None
+            subject.model, subject.target, subject.options, output.parent if output and needs_weights else None
         )
         text = compilation.stage_text(subject.model, settings, to, progress)
     _write(text, output)
@@ -101,17 +84,9 @@ def lower(
         display.print_pass_times(progress)
 
 
-def schedules(
-    source: p.Source,
-    inputs: p.Inputs = None,
-    output: p.Output = None,
-    target: p.Target = "cpu",
-    opt_level: p.OptLevel = 2,
-    precision: p.Precision = "source",
-    schedules: p.Schedules = None,
-) -> None:
+@with_subject("target", *COMPILING)
+def schedules(subject: Subject, output: p.Output = None) -> None:
     """Print each kernel's schedule as JSON, which --schedules takes back."""
-    subject = Subject(source, inputs, target, opt_level=opt_level, precision=precision, schedules=schedules)
     subject.check_output(output)
     _write(dumps(subject.parts.artifact.schedules, indent=2) + "\n", output)
 

@@ -32,6 +32,9 @@ OptLevel = Annotated[
 ]
 Precision = Annotated[str, Option(help="source, or bf16 or int8 for products with weights.")]
 Schedules = Annotated[Path | None, Option(help="A JSON file of fields by kernel, as `stepwell schedules` prints.")]
+Transform = Annotated[
+    Path | None, Option(help="A script in MLIR's transform dialect, which schedules what it matches.")
+]
 Threads = Annotated[int | None, Option(min=1, help="By default, OMP_NUM_THREADS or the usable cores.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="The file to write.")]

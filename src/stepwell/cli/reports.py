@@ -8,23 +8,15 @@ import typer
 
 from stepwell.cli import display
 from stepwell.cli import parameters as p
+from stepwell.cli.shared_options import COMPILING, with_subject
 from stepwell.cli.subject import Subject
 from stepwell.errors import CompileError
 from stepwell.runtime import container, manifest
 from stepwell.runtime.files import replacing
 
 
-def explain(
-    source: p.Source,
-    inputs: p.Inputs = None,
-    sizes: p.Sizes = None,
-    output: p.Output = None,
-    target: p.Target = "cpu",
-    threads: p.Threads = None,
-    opt_level: p.OptLevel = 2,
-    precision: p.Precision = "source",
-    schedules: p.Schedules = None,
-) -> None:
+@with_subject("target", "threads", *COMPILING)
+def explain(subject: Subject, sizes: p.Sizes = None, output: p.Output = None) -> None:
     """Write one HTML page that follows each source line to its kernel, and that through every stage."""
     from stepwell.diagnostics.explain.graphs import whole_graph
     from stepwell.diagnostics.explain.page import PAGE_MARK, page
@@ -32,20 +24,23 @@ def explain(
     from stepwell.driver.workers.lowering import Settings
     from stepwell.frontends.sources import is_pytorch
 
-    subject = Subject(
-        source, inputs, target, threads=threads, opt_level=opt_level, precision=precision, schedules=schedules
-    )
     path, mark = (output, None) if output else (Path(f"{subject.path.absolute().stem}.html"), PAGE_MARK)
     try:
         model = subject.model
     except CompileError as refusal:
-        if "torch" not in sys.modules or not is_pytorch(*subject.source):
+        if subject.options.transform or "torch" not in sys.modules or not is_pytorch(*subject.source):
             raise
         from stepwell.diagnostics.explain.fallback import partial_graphs
 
         subject.check_output(path, mark, has_model=False)
-        overrides = read_overrides(schedules)
-        settings = Settings(target, opt_level, precision=precision, schedules=overrides, has_other_kernels=True)
+        options = subject.options
+        settings = Settings(
+            subject.target,
+            options.opt_level,
+            precision=options.precision,
+            schedules=read_overrides(options.schedules),
+            has_other_kernels=True,
+        )
         try:
             graphs, fallbacks = partial_graphs(*subject.source, settings, subject.threads)
         except Exception:  # it does not run under `torch.compile` either
@@ -54,25 +49,17 @@ def explain(
         subject.check_output(path, mark)
         graph = whole_graph(model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
         graphs, fallbacks = [graph], []
-    text = page(Path(source).name, target, subject.threads, graphs, fallbacks)
+    text = page(subject.name, subject.target, subject.threads, graphs, fallbacks)
     with replacing(path) as file:
         file.write(text.encode(errors="replace"))
     print(f"Wrote {path}")
 
 
-def check(
-    source: p.Source,
-    inputs: p.Inputs = None,
-    sizes: p.Sizes = None,
-    target: p.Target = "cpu",
-    threads: p.Threads = None,
-    json: p.Json = False,
-    opt_level: p.OptLevel = 2,
-) -> None:
+@with_subject("target", "threads", "opt_level", "transform")
+def check(subject: Subject, sizes: p.Sizes = None, json: p.Json = False) -> None:
     """Compare the tuned program with the plain path, and name the first kernel that differs. Fails if one does."""
     from stepwell.diagnostics.check import check
 
-    subject = Subject(source, inputs, target, threads=threads, opt_level=opt_level)
     verdict = check(subject.model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
     if json:
         display.print_json(asdict(verdict))
@@ -95,9 +82,9 @@ def check(
     raise typer.Exit(0 if verdict.agrees else 1)
 
 
-def inspect(source: p.Source, inputs: p.Inputs = None, target: p.Target = "cpu", json: p.Json = False) -> None:
+@with_subject("target", "transform")
+def inspect(subject: Subject, json: p.Json = False) -> None:
     """Describe a program: its signature, what it needs, and its size. A saved one's code is not loaded."""
-    subject = Subject(source, inputs, target)
     parts = subject.parts
     artifact, signature = parts.artifact, parts.signature
     facts = {

@@ -11,23 +11,19 @@ from typer import Option
 
 from stepwell.cli import arrays, display
 from stepwell.cli import parameters as p
+from stepwell.cli.shared_options import COMPILING, with_subject
 from stepwell.cli.subject import Subject
 from stepwell.runtime.executable import find_runtime
 from stepwell.runtime.timing import time_calls
 
 
+@with_subject("threads", *COMPILING)
 def run(
-    source: p.Source,
-    inputs: p.Inputs = None,
+    subject: Subject,
     output: Annotated[Path | None, Option("--output", "-o", help="A .npz file, or a .npy for one result.")] = None,
-    threads: p.Threads = None,
-    opt_level: p.OptLevel = 2,
-    precision: p.Precision = "source",
-    schedules: p.Schedules = None,
     json: p.Json = False,
 ) -> None:
     """Run a program or a model once. Without --output, the results are printed."""
-    subject = Subject(source, inputs, threads=threads, opt_level=opt_level, precision=precision, schedules=schedules)
     subject.check_output(output)
     program, values = subject.program(), subject.inputs(may_make_up=False)
     results = arrays.named_results(program(*values), program.signature)
@@ -44,24 +40,16 @@ def run(
         print(f"{name}: {array.dtype.name}{list(array.shape)}" + ("" if output else f"\n{array}"))
 
 
+@with_subject("target", "threads", *COMPILING)
 def bench(
-    source: p.Source,
-    inputs: p.Inputs = None,
+    subject: Subject,
     sizes: p.Sizes = None,
     ablate: Annotated[bool, Option("--ablate", help="Also time it without each technique in turn.")] = False,
     rounds: Annotated[int, Option(min=1)] = 5,
     seconds: Annotated[float, Option(min=0, help="How long to time each program for.")] = 2.0,
-    target: p.Target = "cpu",
-    threads: p.Threads = None,
-    opt_level: p.OptLevel = 2,
-    precision: p.Precision = "source",
-    schedules: p.Schedules = None,
     json: p.Json = False,
 ) -> None:
     """Time a call. Inputs that are not given are made up."""
-    subject = Subject(
-        source, inputs, target, threads=threads, opt_level=opt_level, precision=precision, schedules=schedules
-    )
     programs = {"": subject.program()}
     if ablate:
         from stepwell.diagnostics.ablate import ablations
@@ -85,22 +73,14 @@ def bench(
         display.print_table(["Without", ">ms", ">It contributes"], rows)
 
 
+@with_subject("target", "threads", *COMPILING)
 def profile(
-    source: p.Source,
-    inputs: p.Inputs = None,
+    subject: Subject,
     sizes: p.Sizes = None,
-    target: p.Target = "cpu",
-    threads: p.Threads = None,
-    opt_level: p.OptLevel = 2,
-    precision: p.Precision = "source",
-    schedules: p.Schedules = None,
     json: p.Json = False,
     timeline: Annotated[Path | None, Option(help="Write a simulated device's timeline, for Perfetto.")] = None,
 ) -> None:
     """Time each kernel. Inputs that are not given are made up."""
-    subject = Subject(
-        source, inputs, target, threads=threads, opt_level=opt_level, precision=precision, schedules=schedules
-    )
     subject.check_output(timeline)
     measured = subject.program().profile(*subject.inputs(sizes))
     if timeline:

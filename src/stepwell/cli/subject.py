@@ -36,10 +36,10 @@ class Subject:
         file, _, function = source.rpartition(":")
         self._function = function if file.lower().endswith(".py") else ""
         self.path = Path(file if self._function else source)
+        self.name = Path(source).name
         self.progress: Progress | None = None
         self._read = {self.path, *(arrays.name_and_path(text)[1] for text in inputs or ())}  # the files read so far
-        if isinstance(self.options.schedules, Path):
-            self._read.add(self.options.schedules)
+        self._read.update(path for path in (self.options.schedules, self.options.transform) if isinstance(path, Path))
 
     @cached_property
     def is_saved(self) -> bool:
@@ -95,7 +95,7 @@ class Subject:
         if self.is_saved:
             if self.target != "cpu" or self.options.opt_level != Options().opt_level:
                 raise InputError(f"{self.path} is compiled already, so --target and --opt-level cannot change it")
-            for name in ("precision", "schedules"):
+            for name in ("precision", "schedules", "transform"):
                 if getattr(self.options, name) != getattr(Options(), name):
                     raise InputError(f"{self.path} is compiled already, so --{name} cannot change it")
             return Saved.unpack(*container.read(self.path), str(self.path))
