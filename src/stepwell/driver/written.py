@@ -57,7 +57,9 @@ def refuse_overrides(module: ir.Module, overrides: Mapping[str, Any]) -> None:
 
 
 def admitting_written(stage: Stage, module: ir.Module) -> Stage:
-    """A stage on tensors also leaves whichever of upstream's dialects a kernel that runs as written has."""
-    if stage.leaves and "tensor" in stage.leaves and written_kernels(module):
-        return replace(stage, leaves=(*stage.leaves, *DIALECTS))
-    return stage
+    """The stage, which also leaves what a kernel that runs as written has there, if the module has such a kernel."""
+    if not stage.leaves or "func" not in stage.leaves or not written_kernels(module):
+        return stage
+    # On buffers, the index dialect has already become llvm, between casts.
+    extra = DIALECTS if "tensor" in stage.leaves else ("builtin.unrealized_conversion_cast",)
+    return replace(stage, leaves=(*stage.leaves, *extra))

@@ -176,7 +176,9 @@ def _watch_matches(script: ir.Module) -> dict[int, Any]:
     for number in watched:
         with ir.InsertionPoint.after(matches[number]), matches[number].location:
             options = {"op_name": "builtin.module", "deduplicate": unit, "allow_empty_results": unit}
-            root = build.value("transform.get_parent_op", matches[number].results, "!transform.any_op", **options)
+            root = build.value(
+                "transform.get_parent_op", [matches[number].operation.result], "!transform.any_op", **options
+            )
             build.operation("transform.annotate", [root], name=f"{_MATCHED}{number}")
     return {number: matches[number] for number in watched}
 

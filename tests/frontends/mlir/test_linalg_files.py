@@ -283,7 +283,7 @@ def test_a_pad_that_upstream_would_drop_is_refused(compiled):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("%0 = memref.alloc() : memref<3xf32>", r"memref.alloc at .*m.mlir:2"),
+        ("%0 = shape.const_size 3", r"shape.const_size at .*m.mlir:2"),
         ("%0 = arith.constant 3 : i48", r"arith.constant at .*m.mlir:2 has the type i48"),
         ("%0:2 = arith.mulsi_extended %x, %x : i32", r"arith.mulsi_extended at .*m.mlir:2 is not supported"),
     ],

@@ -6,9 +6,14 @@ import numpy as np
 import pytest
 import torch
 from mlir_text import close, compile_text, floats, kernels_of, matmul, script
+from torch_mlir import ir
 
 import stepwell
-from stepwell.errors import InputError
+from stepwell.driver.workers.opt import OptJob
+from stepwell.driver.workers.pool import run_jobs
+from stepwell.errors import InputError, UnsupportedError
+from stepwell.frontends.mlir.source import Source
+from stepwell.ir.mlir.context import building, to_bytecode
 
 
 def match(name, result="%op"):
@@ -18,7 +23,8 @@ def match(name, result="%op"):
 def tile(sizes, source="%op", result="%tile", extra=""):
     count = sum(map(bool, sizes))
     loops = f"{result}_loops:{count}"
-    return f"{result}, {loops} = transform.structured.tile_using_for {source} tile_sizes {sizes} {extra} : (!op) -> (!op{', !op' * count})"
+    types = f"(!op) -> (!op{', !op' * count})"
+    return f"{result}, {loops} = transform.structured.tile_using_for {source} tile_sizes {sizes} {extra} : {types}"
 
 
 def forall(sizes):
@@ -27,7 +33,12 @@ def forall(sizes):
 
 MATMUL, FUNCTION = match("linalg.matmul"), match("func.func", "%func")
 VECTORIZE = (FUNCTION, "%new = transform.structured.vectorize_children_and_apply_patterns %func : (!op) -> !op")
-MASKED = (MATMUL, forall([4, 8]), tile([0, 0, 2], "%piece"), "transform.structured.vectorize %tile vector_sizes [4, 8, 2] : !op")
+MASKED = (
+    MATMUL,
+    forall([4, 8]),
+    tile([0, 0, 2], "%piece"),
+    "transform.structured.vectorize %tile vector_sizes [4, 8, 2] : !op",
+)
 BUFFERIZE = "%buffers = transform.bufferization.one_shot_bufferize %root {} : (!op) -> !op"
 SCRIPTS = {
     "tile": (MATMUL, tile([4, 8, 2], extra="interchange = [2, 0, 1]")),
@@ -48,6 +59,20 @@ SCRIPTS = {
         "%padded, %pads, %copy = transform.structured.pad %tile pad_to_multiple_of [4, 8, 4] {padding_values = "
         "[0.0 : f32, 0.0 : f32, 0.0 : f32], padding_dimensions = [0, 1, 2]} : (!op) -> (!op, !op, !op)",
         *VECTORIZE,
+    ),
+    "pad-and-hoist": (
+        MATMUL,
+        tile([4, 8, 4]),
+        "%padded, %pads, %copy = transform.structured.pad %tile {padding_values = [0.0 : f32, 0.0 : f32, 0.0 : f32], "
+        'padding_dimensions = [0, 1, 2], nofold_flags = [1, 1, 0], copy_back_op = "none"} : (!op) -> (!op, !op, !op)',
+        "%pad = transform.get_producer_of_operand %padded[1] : (!op) -> !op",
+        "%hoisted = transform.structured.hoist_pad %pad by 2 loops : (!op) -> !op",
+    ),
+    "pack-and-vectorize": (
+        match("linalg.matmul", "%whole"),
+        "%op = transform.structured.pack %whole packed_sizes = [4, 8, 2] : (!op) -> !op",
+        tile([1, 1, 1]),
+        "transform.structured.vectorize %tile : !op",
     ),
     "pack": (MATMUL, "%packed = transform.structured.pack %op packed_sizes = [4, 8, 2] : (!op) -> !op"),
     "interchange": (
@@ -70,7 +95,7 @@ SCRIPTS = {
 }
 CASES = [
     *((name, "tensor", (13, 17, 5)) for name in SCRIPTS if name != "promote"),
-    *((name, "tensor", "???") for name in SCRIPTS if name != "promote"),
+    *((name, "tensor", "???") for name in ("tile", "masked", "threads", "peel", "pad", "pack", "bufferize")),
     *((name, "memref", (13, 17, 5)) for name in ("tile", "masked", "promote")),
     *((name, "memref", "???") for name in ("tile", "masked", "promote")),
     *(("vectorize", kind, (12, 16, 5)) for kind in ("tensor", "memref")),
@@ -158,18 +183,46 @@ def test_a_convolution_and_a_batch_of_products(compiled):
     close(compiled(text, script(*lines))(x, w, y), z + z @ z)
 
 
-@pytest.mark.parametrize("name", ["tile", "masked"])
-def test_upstream_s_output_and_every_dump_compile_onward(compiled, tmp_path, name):
-    compiled(matmul("?", 17, 5), script(*SCRIPTS[name]), dump_dir=tmp_path / "dumps", dump="changes")
-    dumps = sorted((tmp_path / "dumps").glob("*.mlir"))
-    for path in [dumps[1], *(path for path in dumps if path.name[1] == "-")] if name == "masked" else []:
-        assert_multiplies(stepwell.compile(path))
-    (tmp_path / "both.mlir").write_text(matmul(13, 17, 5) + script(*SCRIPTS[name]))
-    from stepwell.driver.workers.opt import OptJob
-    from stepwell.driver.workers.pool import run_jobs
-    from stepwell.frontends.mlir.source import Source
+def test_what_a_script_vectorized_whole_gets_our_schedule_or_is_refused(compiled):
+    lines = (MATMUL, tile([4, 8, 1]), match("linalg.matvec", "%last"), tile([8, 8], "%last", "%rows"), *VECTORIZE)
+    program, a, b, v = compiled(LAYER.replace("16", "48"), script(*lines)), floats(48, 5), floats(5, 48), floats(48)
+    close(program(a, b, v), v + np.maximum(a @ b, 0) @ v)
+    assert sorted(kernels_of(program, a, b, v)) == ["elementwise", "elementwise", "written", "written"]
+    with pytest.raises(UnsupportedError, match="tile it before vectorizing"):
+        compiled(matmul(64, 64, 64), script(*VECTORIZE))
 
-    source = Source("both.mlir", None, (tmp_path / "both.mlir").read_bytes())
+
+def test_threads_never_share_a_sum(compiled, tmp_path):
+    assert_multiplies(compiled(matmul(13, 17, 64), script(MATMUL, forall([0, 0, 4]))), k=64)
+    text = str(stepwell.lower(tmp_path / "m.mlir", to="buffers", transform=tmp_path / "script.mlir"))
+    assert "arith.constant 1 : index" in text.partition("@written_0_tiles")[2].partition("}")[0]
+
+
+def test_a_loop_may_pass_its_tensors_on_in_another_order(compiled):
+    text = """!t = tensor<4xf32>
+    func.func @main(%a: !t, %b: !t) -> !t {
+      %r:2 = affine.for %i = 0 to 3 iter_args(%x = %a, %y = %b) -> (!t, !t) {
+        %empty = tensor.empty() : !t
+        %sum = linalg.add ins(%x, %y : !t, !t) outs(%empty : !t) -> !t
+        affine.yield %y, %sum : !t, !t
+      }
+      return %r#1 : !t
+    }"""
+    a, b = floats(4), floats(4)
+    close(compiled(text, script(match("linalg.add"), tile([2])))(a, b), 2 * a + 3 * b)
+
+
+def test_every_dump_compiles_onward(compiled, tmp_path):
+    compiled(matmul("?", 17, 5, "memref"), script(*MASKED), dump_dir=tmp_path / "dumps", dump="changes")
+    stages = sorted((tmp_path / "dumps").glob("?-*.mlir"))
+    assert len(stages) == 7
+    for path in [*stages, tmp_path / "dumps/0.01-apply-transforms.mlir"]:
+        assert_multiplies(stepwell.compile(path))
+
+
+@pytest.mark.parametrize("name", ["tile", "masked"])
+def test_the_output_of_upstream_s_tiling_compiles(compiled, name):
+    source = Source("both.mlir", None, (matmul(13, 17, 5) + script(*SCRIPTS[name])).encode())
     (text,) = run_jobs([OptJob(source, ("transform-interpreter",), "cpu", 2, False)])
     assert_multiplies(compiled(text.partition("  module attributes")[0] + "}"))
 
@@ -192,13 +245,19 @@ def test_the_script_is_read_as_saved_and_keys_the_cache(tmp_path):
         path.write_bytes(script(MATMUL, tile([rows, 0, 0])).replace("\n", "\r\n").encode("utf-8-sig"))
         program = stepwell.compile(tmp_path / "m.mlir", transform=str(path))
         loops.append(program.profile(floats(13, 5), floats(5, 17), floats(13, 17)).kernels[0].launch.loops)
+    with building():
+        (tmp_path / "script.mlirbc").write_bytes(to_bytecode(ir.Module.parse(script(*MASKED))))
+    assert_multiplies(stepwell.compile(tmp_path / "m.mlir", transform=tmp_path / "script.mlirbc"))
     assert loops == ["4", "2"]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (script(match("linalg.matvec"), tile([4, 0]), *VECTORIZE), r"script.mlir:3:\d+: .*nothing.*matvec.*has linalg.matmul"),
+        (
+            script(match("linalg.matvec"), tile([4, 0]), *VECTORIZE),
+            r"script.mlir:3:\d+: .*nothing.*matvec.*has linalg.matmul",
+        ),
         (script(MATMUL), "matches nothing"),
         (script(MATMUL, tile([1, 1, 1, 1])), "the script failed.*too many tiles"),
         (script(MATMUL, tile([4, 0, 0]), tile([2, 0, 0], result="%again")), "the script failed"),

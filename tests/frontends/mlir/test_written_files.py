@@ -213,8 +213,8 @@ def test_pack_and_unpack(compiled, kind):
 
 def test_an_operation_that_reads_what_it_writes_runs_in_order(compiled):
     program = compiled("""func.func @main(%x: memref<5xf32>) {
-      linalg.generic {indexing_maps = [affine_map<(i) -> (4 - i)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
-        ins(%x : memref<5xf32>) outs(%x : memref<5xf32>) {
+      linalg.generic {indexing_maps = [affine_map<(i) -> (4 - i)>, affine_map<(i) -> (i)>],
+        iterator_types = ["parallel"]} ins(%x : memref<5xf32>) outs(%x : memref<5xf32>) {
       ^bb0(%a: f32, %b: f32):
         linalg.yield %a : f32
       }
@@ -224,13 +224,46 @@ def test_an_operation_that_reads_what_it_writes_runs_in_order(compiled):
     close(x, [4, 3, 2, 3, 4])
 
 
+def test_a_marked_loop_runs_as_written_and_both_its_results_survive(compiled):
+    def doubling(result, start):
+        return f"""{result} = scf.for %i = %c0 to %c4 step %c1 iter_args(%t = {start}) -> tensor<4xf32> {{
+          %old = tensor.extract %t[%i] : tensor<4xf32>
+          %new = arith.addf %old, %old : f32
+          %next = tensor.insert %new into %t[%i] : tensor<4xf32>
+          scf.yield %next : tensor<4xf32>
+        }} {{stepwell.as_written}}"""
+
+    program = compiled(f"""func.func @main(%x: tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {{
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c4 = arith.constant 4 : index
+      {doubling("%twice", "%x")}
+      {doubling("%again", "%twice")}
+      return %twice, %again : tensor<4xf32>, tensor<4xf32>
+    }}""")
+    close(program(x := floats(4)), (2 * x, 4 * x))
+    assert kernels_of(program, x) == ["written"]
+
+
 @pytest.mark.parametrize(
     ("body", "error", "message"),
     [
-        ("%v = memref.load %x[%c9] : memref<4xf32>\n memref.store %v, %x[%c0] : memref<4xf32>", InvalidModelError, "outside"),
-        ("%v = vector.load %x[%c0] : memref<4xf32>, vector<4xf32>\n vector.print %v : vector<4xf32>", UnsupportedError, "prints"),
+        (
+            "%v = memref.load %x[%c9] : memref<4xf32>\n memref.store %v, %x[%c0] : memref<4xf32>",
+            InvalidModelError,
+            "outside",
+        ),
+        (
+            "%v = vector.load %x[%c0] : memref<4xf32>, vector<4xf32>\n vector.print %v : vector<4xf32>",
+            UnsupportedError,
+            "prints",
+        ),
         ("func.call @outside(%x) : (memref<4xf32>) -> ()", UnsupportedError, r"m.mlir:6.*has no body"),
-        ("%g = memref.get_global @state : memref<4xf32>\n memref.copy %x, %g : memref<4xf32> to memref<4xf32>", UnsupportedError, "keeps no state"),
+        (
+            "%g = memref.get_global @state : memref<4xf32>\n memref.copy %x, %g : memref<4xf32> to memref<4xf32>",
+            UnsupportedError,
+            "keeps no state",
+        ),
     ],
 )
 def test_what_cannot_run_is_refused(compiled, body, error, message):

@@ -147,7 +147,7 @@ class IndexAnalysis:
             return b if is_upper else 0
         if a is None or b is None or (atom.kind == "floordiv" and not isinstance(atom.args[1], int)):
             return None
-        return poly.OPERATIONS[atom.kind](a, b)  # type: ignore[no-any-return,no-untyped-call]
+        return poly.OPERATIONS[atom.kind](a, b)
 
     def _counter(self, value: Value) -> Size | None:
         ranges = self.ranges(value.owner.owner.operation)

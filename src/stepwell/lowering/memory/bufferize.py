@@ -23,12 +23,12 @@ ONE_SHOT = "one-shot-bufferize{bufferize-function-boundaries function-boundary-t
 
 
 def _bufferize(module: ir.Module) -> None:
-    has_written = bool(written_kernels(module))
-    try:
+    if not written_kernels(module):
         run_passes(module, ONE_SHOT)
+        return
+    try:
+        run_passes(module, ONE_SHOT.replace("}", " allow-return-allocs-from-loops}"))
     except CompileError as error:
-        if not has_written:
-            raise
         raise UnsupportedError(f"upstream cannot bufferize this: {describe(error.__context__)}") from None
 
 

@@ -14,14 +14,22 @@ from stepwell.ir.loops import poly
 from stepwell.ir.loops.sizes import Sizes
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import all_operations
 from stepwell.ir.written.indices import IndexAnalysis
-from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, operations_in, run_on_function, written_kernels
+from stepwell.ir.written.kernels import (
+    PARALLEL_LOOPS,
+    body_of,
+    is_memref,
+    operations_in,
+    run_on_function,
+    written_kernels,
+)
 from stepwell.ir.written.operands import segments
 from stepwell.lowering.emit.kernel import write_query
 
 # If the number of iterations depends on data, they are cut into this many runs: a few for each thread of a large host.
 PIECES_OF_UNKNOWN_LOOP = 64
-_WRITES = ("store", "scatter", "transfer_write", "atomic_rmw")  # how the names of operations that write end
+_WRITES = ("store", "scatter", "transfer_write")  # how the names of operations that write end
 
 
 def distribute_forall(module: ir.Module) -> None:
@@ -40,11 +48,34 @@ def distribute_forall(module: ir.Module) -> None:
 
 
 def _only_loop(func: Any) -> Any:
-    """The parallel loop that ends a kernel, if it reduces nothing and what comes before it writes nothing."""
+    """The parallel loop that ends a kernel, if its iterations are independent and nothing before it writes."""
     *before, _ = operations_in(body_of(func))
     if not before or (loop := before.pop()).name not in PARALLEL_LOOPS or len(loop.results):
         return None
-    return None if any(len(op.regions) or not len(op.results) or op.name.endswith(_WRITES) for op in before) else loop
+    if any(len(op.regions) or not len(op.results) or op.name.endswith((*_WRITES, "atomic_rmw")) for op in before):
+        return None
+    return None if any(_writes_one_place(loop, counter) for counter in body_of(loop).arguments) else loop
+
+
+def _writes_one_place(loop: Any, counter: Value) -> bool:
+    """Whether iterations that differ in one counter write the same elements, other than in a thread's own scratch.
+
+    Upstream only warns of this when a script gives the threads a loop that reduces.
+    """
+    private = [counter, body_of(loop.parent).arguments[-1]]  # and whatever is computed from these
+    known = set(private)
+    for value in private:
+        for user in (use.owner.operation for use in value.uses):
+            inner = [argument for region in user.regions for block in region.blocks for argument in block.arguments]
+            made = [*user.results, *inner] if user != loop else []
+            private += [new for new in made if new not in known]
+            known.update(made)
+    for op in (op for op in all_operations(loop) if op.name.endswith(_WRITES)):
+        first = next(number for number, operand in enumerate(op.operands) if is_memref(operand))
+        place = list(op.operands)[first:][: None if op.name.startswith("affine.") else 1 + op.operands[first].type.rank]
+        if known.isdisjoint(op.operands if op.name == "vector.scatter" else place):
+            return True
+    return False
 
 
 def _distribute(loop: Any, first: Value, last: Value, is_exact: bool) -> None:

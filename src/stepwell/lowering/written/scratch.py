@@ -13,6 +13,7 @@ from stepwell.ir.mlir.context import all_operations
 from stepwell.ir.written.indices import IndexAnalysis
 from stepwell.ir.written.kernels import body_of, is_memref, operations_in, unsupported
 
+OWNS_BUFFERS = "stepwell.owns_buffers"  # on a loop that carried tensors, whose buffers it may therefore overwrite
 _LOOPS = ("scf.for", "scf.while", "affine.for")
 _YIELDS = ("scf.yield", "scf.condition", "affine.yield")
 
@@ -22,7 +23,8 @@ def write_outputs_in_place(func: Any) -> None:
     body = body_of(func)
     outputs = [value for value, marks in zip(body.arguments, argument_attributes(func)) if "stepwell.output" in marks]
     end = operations_in(body)[-1]
-    for number, (result, output) in enumerate(zip(end.operands, outputs)):
+    # Backwards, since a later result may still lie in an earlier output that is updated in place.
+    for number, (result, output) in reversed(list(enumerate(zip(end.operands, outputs)))):
         if result != output:
             with ir.InsertionPoint(end), end.location:
                 build.operation("memref.copy", [result, output])
@@ -30,12 +32,27 @@ def write_outputs_in_place(func: Any) -> None:
     for op in all_operations(func):
         if op.name == "memref.dealloc":
             op.erase()
+        elif OWNS_BUFFERS in op.attributes:
+            _carry_in_place(op, IndexAnalysis(Sizes(func).of_argument))
         elif op.name == "memref.alloca":  # the threads' stacks are small
             with ir.InsertionPoint(op), op.location:
                 sizes = op.attributes["operandSegmentSizes"]
                 buffer = build.value("memref.alloc", op.operands, op.result.type, operandSegmentSizes=sizes)
             op.result.replace_all_uses_with(buffer)
             op.erase()
+
+
+def _carry_in_place(loop: Any, analysis: IndexAnalysis) -> None:
+    """Where bufferization made an iteration pass on a new buffer, copy that back into the one which it was given."""
+    body = body_of(loop)
+    end = operations_in(body)[-1]
+    for number, (passed, carried) in enumerate(zip(end.operands, list(body.arguments)[1:])):
+        if not is_memref(carried) or passed == carried:
+            continue
+        if None not in (shape := analysis.shape(carried)) and shape == analysis.shape(passed):
+            with ir.InsertionPoint(end), end.location:
+                build.operation("memref.copy", [passed, carried])
+            end.operands[number] = carried
 
 
 def most_bytes(func: Any, allocation: Any) -> Size:

@@ -1,9 +1,8 @@
 """Tidy each kernel that runs as written, before it is bufferized. Its loops stay as they are.
 
-A vector that a loop reads and writes back in every iteration stays in registers instead, and a product that is
-summed becomes a `vector.contract`, so that it uses FMA:
+A vector that a loop reads and writes back in every iteration stays in registers instead:
 
-scf.for { %t = read %c; write (sum(%a * %b) + %t), %c }       %t = read %c; scf.for iter_args(%t) { contract }; write
+scf.for { %t = read %c; write (contract %a, %b, %t), %c }       %t = read %c; scf.for iter_args(%t) { contract }; write
 """
 
 from typing import Any
@@ -12,21 +11,33 @@ from torch_mlir import ir
 
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations
-from stepwell.ir.written.kernels import producer_of, run_on_function, written_kernels
-from stepwell.ir.written.scripts import apply_patterns
+from stepwell.ir.written.kernels import is_memref, producer_of, run_on_function, written_kernels
+from stepwell.ir.written.scripts import run_sequence
+from stepwell.lowering.written.scratch import OWNS_BUFFERS
 
 _DIVISIONS = tuple(f"arith.{name}" for name in "divsi divui remsi remui floordivsi ceildivsi ceildivui".split())
-_TO_CONTRACTIONS = ("vector.transfer_permutation_patterns", "vector.reduction_to_contract", "canonicalization")
+_HOIST = ("loop-invariant-code-motion", "loop-invariant-subset-hoisting")
+_DECOMPOSE_SOFTMAX = """
+    %all = transform.structured.match ops{["linalg.softmax"]} in %root : (!op) -> !op
+    %parts = transform.structured.decompose_interface %all : (!op) -> !op"""
 
 
 def simplify_written(module: ir.Module) -> None:
     for func in written_kernels(module):
-        run_on_function(func, "convert-elementwise-to-linalg", "cse")
-        apply_patterns(func, _TO_CONTRACTIONS)
-        run_on_function(func, "cse", "loop-invariant-code-motion", "loop-invariant-subset-hoisting", "canonicalize")
+        if any(op.name == "linalg.softmax" for op in all_operations(func)):
+            run_sequence(func, _DECOMPOSE_SOFTMAX)
+        if any(_is_affine_on_tensors(op) for op in all_operations(func)):
+            run_on_function(func, "lower-affine")  # upstream cannot bufferize an affine loop that carries tensors
+        run_on_function(func, "convert-elementwise-to-linalg", "canonicalize", "cse", *_HOIST, "canonicalize")
         for op in all_operations(func):
             if op.name in _DIVISIONS and getattr(producer_of(op.operands[1]), "name", "") != "arith.constant":
                 _guard_division(op)
+            elif op.name == "scf.for" and not any(map(is_memref, op.results)):
+                op.attributes[OWNS_BUFFERS] = ir.UnitAttr.get()
+
+
+def _is_affine_on_tensors(op: Any) -> bool:
+    return op.name.startswith("affine.") and any(isinstance(value.type, ir.RankedTensorType) for value in op.results)
 
 
 def _guard_division(op: Any) -> None:

@@ -17,6 +17,7 @@ from stepwell.ir.written.kernels import DIALECTS, body_of, is_memref, producer_o
 from stepwell.ir.written.operands import destination_of
 from stepwell.to_linalg.linalg.lowering import dtype_of
 from stepwell.to_linalg.linalg.written.copier import Copier
+from stepwell.to_linalg.linalg.written.huge_vectors import refuse_huge_vectors
 from stepwell.to_linalg.linalg.written.memrefs import as_tensor_type, is_written
 from stepwell.to_linalg.linalg.written.partition import Step
 
@@ -80,6 +81,7 @@ def _check_operations(step: Step) -> None:
             raise unsupported(op, _REFUSED.get(op.name, "is not supported in a kernel that runs as written"))
         if any(isinstance(result.type, ir.VectorType) and result.type.scalable for result in op.results):
             raise unsupported(op, _REFUSED["vector.vscale"])
+        refuse_huge_vectors(op)
         if any(len(region.blocks) > 1 for region in op.regions):
             raise unsupported(op, "has several blocks, but control flow must be in regions")
 

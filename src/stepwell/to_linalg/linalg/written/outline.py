@@ -25,6 +25,7 @@ from stepwell.ir.written.operands import output_numbers, segments
 from stepwell.ir.written.scripts import apply_patterns
 from stepwell.to_linalg.linalg.lowering import dtype_of
 from stepwell.to_linalg.linalg.written.copier import Copier
+from stepwell.to_linalg.linalg.written.huge_vectors import undo_huge_vectors
 from stepwell.to_linalg.linalg.written.inline_calls import inline_calls
 from stepwell.to_linalg.linalg.written.kernel import write_kernel
 from stepwell.to_linalg.linalg.written.memrefs import as_tensor_type, is_written
@@ -32,13 +33,16 @@ from stepwell.to_linalg.linalg.written.partition import Step, partition
 
 CALL_WRITTEN = "stepwell.call_written"  # exists only between this pass and the conversion
 BY_VALUE = "stepwell.by_value"  # on an argument that was a tensor until a script bufferized it
+_TO_CONTRACTIONS = ("vector.transfer_permutation_patterns", "vector.reduction_to_contract")
 
 
 def outline_written(module: ir.Module, main: Any) -> None:
     _check_signature(main)
     inline_calls(module, main)
-    # Masks go on the transfers first, since upstream would fold a cast into a `vector.mask`, which is not valid.
-    apply_patterns(main, ["vector.lower_masked_transfers"], ["canonicalization"])
+    # Canonicalization comes last: it would fold a cast into a `vector.mask`, which is not valid, and hide a product.
+    apply_patterns(main, ["vector.lower_masked_transfers"], _TO_CONTRACTIONS)
+    undo_huge_vectors(main)
+    apply_patterns(main, ["canonicalization"])
     _tidy(main)
     steps, old = partition(main), list(body_of(main).arguments)
     types = [as_tensor_type(argument.type) for argument in old]

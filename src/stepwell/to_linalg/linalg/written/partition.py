@@ -66,7 +66,8 @@ def captured_by(op: Any) -> list[Value]:
 
 def partition(main: Any) -> list[Step]:
     """The steps in order. The last is the function's return."""
-    operations, sources = [], {}
+    operations = []
+    sources: dict[Value, list[Value]] = {}  # for the result of a copied operation, the values that it comes from
     needs: list[list[Value]] = []
     for op in operations_in(body_of(main)):
         needed = list(dict.fromkeys(source for value in captured_by(op) for source in sources.get(value, [value])))
