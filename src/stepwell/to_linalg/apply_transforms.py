@@ -15,13 +15,14 @@ from stepwell.ir.loops.function import AS_WRITTEN, MEASURE
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations, describe, functions, position, to_bytecode
 from stepwell.ir.mlir.marks import mark
-from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, entry_function, is_memref, operations_in
+from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, entry_function, is_memref, operations_in, producer_of
 from stepwell.ir.written.scripts import ENTRY_NAME, run_sequence, take_script
 from stepwell.to_linalg.builder.entry import mark_ports
 from stepwell.to_linalg.convert import convert_to_linalg
 from stepwell.to_linalg.linalg.convert import ALIASES, DIALECT, convert_upstream
 from stepwell.to_linalg.linalg.own_form import OWN_FORM
 from stepwell.to_linalg.linalg.upstream import lower_with_upstream
+from stepwell.to_linalg.linalg.written.accesses import COVERS
 from stepwell.to_linalg.linalg.written.memrefs import as_tensor_type
 from stepwell.to_linalg.linalg.written.outline import BY_VALUE
 
@@ -41,7 +42,10 @@ def apply_transforms(module: ir.Module, rounds_factors: bool = False) -> None:
     signature = _tensor_signature(main)
     by_value = [{} if is_memref(value) else {BY_VALUE: ir.UnitAttr.get()} for value in body_of(main).arguments]
     before = set(map(_fingerprint, _schedulable(module)))
+    had_masks = any(op.name == "vector.mask" for op in all_operations(module))
     _run(script, module)
+    if not had_masks:
+        _mark_masks(module)
     if (main := entry_function(module)) is None or _tensor_signature(main) != signature:
         raise InputError(
             "the script must leave the entry point a `func.func` with the same inputs and results: "
@@ -56,6 +60,14 @@ def apply_transforms(module: ir.Module, rounds_factors: bool = False) -> None:
     for op in _schedulable(module):
         if _fingerprint(op) not in before:
             op.attributes[AS_WRITTEN] = ir.UnitAttr.get()
+
+
+def _mark_masks(module: ir.Module) -> None:
+    """Upstream's vectorizer takes it on trust that `vector_sizes` cover the open sizes, so each call checks that."""
+    for op in all_operations(module):
+        mask = producer_of(op.operands[0]) if op.name == "vector.mask" else None
+        if mask is not None and mask.name == "vector.create_mask":
+            mask.attributes[COVERS] = ir.UnitAttr.get()
 
 
 def _take_to_linalg(module: ir.Module, rounds_factors: bool) -> None:
@@ -122,6 +134,7 @@ def _fingerprint(op: Any) -> Hashable:
 
 
 def _run(script: ir.Module, module: ir.Module) -> None:
+    _refuse_negative_tiles(script)
     entry, matches = _entry_point(script), _watch_matches(script)
     offered = sorted({op.name for op in all_operations(module) if op.name.startswith("linalg.")} - {"linalg.yield"})
     before, name, failure = _operations_as_text(module), mark(module, ENTRY_NAME) or "main", ""
@@ -160,6 +173,14 @@ def _entry_point(script: ir.Module) -> Any:
     if len(body_of(entries[0]).arguments) != 1:
         raise InputError(f"{position(entries[0].location)}: the script's entry point must take one handle, the module")
     return entries[0]
+
+
+def _refuse_negative_tiles(script: ir.Module) -> None:
+    """Upstream would make loops that never end, or that never run."""
+    for op in all_operations(script):
+        for name in ("static_sizes", "static_tile_sizes", "static_num_threads"):
+            if any(build.DYNAMIC < size < 0 for size in op.attributes.get(name, ())):
+                raise InputError(f"{position(op.location)}: a tile's size, or a number of threads, is negative")
 
 
 def _watch_matches(script: ir.Module) -> dict[int, Any]:

@@ -192,6 +192,13 @@ def test_what_a_script_vectorized_whole_gets_our_schedule_or_is_refused(compiled
         compiled(matmul(64, 64, 64), script(*VECTORIZE))
 
 
+def test_a_call_is_refused_if_the_script_s_vectors_do_not_cover_it(compiled):
+    text = script(MATMUL, "transform.structured.vectorize %op vector_sizes [4, 8, 2] : !op")
+    assert_multiplies(program := compiled(matmul(*"???"), text), 3, 8, 2)
+    with pytest.raises(InputError, match="does not fit"):
+        assert_multiplies(program, 5, 8, 2)
+
+
 def test_threads_never_share_a_sum(compiled, tmp_path):
     assert_multiplies(compiled(matmul(13, 17, 64), script(MATMUL, forall([0, 0, 4]))), k=64)
     text = str(stepwell.lower(tmp_path / "m.mlir", to="buffers", transform=tmp_path / "script.mlir"))
@@ -262,9 +269,10 @@ def test_the_script_is_read_as_saved_and_keys_the_cache(tmp_path):
         (script(MATMUL, tile([1, 1, 1, 1])), "the script failed.*too many tiles"),
         (script(MATMUL, tile([4, 0, 0]), tile([2, 0, 0], result="%again")), "the script failed"),
         (script(MATMUL, "transform.structured.tile %op"), r"script.mlir:4:\d+"),
+        (script(MATMUL, tile([-4, 0, 0])), "is negative"),
         (matmul(1, 1, 1), "holds no script"),
     ],
-    ids=["no match", "no change", "fails", "consumed", "malformed", "no script"],
+    ids=["no match", "no change", "fails", "consumed", "malformed", "negative", "no script"],
 )
 def test_a_bad_script_is_an_error(compiled, text, message):
     with pytest.raises(stepwell.StepwellError, match=message):

@@ -168,7 +168,7 @@ def test_vectors(compiled):
       %c0 = arith.constant 0 : index
       %c3 = arith.constant 3 : index
       %pad = arith.constant 0.0 : f32
-      %x = vector.transfer_read %a[%c0, %c0], %pad : memref<4x8xf32>, vector<4x8xf32>
+      %x = vector.load %a[%c0, %c0] : memref<4x8xf32>, vector<4x8xf32>
       %y = vector.transfer_read %b[%c0, %c0], %pad {permutation_map = affine_map<(i, j) -> (j, i)>}
         : tensor<?x?xf32>, vector<4x8xf32>
       linalg.fill ins(%pad : f32) outs(%sums : memref<8xf32>)
@@ -177,7 +177,7 @@ def test_vectors(compiled):
         %x, %y, %zeros : vector<4x8xf32>, vector<4x8xf32> into vector<4x4xf32>
       %t = vector.transpose %z, [1, 0] : vector<4x4xf32> to vector<4x4xf32>
       %e = math.erf %t : vector<4x4xf32>
-      vector.transfer_write %e, %c[%c0, %c0] : vector<4x4xf32>, memref<4x4xf32>
+      vector.store %e, %c[%c0, %c0] : memref<4x4xf32>, vector<4x4xf32>
       %start = vector.broadcast %pad : f32 to vector<8xf32>
       %columns = vector.multi_reduction <add>, %x, %start [0] : vector<4x8xf32> to vector<8xf32>
       %mask = vector.create_mask %c3 : vector<8xi1>
@@ -189,6 +189,22 @@ def test_vectors(compiled):
     close(program(a, b, c, sums), a.max())
     close(c, torch.erf(torch.tensor(a @ np.pad(b, ((0, 1), (0, 1))))).numpy().T)
     close(sums, a.sum(0) * (np.arange(8) < 3))
+
+
+def test_arithmetic_on_bfloat16_is_rounded(compiled):
+    program = compiled("""func.func @main(%x: memref<8xbf16>, %y: memref<8xbf16>) {
+      %c0 = arith.constant 0 : index
+      %v = vector.load %x[%c0] : memref<8xbf16>, vector<8xbf16>
+      %square = arith.mulf %v, %v : vector<8xbf16>
+      %power = math.exp %v : vector<8xbf16>
+      vector.store %square, %x[%c0] : memref<8xbf16>, vector<8xbf16>
+      vector.store %power, %y[%c0] : memref<8xbf16>, vector<8xbf16>
+      return
+    }""")
+    old = torch.linspace(1, 3, 8).bfloat16()
+    program(x := old.clone(), y := old.clone())
+    assert torch.equal(x, old * old)
+    assert torch.equal(y, old.float().exp().bfloat16())
 
 
 @pytest.mark.parametrize("kind", ["tensor", "memref"])

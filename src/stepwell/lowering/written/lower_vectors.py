@@ -6,6 +6,7 @@ vector.transfer_read of vector<8x32xf32>      8 of vector.load
 
 from typing import Any
 
+import numpy as np
 from torch_mlir import ir
 
 from stepwell.ir.mlir import build
@@ -14,6 +15,7 @@ from stepwell.ir.written.kernels import is_memref, run_on_function, unsupported,
 from stepwell.ir.written.scripts import apply_patterns, run_sequence
 from stepwell.lowering.written.contract_rows import contract_rows
 from stepwell.lowering.written.move_rows import move_rows
+from stepwell.lowering.written.rows import from_rows
 
 _ARITHMETIC = (
     ["vector.lower_masked_transfers", "vector.transfer_permutation_patterns"],
@@ -26,11 +28,16 @@ _MOVES = (
     ["vector.lower_transpose", "vector.lower_shape_cast", "vector.lower_broadcast", "vector.lower_gather"],
     ["vector.lower_masks", "vector.lower_create_mask", "canonicalization"],
 )
+# Left to LLVM, arithmetic on bf16 would be truncated, where it must be rounded.
+_WIDEN = ("math-extend-to-supported-types", "arith-emulate-unsupported-floats{source-types=bf16 target-type=f32}")
 
 
 def lower_vectors(module: ir.Module) -> None:
     for func in written_kernels(module):
         _refuse_packed_bits(func)
+        for op in all_operations(func):
+            if op.name in ("vector.load", "vector.store"):
+                _split_rows(op)
         run_on_function(func, "fold-memref-alias-ops", "canonicalize", "cse", "loop-invariant-code-motion")
         run_sequence(func, "%_ = transform.structured.hoist_redundant_vector_transfers %root : (!op) -> !op")
         contract_rows(func)
@@ -39,7 +46,7 @@ def lower_vectors(module: ir.Module) -> None:
         move_rows(func)
         apply_patterns(func, *_MOVES)
         _allow_fma(func)
-        run_on_function(func, "memref-expand", "math-expand-ops{ops=fpowi,rsqrt}", "convert-index-to-llvm", "cse")
+        run_on_function(func, "memref-expand", "math-expand-ops{ops=fpowi,rsqrt}", *_WIDEN, "convert-index-to-llvm")
 
 
 def _reduction_patterns(func: Any) -> list[str]:
@@ -48,6 +55,29 @@ def _reduction_patterns(func: Any) -> list[str]:
     is_along_lanes = any(op.operands[0].type.rank - 1 in list(op.attributes["reduction_dims"]) for op in reductions)
     strategy = "innerreduction" if is_along_lanes else "innerparallel"
     return [f'vector.{name} lowering_strategy = "{strategy}"' for name in _REDUCTIONS]
+
+
+def _split_rows(op: Any) -> None:
+    """Load or store a vector of several dimensions one row at a time, which upstream does only for transfers."""
+    is_store = op.name == "vector.store"
+    vector, (memref, *start) = op.operands[0] if is_store else op.result, list(op.operands)[is_store:]
+    if vector.type.rank < 2 or vector.type == memref.type.element_type:
+        return
+    row_type, rows = ir.VectorType.get(vector.type.shape[-1:], vector.type.element_type), []
+    with ir.InsertionPoint(op), op.location:
+        for row in np.ndindex(*vector.type.shape[:-1]):
+            offsets = (build.constant(n, "index") for n in (*[0] * (len(start) - vector.type.rank), *row, 0))
+            place = [memref, *(build.value("arith.addi", pair, "index") for pair in zip(start, offsets))]
+            if is_store:
+                stored = build.value(
+                    "vector.extract", [vector], row_type, static_position=ir.DenseI64ArrayAttr.get(row)
+                )
+                build.operation("vector.store", [stored, *place])
+            else:
+                rows.append(build.value("vector.load", place, row_type))
+        if not is_store:
+            vector.replace_all_uses_with(from_rows(rows, vector.type))
+    op.erase()
 
 
 def _allow_fma(func: Any) -> None:

@@ -20,6 +20,7 @@ from stepwell.ir.written.indices import IndexAnalysis, Range
 from stepwell.ir.written.kernels import body_of, operations_in
 from stepwell.ir.written.operands import segments
 
+COVERS = "stepwell.covers"  # on a mask that a script made: its vector must be at least as large as the sizes given
 # For each kind of access, the number of the operand that is the array. The indices follow it.
 _ELEMENTS = {"memref.load": 0, "tensor.extract": 0, "vector.load": 0, "affine.load": 0, "affine.vector_load": 0}
 _ELEMENTS |= {"memref.store": 1, "tensor.insert": 1, "vector.store": 1, "affine.store": 1, "affine.vector_store": 1}
@@ -73,6 +74,8 @@ def _limits(op: Any, analysis: IndexAnalysis) -> Iterator[_AtMost]:
         yield from _inside(analysis.shape(operands[_SLICES[op.name]]), starts, lengths, steps)
     elif op.name in _TRANSFERS and not segments(op)[-1]:
         yield from _transferred(op, analysis)
+    elif COVERS in op.attributes:
+        yield from map(_AtMost, map(analysis.size, operands), op.results[0].type.shape)
     elif op.name == "memref.copy" or op.name in ("memref.cast", "tensor.cast"):
         yield from _equal([value for value in (*operands, *op.results) if value.type.has_rank], analysis)
     elif op.name.startswith("linalg.") and (maps := get_indexing_maps(op)) is not None:

@@ -6,15 +6,16 @@ from typing import Any
 
 from torch_mlir import ir
 
+from stepwell.errors import InvalidModelError
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.function import AS_WRITTEN
 from stepwell.ir.loops.reader import KERNEL
 from stepwell.ir.loops.sizes import shape_attributes, symbol_attributes
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import all_operations
+from stepwell.ir.mlir.context import all_operations, position
 from stepwell.ir.written.kernels import DIALECTS, body_of, is_memref, producer_of, unsupported
-from stepwell.ir.written.operands import destination_of
+from stepwell.ir.written.operands import destination_of, segments
 from stepwell.to_linalg.linalg.lowering import dtype_of
 from stepwell.to_linalg.linalg.written.copier import Copier
 from stepwell.to_linalg.linalg.written.huge_vectors import refuse_huge_vectors
@@ -81,9 +82,20 @@ def _check_operations(step: Step) -> None:
             raise unsupported(op, _REFUSED.get(op.name, "is not supported in a kernel that runs as written"))
         if any(isinstance(result.type, ir.VectorType) and result.type.scalable for result in op.results):
             raise unsupported(op, _REFUSED["vector.vscale"])
+        if any(step <= 0 for step in _constant_steps(op)):
+            raise InvalidModelError(f"{position(op.location)}: the step of a loop, or a tile's size, is not positive")
         refuse_huge_vectors(op)
         if any(len(region.blocks) > 1 for region in op.regions):
             raise unsupported(op, "has several blocks, but control flow must be in regions")
+
+
+def _constant_steps(op: Any) -> list[int]:
+    """The steps of a loop that are known now. The list is empty for any other operation."""
+    if op.name == "scf.forall":
+        return [step for step in op.attributes["staticStep"] if step != build.DYNAMIC]
+    steps = segments(op)[2] if op.name == "scf.parallel" else [op.operands[2]] if op.name == "scf.for" else []
+    producers = [producer for producer in map(producer_of, steps) if producer is not None]
+    return [producer.attributes["value"].value for producer in producers if producer.name == "arith.constant"]
 
 
 def _add_argument(func: Any, value: Value) -> Value:
