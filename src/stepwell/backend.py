@@ -40,7 +40,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """`mode` chooses among Inductor's settings, and means nothing here."""
+    """Compile a graph that `torch.compile` has captured. `mode` chooses among Inductor's settings, and is ignored."""
     try:
         parsed = BackendOptions.parse(options or {})
         if parsed.target is not None:
@@ -82,7 +82,10 @@ def _warn_not_frozen() -> None:
 
 
 def _raising(error: StepwellError) -> Callable[..., Any]:
-    """Raise when the graph is called. Raised now, the error would reach the user wrapped in one of Dynamo's."""
+    """Return a function that raises an error when the graph is called.
+
+    Raised during compilation, the error would reach the user wrapped in one of Dynamo's.
+    """
 
     def call(*args: Any) -> Any:
         raise error.with_traceback(None)
@@ -91,7 +94,7 @@ def _raising(error: StepwellError) -> Callable[..., Any]:
 
 
 def _placement(graph: GraphModule, target: str | None) -> tuple[torch.device, str]:
-    """The device whose tensors are compiled for, and the target. Those of a GPU select it, and are used in place."""
+    """Choose the device and the target for a graph. Tensors on a GPU select that GPU, and are used in place."""
     values = pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
     gpu = next((value.device for value in values if isinstance(value, torch.Tensor) and value.is_cuda), None)
     family = "rocm" if torch.version.hip else "cuda"

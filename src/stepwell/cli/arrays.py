@@ -25,7 +25,7 @@ def name_and_path(text: str) -> tuple[str, Path]:
 
 
 def read_inputs(given: Sequence[str]) -> Arrays:
-    found: Arrays = {}
+    inputs: Arrays = {}
     for text in given:
         name, path = name_and_path(text)
         loaded = _load(path)
@@ -33,29 +33,32 @@ def read_inputs(given: Sequence[str]) -> Arrays:
             raise InputError(f"{path} holds {len(loaded)} arrays, so it cannot be the input {name!r}")
         for key, array in loaded.items():
             is_unnamed = re.fullmatch(r"(arr_\d+)?", key)  # as `np.savez` numbers them
-            place = name or (sum(isinstance(other, int) for other in found) if is_unnamed else key)
-            if place in found:
+            place = name or (sum(isinstance(other, int) for other in inputs) if is_unnamed else key)
+            if place in inputs:
                 raise InputError(f"input {place!r} is given twice")
-            found[place] = array
-    return found
+            inputs[place] = array
+    return inputs
 
 
 def _load(path: Path) -> dict[str, Any]:
     with open_source(path) as file:
         try:
             loaded = np.load(file, allow_pickle=False)
-            found = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         except Exception as error:  # a damaged file gets those of the zip, compression and header parsers
             reason = "it is another kind of file, or holds Python objects" if "pickle" in str(error) else error
             raise InputError(f"{path} cannot be read as a .npy or .npz file: {reason}") from None
-    for name, array in found.items():
+    for name, array in arrays.items():
         if not isinstance(array, np.ndarray):
             raise InputError(f"{path} cannot be read as a .npz file: {name!r} in it is not an array")
-    return found
+    return arrays
 
 
 def as_examples(arrays: Arrays, own: Any) -> Any:
-    """In place of a model's `own` examples, unless those are nested or hold constants, which files cannot say."""
+    """Turn arrays from files into a model's example inputs.
+
+    The model's `own` examples are kept if they are nested or hold constants, which files cannot express.
+    """
     items = own.values() if hasattr(own, "keys") else own if isinstance(own, tuple | list) else [own]
     kinds = [kind_of(item) for item in items]
     if not arrays or (own is not None and None in kinds):
@@ -72,7 +75,10 @@ def as_examples(arrays: Arrays, own: Any) -> Any:
 
 
 def flat_inputs(signature: Signature, arrays: Arrays) -> list[Any]:
-    """Positions count tensors, and a tensor inside an argument has its name in the signature."""
+    """Put arrays from files in the order of a program's inputs.
+
+    A position counts tensors, and a tensor inside an argument goes by its name in the signature.
+    """
     names = [spec.name for spec in signature.inputs]
     named = {}
     for key, array in arrays.items():
@@ -87,14 +93,14 @@ def flat_inputs(signature: Signature, arrays: Arrays) -> list[Any]:
 
 
 def _typed(array: Any, name: str) -> Any:
-    """NumPy's files keep only the size of a type that NumPy lacks, such as bfloat16."""
+    """Restore a dtype that NumPy lacks, such as bfloat16, of which its files keep only the size."""
     dtype = numpy_dtype(name)
     is_bits = array.dtype == np.dtype((np.void, dtype.itemsize)) and dtype.isbuiltin != 1
     return array.view(dtype) if is_bits else array
 
 
 def made_up(signature: Signature, given: Sequence[str]) -> list[Any]:
-    """Floats are normal, booleans true, and integers 0 or 1, which most tables have room for."""
+    """Make random inputs. Floats are normal, booleans true, and integers 0 or 1, which fit most tables."""
     sizes = {symbol.name: int(min(max(symbol.low, 1), symbol.high)) for symbol in signature.symbols}
     for name, _, number in (text.rpartition("=") for text in given):
         if name not in sizes or not number.isdecimal():
@@ -123,7 +129,7 @@ def made_up(signature: Signature, given: Sequence[str]) -> list[Any]:
 
 
 def named_results(result: Any, signature: Signature) -> dict[str, Any]:
-    """Of a program that has no `assemble`. A result is named by the fields that lead to it, if any do."""
+    """Name each array in the result of a program that has no `assemble`, by the fields that lead to it if any do."""
 
     def leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
         if isinstance(value, dict | tuple | list):
@@ -135,15 +141,17 @@ def named_results(result: Any, signature: Signature) -> dict[str, Any]:
         elif value is not None:
             yield path, value
 
-    found = list(leaves(result, ()))
-    is_flat = len(found) == len(signature.outputs) and not any(
-        isinstance(key, str) for path, _ in found for key in path
+    results = list(leaves(result, ()))
+    is_flat = len(results) == len(signature.outputs) and not any(
+        isinstance(key, str) for path, _ in results for key in path
     )
     names = (
-        [spec.name for spec in signature.outputs] if is_flat else [".".join(map(str, p)) or "output" for p, _ in found]
+        [spec.name for spec in signature.outputs]
+        if is_flat
+        else [".".join(map(str, p)) or "output" for p, _ in results]
     )
     unique = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names)]
-    return {name: np.asarray(value) for name, (_, value) in zip(unique, found)}
+    return {name: np.asarray(value) for name, (_, value) in zip(unique, results)}
 
 
 def write_results(path: Path, results: dict[str, Any]) -> None:

@@ -35,7 +35,7 @@ def print_json(data: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], stderr: bool = False) -> None:
-    """A heading that starts with ">" is aligned to the right."""
+    """Print rows under a header. A column whose heading starts with ">" is aligned to the right."""
     columns = (
         Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold") for name in header
     )
@@ -51,7 +51,7 @@ def size(count: int) -> str:
 
 @contextmanager
 def progress_bar() -> Iterator["Progress"]:
-    """Shown only on a terminal."""
+    """Yield a `Progress` that draws a bar while a model compiles, if the output is a terminal."""
     from stepwell.driver.compilation import Progress
 
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
@@ -68,7 +68,7 @@ def progress_bar() -> Iterator["Progress"]:
 
 
 def pass_times(progress: "Progress") -> list[dict[str, Any]]:
-    """A step with no pass is the stage's checks, or LLVM's work."""
+    """List the seconds of each step. A step with no pass is a stage's checks, or LLVM's work."""
     return [{"stage": step.stage, "pass": step.name, "seconds": took} for step, took in progress.seconds.items()]
 
 

@@ -15,7 +15,7 @@ _recordings: list[set[Path]] = []
 
 
 def call_function(path: Path, name: str) -> tuple[Any, set[Path]]:
-    """What the function returns, and the files that it read through Python, with the modules that it may have used."""
+    """Call a function in a Python file. Return its result, and the files and modules that it may have read."""
     sys.path.insert(0, str(path.absolute().parent))  # as when Python runs it
     try:
         # What a model prints is no part of the JSON or the IR.

@@ -57,19 +57,21 @@ def bench(
         programs |= {name: subject.program(parts) for name, parts in ablations(subject.model, subject.settings)}
         programs["threads"] = subject.program(threads=1)
     values = subject.inputs(sizes)
-    times = time_calls({name: functools.partial(its, *values) for name, its in programs.items()}, rounds, seconds)
-    ms = {name: 1e3 * statistics.median(its) for name, its in times.items()}
+    times = time_calls(
+        {name: functools.partial(program, *values) for name, program in programs.items()}, rounds, seconds
+    )
+    ms = {name: 1e3 * statistics.median(medians) for name, medians in times.items()}
     if hasattr(find_runtime(subject.parts.artifact.device), "simulation"):
         print("This times a simulator, not a chip. `stepwell profile` gives the simulated times.", file=sys.stderr)
     whole, each = ms.pop(""), [1e3 * took for took in times[""]]
     if json:
-        without = {name: {"ms": its, "contribution": its / whole} for name, its in ms.items()}
+        without = {name: {"ms": slower_ms, "contribution": slower_ms / whole} for name, slower_ms in ms.items()}
         display.print_json({"ms": whole, "rounds_ms": each, "threads": subject.threads, "without": without})
         return
     spread = f"the median of {rounds} rounds, from {min(each):.4g} to {max(each):.4g}"
     print(f"{whole:.4g} ms on {subject.threads} thread(s): {spread}")
     if ablate:
-        rows = [(name, f"{its:.4g}", f"{its / whole:.2f}x") for name, its in ms.items()]
+        rows = [(name, f"{slower_ms:.4g}", f"{slower_ms / whole:.2f}x") for name, slower_ms in ms.items()]
         display.print_table(["Without", ">ms", ">It contributes"], rows)
 
 
@@ -89,10 +91,10 @@ def profile(
         print(measured)
         return
     kernels = [
-        asdict(its.launch)
-        | {"launches": its.launches, "ms": its.seconds * 1e3, "gflops": its.gflops}
-        | ({"simulated": True} if its.is_simulated else {})
-        for its in measured.kernels
+        asdict(kernel.launch)
+        | {"launches": kernel.launches, "ms": kernel.seconds * 1e3, "gflops": kernel.gflops}
+        | ({"simulated": True} if kernel.is_simulated else {})
+        for kernel in measured.kernels
     ]
     figures = {"simulated": measured.simulation.figures} if measured.simulation else {}
     display.print_json({"ms": measured.seconds * 1e3, "kernels": kernels, **figures})

@@ -50,14 +50,14 @@ class Subject:
 
     @cached_property
     def source(self) -> tuple[Any, Any]:
-        """With its example inputs."""
+        """The model or its file, with the example inputs that were given or that came with it."""
         if self.is_saved:
             raise InputError(f"{self.path} is compiled already, and this needs the model that it was compiled from")
         if self.path.suffix.lower() == ".py" and not self._function:
             raise InputError(f"name the function that returns the model, as in {self.path}:build")
-        found, files = call_function(self.path, self._function) if self._function else (self.path, set())
+        given, files = call_function(self.path, self._function) if self._function else (self.path, set())
         self._read |= files
-        model, examples = found if isinstance(found, tuple) and len(found) == 2 else (found, None)
+        model, examples = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
         # A `.pt2` states its own inputs.
         return model, None if self.path.suffix.lower() == ".pt2" else arrays.as_examples(self.given, examples)
 
@@ -105,14 +105,14 @@ class Subject:
             return compile_model(self.model, self.settings, self.progress)
 
     def program(self, parts: Saved | None = None, threads: int | None = None) -> Program:
-        """It takes its tensors flat, and gives results as a loaded program does."""
+        """Make a program that takes its tensors as a flat list, and gives results as a loaded program does."""
         parts = parts or self.parts
         flat = {f"input {number}": number for number in range(len(parts.signature.inputs))}
         signature = replace(parts.signature, parameters=dict(flat), assemble=None)
         return Program(replace(parts, signature=signature), threads or self.threads)
 
     def inputs(self, sizes: Sequence[str] | None = None, may_make_up: bool = True) -> list[Any]:
-        """Flat: those that were given, or else the examples that came with the model, or else made-up ones."""
+        """Return a flat list of inputs: those that were given, or else the model's examples, or else made-up ones."""
         signature, examples = self.parts.signature, None if self.is_saved else self.source[1]
         if sizes and self.given:
             raise InputError("--size is for inputs that are made up, so it does not go with inputs from files")

@@ -67,8 +67,11 @@ def cache(action: Annotated[Action, Argument()] = Action.INFO, json: p.Json = Fa
     """Show the cache, or clear it."""
     if action is Action.CLEAR:
         store.clear()
-    found = store.entries()
-    kinds, used = Counter(path.name.partition("-")[0] for path, _ in found), sum(status.st_size for _, status in found)
+    entries = store.entries()
+    kinds, used = (
+        Counter(path.name.partition("-")[0] for path, _ in entries),
+        sum(status.st_size for _, status in entries),
+    )
     if json:
         counts = {"programs": kinds["program"], "kernels": kinds["kernel"]}
         display.print_json({"folder": str(store.folder()), **counts, "bytes": used, "limit_bytes": store.limit()})

@@ -51,7 +51,7 @@ class Verdict:
 
 
 def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any], threads: int) -> Verdict:
-    """`inputs` are NumPy arrays, flat."""
+    """Run the tuned program and the plain path on the same inputs, a flat list of NumPy arrays, and compare them."""
     compilation.require_untuned(model, settings)
     plain = replace(settings, opt_level=0, dump_dir=None, schedules={}, without=SCRIPT)
     inputs = [*inputs, *tuned.typed_state().values()]
@@ -129,7 +129,10 @@ def _differs(value: Any, expected: Any) -> Any:
 
 
 def _strangers(fused: Exposed, values: Sequence[Any], plain: Sequence[Any]) -> Iterator[Difference]:
-    """Every tensor of the tuned graph is one of the plain graph's, in some order, unless it is padded."""
+    """Yield the tuned kernels whose values match no tensor of the plain graph.
+
+    Each tensor of the tuned graph should be one of the plain graph's in some order, unless it is padded.
+    """
     ordered = [np.sort(_wide(other), axis=None).astype(other.dtype) for other in plain]
     for (kernel, source), value in zip(fused.makers, values):
         own = np.sort(_wide(value), axis=None).astype(value.dtype)
@@ -140,7 +143,7 @@ def _strangers(fused: Exposed, values: Sequence[Any], plain: Sequence[Any]) -> I
 
 
 def _run(parts: Saved, outputs: Any, inputs: Sequence[Any], threads: int) -> list[Any]:
-    """Every output, and the new value of whatever is updated."""
+    """Run a program, and return every output and the new value of whatever it updates."""
     own = parts.signature
     specs = own.operands
     flat = Signature.flat(specs, outputs or (*own.outputs, *(specs[number] for number in own.updated)), own.symbols)

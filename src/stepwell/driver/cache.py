@@ -25,7 +25,7 @@ _room: dict[tuple[Path, int], int] = {}  # by folder and limit: what this proces
 
 
 def folder() -> Path:
-    """An OSError if the user has no home."""
+    """Return the cache's folder. Raises an OSError if none is chosen and the user has no home."""
     if chosen := os.environ.get("STEPWELL_CACHE_DIR"):
         return Path(chosen).absolute()
     with suppress(RuntimeError):
@@ -35,12 +35,12 @@ def folder() -> Path:
 
 
 def make_private(path: Path) -> None:
-    """Whoever can write to the cache can choose the code that its user runs."""
+    """Make a folder that only this user can open, since whoever writes to the cache chooses the code that runs."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def limit() -> int:
-    """In bytes."""
+    """Return the most bytes that the cache may hold."""
     text = os.environ.get("STEPWELL_CACHE_MB") or str(DEFAULT_MEGABYTES)
     if not text.replace(".", "", 1).isdecimal():
         raise InputError(f"STEPWELL_CACHE_MB must be a number of megabytes, not {text!r}")
@@ -54,7 +54,7 @@ def source_files() -> list[Path]:
 
 @functools.cache
 def _compiler() -> str:
-    """The versions, and the source as well, which changes under one version while it is being worked on."""
+    """Identify this compiler by its versions and a hash of its source, which can change under one version."""
     digest = hashlib.sha256()
     for path in source_files():
         digest.update(path.read_bytes())
@@ -84,37 +84,37 @@ class Cache:
         return None
 
     def put(self, key: bytes, manifest: dict[str, Any], blocks: Sequence[container.Block]) -> None:
-        most = limit()
-        if sum(map(len, blocks)) >= most:
+        max_bytes = limit()
+        if sum(map(len, blocks)) >= max_bytes:
             return
         with suppress(OSError):
             path = self._path(key)
             make_private(path.parent)
             container.write(path, manifest | {"kind": "a cache entry", "entry": path.name}, blocks, durable=False)
-            room = _room.get((path.parent, most), 0) - path.stat().st_size
-            _room[path.parent, most] = room if room >= 0 else _trim(most)
+            room = _room.get((path.parent, max_bytes), 0) - path.stat().st_size
+            _room[path.parent, max_bytes] = room if room >= 0 else _trim(max_bytes)
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
-    """Every file, with reproducers and what killed writers left. The least recently used come first."""
-    found = []
+    """List every file in the cache, reproducers and leftovers included, with the least recently used first."""
+    files = []
     for part in ("compiled", "reproducers"):
         with suppress(OSError):
             for path in (folder() / part).iterdir():
                 with suppress(OSError):  # another process has removed it
-                    found.append((path, path.stat()))
-    return sorted(found, key=lambda entry: entry[1].st_mtime_ns)
+                    files.append((path, path.stat()))
+    return sorted(files, key=lambda entry: entry[1].st_mtime_ns)
 
 
-def _trim(most: int) -> int:
-    """Return the room that this process may fill before it must look again."""
-    found = entries()
-    total = sum(status.st_size for _, status in found)
-    for path, status in found if total > most else ():
-        if total > most * _TRIMMED_TO:
+def _trim(max_bytes: int) -> int:
+    """Delete old files if the cache is too large. Return how much this process may write before it looks again."""
+    files = entries()
+    total = sum(status.st_size for _, status in files)
+    for path, status in files if total > max_bytes else ():
+        if total > max_bytes * _TRIMMED_TO:
             path.unlink(missing_ok=True)
             total -= status.st_size
-    return min(most - total, int(most * (1 - _TRIMMED_TO)))  # others may be writing too
+    return min(max_bytes - total, int(max_bytes * (1 - _TRIMMED_TO)))  # others may be writing too
 
 
 def clear() -> None:

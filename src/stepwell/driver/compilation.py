@@ -86,15 +86,15 @@ def build(model: Model, settings: Settings, progress: Progress | None = None) ->
         if not is_watched:
             manifest = description.to_data() | {"code": len(code), "schedules": schedules}
             programs.put(model.bytecode, manifest, [*code, *constants])
-    found, main = find_target(target), description.main
-    imports = tuple(name for name in found.runtime_functions if any(name.encode() in piece for piece in code))
+    chosen, main = find_target(target), description.main
+    imports = tuple(name for name in chosen.runtime_functions if any(name.encode() in piece for piece in code))
     launched = {launch.kernel: schedules[launch.kernel] for launch in main.launches if launch.kernel in schedules}
-    artifact = Artifact(found.device, found.requirements, imports, tuple(code), main, description.prepare, launched)
+    artifact = Artifact(chosen.device, chosen.requirements, imports, tuple(code), main, description.prepare, launched)
     return Built(artifact, description, constants)
 
 
 def compile_model(model: Model, settings: Settings, progress: Progress | None = None) -> Saved:
-    """The parts of a program. Its weights are still the source's own."""
+    """Compile a model to the parts of a program. The weights are not copied, and are still the source's own."""
     built = build(model, settings, progress)
     signature, weights = model.complete(built.description, built.constants)
     return Saved(built.artifact, signature, weights, model.state, prepared=False)
@@ -109,7 +109,7 @@ def run(job: Job, progress: Progress) -> Outcome:
 def _compile(
     parts: list[Part], settings: Settings, cache: Cache | None, progress: Progress
 ) -> tuple[list[bytes], Schedules]:
-    """The code of each part, and the schedules of their kernels by the names that those had in the whole program."""
+    """Compile the parts that the cache lacks. Return all their code, and the schedules by the kernels' old names."""
     entries = {part.key: entry for part in parts if cache and (entry := cache.get(part.key))}
     code = {key: bytes(blocks[0]) for key, (_, blocks) in entries.items()}
     schedules = {name: fields for manifest, _ in entries.values() for name, fields in manifest["schedules"].items()}
@@ -138,7 +138,7 @@ def _compile(
 
 
 def require_untuned(model: Model, settings: Settings) -> None:
-    """Before two ways of compiling are compared: a late dump would give the same program for both."""
+    """Refuse a dump so late that two ways of compiling it, which are to be compared, would give one program."""
     run(Job(model.bytecode, settings, UNTUNED), Progress())
 
 
@@ -155,7 +155,7 @@ def stage_text(model: Model, settings: Settings, stage: str, progress: Progress 
 
 
 def _export(model: Model, settings: Settings, progress: Progress) -> Job:
-    """StableHLO has no state, so the new value of an input that is updated in place is one more result."""
+    """Make the job that exports a model. StableHLO has no state, so an updated input becomes one more result."""
     if model.state:
         raise UnsupportedError("cannot export a model that updates its own buffers as StableHLO; pass them as inputs")
     linalg = run(Job(model.bytecode, settings, DESCRIBED), progress)

@@ -21,20 +21,20 @@ class Dumper:
     _last: str = ""  # the IR that a change is measured against
 
     def stage(self, number: int, name: str, text: str, plain: str = "") -> None:
-        """`plain` is the IR without the marks of how far it has come."""
+        """Write a finished stage. `plain` is its IR without the marks of how far it has come."""
         self._last = plain
         if self.mode != "failure":
             self._write(f"{number}-{name}", text)
 
     def step(self, stage: int, number: int, name: str, text: str, plain: str) -> None:
-        """After a pass. The files sort between those of two stages."""
+        """Write the IR after one pass, under a name that sorts between those of two stages."""
         if self.mode == "passes" or plain != self._last:
             self._write(f"{stage - 1}.{number:02}-{name}.mlir", text)
         self._last = plain
 
     @contextmanager
     def keeping(self, text: str) -> Iterator[None]:
-        """The file is written first, since the process may not live to see the failure."""
+        """Leave a file of the IR if the enclosed work fails. It is written first, since the process may crash."""
         self._write(_BEFORE_FAILURE, text)
         yield
         (self.folder / _BEFORE_FAILURE).unlink(missing_ok=True)

@@ -14,7 +14,7 @@ _MOST = 2**63 - 1  # that an attribute holds
 
 
 def read_overrides(given: Mapping[str, Any] | str | Path | None) -> Schedules:
-    """Only the form is checked here. Each kernel's family checks its fields."""
+    """Read the option and check its form. The fields themselves are checked by each kernel's family."""
     if given is None:
         return {}
     where = "option 'schedules'" if isinstance(given, Mapping) else str(given)
@@ -31,7 +31,7 @@ def read_overrides(given: Mapping[str, Any] | str | Path | None) -> Schedules:
 
 
 def _as_field(value: Any) -> int | bool | str:
-    """What is no integer, flag or name becomes its text, so that the field's own check refuses it."""
+    """Convert a field's value. Anything but an integer, a flag or a name becomes text, which its check refuses."""
     if isinstance(value, bool | str):
         return value
     try:

@@ -16,7 +16,7 @@ _ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
 
 
 def stages(target: Target, opt_level: int, without: str = "", precision: str = "source") -> list[Stage]:
-    """`without` names one technique to leave out, in order to measure what it gives."""
+    """List a target's stages and passes. `without` names one technique to leave out, to measure what it gives."""
     target = target.without(without) if without else target
     accelerator = Abilities.of(target).accelerator
     device = "cpu" if accelerator else target.device
@@ -36,7 +36,7 @@ def stages(target: Target, opt_level: int, without: str = "", precision: str = "
 
 
 def _target_stages(target: Target, opt_level: int) -> list[Stage]:
-    """A target's stages have the same names at every level, so they are opened only if that keeps them so."""
+    """List the stages after `kernels`, showing `tiles` as a stage only if it exists at every `opt_level`."""
     names = {tuple(stage.name for stage in opened(target.stages(level))) for level in OPT_LEVELS}
     return opened(target.stages(opt_level)) if len(names) == 1 else list(target.stages(opt_level))
 
@@ -46,7 +46,10 @@ def stage_names(target: Target) -> list[str]:
 
 
 def remaining(every: list[Stage], stage: str, step: str) -> list[Stage]:
-    """What follows a stage, which is itself only checked, or else what follows the pass `step` of the next one."""
+    """List the work that is left for a dump of a stage, or for one taken after the pass `step` of the next stage.
+
+    A finished stage comes first with no passes, so that it is still checked.
+    """
     names = [other.name for other in every]
     if stage not in names:
         raise InputError(f"a dump of stage `{stage}` cannot be compiled; the stages that can are {', '.join(names)}")

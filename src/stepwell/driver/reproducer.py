@@ -13,7 +13,7 @@ from stepwell.driver import cache
 
 
 def save_reproducer(job: Any) -> str:
-    """Return a line for the error message."""
+    """Write a failed job to a file, and return a line for the error message that says how to replay it."""
     data = pickle.dumps(job)
     name = f"{hashlib.sha256(data).hexdigest()[:16]}.job"
     try:

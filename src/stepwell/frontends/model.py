@@ -29,7 +29,7 @@ class Model:
     sources: tuple[Path, ...] = ()  # the files that it was read from, which no output may replace
 
     def complete(self, description: Description, constants: list[Bytes]) -> tuple[Signature, list[Bytes]]:
-        """The signature and all the weights, given what the compiler found. Only a dump can disagree with that."""
+        """Return the program's signature and all its weights, after checking that a dump has the weights it needs."""
         weights, needed = self.weights + constants, description.weight_bytes
         if len(weights) < len(needed):
             raise InputError(
@@ -41,7 +41,10 @@ class Model:
         return self.whole_signature(description.signature), weights
 
     def whole_signature(self, stated: Signature) -> Signature:
-        """`stated` is the flat signature of the compiled function, which is empty if it does not name its ports."""
+        """Merge the source's own signature with the one that the compiled function states.
+
+        `stated` is flat, and is empty if the function does not name its inputs and outputs.
+        """
         own = self.signature
         if own is None or not self.is_whole:
             for symbol in stated.symbols:
@@ -78,7 +81,7 @@ def _fixed(shape: Sequence[int | str]) -> list[int | None]:
 
 
 def fitting_arguments(signature: inspect.Signature, examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Example inputs as the positional and the keyword arguments of a function that must take them."""
+    """Split example inputs into positional and keyword arguments, and check that the function takes them."""
     args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
     try:
         signature.bind(*args, **kwargs)

@@ -55,7 +55,10 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
 
 
 def _require_temporary_folder() -> None:
-    """PyTorch's tracer makes a folder as it is imported. If that fails, it can never be imported in this process."""
+    """Raise a `FileError` if there is no temporary folder for PyTorch's tracer.
+
+    The tracer makes one as it is imported. If that fails, it can never be imported in this process.
+    """
     if "torch._dynamo" not in sys.modules and "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
         try:
             tempfile.TemporaryFile().close()

@@ -40,9 +40,9 @@ def save_weights(model: Model, folders: Sequence[Path]) -> str:
 
 
 def weights_beside(dump: Path, data: bytes) -> Path | None:
-    """The file that a dump's text or bytecode names, if it is there."""
-    found = _NAME.search(data)
-    return path if found and (path := dump.with_name(found[0].decode())).exists() else None
+    """Return the weights file that a dump's text or bytecode names, or None if it is not beside the dump."""
+    name = _NAME.search(data)
+    return path if name and (path := dump.with_name(name[0].decode())).exists() else None
 
 
 def with_weights(model: Model, path: Path) -> Model:

@@ -32,7 +32,7 @@ class Caller:
     def __init__(
         self, signature: Signature, executable: Executable, weights: Weights, kinds: Sequence[NumPyKind | None] = ()
     ) -> None:
-        """`kinds` may say what some of the values are, where their classes do not."""
+        """Prepare to call an executable. `kinds` may say what some of the values are, where their classes do not."""
         self.weights, self._kinds = weights, dict(enumerate(kinds))
         self._signature, self._executable = signature, executable
         self._specs = signature.operands
@@ -68,7 +68,7 @@ class Caller:
         return values, plan
 
     def call(self, values: Sequence[Any], threads: int, times: Any = None) -> Any:
-        """A tiny program spends most of its time here, hence the plain loops."""
+        """Run the executable on the values. A tiny program spends most of its time here, hence the plain loops."""
         if self._signature.is_random:
             values = self._with_key(values)
         try:

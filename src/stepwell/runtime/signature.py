@@ -41,7 +41,7 @@ RANDOM_KEY = TensorSpec("stepwell.random_key", "uint64", ())
 
 @dataclass(frozen=True)
 class Signature:
-    """Iterating gives the names of the arguments, in order."""
+    """A program's parameters, results and open sizes. Iterating gives the names of the arguments, in order."""
 
     parameters: dict[str, Part]
     results: Part
@@ -59,7 +59,7 @@ class Signature:
     def flat(
         inputs: tuple[TensorSpec, ...] = (), outputs: tuple[TensorSpec, ...] = (), symbols: tuple[Symbol, ...] = ()
     ) -> Signature:
-        """Of a function that takes arrays, and returns one or a tuple."""
+        """Make the signature of a function that takes arrays, and returns one array or a tuple of them."""
         if inputs[-1:] == (RANDOM_KEY,):
             return replace(Signature.flat(inputs[:-1], outputs, symbols), is_random=True)
         results = 0 if len(outputs) == 1 else Nested("tuple", {number: number for number in range(len(outputs))})
@@ -90,18 +90,18 @@ class Signature:
                 problem = f"input {name!r} is given twice" if name in given else f"unknown input {name!r}"
                 raise InputError(f"{problem}; the inputs are {', '.join(self)}")
             given[name] = value
-        found: list[Any] = [None] * len(self.inputs)
+        tensors: list[Any] = [None] * len(self.inputs)
         for name, parameter in self.parameters.items():
             if name in given:
-                collect(parameter, given[name], name, found)
+                collect(parameter, given[name], name, tensors)
             elif tensors_in(parameter):
                 raise InputError(
                     f"input {name!r} is missing: expected {len(self)} inputs ({', '.join(self)}), but got {len(given)}"
                 )
-        return found
+        return tensors
 
     def solve(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-        """The values of the symbols, and then the sizes that are computed from them."""
+        """Check the shapes of a call, and return the values of the symbols and of the sizes computed from them."""
         for spec, shape in zip(self.inputs + self.state, shapes):
             if len(shape) != len(spec.shape) or any(isinstance(a, int) and a != b for a, b in zip(spec.shape, shape)):
                 hint = "; `dynamic_shapes` leaves a dimension open" if len(shape) == len(spec.shape) else ""

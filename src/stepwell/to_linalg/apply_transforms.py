@@ -145,11 +145,11 @@ def _run(script: ir.Module, module: ir.Module) -> None:
         failure = str(error).partition("Diagnostic message ")[2].strip() or str(error)
     _rename(module, name, "main")
     attributes = module.operation.attributes
-    found = [number for number in matches if f"{_MATCHED}{number}" in attributes]
-    for number in found:
+    successes = [number for number in matches if f"{_MATCHED}{number}" in attributes]
+    for number in successes:
         del attributes[f"{_MATCHED}{number}"]
     has = f"the source has {', '.join(offered) or 'no linalg operation'}"
-    if matches and not found and not (failure and min(matches) > 0):
+    if matches and not successes and not (failure and min(matches) > 0):
         first = matches[min(matches)]
         wanted = ", ".join(f"`{name.value}`" for name in first.attributes.get("ops", ())) or "this"
         raise InputError(f"{position(first.location)}: the script matches nothing: it looks for {wanted}, and {has}")

@@ -20,8 +20,8 @@ from stepwell.runtime.signature import Signature, Symbol, TensorSpec
 
 
 def describe(module: ir.Module) -> Description:
-    found = {function.name: function for function in map(read, hosts(module))}
-    main, prepare = found["main"], found.get("prepare")
+    by_name = {function.name: function for function in map(read, hosts(module))}
+    main, prepare = by_name["main"], by_name.get("prepare")
     first = prepare or main
     weights = tuple(poly.estimate(bytes_of(tensor)) for tensor in first.inputs if tensor in first.weights)
     return Description(_describe(main), _describe(prepare) if prepare else None, _signature(main), weights)
@@ -58,7 +58,7 @@ def _signature(main: Function) -> Signature:
 
 def _place(symbol: poly.Atom, inputs: list[Shape]) -> tuple[int, ...]:
     """The input and the dimension that give a symbol, with its scale and offset there. The input is -1 if none does."""
-    found: list[tuple[int, ...]] = []
+    places: list[tuple[int, ...]] = []
     for number, shape in enumerate(inputs):
         for dim, size in enumerate(shape):
             offset = poly.substitute(size, {symbol: 0})
@@ -69,8 +69,8 @@ def _place(symbol: poly.Atom, inputs: list[Shape]) -> tuple[int, ...]:
                 and scale > 0
                 and size - offset == symbol.poly * scale
             ):
-                found.append((number, dim, scale, offset))
-    return min(found, key=lambda place: place[2:] != (1, 0), default=(-1, 0))
+                places.append((number, dim, scale, offset))
+    return min(places, key=lambda place: place[2:] != (1, 0), default=(-1, 0))
 
 
 def _describe(function: Function) -> Entry:

@@ -27,7 +27,7 @@ class JitterJob:
     trial: int  # picks the movements; an odd trial makes the opposite ones of the trial before
 
     def run(self, announce: Announce) -> bytes | None:
-        """The `kernels` stage, or None if such a value decides when a loop ends, which might then never happen."""
+        """Return the `kernels` stage with coarser rounding, or None if that could keep a loop from ever ending."""
         with building():
             module = parse_module(self.bytecode, self.settings.target, announce)
             lowering = Lowering(module, self.settings, announce, is_shown=False)

@@ -44,7 +44,7 @@ class Outcome:
 
 
 def parse_module(bytecode: bytes, target: str, announce: Announce) -> ir.Module:
-    """From bytecode, or a packed `Source`. It may hold the target's own dialects."""
+    """Parse bytecode or a packed `Source`, with the target's own dialects loaded, and add its script if it has one."""
     load_dialects(Abilities.of(find_target(target)).dialects)
     script, bytecode = split_script(bytecode)
     if source := Source.unpack(bytecode):
@@ -64,7 +64,7 @@ class Job:
     interface: Interface | None = None  # with this, the goal is the module's text as StableHLO
 
     def run(self, announce: Announce) -> Outcome:
-        """`announce` is told of each step as it starts."""
+        """Take the module to the job's goal. `announce` is told of each step as it starts."""
         with building():
             module = parse_module(self.bytecode, self.settings.target, announce)
             lowering = Lowering(module, self.settings, announce, is_shown=self.goal not in (PROGRAM, PART, DESCRIBED))

@@ -57,7 +57,7 @@ class Settings:
 
 class Lowering:
     def __init__(self, module: ir.Module, settings: Settings, announce: Announce, is_shown: bool) -> None:
-        """`is_shown` says that the text of a stage will be asked for."""
+        """Work out which passes are left for a module. `is_shown` says that the text of a stage will be asked for."""
         self.module, self.target = module, find_target(settings.target)
         self.names = pipeline.stage_names(self.target)
         self.seconds: dict[Step, float] = {}
@@ -155,7 +155,7 @@ class Lowering:
                 self.description = describe(self.module)
 
     def record_description(self) -> None:
-        """For the stages after `kernels`, whose IR no longer says it."""
+        """Write the runtime's description on the module, since the IR after `kernels` no longer says it."""
         if self._is_shown and self.description:
             self._mark(marks.DESCRIPTION, self.description.to_text())
 
@@ -176,5 +176,5 @@ class Lowering:
 
 
 def _texts(copy: ir.Module) -> tuple[str, str]:
-    """The whole text, and that of the operations alone."""
+    """Print a module twice: whole, and as its operations alone without locations, for telling what changed."""
     return to_text(copy), "".join(op.get_asm(use_local_scope=True, assume_verified=True) for op in copy.body.operations)

@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 def split(module: ir.Module) -> list[Part]:
-    """A kernel is renamed after its hash, so that its code does not depend on the rest of the model."""
+    """Cut a module into parts. Each kernel is renamed after its hash, so its code is the same in any model."""
     host, names, groups = hosts(module), {}, {}
     for func in functions(module):
         if func not in host:

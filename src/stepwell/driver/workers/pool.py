@@ -31,7 +31,7 @@ _starting = fork_safe_lock(patience=10)
 
 
 class Task(Protocol):
-    """It is pickled, for a worker to run."""
+    """A job for a worker process, to which it is sent as a pickle."""
 
     def run(self, announce: Announce) -> Any: ...
 

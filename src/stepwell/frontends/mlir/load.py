@@ -36,7 +36,7 @@ def load_module(source: Source) -> ir.Module:
 
 
 def _lift_only_module(module: ir.Module) -> None:
-    """A file may have its functions in one module, and its script in another beside that."""
+    """Move up the functions of a file that has them in one module, with its script in another beside that."""
     operations = operations_in(module.body)
     if [op.name for op in operations] == ["builtin.module"]:
         for op in operations_in(body_of(operations[0])):
@@ -68,14 +68,14 @@ def _prepared(source: Source, module: ir.Module, operations: list[Any]) -> ir.Mo
 
 
 def _entry_point(name: str, module: ir.Module, callees: dict[str, Any]) -> Any:
-    """`main`, or else the only public function, which is renamed."""
+    """Return the function `main`, or else the only public function, which is renamed to `main`."""
     defined = {key: func for key, func in callees.items() if len(func.regions[0].blocks)}
     if "main" in defined:
         return defined["main"]
     public = [key for key, func in defined.items() if _is_public(func)]
     if len(public) != 1 or "main" in callees:
-        found = f"has the public functions {', '.join(public)}" if public else "has no public function"
-        raise InputError(f"{name} {found}: it needs just one, or one that is named `main`")
+        problem = f"has the public functions {', '.join(public)}" if public else "has no public function"
+        raise InputError(f"{name} {problem}: it needs just one, or one that is named `main`")
     ir.SymbolTable.replace_all_symbol_uses(public[0], "main", module.operation)
     ir.SymbolTable.set_symbol_name(defined[public[0]], "main")
     module.operation.attributes[ENTRY_NAME] = build.attribute(public[0])
@@ -88,10 +88,11 @@ def _is_public(func: Any) -> bool:
     return not is_local and getattr(func.attributes.get("sym_visibility"), "value", "public") == "public"
 
 
-def _names(marks: list[Any], default: str) -> list[str]:
-    paths = (as_dict(its).get(_SAVED_MODEL_NAME, ()) for its in marks)
+def _names(ports: list[Any], default: str) -> list[str]:
+    paths = (as_dict(marks).get(_SAVED_MODEL_NAME, ()) for marks in ports)
     stated = [
-        its[NAME].value if NAME in its else "_".join(str(p.value) for p in path) for its, path in zip(marks, paths)
+        marks[NAME].value if NAME in marks else "_".join(str(p.value) for p in path)
+        for marks, path in zip(ports, paths)
     ]
     return [name if name and stated.count(name) == 1 else f"{default}_{number}" for number, name in enumerate(stated)]
 
@@ -108,12 +109,14 @@ def _mark_ports(source: Source, main: Any) -> None:
         else:
             examples = [np.broadcast_to(0, shape) for shape in source.shapes]
         shapes = example_shapes(examples, names)
-        for name, its in zip(names, type.inputs):
+        for name, input_type in zip(names, type.inputs):
             dims = (
-                its.shape if isinstance(its, ir.RankedTensorType | ir.MemRefType) else (tensor_type(its) or ([], ""))[0]
+                input_type.shape
+                if isinstance(input_type, ir.RankedTensorType | ir.MemRefType)
+                else (tensor_type(input_type) or ([], ""))[0]
             )
             if len(dims) != len(shapes[name]) or any(
                 a not in (b, None, build.DYNAMIC) for a, b in zip(dims, shapes[name])
             ):
-                raise InputError(f"the example of input {name!r} has shape {shapes[name]}, which is not a {its}")
+                raise InputError(f"the example of input {name!r} has shape {shapes[name]}, which is not a {input_type}")
         mark_ports(main, "arg_attrs", [{EXAMPLE: ir.DenseI64ArrayAttr.get(shapes[name])} for name in names])

@@ -20,7 +20,7 @@ _TOKENS = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//[^\r\n]*|->|[<>]=|([\[({<]
 
 
 def parse(source: Source) -> tuple[ir.Module, list[Any]]:
-    """A verified module and its operations. Those that state no location are given their place in the file."""
+    """Parse and verify a file, and list its operations. Those with no location get their place in the file."""
     is_text = not source.data.startswith(_BYTECODE)
     text = _decode(source) if is_text else ""
     _check_brackets(source.name, text)
@@ -68,7 +68,7 @@ def _portable_artifact(source: Source, module: ir.Module) -> ir.Module:
 
 
 def _check_brackets(name: str, text: str) -> None:
-    """The parser recurses, and would overflow its stack."""
+    """Refuse brackets that are nested so deeply that the recursive parser would overflow its stack."""
     depth = 0
     for token in _TOKENS.finditer(text):
         depth += 1 if token[1] else -1 if token[2] and depth else 0

@@ -16,7 +16,7 @@ _MAGIC = b"stepwell-script "
 
 
 def with_script(model: Model, path: Path) -> Model:
-    """The script goes in front of the model's bytecode, which makes it a part of the cache's key."""
+    """Pack a script in front of a model's bytecode, which also makes it a part of the cache's key."""
     script = Source(str(path).encode(errors="replace").decode(), None, read_source(path)).pack()
     packed = b"".join([_MAGIC, b"%d\n" % len(script), script, model.bytecode])
     return replace(model, bytecode=packed, sources=(*model.sources, path))

@@ -17,7 +17,7 @@ _MAGIC = b"stepwell-source "
 
 @dataclass(frozen=True)
 class Source:
-    """Travels in place of a module's bytecode."""
+    """An unparsed file, which is sent to a worker in place of a module's bytecode."""
 
     name: str
     shapes: dict[str, list[int]] | list[list[int]] | None  # of the example inputs, by name or by position

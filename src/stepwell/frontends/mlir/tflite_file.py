@@ -26,7 +26,7 @@ if _TENSORFLOW is None:
 
 @functools.cache
 def schema() -> Any:
-    """TensorFlow's classes for the format, without the seconds that importing all of it takes."""
+    """Load TensorFlow's classes for the file format, without the seconds that importing all of it takes."""
     folder = Path(_TENSORFLOW.origin).parent
     return SimpleNamespace(**runpy.run_path(str(folder / "lite/python/schema_py_generated.py")))
 
@@ -78,7 +78,10 @@ def invalid(path: Path, problem: str) -> InputError:
 
 
 def _take_in_buffers(path: Path, model: Any, data: bytes) -> None:
-    """A buffer may lie after the flatbuffer, where the converter does not look. An offset of 0 or 1 means none."""
+    """Copy in the buffers that lie after the flatbuffer, where the converter does not look.
+
+    An offset of 0 or 1 means that a buffer has no such data.
+    """
     outside = [buffer for buffer in model.buffers or () if buffer.offset > 1]
     if (end := max((buffer.offset + buffer.size for buffer in outside), default=0)) > len(data):
         raise invalid(path, f"it has {len(data)} bytes, and its weights end at {end}")

@@ -63,7 +63,7 @@ class Generic:
         return self.with_loops([self.sizes[n] for n in order], sum(n < self.parallel for n in order), old)
 
     def without_empty_loops(self) -> Generic:
-        """If a loop never runs, the same results from an operation that reads nothing."""
+        """Return an operation with the same results that reads nothing, if one of the loops never runs."""
         if 0 in self.shape:
             zeros = tuple(expr.const(0, result.type) for result in self.results)
             return replace(self, sizes=self.shape, body=zeros, init=())
@@ -198,7 +198,7 @@ class Function:
         return self.name == REGION or tensor in self.updated_inputs()
 
     def captured(self) -> list[Tensor]:
-        """What a region reads from outside."""
+        """The tensors that a region reads, but neither makes nor takes as inputs."""
         own = self.made().union(self.inputs)
         read = [*(tensor for node in self.nodes for tensor in node.inputs), *(view.tensor for view in self.outputs)]
         return [tensor for tensor in dict.fromkeys(read) if tensor not in own]

@@ -205,7 +205,7 @@ class _Reader:
         self.tensors.update((value, _whole(tensor, tensor.shape)) for value, tensor in zip(op.results, results))
 
     def _opaque(self, op: Any) -> None:
-        """Our operations take sizes, then inputs, then one destination for each result."""
+        """Read an operation of the `stepwell` dialect, which takes sizes, inputs, and a destination for each result."""
         operands = list(op.operands)
         split = len(operands) - len(op.results)
         sizes = tuple(self.sizes(operand) for operand in operands if operand not in self.tensors)

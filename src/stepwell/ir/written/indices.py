@@ -92,8 +92,8 @@ class IndexAnalysis:
     def shape(self, value: Value) -> list[Size | None]:
         """The dimensions of a ranked tensor or memref."""
         static = list(value.type.shape)
-        found = [] if value.type.has_static_shape else self._open_shape(value)
-        return [size if size >= 0 else found[dim] if found else None for dim, size in enumerate(static)]
+        known = [] if value.type.has_static_shape else self._open_shape(value)
+        return [size if size >= 0 else known[dim] if known else None for dim, size in enumerate(static)]
 
     def ranges(self, loop: Any) -> list[Range | None]:
         """The range of each counter of a loop. The list is empty for any other operation."""

@@ -15,10 +15,10 @@ ENTRY_NAME = "stepwell.entry_name"  # on a module: the name that `main` had in i
 
 def script_operations(module: Any) -> list[Any]:
     """The transform operations at the top of a module, and at the top of the modules in it."""
-    found = []
+    operations = []
     for op in operations_in(module.operation.regions[0].blocks[0]):
-        found += script_operations(op) if op.name == "builtin.module" else [op] * op.name.startswith("transform.")
-    return found
+        operations += script_operations(op) if op.name == "builtin.module" else [op] * op.name.startswith("transform.")
+    return operations
 
 
 def take_script(module: ir.Module) -> ir.Module | None:

@@ -58,7 +58,7 @@ FINISH_BUFFERS = (
 
 
 def _spell_out_copy(op: Any) -> None:
-    """A strided `memref.copy` would become a call to a library that is not there."""
+    """Replace a `memref.copy` by linalg, since a strided one would call a library that is not there."""
     type = op.operands[0].type
     with ir.InsertionPoint(op):
         source, destination = ((buffer, poly.counters(type.rank)) for buffer in op.operands)

@@ -15,7 +15,10 @@ class Span:
 
 
 class Lifetimes:
-    """A step is an operation, or the start or the end of a branch or a loop."""
+    """The steps during which each intermediate tensor needs its memory.
+
+    A step is an operation, or the start or the end of a branch or a loop.
+    """
 
     def __init__(self, function: Function) -> None:
         sharing = Sharing(function)

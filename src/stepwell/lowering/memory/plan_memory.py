@@ -96,7 +96,7 @@ class _Body:
                 build.operation(COPY, [size, self._buffer(view.tensor), self._buffer(tensor)], **attributes)
 
     def _control(self, node: Opaque) -> None:
-        """A loop's values live in its results."""
+        """Write a branch or a loop on buffers. The values that a loop carries live in the buffers of its results."""
         if node.name == WHILE:
             self._copy(node.operands, node.results)
         op = build.operation(node.name, [self._test(*node.operands)] if node.name == IF else [], [], 2)

@@ -138,7 +138,7 @@ class Linker:
 
 
 class Host:
-    """A host function, as it comes to take a frame and to call the runtime. A device's target overrides the calls."""
+    """Rewrites a host function to take a frame and to call the runtime. A device's target overrides the calls."""
 
     check, measure, copy, test = abi.CHECK, abi.MEASURE, abi.COPY, abi.TEST
 
@@ -172,9 +172,9 @@ class Host:
                     symbol = load_word(self._frame, self._slots[argument][1], "index")
                     argument.replace_all_uses_with(symbol)
                     self._slots[symbol] = self._slots[argument]
-            most = build.constant(max((len(op.operands) for op in self._launches), default=0), "i64")
+            max_words = build.constant(max((len(op.operands) for op in self._launches), default=0), "i64")
             self._words = build.value(
-                "llvm.alloca", [most], POINTER, elem_type=ir.TypeAttr.get(build.parse_type("i64"))
+                "llvm.alloca", [max_words], POINTER, elem_type=ir.TypeAttr.get(build.parse_type("i64"))
             )
         operations = [op for op in all_operations(self._func) if op.name.startswith(("stepwell.", "memref.view"))]
         launches, stops = itertools.count(), itertools.count(1)
@@ -215,7 +215,7 @@ class Host:
         return build.value("llvm.load", [self._address(op.operands[0])], "i8")
 
     def _address(self, buffer: Value) -> Value:
-        """Loaded where it is used: hundreds of pointers that are live at once would be slow to compile."""
+        """Load a buffer's address where it is used, since hundreds of live pointers would be slow to compile."""
         if buffer not in self._slots:
             arena, offset, *_ = buffer.owner.operands
             return advance(self._address(arena), _word(offset), "i8")
@@ -258,17 +258,17 @@ class Host:
         with build.block(query.regions[0], [pointer, pointer]) as (given, answers):
             symbols = [load_word(given, number, "index") for number in range(len(sizes.symbols))]
             indices = build.Indices(lambda atom: symbols[atom.number])
-            most = {"tiles": indices(0), "scratch": indices(0)}
+            maxima = {"tiles": indices(0), "scratch": indices(0)}
             for name, *arguments in launched:
-                for what in most:
+                for what in maxima:
                     (size,) = self._linker.call(
                         f"{name}_{what}", [indices(argument) for argument in arguments], ["index"]
                     )
-                    most[what] = build.value("arith.maxsi", [most[what], size], "index")
+                    maxima[what] = build.value("arith.maxsi", [maxima[what], size], "index")
             store_words(
                 answers,
                 [
-                    *most.values(),
+                    *maxima.values(),
                     *_call(f"{self._name}_sizes", symbols, planned.attributes["function_type"].value.results),
                 ],
             )

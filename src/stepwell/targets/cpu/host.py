@@ -19,7 +19,7 @@ from stepwell.targets.cpu.calling_convention import POINTER, Host, load_word
 
 class CpuHost(Host):
     def _start(self, op: Any, symbols: list[Value], number: Value) -> None:
-        """A kernel of one tile is called directly, so LLVM can inline it where `workers/parts.py` keeps it near."""
+        """Launch a kernel. In a loop, one that has a single piece is called directly, so that LLVM can inline it."""
         kernel, launch = op.attributes["kernel"].value, functools.partial(super()._start, op, symbols, number)
         if not is_within(op, WHILE):
             launch()
@@ -39,7 +39,10 @@ class CpuHost(Host):
         _branch(self._is_zero(abi.STATUS), lambda: build.operation("llvm.intr.memcpy", operands, isVolatile=False))
 
     def _test(self, op: Any) -> Value:
-        """A loop asks the runtime, which may interrupt the call. A branch must not: an input may be half written."""
+        """Read the condition of a loop or a branch.
+
+        A loop asks the runtime, which may interrupt the call. A branch must not, since an input may be half written.
+        """
         if all(use.owner.name != IF for use in op.result.uses):
             return super()._test(op)
         return _both(self._is_zero(abi.STATUS), build.value("arith.trunci", [self._flag(op)], "i1"))
@@ -54,7 +57,7 @@ class CpuHost(Host):
 
     @functools.cached_property
     def _arena(self) -> Value:
-        """Loaded only once, which lets LLVM tell the tensors in it apart, and hand their values on in registers."""
+        """The arena's address. Loading it only once lets LLVM tell the tensors apart, and keep values in registers."""
         with ir.InsertionPoint.at_block_begin(self._body):
             return load_word(self._frame, abi.ARENA, POINTER)
 

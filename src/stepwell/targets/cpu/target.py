@@ -58,7 +58,7 @@ class _Preferences:
 
     @property
     def dots(self) -> tuple[str, ...]:
-        """The graph passes pack operands into words for the multipliers that take them so."""
+        """The operand types that the multipliers take packed into words, which the graph passes then arrange."""
         takes = (m.operands for m in self.core.multipliers if m.lanes in (None, self.core.lanes("i32")))
         return tuple(dict.fromkeys(operands.lhs for operands in takes if operands.depth > 1))
 
@@ -149,7 +149,7 @@ class CpuTarget:
         return other
 
     def _set_vector_length(self, module: ir.Module) -> None:
-        """LLVM uses SVE for vectors of a fixed length only in a function that states the least length of a register."""
+        """State the least length of an SVE register on each function, or LLVM would not use SVE for our vectors."""
         if bits := self.machine.processor.least_sve_bits:
             lengths = build.parse_attribute(f"#llvm.vscale_range<minRange = {bits // 128} : i32, maxRange = 16 : i32>")
             for op in module.body.operations:

@@ -31,7 +31,7 @@ _LARGEST_FACTOR, _HIGHEST_DEGREE = 2**31, 4
 
 
 def _elementwise(*names: str) -> Callable[[Callable[..., Expr]], Callable[..., Expr]]:
-    """Register a function of a node and scalars for tensors too."""
+    """Register a lowering that is written for scalars, so that it also applies to each element of tensors."""
 
     def register(function: Callable[..., Expr]) -> Callable[..., Expr]:
         def lower(node: Node, *operands: Item) -> Item:
@@ -119,7 +119,7 @@ def _is_modest(size: Size) -> bool:
 
 @_elementwise(*(f"arith.{name}" for name in _PLAIN.split()), *(f"math.{name}" for name in _MATH.split()))
 def _plain(node: Node, *operands: Expr) -> Expr:
-    """Flags that allow poison or fast math are dropped."""
+    """Lower an operation to itself, without the flags that allow poison or fast math."""
     name, dtype = node.source.name, _result_type(node)
     if size := _on_sizes(node, *operands):
         return size
@@ -179,7 +179,7 @@ def _bitcast(node: Node, x: Expr) -> Expr:
 
 @lowers("builtin.unrealized_conversion_cast")
 def reinterpret(node: Node, *operands: Item) -> Any:
-    """Upstream goes between unsigned and signless integers with this."""
+    """Lower the cast with which upstream goes between unsigned and signless integers."""
     given, wanted = ([node.type_of(v) for v in values] for values in (node.source.operands, node.source.results))
     ranks = {getattr(v.type, "rank", None) for v in (*node.source.operands, *node.source.results)}
     if given != wanted or len(ranks) != 1:

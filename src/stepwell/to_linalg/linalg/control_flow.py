@@ -73,7 +73,7 @@ def counted_loop(node: Node, low: Expr, high: Expr, step: Expr, *start: Item) ->
 
 @lowers("scf.while")
 def conditional_loop(node: Node, *start: Item) -> list[Item]:
-    """What is carried is what the first region gives: the condition, and the values that it passes on."""
+    """Lower `scf.while` to a loop that carries what the first region gives: the condition and its values."""
     if node.loops is not None:
         raise node.unsupported("is not supported in the body of an operation")
 

@@ -95,7 +95,7 @@ def _add_aliases(aliases: dict[str, str | int], entry: Entry, equal: Sequence[tu
 
 class _Conversion:
     def __init__(self, callees: dict[str, Any], aliases: dict[str, str | int] | None) -> None:
-        """Without `aliases`, `main` is in our own form, which states its symbols."""
+        """Convert `main` once, given the dimensions known to be equal. With None, `main` states its own symbols."""
         self._callees, func = callees, callees["main"]
         self._values: dict[Value, Item] = {}
         self._lowerings: dict[str, Lowering] = LOWERINGS | (OWN_LOWERINGS if aliases is None else {})
@@ -119,8 +119,8 @@ class _Conversion:
         results = boxed(node, node.run(body, *inputs))
         marks = func.attributes["res_attrs"] if "res_attrs" in func.attributes else [{}] * len(results)
         self.results = [
-            Array(x.tensor, x.shape, _dtype(type, its))
-            for x, type, its in zip(results, func.attributes["function_type"].value.results, marks)
+            Array(x.tensor, x.shape, _dtype(type, own_marks))
+            for x, type, own_marks in zip(results, func.attributes["function_type"].value.results, marks)
         ]
 
     def _block(self, outer: Node, block: Any, arguments: Sequence[Item]) -> list[Item]:

@@ -36,7 +36,7 @@ def lowers(*names: str) -> Callable[[Lowering], Lowering]:
 
 
 def dtype_of(type: Any) -> str | None:
-    """Of a scalar, or of a ranked tensor's elements."""
+    """The dtype of a scalar type or of a ranked tensor's elements, or None if it is not supported."""
     name = str(type.element_type if isinstance(type, ir.RankedTensorType) else type)
     name = "i64" if name == "index" else name.replace("si", "i").replace("ui", "u")
     return name if name in dtypes.NAMES else None
@@ -94,19 +94,19 @@ class Node(Op):
         return result
 
     def read(self, x: Array, index: Position) -> Expr:
-        """An element, at an index that may be out of range."""
+        """Read an element. The index is checked in the call unless it is provably in range."""
         places = [self.within(position, size) for position, size in zip(index, x.shape)]
         return self.facts.splats.get(x.tensor) or (expr.const(0, x.dtype) if 0 in x.shape else x.at(places))
 
     def folded(self, value: Expr) -> Expr:
-        """A constant or a size that equals a scalar, or else the scalar."""
+        """Replace a scalar by a constant or a size if it provably equals one."""
         if value.loops or value.accumulates or isinstance(value, Const) or as_size(value) is not None:
             return value
         (known,) = constants.folded(self, [value])
         return value if isinstance(known, poly.Poly) and value.type != "i64" else scalar(known, value.type)
 
     def size(self, value: Size | Expr) -> Size:
-        """A size, which is measured at run time if it depends on data."""
+        """Turn a scalar into a size, which is measured at run time if it depends on data."""
         if isinstance(value, Expr) and as_size(value) is None:
             return constants.resolve(self, [value])[0]
         return as_size(value) or 0
@@ -158,7 +158,7 @@ class Node(Op):
 
 
 def _is_within(index: Size, size: Size, loops: Shape) -> bool:
-    """By numeric bounds, which also see through quotients and extrema."""
+    """Whether numeric bounds, which also see through quotients and extrema, show that an index is in range."""
     bounded = [poly.symbol(-1 - n, 0, max(poly.interval(count)[1] - 1, 0)).poly for n, count in enumerate(loops)]
     index = poly.substitute(index, poly.bind_loops(bounded))
     return poly.at_most(0, index) and poly.at_most(index + 1, size)

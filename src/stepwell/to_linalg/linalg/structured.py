@@ -75,7 +75,10 @@ def _order(output: Array, index: Shape) -> list[int] | None:
 
 
 def _needed_by(number: int, values: Sequence[Expr]) -> list[int]:
-    """A result, then those whose running totals it reads. A maximum is much faster without its unused position."""
+    """List a result's number, and then those of the results whose running totals it reads.
+
+    Only those are computed together, since a maximum is much faster without its unused position.
+    """
     group = [number]
     for member in group:
         group += [e.number for e in expr.walk([values[member]]) if isinstance(e, Accumulator) and e.number not in group]
@@ -99,7 +102,10 @@ def _nest(node: Node, order: list[int], outputs: Sequence[Array], body: Sequence
 
 
 def _regrouped(node: Node, shape: Sequence[Size], window: Sequence[Size], start: Expr, update: Expr) -> Array | None:
-    """A sum or the like as the passes know it: in 32 bits or more, from a constant, with a bias added afterwards."""
+    """Rewrite a sum or the like in the form that the passes know, or return None for any other reduction.
+
+    That form has 32 bits or more, starts from a constant, and adds the initial value afterwards.
+    """
     dtype, wide = update.type, dtypes.widened(update.type)
     if wide != dtype:
         update = _unrounded(update)
@@ -149,7 +155,7 @@ def _with_plain_factors(node: Node, term: Expr) -> Expr:
 
 
 def _scattered(node: Node, output: Array, index: Shape, value: Expr) -> Array:
-    """An output that the loops visit in part, or through sums of their counters."""
+    """Lower an output that the loops visit only in part, or through sums of their counters, as a scatter."""
     if not value.accumulates:
         return written(node, output, index, value)
     term = idioms.reduced_term([value])

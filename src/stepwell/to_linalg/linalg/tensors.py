@@ -30,7 +30,7 @@ def _sizes(node: Node, values: Sequence[Size | Expr]) -> Shape:
 
 
 def reshaped(node: Node, x: Array, shape: Sequence[Size]) -> Array:
-    """Passes take a view to have provably as many elements as its tensor. Where that needs a check, this is a copy."""
+    """Give an array another shape. This is a copy if only a check in the call shows that the counts are equal."""
     count = poly.product(shape)
     if count != x.tensor.count:
         node.same(count, x.tensor.count)
@@ -40,7 +40,7 @@ def reshaped(node: Node, x: Array, shape: Sequence[Size]) -> Array:
 
 
 def fitted(node: Node, x: Array, shape: Sequence[Size]) -> Array:
-    """An array with other expressions for the same sizes."""
+    """Give an array other expressions for the same sizes, and require that they are equal."""
     if x.shape == tuple(shape):
         return x
     for old, new in zip(x.shape, shape):
@@ -151,7 +151,7 @@ def concat(node: Node, *pieces: Array) -> Array:
 
 
 def _placed(x: Array, shape: Shape, low: Sequence[Size], outside: Expr) -> Expr:
-    """An array at an offset in a larger shape."""
+    """The element of an array that is placed at an offset in a larger shape, with `outside` around it."""
     index = [i - before for i, before in zip(poly.counters(x.rank), low)]
     dims = [dim for dim in range(x.rank) if low[dim] != 0 or shape[dim] != x.shape[dim]]
     if isinstance(outside, Const):

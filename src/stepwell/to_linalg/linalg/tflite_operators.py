@@ -63,7 +63,7 @@ def _log_softmax(x: Value, type: Any) -> Value:
 
 
 def _cast(x: Value, type: Any, is_unsigned: bool = False) -> Value:
-    """To an integer, as in C: a float is truncated, and an integer wraps."""
+    """Cast to an integer type as C does: a float is truncated, and an integer wraps."""
     old, wide = x.type.element_type, ir.RankedTensorType.get(type.shape, ir.IntegerType.get_signless(64))
     if not isinstance(old, ir.IntegerType):
         x = build.value("arith.fptosi", [x], wide)
@@ -73,7 +73,7 @@ def _cast(x: Value, type: Any, is_unsigned: bool = False) -> Value:
 
 
 def _flipped(x: Value) -> Value:
-    """The converter holds a uint8 as an int8 that is 128 less, which differs in its top bit."""
+    """Flip the top bit, to go between a uint8 and the int8 that is 128 less, as which the converter holds it."""
     top = _constant([1] * x.type.rank, ir.IntegerAttr.get(x.type.element_type, -128))
     return build.value("tosa.bitwise_xor", [x, top], x.type)
 

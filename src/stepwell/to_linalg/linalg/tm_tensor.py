@@ -20,7 +20,7 @@ _SIGNED_ORDERS = {2: False, 3: False, 4: True, 5: True}
 
 
 def _body(node: Node, *types: str) -> tuple[Item, list[Expr]]:
-    """What the region gives for placeholders of its arguments, and those."""
+    """Convert an operation's region on placeholders. Return its result, and the placeholders."""
     arguments: list[Expr] = [Accumulator(number, dtype) for number, dtype in enumerate(types)]
     return node.over(()).run(node.block(), *arguments)[0], arguments
 
@@ -82,7 +82,7 @@ def scan(node: Node, x: Array, destination: Array, start: Array) -> list[Array]:
 
 @lowers("tm_tensor.sort")
 def sort(node: Node, *operands: Array) -> list[Array]:
-    """Stable, and with a NaN after every number, as in PyTorch."""
+    """Lower a sort by the first operand. It is stable and puts NaNs after every number, as in PyTorch."""
     test, arguments = _body(node, *(x.dtype for x in operands for _ in range(2)))
     keys, dim, descends = operands[0], node.attribute("dimension").value, None
     if isinstance(test, Apply) and test.name in ("arith.cmpf", "arith.cmpi") and list(test.args) == arguments[:2]:

@@ -35,7 +35,7 @@ def lower_with_upstream(module: ir.Module, dialect: str) -> None:
     elif dialect == "torch":
         type, unit = main.attributes["function_type"].value, ir.UnitAttr.get()
         for kind, types in (("arg_attrs", type.inputs), ("res_attrs", type.results)):
-            mark_ports(main, kind, [{UNSIGNED: unit} if ",ui" in str(its) else {} for its in types])
+            mark_ports(main, kind, [{UNSIGNED: unit} if ",ui" in str(port) else {} for port in types])
         _run(module, _ONNX if "torch.onnx_meta.opset_version" in main.attributes else _TORCH)
         _refuse_shifts(module)
         _run(module, "torch-backend-to-linalg-on-tensors-backend-pipeline")
@@ -49,7 +49,7 @@ def _run(module: ir.Module, *passes: str) -> None:
 
 
 def _refuse_shifts(module: ir.Module) -> None:
-    """Upstream drops a pad that keeps a fixed shape, even one that adds at one end what it cuts from the other."""
+    """Refuse a pad that adds at one end what it cuts from the other, since upstream would drop it."""
     for op in all_operations(module):
         if op.name == "torch.aten.constant_pad_nd" and op.operands[0].type == op.result.type:
             amounts = [amount.owner.attributes.get("value") for amount in op.operands[1].owner.operands]
@@ -58,7 +58,7 @@ def _refuse_shifts(module: ir.Module) -> None:
 
 
 def _fix_dimensions(main: Any) -> None:
-    """Several of TOSA's conversions take no open dimension but the batch."""
+    """Fix the inputs' shapes from the examples, since several of TOSA's conversions take only an open batch."""
     arguments = main.regions[0].blocks[0].arguments
     for argument, marks in zip(arguments, argument_attributes(main)):
         if EXAMPLE in marks and isinstance(argument.type, ir.RankedTensorType):

@@ -27,7 +27,7 @@ _CLOSE_ON_EXEC, _SEEK_END, _PROT_READ, _MAP_PRIVATE, _ONLINE_CORES = 0o2000000, 
 
 
 def glue(interface: Interface) -> tuple[str, list[str]]:
-    """LLVM IR, and the names in it that C sees."""
+    """Return the LLVM IR of the functions that C calls, and their names."""
     module = ir.Module()
     for write in (_error, _close, _open, _run, _shapes, _state):
         write(module, interface)
@@ -158,7 +158,7 @@ class _Call:
         self._code.call(f"{self._name}_query", "vpp", self._code.at(self._frame, abi.ARGUMENTS), self._answers)
 
     def shape(self, tensor: int) -> list[Word]:
-        """Inputs are numbered first. A check in the call refuses a negative size."""
+        """Load the shape of an input or an output, of which inputs are numbered first. A negative size reads as 0."""
         code, first = self._code, _ANSWERS + sum(self._ranks[:tensor])
         sizes = (code.load(self._answers, first + dim) for dim in range(self._ranks[tensor]))
         return [code.select(code.test(size, ">", 0), size, 0) for size in sizes]

@@ -55,7 +55,7 @@ def header(interface: Interface) -> str:
 
 
 def _type(spec: TensorSpec) -> str:
-    """A type that C lacks is passed as its bits."""
+    """The C type of a tensor's elements. A type that C lacks is passed as its bits."""
     return _TYPES.get(spec.dtype) or f"uint{8 * numpy_dtype(spec.dtype).itemsize}_t"
 
 

@@ -9,7 +9,7 @@ from stepwell.runtime.signature import Signature, TensorSpec
 
 
 class Status(enum.IntEnum):
-    """A positive status is the number of a check that failed."""
+    """The statuses that a call returns to C. Any positive status is the number of a check that failed."""
 
     OK = 0
     NO_FILE = -1

@@ -20,7 +20,10 @@ class LinkJob:
     interface: Interface
 
     def run(self, announce: Callable[[Any], None]) -> bytes:
-        """Nothing but the header's functions is visible, so that one executable can hold several programs."""
+        """Link the program with the runtime.
+
+        Only the header's functions are visible, so several programs can coexist.
+        """
         module, (text, exports) = binding.parse_assembly(self.program), glue(self.interface)
         opening = guard(f"{self.interface.prefix}_open", self.processor)
         for part in map(binding.parse_assembly, (runtime_ir(self.processor.architecture), text, opening)):

@@ -12,7 +12,7 @@ Word: TypeAlias = Any  # a Python integer, or a value
 
 
 def declare(module: Any, name: str, type: str) -> Any:
-    """`type` has a letter for the result and for each argument: word, int, pointer or void."""
+    """Declare a function. `type` has a letter for the result and for each argument: word, int, pointer or void."""
     signature = ir.FunctionType(_TYPES[type[0]], [_TYPES[letter] for letter in type[1:]])
     return module.globals.get(name) or ir.Function(module, signature, name)
 
@@ -80,7 +80,7 @@ class Words:
         self._builder.ret_void() if result is None else self._builder.ret(self._as(result, type))
 
     def when(self, a: Word, relation: str, b: Word) -> Any:
-        """A context for what is done only then."""
+        """Return a context whose instructions run only if a comparison holds."""
         return self._builder.if_then(self.test(a, relation, b))
 
     @contextmanager
