@@ -55,9 +55,9 @@ def test_only_what_changed_is_compiled(monkeypatch):
 
 def test_a_second_process_finds_the_program(tmp_path):
     script = """
-        import torch, stepwell.driver
-        run_jobs, jobs = stepwell.driver.run_jobs, []
-        stepwell.driver.run_jobs = lambda *args: jobs.append(args) or run_jobs(*args)
+        import torch, stepwell.driver.compilation
+        run_jobs, jobs = stepwell.driver.compilation.run_jobs, []
+        stepwell.driver.compilation.run_jobs = lambda *args: jobs.append(args) or run_jobs(*args)
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
         stepwell.compile(model, (torch.randn(5, 3, 8),), dynamic_shapes=({0: torch.export.Dim("n")},))
         print(len(jobs))

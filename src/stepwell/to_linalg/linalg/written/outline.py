@@ -2,7 +2,7 @@
 
 func @main(%a: memref, %c: memref) {          func @main(%a: tensor, %c: tensor) -> tensor {
   linalg.fill outs(%c)                          %0 = linalg.fill outs(%c)
-  affine.for ... { store(load %a), %c }         %1 = stepwell.call_written @written_0(%0, %a) {in_place = 1}
+  affine.for ... { store(load %a), %c }         %1 = written.call @written_0(%0, %a) {in_place = 1}
 }                                               return %1 }
 
 A whole buffer becomes a variable that holds a tensor. The last value of an argument that was written is one more
@@ -31,7 +31,7 @@ from stepwell.to_linalg.linalg.written.kernel import write_kernel
 from stepwell.to_linalg.linalg.written.memrefs import as_tensor_type, is_written
 from stepwell.to_linalg.linalg.written.partition import Step, partition
 
-CALL_WRITTEN = "stepwell.call_written"  # exists only between this pass and the conversion
+CALL_WRITTEN = "written.call"  # a placeholder that the conversion replaces at once, so no stage ever holds it
 BY_VALUE = "stepwell.by_value"  # on an argument that was a tensor until a script bufferized it
 _TO_CONTRACTIONS = ("vector.transfer_permutation_patterns", "vector.reduction_to_contract")
 
