@@ -277,7 +277,8 @@ def test_every_stage_can_be_read_and_dumped(tmp_path):
             rf'test_api.py":{Model.forward.__code__.co_firstlineno + 1}:', text
         )
     stepwell.compile(exported, dump_dir=tmp_path)
-    assert [path.stem for path in sorted(tmp_path.glob("?-*"))] == [f"{n}-{stage}" for n, stage in enumerate(STAGES)]
+    names = sorted(["3-tiles", *(f"{n}-{stage}" for n, stage in enumerate(STAGES))])
+    assert [path.stem for path in sorted(tmp_path.glob("?-*"))] == names
     with pytest.raises(InputError, match="the stages of cpu are input, linalg, kernels"):
         stepwell.lower(exported, to="gpu")
 

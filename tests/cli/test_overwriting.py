@@ -103,7 +103,7 @@ def test_a_dump_and_its_weights_are_kept_while_they_are_read():
         ("compile net.onnx --emit object -o dumps", "dumps/net.o"),
         ("explain net.onnx", "net.html"),
         ("compile net.onnx --dump-dir dumps", "dumps/2-kernels.mlir"),
-        ("compile net.onnx --dump-dir dumps", "dumps/8-asm.txt"),
+        ("compile net.onnx --dump-dir dumps", "dumps/7-asm.txt"),
         ("compile net.onnx --dump-dir dumps --dump passes", "dumps/0.02-convert-to-linalg.mlir"),
     ],
 )

@@ -32,12 +32,16 @@ def test_every_dump_compiles_onward(dumped):
         *("0-input", "0.01-apply-transforms", "0.02-convert-to-linalg", "1-linalg", "1.01-lift-from-regions")
     ]
     assert len(paths) > 30
+    tiles = paths.index(folder / "3-tiles.mlir")
+    assert [path.stem for path in paths[tiles - 1 : tiles + 3]] == [
+        *("2.02-tile", "3-tiles", "3-tiles_01-vectorize", "3-vector")
+    ]
     for path in paths:
         assert_same(stepwell.compile(path)(x=x)._asdict(), model(x))
 
 
 @pytest.mark.parametrize(
-    "name", ["0-input", "1-linalg", "2-kernels", "3-tiles", "4-vector", "5-buffers", "6-llvm-dialect"]
+    "name", ["0-input", "1-linalg", "2-kernels", "3-tiles", "3-vector", "4-buffers", "5-llvm-dialect"]
 )
 def test_an_edit_takes_effect(dumped, name):
     (model, _, folder), x = dumped, torch.randn(5, 19)
@@ -48,14 +52,14 @@ def test_an_edit_takes_effect(dumped, name):
 
 def test_a_dump_needs_its_own_weights_and_target(dumped, tmp_path):
     folder = dumped[2]
-    for name in ("1-linalg.mlir", "5-buffers.mlir"):
+    for name in ("1-linalg.mlir", "4-buffers.mlir"):
         with pytest.raises(InputError, match="lacks 2 of its weights"):
             stepwell.compile(shutil.copy(folder / name, tmp_path))
     (folder / "wider.MLIR").write_text((folder / "1-linalg.mlir").read_text().replace("f32", "f64"))
     with pytest.raises(InputError, match="do not have the sizes"):
         stepwell.compile(folder / "wider.MLIR")
     with pytest.raises(InputError, match="already lowered for target 'cpu'"):
-        stepwell.compile(folder / "4-vector.mlir", target="cpu:aarch64")
+        stepwell.compile(folder / "3-vector.mlir", target="cpu:aarch64")
 
 
 @pytest.mark.parametrize("opt_level", [0, 2])
@@ -82,7 +86,7 @@ def test_only_on_failure(dumped, tmp_path):
     )
     with pytest.raises(stepwell.StepwellError, match=r"bad\.MLIR:\d+:\d+"):
         stepwell.compile(bad)
-    text = (dumped[2] / "4-vector.mlir").read_text().replace("stepwell.output", "stepwell.result")
+    text = (dumped[2] / "3-vector.mlir").read_text().replace("stepwell.output", "stepwell.result")
     bad.write_text(text)
     with pytest.raises(CompileError, match=r"(?s)in pass `take-scratch`.*Reproduce it with"):
         stepwell.compile(bad, dump_dir=tmp_path, dump="failure")

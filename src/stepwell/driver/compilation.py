@@ -57,7 +57,7 @@ def settings_for(model: Model, target: str, options: Options, text_folder: Path 
         read_overrides(options.schedules),
     )
     if dump_dir:
-        check_dump_folder(dump_dir, options.dump, pipeline.stage_names(find_target(target)), model.sources)
+        check_dump_folder(dump_dir, options.dump, pipeline.stage_numbers(find_target(target)), model.sources)
     folders = [folder for folder in (dump_dir, text_folder) if folder]
     for folder in folders:
         make_folder(folder)

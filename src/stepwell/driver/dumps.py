@@ -1,7 +1,7 @@
 """Write the IR to numbered files as it is lowered."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,18 +18,22 @@ _MARK = re.escape(marks.TARGET).encode()  # an attribute of every module that is
 class Dumper:
     folder: Path
     mode: str  # the option `dump`
+    numbers: Mapping[str, int]  # of the stages, in their order
     _last: str = ""  # the IR that a change is measured against
 
-    def stage(self, number: int, name: str, text: str, plain: str = "") -> None:
+    def stage(self, name: str, suffix: str, text: str, plain: str = "") -> None:
         """Write a finished stage. `plain` is its IR without the marks of how far it has come."""
         self._last = plain
         if self.mode != "failure":
-            self._write(f"{number}-{name}", text)
+            self._write(f"{self.numbers[name]}-{name}.{suffix}", text)
 
-    def step(self, stage: int, number: int, name: str, text: str, plain: str) -> None:
+    def step(self, stage: str, number: int, name: str, text: str, plain: str) -> None:
         """Write the IR after one pass, under a name that sorts between those of two stages."""
+        stages = list(self.numbers)
+        before = stages[stages.index(stage) - 1]
+        between = f"-{before}_" if self.numbers[before] == self.numbers[stage] else "."
         if self.mode == "passes" or plain != self._last:
-            self._write(f"{stage - 1}.{number:02}-{name}.mlir", text)
+            self._write(f"{self.numbers[before]}{between}{number:02}-{name}.mlir", text)
         self._last = plain
 
     @contextmanager
@@ -47,12 +51,12 @@ class Dumper:
             raise FileError(error.errno, f"cannot write {self.folder / name}: {error.strerror}") from None
 
 
-def check_dump_folder(folder: Path, mode: str, stages: Sequence[str], sources: Sequence[Path]) -> None:
+def check_dump_folder(folder: Path, mode: str, numbers: Mapping[str, int], sources: Sequence[Path]) -> None:
     """Refuse a folder in which a dump could replace one of the `sources`, or a file that is not an earlier dump."""
-    names = [f"{number}-{stage}.{suffix}" for number, stage in enumerate(stages) for suffix in ("mlir", "txt")]
+    names = [f"{number}-{stage}.{suffix}" for stage, number in numbers.items() for suffix in ("mlir", "txt")]
     paths = [folder / name for name in ([_BEFORE_FAILURE] if mode == "failure" else names)]
     if mode in ("passes", "changes"):
-        paths += folder.glob("[0-9].[0-9][0-9]-*.mlir")
+        paths += [*folder.glob("[0-9].[0-9][0-9]-*.mlir"), *folder.glob("[0-9]-*_[0-9][0-9]-*.mlir")]
     # A listing has no mark, and is known by the dumps of the stages before it.
     has_dumps = any(has_mark(path, _MARK) for path in paths)
     for path in paths:

@@ -45,6 +45,14 @@ def stage_names(target: Target) -> list[str]:
     return [stage.name for stage in stages(target, opt_level=0)] + list(target.listings)
 
 
+def stage_numbers(target: Target) -> dict[str, int]:
+    """Number the stages for their dumps. One that a `StagedPass` opens shares the number of the stage after it."""
+    own = target.stages(0)
+    inner = {stage.name for stage in opened(own)} - {stage.name for stage in own}
+    names = stage_names(target)
+    return {name: sum(other not in inner for other in names[:place]) for place, name in enumerate(names)}
+
+
 def remaining(every: list[Stage], stage: str, step: str) -> list[Stage]:
     """List the work that is left for a dump of a stage, or for one taken after the pass `step` of the next stage.
 

@@ -63,7 +63,8 @@ class Lowering:
         self.seconds: dict[Step, float] = {}
         self.description: Description | None = None
         self._settings, self._announce = settings, announce
-        self._dumper = Dumper(settings.dump_dir, settings.dump) if settings.dump_dir else None
+        numbers = pipeline.stage_numbers(self.target) if settings.dump_dir else {}
+        self._dumper = Dumper(settings.dump_dir, settings.dump, numbers) if settings.dump_dir else None
         self._is_shown = is_shown or bool(self._dumper)
         self.schedules: Schedules = {}  # of the kernels whose loops have been written so far
         upgrade_dump(module, self.names)
@@ -138,7 +139,7 @@ class Lowering:
                     editor.apply(step)
                 self._mark(marks.PASS, step.name)
                 if dumper and dumper.mode in ("passes", "changes"):
-                    dumper.step(number, count, step.name, *_texts(editor.snapshot()))
+                    dumper.step(stage.name, count, step.name, *_texts(editor.snapshot()))
                 if self._settings.verify_each:
                     verify(editor.snapshot(), f"after pass `{step.name}`")
         with self._keeping(editor), self.timed(Step(stage.name)):
@@ -149,7 +150,7 @@ class Lowering:
                 self._override_schedules()
             self.schedules |= applied_schedules(self.module)
             if dumper:
-                dumper.stage(number, f"{stage.name}.mlir", *_texts(editor.snapshot()))
+                dumper.stage(stage.name, "mlir", *_texts(editor.snapshot()))
             admitting_written(stage, self.module).check(self.module)
             if stage.name == "kernels" and describes:
                 self.description = describe(self.module)
@@ -163,7 +164,7 @@ class Lowering:
         with self.timed(Step(name)):
             text = self.target.listing(self.module, name)
         if self._dumper:
-            self._dumper.stage(self.names.index(name), f"{name}.txt", text)
+            self._dumper.stage(name, "txt", text)
         return text
 
     def emit(self) -> bytes:
