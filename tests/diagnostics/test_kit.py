@@ -1,10 +1,10 @@
 import ast
 import json
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
+from helpers import install_targets
 from typer.testing import CliRunner
 
 from stepwell import InputError
@@ -18,16 +18,11 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "narrow_target"
 
 @pytest.fixture
 def plug_ins(tmp_path, monkeypatch):
-    shutil.copy(Path(__file__).with_name("kit_targets.py"), tmp_path)
-    info = tmp_path / "spoiled-1.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: spoiled\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(
+    entry_points = (
         "[stepwell.targets]\nspoiled = kit_targets:Spoiled\nbare = kit_targets:Bare\n"
         "[stepwell.runtimes]\ncrashing = kit_targets:CrashingRuntime\n"
     )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("stepwell.targets._known", {})
+    install_targets(Path(__file__).with_name("kit_targets.py"), entry_points, tmp_path, monkeypatch)
 
 
 def statuses(report):

@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import Function, assert_same, check, compile_here, file_check, install_targets, kernels
+from typer.testing import CliRunner
 
 import stepwell
 from fuzz.variants import compiling_as
+from stepwell.cli.main import app
+from stepwell.lowering.multipliers.multiplier import Multiplier, Operands
 
 
 @pytest.mark.parametrize(
@@ -44,6 +47,34 @@ def test_a_contraction_means_what_its_multiplier_computes(tmp_path, variant):
         assert torch.equal(stepwell.compile(dump)(x), expected)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(("stage", "passes"), [("tiles", "cse"), ("vector", "canonicalize,cse")])
+@pytest.mark.parametrize(
+    ("variant", "precision"), [("x86-64-v3", "source"), ("x86-64-v3", "int8"), ("x86-64-v4-dot", "int8")]
+)
+def test_a_dump_compiles_after_upstream_has_simplified_it(tmp_path, variant, precision, stage, passes, rows):
+    model, x = torch.nn.Linear(32, 16).eval(), torch.randn(rows, 32)
+    with compiling_as(variant):
+        expected = stepwell.compile(model, (x,), precision=precision, dump_dir=tmp_path)(x)
+        dump, simplified = tmp_path / f"3-{stage}.mlir", tmp_path / "simplified.mlir"
+        result = CliRunner().invoke(app, ["opt", str(dump), "-p", passes, "-o", str(simplified)])
+        assert result.exit_code == 0, result.exception
+        assert torch.equal(stepwell.compile(simplified)(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "message"),
+    [
+        ("none", ("f32", "f32", "f32"), "cannot be named"),
+        ("widening", ("f16", "f16", "f32"), "its three types must be the same"),
+        ("octets", ("i8", "i8", "i32", 8), r"one of .*\('u8', 'i8', 'i32', 4\)"),
+    ],
+)
+def test_a_multiplier_that_could_never_be_chosen_is_refused(name, operands, message):
+    with pytest.raises(stepwell.InputError, match=message):
+        Multiplier(name, Operands(*operands))
+
+
 def scaled_blocks(x, weights, scales):
     partial = torch.einsum("mbk,bkn->mbn", x.unflatten(1, (len(weights), -1)), weights)
     return ((partial * scales).sum(1) + 1).relu()
@@ -73,6 +104,22 @@ def test_two_levels_with_open_rows_and_with_partial_sums_that_are_also_returned(
         return partial, (partial * scales[:, None]).sum(0)
 
     assert len(kernels(check(both, x, levels=[2]))) == 2
+
+
+def test_three_levels_and_deep_sums_are_not_one_kernel():
+    def three_levels(x, weights, scales, outer_scales):
+        inner = (torch.einsum("mabk,abkn->mabn", x, weights) * scales).sum(2)
+        return (inner * outer_scales).sum(1)
+
+    def with_a_product_between(x, weights, mixing, scales):
+        partial = torch.einsum("mabk,abkn->mabn", x, weights)
+        return ((partial * mixing[..., None]).sum(2) * scales).sum(1)
+
+    x, weights, scales = torch.randn(5, 3, 4, 8), torch.randn(3, 4, 8, 20), torch.randn(3, 20)
+    check(three_levels, x, weights, torch.randn(3, 4, 20), scales, levels=[2])
+    check(with_a_product_between, x, weights, torch.randn(5, 3, 4), scales, levels=[2])
+    deep = torch.randn(5, 3 * 2048) / 8, torch.randn(3, 2048, 20) / 8, scales
+    assert len(kernels(check(scaled_blocks, *deep, levels=[2]))) == 2
 
 
 def test_a_mean_over_a_products_rows_is_no_outer_level():

@@ -3,17 +3,21 @@
 import json
 import random
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, assert_same, file_check, strict
+from helpers import Function, assert_same, compile_here, file_check, strict
 from typer.testing import CliRunner
 
 import stepwell
 from fuzz.edits import other_value
 from stepwell import InputError
 from stepwell.cli.main import app
+from stepwell.targets.cpu.machine import find_machine
+from stepwell.targets.cpu.target import CpuTarget
 
 MATMUL = """
 func.func @main(%a: tensor<37x256xf32>, %b: tensor<256x70xf32>, %c: tensor<37x70xf32>) -> tensor<37x70xf32> {
@@ -114,8 +118,58 @@ def test_an_edited_dump_overrides_the_schedule(matmul, tmp_path):
     for program in programs:
         assert program.schedules[KERNEL]["rows"] == 3
         assert_multiplies(program)
-    vectors = str(stepwell.lower(edited_dump(matmul, "tiles", r"\brows = \d+", "rows = 3"), to="vector"))
-    assert "into vector<3x" in vectors
+    edited = edited_dump(matmul, "tiles", r"\brows = \d+", "rows = 2", schedules={KERNEL: PORTABLE})
+    assert "tensor<2x8xf32>" not in edited.read_text()
+    assert re.search(r"vector<2x2x4xf32>", str(stepwell.lower(edited, to="vector")))
+
+
+@pytest.mark.parametrize(
+    "fields", [{"lanes": 1}, {"lanes": 32}, {"rows": 16, "lanes": 2, "columns": 32}, {"prefetch": np.False_}]
+)
+def test_fields_that_are_left_out_suit_those_that_are_given(matmul, fields):
+    program = stepwell.compile(matmul, schedules={KERNEL: fields})
+    assert program.schedules[KERNEL].items() >= fields.items()
+    assert stepwell.compile(matmul, schedules=program.schedules).schedules == program.schedules
+    assert_multiplies(program)
+
+
+@pytest.mark.parametrize("vector_bytes", [48, 256])
+def test_a_core_of_an_unusual_width_may_have_its_own_lanes(matmul, monkeypatch, vector_bytes):
+    compile_here(monkeypatch)
+    core = replace(find_machine("").core, vector_bytes=vector_bytes, multipliers=())
+    monkeypatch.setattr(CpuTarget, "_core", core)
+    program = stepwell.compile(matmul)
+    assert program.schedules[KERNEL]["lanes"] == vector_bytes // 4
+    assert_multiplies(program)
+
+
+def test_a_field_that_is_deleted_from_a_dump_is_chosen_again(matmul):
+    program = stepwell.compile(edited_dump(matmul, "tiles", r", rows = \d+", "", schedules={KERNEL: {"rows": 1}}))
+    assert program.schedules[KERNEL]["rows"] == stepwell.compile(matmul).schedules[KERNEL]["rows"]
+    assert_multiplies(program)
+
+
+@pytest.mark.parametrize(
+    ("stage", "old", "new", "message"),
+    [
+        ("tiles", r'stepwell\.applied = "\w+", ', "", "needs the `stepwell.applied`"),
+        (
+            "tiles",
+            r"(?s)^(.*?stepwell\.lanes = )4([^\n]*stepwell\.multiplier)",
+            r"\g<1>2\2",
+            "the same `stepwell.lanes`",
+        ),
+        ("linalg", r"stepwell\.ports =", "stepwell.schedule = {rows = 3}, stepwell.ports =", "only the function of a"),
+        ("kernels", r"kernel = @contraction_0", "kernel = @other", "names the kernel other"),
+    ],
+)
+def test_an_edit_that_cannot_take_effect_is_refused(matmul, stage, old, new, message):
+    with pytest.raises(InputError, match=message):
+        stepwell.compile(edited_dump(matmul, stage, old, new, schedules={KERNEL: PORTABLE}))
+
+
+def test_a_launch_need_not_give_its_loops(matmul):
+    assert_multiplies(stepwell.compile(edited_dump(matmul, "kernels", r', loops = "\w+"', "")))
 
 
 @pytest.mark.parametrize("stage", ["vector", "buffers", "llvm-dialect"])
@@ -134,7 +188,8 @@ def test_a_schedule_cannot_change_once_its_loops_are_vectors(matmul, stage):
         ({KERNEL: {"passes": 3}}, r"kernel contraction_0: `passes` must be a divisor of the depth, 256 \(1, 2, 4,"),
         ({KERNEL: {"rows": 0}}, "`rows` must be an integer from 1 to 16, not 0"),
         ({KERNEL: {"rows": True}}, "`rows` must be an integer from 1 to 16, not true"),
-        ({KERNEL: {"rows": 2.0}}, "`rows` must be an integer"),
+        ({KERNEL: {"rows": 2.0}}, r'`rows` must be an integer from 1 to 16, not "2.0 \(float\)"'),
+        ({KERNEL: {"rows": 16, "lanes": 4, "columns": 64, "unroll": 3}}, "`unroll` must be an integer from 1 to 2"),
         ({KERNEL: {"lanes": 4, "columns": 6}}, "`columns` must be a multiple of 4 from 4 to 64, not 6"),
         ({KERNEL: {"multiplier": "sdot"}}, '`multiplier` must be .*"none"'),
         ({KERNEL: {"copy_window": True}}, "`copy_window` must be false, not true, since no operand slides"),

@@ -13,7 +13,7 @@ from stepwell.cli import arrays, display
 from stepwell.cli import parameters as p
 from stepwell.cli.shared_options import COMPILING, with_subject
 from stepwell.cli.subject import Subject
-from stepwell.runtime.executable import find_runtime
+from stepwell.runtime.executable import abilities_of, find_runtime
 from stepwell.runtime.timing import time_calls
 
 
@@ -61,7 +61,7 @@ def bench(
         {name: functools.partial(program, *values) for name, program in programs.items()}, rounds, seconds
     )
     ms = {name: 1e3 * statistics.median(medians) for name, medians in times.items()}
-    if hasattr(find_runtime(subject.parts.artifact.device), "simulation"):
+    if abilities_of(find_runtime(subject.parts.artifact.device)).simulation:
         print("This times a simulator, not a chip. `stepwell profile` gives the simulated times.", file=sys.stderr)
     whole, each = ms.pop(""), [1e3 * took for took in times[""]]
     if json:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stepwell.errors import InputError
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.files import read_source
@@ -32,10 +34,12 @@ def read_overrides(given: Mapping[str, Any] | str | Path | None) -> Schedules:
 
 def _as_field(value: Any) -> int | bool | str:
     """Convert a field's value. Anything but an integer, a flag or a name becomes text, which its check refuses."""
-    if isinstance(value, bool | str):
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, str):
         return value
     try:
         number = operator.index(value)
     except TypeError:
-        return repr(value)
-    return number if abs(number) <= _MOST else repr(value)
+        return f"{value} ({type(value).__name__})"
+    return number if abs(number) <= _MOST else f"{number} (too large)"

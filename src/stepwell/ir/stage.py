@@ -67,10 +67,11 @@ class Stage:
 
 @dataclass(frozen=True)
 class StagedPass(ModulePass):
-    """The first pass of a stage, which the pipeline opens into a stage of its own and then one last pass.
+    """A pass that holds a whole stage, `earlier`, followed by one more pass, `last`. It starts a later stage.
 
-    That lets a stage be added without changing the list that a target's `stages` returns, from which other targets
-    take theirs by position. A target that replaces this pass has no such stage.
+    The CPU's `schedule` holds the stage `tiles` and then `vectorize`. Users see `tiles` as a stage like any other,
+    while the list that `CpuTarget.stages` returns keeps the three entries that other targets take by position. A
+    target that replaces this pass has no such stage.
     """
 
     earlier: Stage  # its `leaves` are only those that the later stage lacks

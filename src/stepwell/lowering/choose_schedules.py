@@ -13,13 +13,22 @@ from torch_mlir import ir
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.lowering.description import Core
-from stepwell.lowering.schedules.attribute import has_loops, schedule_of, set_schedule
-from stepwell.lowering.schedules.families import default_fields, family_of
+from stepwell.lowering.schedules.attribute import has_loops, name_of, schedule_of, set_schedule
+from stepwell.lowering.schedules.families import checked_schedule, default_fields, family_of
+from stepwell.lowering.schedules.fields import Fields
 
 
 def choose_schedules(module: ir.Module, core: Core | None) -> None:
     for func in unscheduled_kernels(module):
-        set_schedule(func, default_fields(family_of(read(func), core)) | schedule_of(func).values)
+        choose_schedule(func, core)
+
+
+def choose_schedule(func: Any, core: Core | None) -> None:
+    family, overrides = family_of(read(func), core), schedule_of(func).values
+    fields = Fields(name_of(func), overrides, default_fields(family))
+    if overrides:
+        checked_schedule(family, fields)  # which makes the defaults suit the overrides
+    set_schedule(func, fields.values)
 
 
 def unscheduled_kernels(module: ir.Module) -> list[Any]:

@@ -6,20 +6,23 @@ kernel of any other family is written here, as its schedule says.
 
 from torch_mlir import ir
 
+from stepwell.errors import InputError
 from stepwell.ir.loops.reader import KERNEL, read
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.mlir.context import functions
+from stepwell.lowering.choose_schedules import choose_schedule
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.kernel import replace_kernel
 from stepwell.lowering.emit.tile_vectors import vectorize_tiles
 from stepwell.lowering.schedules.attribute import (
     APPLIED,
-    SCHEDULE,
     checksum,
     has_loops,
     is_edited,
     name_of,
+    refuse_late_edits,
     schedule_of,
+    set_schedule,
     untiled_name,
 )
 from stepwell.lowering.schedules.families import checked_schedule, family_of
@@ -31,6 +34,8 @@ def vectorize(module: ir.Module, core: Core | None) -> None:
     by_name = {name_of(func): func for func in functions(module)}
     for func in kernels(module):
         if untiled := by_name.get(untiled_name(func)):
+            if APPLIED not in func.attributes:
+                raise InputError(f"kernel {name_of(func)} is tiled, and needs the `{APPLIED}` that it was written with")
             untiled.erase()
         if not has_loops(func):
             kernel = read(func)
@@ -41,11 +46,14 @@ def vectorize(module: ir.Module, core: Core | None) -> None:
 
 
 def _tile_edited_kernels_again(module: ir.Module, core: Core | None) -> None:
+    refuse_late_edits(module)
     by_name = {name_of(func): func for func in functions(module)}
     for func in filter(is_edited, kernels(module)):
         name, untiled = name_of(func), by_name[untiled_name(func)]
         untiled.attributes["sym_name"], untiled.attributes[KERNEL] = ir.StringAttr.get(name), ir.UnitAttr.get()
-        untiled.attributes[SCHEDULE] = func.attributes[SCHEDULE]
-        by_name[f"{name}_tiles"].erase()
+        set_schedule(untiled, schedule_of(func).values)
+        if query := by_name.get(f"{name}_tiles"):
+            query.erase()
         func.erase()
+        choose_schedule(untiled, core)
         tile_kernel(untiled, core)

@@ -9,7 +9,7 @@ import numpy as np
 from stepwell.errors import InputError
 from stepwell.runtime import arrays
 from stepwell.runtime.arrays import NumPyKind
-from stepwell.runtime.executable import Executable, Sizes, Weights
+from stepwell.runtime.executable import Executable, Sizes, Weights, abilities_of
 from stepwell.runtime.overlaps import overlap
 from stepwell.runtime.signature import Signature, TensorSpec
 from stepwell.runtime.structure import assemble
@@ -39,7 +39,7 @@ class Caller:
         self._is_bare = signature.results == 0 and not signature.assemble
         self._plans: dict[Any, Plan] = {}
         self._updates = dict(enumerate(signature.updated, len(signature.outputs)))
-        self._in_place = dict(self._updates.items() & set(getattr(executable, "overwrites", ())))
+        self._in_place = dict(self._updates.items() & set(abilities_of(executable).overwrites))
 
     def plan(self, values: Sequence[Any]) -> tuple[Sequence[Any], Plan]:
         """Check the values, and return them with their plan. Python's numbers become arrays, and a key may be added."""

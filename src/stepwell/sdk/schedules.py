@@ -12,7 +12,7 @@ from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.tile_reduction import RegisterTile, TileReduction
 from stepwell.lowering.emit.vector_math import with_vector_math
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
-from stepwell.lowering.schedule import schedule_kernels, shared_schedule
+from stepwell.lowering.own_schedules import schedule_kernels, shared_schedule
 from stepwell.lowering.schedules.families import kernel_nests
 
 __all__ = [

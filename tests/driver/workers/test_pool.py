@@ -1,11 +1,10 @@
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import check
+from helpers import check, install_targets
 
 import stepwell
 from stepwell.driver.workers import pool
@@ -14,12 +13,8 @@ from stepwell.driver.workers import pool
 @pytest.fixture
 def faulty(tmp_path, monkeypatch):
     """Install the plug-in, for workers that start from now on."""
-    shutil.copy(Path(__file__).with_name("faulty_target.py"), tmp_path)
-    info = tmp_path / "faulty-1.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: faulty\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[stepwell.targets]\nfaulty = faulty_target:FaultyTarget\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    entry_points = "[stepwell.targets]\nfaulty = faulty_target:FaultyTarget\n"
+    install_targets(Path(__file__).with_name("faulty_target.py"), entry_points, tmp_path, monkeypatch)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     while pool._idle:
         pool._idle.pop().stop()

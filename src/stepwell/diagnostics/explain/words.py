@@ -7,7 +7,7 @@ import numpy as np
 
 from stepwell.diagnostics.explain.limits import ARITHMETIC, Limit
 from stepwell.diagnostics.explain.work import Work
-from stepwell.lowering.multipliers.matching import NO_MULTIPLIER
+from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER
 
 _MAX_BLOCK = 1 << 30  # a larger block only says that there is no bound
 _FLAGS = {

@@ -13,7 +13,7 @@ from stepwell.ir.loops.expr import Apply, Const, Expr, Index, Tensor
 from stepwell.ir.loops.function import DOT, IN_PLACE, Function, Generic, Opaque
 from stepwell.lowering.emit.masks import NEVER, is_hidden
 from stepwell.lowering.memory.arena import bytes_of
-from stepwell.lowering.schedules.attention import MOST_KEYS
+from stepwell.lowering.schedules.attention import MOST_DEFAULT_KEYS
 
 _SAMPLES = 500
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over the keys
@@ -75,7 +75,9 @@ def work_of(launch: Opaque, kernel: Function, sizes: poly.Binding, unread: Colle
 def _visible_share(attention: Attention, sizes: poly.Binding) -> float | None:
     """The share of an attention's scores that it must compute, from a sample. It is None if that depends on data."""
     counts = [value_of(size, sizes) for size in attention.nest.sizes]
-    if counts[-1] <= MOST_KEYS or is_hidden(attention.score, PEAK) is NEVER:  # one block of keys is never skipped
+    if (
+        counts[-1] <= MOST_DEFAULT_KEYS or is_hidden(attention.score, PEAK) is NEVER
+    ):  # one block of keys is never skipped
         return 1
     query, key, hidden = attention.query_loop, len(counts) - 1, 0
     for sample in range(_SAMPLES):

@@ -90,7 +90,7 @@ def _describe(function: Function) -> Entry:
         launches=tuple(
             Launch(
                 node.attributes["kernel"].value,
-                node.attributes["loops"].value,
+                getattr(node.attributes.get("loops"), "value", "?"),
                 without_folders(source_line(node.location)),
             )
             for node in named(LAUNCH)

@@ -18,6 +18,7 @@ from stepwell.ir.mlir import marks
 from stepwell.ir.mlir.context import building, load_dialects, to_bytecode, to_text
 from stepwell.ir.mlir.marks import mark
 from stepwell.ir.written.scripts import script_operations
+from stepwell.lowering.schedules.attribute import refuse_stray_schedules
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.description import Description
@@ -50,6 +51,8 @@ def parse_module(bytecode: bytes, target: str, announce: Announce) -> ir.Module:
     if source := Source.unpack(bytecode):
         announce(Step(f"reading {source.name}"))
     module = load_module(source) if source else ir.Module.parse(bytecode)
+    if source:
+        refuse_stray_schedules(module)
     if script:
         announce(Step(f"reading {script.name}"))
         add_script(module, script)

@@ -14,7 +14,7 @@ from stepwell.frontends.mlir.source import Source
 from stepwell.ir.editor import Editor
 from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.mlir.context import building, load_dialects, to_text
-from stepwell.ir.stage import GraphPass, Pass, upstream, verify
+from stepwell.ir.stage import ModulePass, Pass, upstream, verify
 from stepwell.targets import Abilities, find_target
 
 
@@ -41,7 +41,7 @@ class OptJob:
             expand_vector_dots(editor.module())
             for step in [step for text in self.passes for step in _resolve(text, ours)]:
                 announce(Step("opt", step.name))
-                if isinstance(step, GraphPass) and not hosts(editor.module()):
+                if not isinstance(step, ModulePass) and not hosts(editor.module()):
                     raise InputError(f"the pass `{step.name}` works on a function `main`, and the file has none")
                 editor.apply(step)
                 verify(editor.module(), f"after pass `{step.name}`")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
+from stepwell.errors import InputError
 from stepwell.ir.loops.function import LAUNCH, WHILE
 from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.mlir.context import all_operations, functions, is_within, to_bytecode
@@ -33,9 +34,11 @@ def split(module: ir.Module) -> list[Part]:
     inlined = set()
     for op in (op for func in host for op in all_operations(func) if op.name == LAUNCH):
         name = op.attributes["kernel"].value
-        op.attributes["kernel"] = ir.FlatSymbolRefAttr.get(names.get(name, name))
+        if name not in names:
+            raise InputError(f"a `{LAUNCH}` names the kernel {name}, but the file has no such function")
+        op.attributes["kernel"] = ir.FlatSymbolRefAttr.get(names[name])
         if _is_worth_inlining(op):
-            inlined.add(names.get(name))
+            inlined.add(names[name])
     for key, (func,) in list(groups.items()):
         if func.attributes["sym_name"].value in inlined:
             host += groups.pop(key)
@@ -52,7 +55,7 @@ def split(module: ir.Module) -> list[Part]:
 
 def _is_worth_inlining(launch: Any) -> bool:
     """Whether a loop launches a tiny kernel on the CPU, which is then compiled together with the host functions."""
-    sizes = launch.attributes["loops"].value.split("x")
+    sizes = getattr(launch.attributes.get("loops"), "value", "?").split("x")
     is_tiny = "?" not in sizes and math.prod(int(size or 1) for size in sizes) <= MOST_INLINED_ITERATIONS
     return is_tiny and getattr(launch.attributes.get("device"), "value", "cpu") == "cpu" and is_within(launch, WHILE)
 

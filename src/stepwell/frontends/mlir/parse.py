@@ -11,6 +11,7 @@ from stepwell.frontends.mlir.limits import MOST_BRACKETS
 from stepwell.frontends.mlir.source import Source
 from stepwell.ir.mlir.context import all_operations, context, describe, position, to_bytecode
 from stepwell.ir.mlir.marks import TARGET, mark
+from stepwell.ir.operations import check_operations
 
 _BYTECODE = b"ML\xefR"
 _UNNAMED = "-"  # what the parser calls a text
@@ -48,6 +49,7 @@ def parse(source: Source) -> tuple[ir.Module, list[Any]]:
             target = mark(module, TARGET)  # which may bring the dialect
             hint = f", in a dump that needs target {target!r}" if target else ""
             raise UnsupportedError(f"{where}: the operation `{name}` is unknown{hint}")
+    check_operations(operations, "as it was read")
     return module, operations
 
 

@@ -16,6 +16,9 @@ from stepwell.ir.loops.function import Function, Opaque
 from stepwell.ir.loops.nest import Nest, OuterLevel
 from stepwell.ir.loops.poly import Shape
 
+# Two levels are neither cut into passes nor summed in blocks, which a deeper sum needs for its speed and its accuracy.
+MOST_JOINED_DEPTH = 4096
+
 
 def with_two_levels(function: Function, items: Sequence[Nest | Opaque]) -> list[Nest | Opaque]:
     """A function's nests, as `nests_of` gives them, with each such pair joined in the place of its second."""
@@ -29,6 +32,7 @@ def with_two_levels(function: Function, items: Sequence[Nest | Opaque]) -> list[
             if inner and is_private and (nest := _joined(inner, outer, load)):
                 joined[outer] = nest
                 del joined[inner]
+                products.pop(outer.stores[0].tensor, None)  # a nest has at most two levels
                 break
     return list(joined.values())
 
@@ -60,6 +64,8 @@ def _joined(inner: Nest, outer: Nest, partial: Load) -> Nest | None:
         return None
     depth = inner.sizes[inner.parallel :]
     sizes = (*outer.sizes, *depth)
+    if not poly.at_most(poly.product(sizes[outer.parallel :]), MOST_JOINED_DEPTH):
+        return None
     moved = inner.with_loops(sizes, outer.parallel, (*position, *poly.counters(len(depth), len(outer.sizes))))
     blocks = {poly.loop(number) for number in range(outer.parallel, len(outer.sizes)) if outer.sizes[number] != 1}
     if not all(blocks <= operand.loops for operand in idioms.factors(moved.update)):

@@ -90,7 +90,10 @@ def _generic(
     prefetches: Sequence[Prefetch] = (),
     reducing: int = 0,
 ) -> list[Value]:
-    """The accumulators are the outputs if the last `reducing` loops reduce, and otherwise the inputs."""
+    """Write one `linalg.generic`, whose last `reducing` loops reduce, and return its results.
+
+    In a reduction the accumulators in `roots` stand for the outputs, and otherwise for the inputs.
+    """
     counters, parallel = poly.counters(len(sizes)), len(sizes) - reducing
     operands = [(tile, counters[:parallel]) for tile in inputs]
     if reducing:  # as in linalg's pooling operations, a tensor that is never read gives the sizes of these loops
@@ -137,7 +140,11 @@ class _Body:
         return build.value("arith.trunci", [value], "i1") if part.type == "i1" else value
 
     def _load(self, load: Load, computed: list[Value]) -> Value:
-        """An index that is computed from data is never negative. Saying so also shows where it ends, to the reader."""
+        """Write a load as a `tensor.extract`, under an `scf.if` if it has padding.
+
+        Each index that is computed from data goes through a maximum with 0. That changes nothing, and shows
+        `tile_reader` where that index ends and the rest of the offset begins.
+        """
         indices = (build.value("arith.maxsi", [value, self.index(0)], "index") for value in computed)
         binding = {poly.operand(number): self._code.variable(value) for number, value in enumerate(indices)}
         offset, element = self.index(poly.substitute(load.offset, binding)), stored_type(load.tensor)

@@ -35,7 +35,7 @@ class KernelValues:
         return self._tensors[value]
 
     def index(self, value: Value) -> Size:
-        """Most values are a variable with known bounds, which keeps short the polynomials that are made of them."""
+        """An `index` value as a polynomial. Most become one variable with known bounds, to keep polynomials short."""
         if value not in self._indices:
             self._indices[value] = self._evaluate(value)
         return self._indices[value]
@@ -145,7 +145,7 @@ class _BodyReader:
         return expr.apply(op.name, *operands, type=str(op.result.type), attributes=scalar_attributes(op))
 
     def _load(self, extract: Any, bounds: list[tuple[Size, Size]], fill: Expr | None = None) -> Load:
-        """It has a dimension for each bound that is tested, and a last one that makes up the rest of its offset."""
+        """Read a `tensor.extract` as a load, with a dimension for each tested bound and one for the rest."""
         tensor = self._kernel.tensor(extract.operands[0])
         self.tensors[tensor] = extract.operands[0]
         computed: list[Expr] = []

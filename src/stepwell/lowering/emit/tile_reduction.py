@@ -13,6 +13,7 @@ from stepwell.lowering.emit.accumulate import Accumulation, Blocking
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
 from stepwell.lowering.multipliers.contracts import write_contract
+from stepwell.lowering.multipliers.fma import FMA
 from stepwell.lowering.multipliers.matching import product_in
 from stepwell.lowering.multipliers.multiplier import Multiplier
 
@@ -57,8 +58,10 @@ class TileReduction:
     def _multiplied(self) -> int:
         """How many vectors of each row the multiplier takes."""
         widths = [lanes.width for lanes in self.tile.vectors]
-        is_taken = self.multiplier and widths[0] > 1 and self.multiplier.lanes in (None, widths[0])
-        return widths.count(widths[0]) if is_taken else 0
+        multiplier, count = self.multiplier, widths.count(widths[0])
+        if multiplier in FMA and count < len(widths):
+            return 0  # ordinary arithmetic is FMA too, and lets the short vector share each row's broadcast
+        return count if multiplier and widths[0] > 1 and multiplier.takes(multiplier.operands, widths[0]) else 0
 
     def emit(self, code: Code, totals: list[Value]) -> list[Value]:
         """Return the totals after all the steps."""

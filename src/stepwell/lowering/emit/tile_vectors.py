@@ -39,8 +39,8 @@ def vectorize_tiles(func: Any, core: Core) -> None:
             vectorizer.replace(op)
     for op in reversed(operations):
         if any(list(result.uses) for result in op.results):
-            raise vectorizer.kernel.unreadable("its result is used by something other than another, or a store")
-        operands = list(op.operands)
+            raise vectorizer.kernel.unreadable("only another such operation, or a store, may use its result")
+        operands = dict.fromkeys(op.operands)  # after `cse`, one `tensor.empty` may be several of them
         op.erase()
         for empty in (value for value in operands if not isinstance(value, ir.BlockArgument)):
             if empty.owner.operation.name == "tensor.empty" and not list(empty.uses):
@@ -50,7 +50,7 @@ def vectorize_tiles(func: Any, core: Core) -> None:
 class _TileVectorizer:
     def __init__(self, kernel: KernelValues, core: Core) -> None:
         self.kernel, self._core = kernel, core
-        self._registers: dict[Value, list[Value]] = {}  # the vectors of each tile
+        self._registers: dict[tuple[Value, int], list[Value]] = {}  # the vectors of each tile, by it and their lanes
         # The operations of one block share the indices that they have computed.
         self._blocks: dict[Any, tuple[Code, dict[Size, Size]]] = {}
 
@@ -68,22 +68,24 @@ class _TileVectorizer:
             if name in op.attributes
         }
         fields = Fields.of_attributes(self.kernel.name, marks)
+        lanes = fields.lanes(self._core)
         if IN_REGISTERS not in op.attributes:
             if operation.tiles or not stores:
                 raise self.kernel.unreadable(f"it takes or makes a tile, but lacks `{IN_REGISTERS}`")
             nest = Nest(operation.sizes, operation.parallel, stores)
-            replace(Lines.of(nest, self._core), width=fields.lanes()).emit(code)
+            replace(Lines.of(nest, self._core), width=lanes).emit(code)
         else:
             indices = [index for part in expr.walk(results) for index in part.indices]
-            tile = self._tile(operation, fields.lanes(), indices, lambda size: _named(code, names, size))
-            totals = self._totals(operation.tiles)
+            tile = self._tile(operation, lanes, indices, lambda size: _named(code, names, size))
+            totals = self._totals(operation.tiles, lanes)
             if stores:
                 Vectorizer(code).store(stores, tile.points(totals))
             else:
                 is_reduction = operation.parallel < len(operation.sizes)
                 reduction = is_reduction and self._reduction(code, operation, tile, results, fields)
                 values = reduction.emit(code, totals) if reduction else tile.evaluate(code, results, totals)
-                self._registers.update((result, values[n :: len(results)]) for n, result in enumerate(op.results))
+                for number, result in enumerate(op.results):
+                    self._registers[result, lanes] = values[number :: len(results)]
         for store, old in zip(stores, old_stores):
             old.result.replace_all_uses_with(code.written[store.tensor])
             old.erase()
@@ -105,7 +107,10 @@ class _TileVectorizer:
         return tuple(stores), [each[0] for each in users[: 2 * len(pairs) : 2]]
 
     def _tile(self, operation: TileOperation, lanes: int, indices: Sequence[Size], name: Any) -> RegisterTile:
-        """A row's quotients and extrema are computed here, once, and not in each step of a reduction."""
+        """Lay out an operation's rows and vectors.
+
+        A row's quotients and extrema are computed here, once, and not in each step of a reduction.
+        """
         height, width = operation.sizes[:2] if operation.parallel == 2 else (None, 0)
         if not isinstance(height, int) or not (isinstance(width, int) or poly.at_most(width, lanes)):
             raise self.kernel.unreadable("a tile must have a fixed number of rows, and of vectors in each")
@@ -118,10 +123,10 @@ class _TileVectorizer:
             return RegisterTile(rows, [Lanes(_COLUMN, 0, lanes, width)])
         return RegisterTile(rows, [Lanes(_COLUMN, at, min(lanes, width - at)) for at in range(0, width, lanes)])
 
-    def _totals(self, tiles: Sequence[Value]) -> list[Value]:
-        if any(tile not in self._registers for tile in tiles):
-            raise self.kernel.unreadable("it reads a tile that no other has made")
-        return [vector for cell in zip(*(self._registers[tile] for tile in tiles)) for vector in cell]
+    def _totals(self, tiles: Sequence[Value], lanes: int) -> list[Value]:
+        if any((tile, lanes) not in self._registers for tile in tiles):
+            raise self.kernel.unreadable(f"it reads a tile that no operation with the same `{LANES}` has made")
+        return [vector for cell in zip(*(self._registers[tile, lanes] for tile in tiles)) for vector in cell]
 
     def _reduction(
         self, code: Code, operation: TileOperation, tile: RegisterTile, update: tuple[Expr, ...], fields: Fields
@@ -132,13 +137,13 @@ class _TileVectorizer:
                 build.operation(PREFETCH, [code.index(poly.substitute(offset, steps[0]))], **attributes)
 
         product = product_in(update, [_ROW], _COLUMN)
-        choices = fitting_multipliers(self._core, product and product.types, fields.lanes())
+        choices = fitting_multipliers(self._core, product and product.types, fields.lanes(self._core))
         return TileReduction(
             tile,
             {poly.loop(number): size for number, size in enumerate(operation.sizes) if number >= operation.parallel},
             update,
             choices[fields.choice("multiplier", list(choices))],
-            fields.unroll(),
+            fields.unroll(len(tile.rows) * len(tile.vectors)),
             blocking_for(update, bool(idioms.factors(update))),
             partial(vector_math.fused, has_fma=self._core.has_fma),
             prefetch,

@@ -12,7 +12,7 @@ from typing import Any
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.mlir import affine, build
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.vectors import element_type, maker_of, stacked
+from stepwell.ir.mlir.vectors import element_type, extract, maker_of, stacked, unstacked
 from stepwell.lowering.emit.words import parts_of, widened
 from stepwell.lowering.multipliers.multiplier import Multiplier, Operands
 
@@ -47,27 +47,36 @@ def write_contract(multiplier: Multiplier, totals: Value, lhs: Sequence[Value], 
     return build.value(CONTRACT, [left, right, totals], totals.type, **_meaning(), **{MULTIPLIER: multiplier.name})
 
 
-def read_contract(op: Any) -> tuple[Operands, list[Value], Value] | None:
-    """The types, the rows' scalars and the stacked vectors of a contraction in the form of `write_contract`."""
+def contract_types(op: Any) -> Operands | None:
+    """The types that a contraction multiplies, or None if it does not compute what `write_contract` would."""
     left, right, totals = op.operands
     if any(op.attributes[name] != meaning for name, meaning in _meaning().items()):
         return None
     depth, total = left.type.shape[1], element_type(totals)
-    types = [element_type(left), element_type(right)]
+    if depth == 1:
+        return Operands(element_type(left), element_type(right), total)
+    if maker_of(left) not in _WIDENINGS or maker_of(right) not in _WIDENINGS:
+        return None
+    return Operands(_narrow_type(left.owner), _narrow_type(right.owner), total, depth)
+
+
+def contract_operands(op: Any) -> tuple[list[Value], list[Value]]:
+    """The scalar of each row and the vectors of a row, which a multiplier takes, of a contraction that has types.
+
+    They are the values that `write_contract` was given, unless a pass such as `canonicalize` has folded those away.
+    """
+    left, right, totals = op.operands
+    (rows, vectors, lanes), depth = totals.type.shape, left.type.shape[1]
     if depth > 1:
-        if maker_of(left) not in _WIDENINGS or maker_of(right) not in _WIDENINGS:
-            return None
-        types = [_narrow_type(left.owner), _narrow_type(right.owner)]
-        left, right = _operand_of(left.owner.operands[0], "vector.bitcast"), right.owner.operands[0]
-    right = _operand_of(right, "vector.shape_cast")
-    right = _operand_of(right, "vector.bitcast") if depth > 1 else right
-    if left is None or right is None or maker_of(left) != "vector.from_elements":
-        return None
-    rows, *row = totals.type.shape
-    fills_word = depth == 1 or expr.bit_width(element_type(left)) == 32
-    if left.type.shape != [rows, 1] or right.type.shape != row or not fills_word:
-        return None
-    return Operands(types[0], types[1], total, depth), list(left.owner.operands), right
+        left, right = left.owner.operands[0], right.owner.operands[0]
+    right = _cast("vector.shape_cast", right, [vectors, lanes * depth], element_type(right))
+    if depth > 1:
+        left_word, right_word = (f"i{depth * expr.bit_width(element_type(parts))}" for parts in (left, right))
+        left = _cast("vector.bitcast", left, [rows, 1], left_word)
+        right = _cast("vector.bitcast", right, [vectors, lanes], right_word)
+    if maker_of(left) == "vector.from_elements":
+        return list(left.owner.operands), unstacked(right)
+    return [extract(row, 0, element_type(row)) for row in unstacked(left)], unstacked(right)
 
 
 def _narrow_type(widening: Any) -> str:
@@ -75,6 +84,9 @@ def _narrow_type(widening: Any) -> str:
     return f"u{type[1:]}" if widening.operation.name == "arith.extui" else type
 
 
-def _operand_of(value: Value | None, name: str) -> Value | None:
-    """The first operand of the operation that gives a value, if that operation has a given name."""
-    return value.owner.operands[0] if value is not None and maker_of(value) == name else None
+def _cast(name: str, value: Value, shape: Sequence[int], element: str) -> Value:
+    """Cast a vector with the operation `name`. One that was made by the opposite cast gives back its operand."""
+    type = build.shaped_type("vector", shape, element)
+    if maker_of(value) == name and value.owner.operands[0].type == type:
+        return value.owner.operands[0]
+    return build.value(name, [value], type)

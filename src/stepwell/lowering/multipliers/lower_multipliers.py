@@ -19,7 +19,7 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations
 from stepwell.ir.mlir.vectors import stacked, unstacked
-from stepwell.lowering.multipliers.contracts import CONTRACT, MULTIPLIER, read_contract
+from stepwell.lowering.multipliers.contracts import CONTRACT, MULTIPLIER, contract_operands, contract_types
 from stepwell.lowering.multipliers.multiplier import Multiplier, Tile
 
 _FOR, _YIELD = "scf.for", "scf.yield"
@@ -38,10 +38,9 @@ def lower_multipliers(module: ir.Module, multipliers: Sequence[Multiplier]) -> N
 
 
 def _multiplier_of(op: Any, multipliers: Sequence[Multiplier], func: Any) -> Multiplier:
-    name, contract = getattr(op.attributes[MULTIPLIER], "value", ""), read_contract(op)
-    for multiplier in multipliers if contract else ():
-        fits = contract and multiplier.operands == contract[0] and multiplier.lanes in (None, op.result.type.shape[-1])
-        if fits and multiplier.name == name:
+    name, types = getattr(op.attributes[MULTIPLIER], "value", ""), contract_types(op)
+    for multiplier in multipliers if types else ():
+        if multiplier.name == name and multiplier.takes(types, op.result.type.shape[-1]):
             return multiplier
     raise InputError(
         f"kernel {func.attributes['sym_name'].value}: this target has no multiplier {name!r} that takes a "
@@ -92,11 +91,9 @@ class _Reduction:
         """Lower a contraction or a loop. Its old result stands for the totals until their next user is lowered."""
         if user.name == _FOR:
             return self._advance_loop(user, number - _BOUNDS, accumulators)
-        contract = read_contract(user)
-        assert contract, "it was read when its multiplier was found"
         del self._waiting[user.result]
         with ir.InsertionPoint(user):
-            accumulators = self._multiplier.step(accumulators, contract[1], unstacked(contract[2]))
+            accumulators = self._multiplier.step(accumulators, *contract_operands(user))
             return _replace_with_placeholder(user), accumulators
 
     def _advance_loop(self, loop: Any, position: int, accumulators: Tile) -> tuple[Value, Tile]:

@@ -9,9 +9,7 @@ from stepwell.ir.loops.function import DOT
 from stepwell.ir.loops.poly import Atom
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.words import word_types
-from stepwell.lowering.multipliers.multiplier import Multiplier, Operands
-
-NO_MULTIPLIER = "none"  # in a schedule: the body is evaluated as ordinary arithmetic
+from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER, Multiplier, Operands
 
 
 class Product(NamedTuple):
@@ -39,7 +37,7 @@ def product_in(update: Sequence[Expr], rows: Collection[Atom], column: Atom) -> 
 
 def fitting_multipliers(core: Core, types: Operands | None, lanes: int) -> dict[str, Multiplier | None]:
     """The choices for a product, by name and with the fastest first. The last is to use no multiplier."""
-    fitting = [m for m in core.all_multipliers if m.operands == types and m.lanes in (None, lanes) and lanes > 1]
+    fitting = [m for m in core.all_multipliers if m.takes(types, lanes) and lanes > 1]
     return {m.name: m for m in sorted(fitting, key=lambda m: -m.rate)} | {NO_MULTIPLIER: None}
 
 

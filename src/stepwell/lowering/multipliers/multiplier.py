@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from stepwell.errors import InputError
+from stepwell.ir.loops.function import DOTS
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.words import word_types
 
+NO_MULTIPLIER = "none"  # in a schedule: the body is evaluated as ordinary arithmetic
 Tile: TypeAlias = list[list[Value]]  # a list of vectors for each row
 
 
@@ -17,6 +21,10 @@ class Operands(NamedTuple):
     rhs: str
     total: str
     depth: int = 1  # how many terms of each sum one step adds
+
+
+# The products whose operands the graph passes can pack into words.
+_PACKED = list(dict.fromkeys(Operands(left, *word_types(left, word)) for left in DOTS for word in ("i16", "i32")))
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,21 @@ class Multiplier:
     operands: Operands
     lanes: int | None = None  # of each vector of totals, if it takes only one width
     rate: float = 1  # its speed, as a multiple of f32 FMA's. Of those that fit a kernel, the fastest is chosen.
+
+    def __post_init__(self) -> None:
+        if self.name == NO_MULTIPLIER:
+            raise InputError(f"a multiplier cannot be named {NO_MULTIPLIER!r}, which stands for ordinary arithmetic")
+        lhs, rhs, total, depth = self.operands
+        if not (lhs == rhs == total if depth == 1 else self.operands in _PACKED):
+            raise InputError(
+                f"no product has the operands of the multiplier {self.name!r}, {tuple(self.operands)}: with a depth "
+                f"of 1 its three types must be the same, and otherwise they must be one of "
+                f"{', '.join(str(tuple(operands)) for operands in _PACKED)}"
+            )
+
+    def takes(self, types: Operands | None, lanes: int) -> bool:
+        """Whether this can multiply the given types into vectors of `lanes` totals."""
+        return self.operands == types and self.lanes in (None, lanes)
 
     def start(self, totals: Tile) -> Tile:
         """Put the totals in the instruction's own form, in which they stay for the whole reduction loop."""

@@ -13,9 +13,9 @@ from stepwell.lowering.schedules.choose_tiling import ENOUGH_PIECES, even_block,
 from stepwell.lowering.schedules.fields import Field, Fields
 from stepwell.lowering.schedules.register_tiles import checked_tile
 
-MOST_QUERIES = 256  # that share a copy of the keys and values
-LEAST_QUERIES = 64  # with fewer, that copy costs more than a few per cent
-MOST_KEYS = 128  # a panel's scores then take a quarter of L1, and its two products pay for the rescaling
+MOST_DEFAULT_QUERIES = 256  # that share a copy of the keys and values
+LEAST_DEFAULT_QUERIES = 64  # with fewer, that copy costs more than a few per cent
+MOST_DEFAULT_KEYS = 128  # a panel's scores then take a quarter of L1, and its two products pay for the rescaling
 LARGEST_BLOCK = 4096  # that a schedule may ask for: a mask's copy holds a block of keys by a block of queries
 _F32 = Operands("f32", "f32", "f32")
 
@@ -30,23 +30,23 @@ class AttentionFamily:
         attention, lanes = self.attention, self.core.lanes("f32")
         sizes = attention.nest.sizes
         query_count, key_count = sizes[attention.query_loop], sizes[-1]
-        height, vectors = register_tile(self.core, MOST_KEYS, query_count, "f32", False)
+        height, vectors = register_tile(self.core, MOST_DEFAULT_KEYS, query_count, "f32", False)
         width = lanes * vectors
         heads = poly.estimate(poly.product(sizes[number] for number in attention.batch_loops))
-        queries, keys = (size if isinstance(size, int) else 4 * MOST_KEYS for size in (query_count, key_count))
-        max_queries = min(max(queries * heads // (2 * ENOUGH_PIECES), LEAST_QUERIES), MOST_QUERIES)
-        max_queries = max_queries if isinstance(query_count, int) else LEAST_QUERIES
+        queries, keys = (size if isinstance(size, int) else 4 * MOST_DEFAULT_KEYS for size in (query_count, key_count))
+        max_queries = min(max(queries * heads // (2 * ENOUGH_PIECES), LEAST_DEFAULT_QUERIES), MOST_DEFAULT_QUERIES)
+        max_queries = max_queries if isinstance(query_count, int) else LEAST_DEFAULT_QUERIES
         return {
             "rows": height,
             "columns": width,
             "lanes": lanes,
             "queries": even_block(math.ceil(queries / width), max_queries // width) * width,
-            "keys": math.ceil(even_block(keys, MOST_KEYS) / height) * height,
+            "keys": math.ceil(even_block(keys, MOST_DEFAULT_KEYS) / height) * height,
             "multiplier": next(iter(fitting_multipliers(self.core, _F32, lanes))),
         }
 
     def schedule(self, fields: Fields) -> AttentionSchedule:
-        height, lanes, vectors = checked_tile(fields)
+        height, lanes, vectors = checked_tile(fields, self.core)
         queries, keys = (fields.integer(name, 1, LARGEST_BLOCK) for name in ("queries", "keys"))
         multipliers = fitting_multipliers(self.core, _F32, lanes)
         tiles = AttentionTiles(

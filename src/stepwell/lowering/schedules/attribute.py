@@ -10,7 +10,7 @@ from stepwell.errors import InputError
 from stepwell.ir.loops.function import DEVICE
 from stepwell.ir.loops.reader import is_kernel
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import functions
+from stepwell.ir.mlir.context import all_operations, functions, position
 from stepwell.lowering.schedules.fields import Field, Fields
 
 SCHEDULE = "stepwell.schedule"
@@ -58,6 +58,16 @@ def refuse_late_edits(module: ir.Module) -> None:
     for op in module.body.operations:
         if is_edited(op) and untiled_name(op) not in names:
             raise _too_late(name_of(op))
+
+
+def refuse_stray_schedules(module: ir.Module) -> None:
+    """A schedule on anything but a kernel would have no effect."""
+    for op in all_operations(module):
+        if SCHEDULE in op.attributes and not is_kernel(op) and APPLIED not in op.attributes:
+            raise InputError(
+                f"{position(op.location)}: `{op.name}` has a `{SCHEDULE}`, which only the function of a kernel can "
+                "have: use the option 'schedules', or edit a dump of stage `kernels`"
+            )
 
 
 def override_schedules(module: ir.Module, overrides: Mapping[str, Mapping[str, Field]]) -> list[str]:

@@ -12,13 +12,13 @@ from stepwell.lowering.description import Core
 from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
 
-MOST_ROWS = 8  # each row of a register tile takes an address register
+MOST_DEFAULT_ROWS = 8  # each row of a register tile takes an address register
 LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy of a panel, which then costs a few per cent
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 UNROLLED_UPDATES = 100  # in one loop body, so that the code stays in the decoded-instruction cache
-MOST_UNROLLED = 9  # steps in one loop body: a 3x3 window fits whole
+MOST_DEFAULT_UNROLL = 9  # steps in one loop body: a 3x3 window fits whole
 INLINE_EPILOGUE = 20  # a longer epilogue would spill the tile, so it runs over the tile in scratch instead
 
 
@@ -44,7 +44,7 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
     # A window keeps a row of its weights in registers too.
     tiles = [
         (height, vectors)
-        for height in range(1, min(MOST_ROWS, row_count if isinstance(rows, int) else MOST_ROWS) + 1)
+        for height in range(1, min(MOST_DEFAULT_ROWS, row_count if isinstance(rows, int) else MOST_DEFAULT_ROWS) + 1)
         for vectors in range(1, min(needed, core.latency * core.issue) + 1)
         if (height + (3 if is_window else 1)) * vectors + 1 <= core.registers
     ]
@@ -75,7 +75,7 @@ def choose_tiling(nest: Nest, roles: Roles, core: Core) -> Tiling:
     return replace(
         _with_blocks(tiling, nest, core, panel, window),
         separate_epilogue=len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and height > 1,
-        unroll=max(1, min(MOST_UNROLLED, UNROLLED_UPDATES // (height * vectors * operations))),
+        unroll=max(1, min(MOST_DEFAULT_UNROLL, UNROLLED_UPDATES // (height * vectors * operations))),
     )
 
 

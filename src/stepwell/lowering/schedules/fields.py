@@ -7,17 +7,21 @@ from typing import Any, Self, TypeAlias
 from torch_mlir import ir
 
 from stepwell.errors import InputError
+from stepwell.lowering.description import Core
 
 Field: TypeAlias = int | bool | str
 LANE_COUNTS = (1, 2, 4, 8, 16, 32)
 MOST_UNROLLED_STEPS = 16
+MOST_UNROLLED_UPDATES = 512  # of accumulators in one loop body, which bounds the time that it takes to compile
 
 
 class Fields:
     """The fields of one kernel's schedule. Each is checked as it is read, and an error says what is allowed."""
 
-    def __init__(self, kernel: str, values: Mapping[str, Field]) -> None:
-        self._kernel, self.values = kernel, dict(values)
+    def __init__(self, kernel: str, values: Mapping[str, Field], defaults: Mapping[str, Field] = {}) -> None:
+        """`defaults` fill in for missing values. One that the values rule out moves to the nearest that is allowed."""
+        self._kernel, self.values = kernel, {**defaults, **values}
+        self._adjustable = defaults.keys() - values.keys()
         self._read: set[str] = set()
 
     @classmethod
@@ -37,6 +41,8 @@ class Fields:
 
     def integer(self, name: str, low: int, high: int, multiple_of: int = 1, reason: str = "") -> int:
         value = self._get(name)
+        if name in self._adjustable and type(value) is int:
+            value = self.values[name] = max(low, min(value, high) // multiple_of * multiple_of)
         if type(value) is not int or not low <= value <= high or value % multiple_of:
             kind = "an integer" if multiple_of == 1 else f"a multiple of {multiple_of}"
             raise self.refusal(name, str(low) if low == high else f"{kind} from {low} to {high}", reason)
@@ -44,20 +50,27 @@ class Fields:
 
     def choice(self, name: str, allowed: Sequence[Any], reason: str = "") -> Any:
         value = self._get(name)
-        if not any(type(value) is type(other) and value == other for other in allowed):
-            texts = ", ".join(map(json.dumps, allowed))
-            raise self.refusal(name, texts if len(allowed) == 1 else f"one of {texts}", reason)
-        return value
+        if any(type(value) is type(other) and value == other for other in allowed):
+            return value
+        if name in self._adjustable:
+            self.values[name] = allowed[0]
+            return allowed[0]
+        texts = ", ".join(map(json.dumps, allowed))
+        raise self.refusal(name, texts if len(allowed) == 1 else f"one of {texts}", reason)
 
     def flag(self, name: str, is_possible: bool = True, reason: str = "") -> bool:
         """`reason` says why the flag must be false, where it is not possible."""
         return bool(self.choice(name, [False, True] if is_possible else [False], "" if is_possible else reason))
 
-    def lanes(self) -> int:
-        return int(self.choice("lanes", LANE_COUNTS))
+    def lanes(self, core: Core) -> int:
+        """A usual count of lanes, or one that the core's own vectors have."""
+        return int(self.choice("lanes", sorted({*LANE_COUNTS, core.lanes("f32"), core.lanes("f64")})))
 
-    def unroll(self) -> int:
-        return self.integer("unroll", 1, MOST_UNROLLED_STEPS)
+    def unroll(self, accumulators: int) -> int:
+        """The most steps in one loop body, for a tile that has a given number of vectors."""
+        high = max(1, min(MOST_UNROLLED_STEPS, MOST_UNROLLED_UPDATES // max(1, accumulators)))
+        reason = f"`rows` and `columns` make {accumulators} vectors" if high < MOST_UNROLLED_STEPS else ""
+        return self.integer("unroll", 1, high, reason=reason)
 
     def require_all_read(self) -> None:
         """Refuse a field that the kernel's family does not have."""

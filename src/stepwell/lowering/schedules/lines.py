@@ -25,7 +25,7 @@ def _default_fields(core: Core) -> dict[str, Field]:
 
 def _with_lanes(core: Core, fields: Fields) -> Core:
     """The field counts lanes of 32 bits. A type of 64 bits gets half as many."""
-    return replace(core, vector_bytes=4 * fields.lanes())
+    return replace(core, vector_bytes=4 * fields.lanes(core))
 
 
 def _work_per_piece(fields: Fields) -> int:

@@ -21,12 +21,16 @@ MOST_OPEN_BLOCK = 4096  # rows or columns of a block whose scratch would otherwi
 MOST_LISTED = 20  # of the allowed values, in an error
 
 
-def checked_tile(fields: Fields, max_rows: int = MOST_TILE_ROWS) -> tuple[int, int, int]:
-    """The rows of a register tile, the lanes of each vector, and the vectors in each row."""
+def checked_tile(fields: Fields, core: Core, max_rows: int = MOST_TILE_ROWS, packed: int = 0) -> tuple[int, int, int]:
+    """The rows of a register tile, the lanes of each vector, and the vectors in each row.
+
+    A row may always be as long as the core's default, and have the `packed` vectors of a panel of weights.
+    """
+    max_vectors = max(MOST_TILE_VECTORS, core.latency * core.issue, packed)
     reason = "" if max_rows == MOST_TILE_ROWS else "a tile cannot have more rows than the kernel gives it"
-    height, lanes = fields.integer("rows", 1, max_rows, reason=reason), fields.lanes()
-    reason = f"a row is from 1 to {MOST_TILE_VECTORS} vectors, and `lanes` is {lanes}"
-    return height, lanes, fields.integer("columns", lanes, MOST_TILE_VECTORS * lanes, lanes, reason) // lanes
+    height, lanes = fields.integer("rows", 1, max_rows, reason=reason), fields.lanes(core)
+    reason = f"a row is from 1 to {max_vectors} vectors, and `lanes` is {lanes}"
+    return height, lanes, fields.integer("columns", lanes, max_vectors * lanes, lanes, reason) // lanes
 
 
 class RegisterFamily:
@@ -61,7 +65,9 @@ class RegisterFamily:
     def schedule(self, fields: Fields) -> RegisterSchedule:
         nest, roles = self._nest, self._roles
         max_rows = min(MOST_TILE_ROWS, max(1, roles.period)) if isinstance(roles.period, int) else MOST_TILE_ROWS
-        tiling = Tiling.of(nest, roles, *checked_tile(fields, max_rows))
+        packed_columns = roles.panel and idioms.panel_of(roles.panel, poly.loop(nest.parallel - 1))
+        packed_vectors = (packed_columns or 0) // self._core.lanes(nest.update[0].type)
+        tiling = Tiling.of(nest, roles, *checked_tile(fields, self._core, max_rows, packed_vectors))
         passes = self._checked_passes(fields)
         can_copy_window = roles.window is not None and is_box(roles.window, nest)
         can_copy_panels = roles.panel is not None and not roles.panel.args
@@ -83,7 +89,7 @@ class RegisterFamily:
             panel=roles.panel if copies_panels else None,
             separate_epilogue=fields.flag("separate_epilogue", len(nest.update) == 1, "there are several totals"),
             prefetch=fields.flag("prefetch"),
-            unroll=fields.unroll(),
+            unroll=fields.unroll(tiling.height * tiling.vectors),
             multiplier=fields.choice("multiplier", multipliers, f"those take its operands in {tiling.lanes} lanes"),
         )
         return RegisterSchedule(nest, tiling, self._core.line_bytes)

@@ -8,7 +8,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Load
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape, Size
-from stepwell.lowering.multipliers.matching import NO_MULTIPLIER
+from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER
 
 MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
 

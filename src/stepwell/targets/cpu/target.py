@@ -59,7 +59,7 @@ class _Preferences:
     @property
     def dots(self) -> tuple[str, ...]:
         """The operand types that the multipliers take packed into words, which the graph passes then arrange."""
-        takes = (m.operands for m in self.core.multipliers if m.lanes in (None, self.core.lanes("i32")))
+        takes = (m.operands for m in self.core.multipliers if m.takes(m.operands, self.core.lanes("i32")))
         return tuple(dict.fromkeys(operands.lhs for operands in takes if operands.depth > 1))
 
     def lanes(self, type: str) -> int:
@@ -103,7 +103,10 @@ class CpuTarget:
         return replace(self.machine.core, multipliers=(*self.multipliers, *self.machine.core.multipliers))
 
     def stages(self, opt_level: int) -> Sequence[Stage]:
-        """`vector`, `buffers` and `llvm-dialect`. The pipeline shows most of the first's pass as the stage `tiles`."""
+        """List the stages `vector`, `buffers` and `llvm-dialect`.
+
+        The stage `tiles` lies inside the one pass of `vector`, a `StagedPass`, so that the list keeps three entries.
+        """
         core, processor = self._core if opt_level else None, self.machine.processor
         to_tiles = [
             ModulePass("choose-schedules", partial(choose_schedules, core=core)),
