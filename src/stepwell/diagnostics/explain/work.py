@@ -75,9 +75,7 @@ def work_of(launch: Opaque, kernel: Function, sizes: poly.Binding, unread: Colle
 def _visible_share(attention: Attention, sizes: poly.Binding) -> float | None:
     """The share of an attention's scores that it must compute, from a sample. It is None if that depends on data."""
     counts = [value_of(size, sizes) for size in attention.nest.sizes]
-    if (
-        counts[-1] <= MOST_DEFAULT_KEYS or is_hidden(attention.score, PEAK) is NEVER
-    ):  # one block of keys is never skipped
+    if counts[-1] <= MOST_DEFAULT_KEYS or is_hidden(attention.score, PEAK) is NEVER:  # a lone block is never skipped
         return 1
     query, key, hidden = attention.query_loop, len(counts) - 1, 0
     for sample in range(_SAMPLES):
