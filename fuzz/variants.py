@@ -1,7 +1,8 @@
 """Run any CPU variant's schedules and instruction selection on this machine.
 
 LLVM splits or widens vectors of any length for the host. Only the dot products are the variant's own instructions, and
-each is replaced by its arithmetic in the LLVM IR, after Stepwell has selected it.
+each is replaced by its arithmetic in the LLVM IR, after Stepwell has selected it. The variant `host` keeps them, since
+this machine has its instructions.
 """
 
 import os
@@ -15,11 +16,12 @@ from stepwell.codegen import llvm
 from stepwell.targets.cpu.machine import NAMED, Machine, describe, find_machine
 
 _V3 = NAMED["x86-64-v3"]
-# Beside the named targets are two that only a host can be.
+# Beside the named targets are two that only a host can be, and this host.
 VARIANTS = {
     **{name: describe(processor) for name, processor in NAMED.items()},
     "sse2": describe(replace(_V3, features=("sse2",))),
     "avx-vnni": describe(replace(_V3, features=(*_V3.features, "avxvnni"))),
+    "host": find_machine(""),
 }
 # Caches so small that tiny operands are cut into blocks and passes, as large ones are on a real core.
 SMALL_CACHES = {"l1_bytes": 256, "l2_bytes": 4096}
@@ -58,11 +60,10 @@ def _definition(result, name, kind, parameters):
     return "\n".join([*lines, f"ret {result} {total}", "}"])
 
 
-def _with_arithmetic(text, selected):
-    """LLVM IR with no instruction that is particular to a processor. Those that it had are counted in `selected`."""
+def _with_arithmetic(text):
+    """LLVM IR with no instruction that is particular to a processor."""
     for declaration in list(_DECLARATION.finditer(text)):
         name = declaration[2]
-        selected[name] += 1
         text = text.replace(declaration[0], _definition(*declaration.groups()))
         text = text.replace(f"@llvm.{name}(", f"@spelled.{name}(")
     return _EMPTY_ASSEMBLY.sub(r"freeze \1", text)
@@ -82,9 +83,15 @@ def compiling_as(variant, has_small_caches=False):
     machine, selected, translate = VARIANTS[variant], Counter(), llvm.translate
     core = replace(machine.core, **SMALL_CACHES) if has_small_caches else machine.core
     guest = Machine(find_machine("").processor, core)
+
+    def translate_for_host(module):
+        text = translate(module)
+        selected.update(declaration[2] for declaration in _DECLARATION.finditer(text))
+        return text if variant == "host" else _with_arithmetic(text)
+
     replacements = {
         "stepwell.targets.cpu.target.find_machine": lambda name: guest,
-        "stepwell.codegen.llvm.translate": lambda module: _with_arithmetic(translate(module), selected),
+        "stepwell.codegen.llvm.translate": translate_for_host,
         "stepwell.driver.compilation.run_jobs": run_jobs_here,
         "stepwell.driver.compilation.warm_up": lambda *count: None,
         "stepwell.api.warm_up": lambda *count: None,
