@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.ir.mlir import build, marks
-from stepwell.ir.mlir.context import position
+from stepwell.ir.mlir.context import name_of, position
 from stepwell.ir.mlir.marks import mark
 from stepwell.ir.stage import Stage
 from stepwell.ir.written.kernels import DIALECTS, written_kernels
@@ -51,7 +51,7 @@ def check_written(module: ir.Module, stages: Sequence[Stage], target: str, preci
 
 
 def refuse_overrides(module: ir.Module, overrides: Mapping[str, Any]) -> None:
-    for name in (func.attributes["sym_name"].value for func in written_kernels(module)):
+    for name in (name_of(func) for func in written_kernels(module)):
         if name in overrides:
             raise InputError(f"kernel {name} runs as written, so it has no schedule: change its script or its loops")
 

@@ -8,7 +8,7 @@ from stepwell.export.code import constant
 from stepwell.ir.loops.function import ARGUMENT, CONSTANTS
 from stepwell.ir.loops.sizes import argument_attributes
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import all_operations, functions
+from stepwell.ir.mlir.context import all_operations, entry_function
 from stepwell.runtime.arrays import Bytes
 
 
@@ -19,7 +19,7 @@ def is_stablehlo_alone(module: ir.Module) -> bool:
 
 def embed_weights(module: ir.Module, weights: Sequence[Bytes]) -> None:
     """Put a constant wherever a weight, which is one of the last arguments of `main`, is read."""
-    (main,) = (func for func in functions(module) if func.attributes["sym_name"].value == "main")
+    main = entry_function(module)
     body, marks = main.regions[0].blocks[0], argument_attributes(main)
     count = len(body.arguments) - len(weights)
     reads = [(op, op.attributes["number"].value) for op in all_operations(module) if op.name == ARGUMENT]

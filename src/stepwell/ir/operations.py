@@ -14,7 +14,7 @@ from torch_mlir import ir
 from stepwell.errors import CompileError
 from stepwell.ir.loops.expr import byte_width
 from stepwell.ir.loops.function import DOTS, IN_PLACE
-from stepwell.ir.mlir.context import functions, source_line
+from stepwell.ir.mlir.context import functions, name_of, source_line
 from stepwell.ir.mlir.forms import Definition, Form, Kind, Slot, exactly, integer_among, tensor, text_among
 
 _MAX_QUOTED_CHARACTERS = 300  # of a faulty operation's text, in the error
@@ -151,7 +151,7 @@ def _sizes_cover_open_dims(op: Any) -> str | None:
 def _entry_has_argument(op: Any) -> str | None:
     number = op.attributes["number"].value
     for func in functions(_function_around(op).parent or op):
-        if func.attributes["sym_name"].value == "main":
+        if name_of(func) == "main":
             types = func.attributes["function_type"].value.inputs
             is_there = number < len(types) and types[number] == op.results[0].type
             return None if is_there else f"`main` has no argument {number} of type {op.results[0].type}"

@@ -12,8 +12,9 @@ from torch_mlir import ir
 
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import kernels
+from stepwell.ir.mlir.context import name_of
 from stepwell.lowering.description import Core
-from stepwell.lowering.schedules.attribute import has_loops, name_of, schedule_of, set_schedule
+from stepwell.lowering.schedules.attribute import has_loops, schedule_of, set_schedule
 from stepwell.lowering.schedules.families import checked_schedule, default_fields, family_of
 from stepwell.lowering.schedules.fields import Fields
 

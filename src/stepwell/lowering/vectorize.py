@@ -9,7 +9,7 @@ from torch_mlir import ir
 from stepwell.errors import InputError
 from stepwell.ir.loops.reader import KERNEL, read
 from stepwell.ir.loops.rewriting import kernels
-from stepwell.ir.mlir.context import functions
+from stepwell.ir.mlir.context import functions, name_of
 from stepwell.lowering.choose_schedules import choose_schedule
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.kernel import replace_kernel
@@ -19,7 +19,6 @@ from stepwell.lowering.schedules.attribute import (
     checksum,
     has_loops,
     is_edited,
-    name_of,
     refuse_late_edits,
     schedule_of,
     set_schedule,

@@ -13,9 +13,9 @@ from torch_mlir._mlir_libs._mlirTransformInterpreter import apply_named_sequence
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.ir.loops.function import AS_WRITTEN, MEASURE
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import all_operations, describe, functions, position, to_bytecode
+from stepwell.ir.mlir.context import all_operations, describe, entry_function, functions, name_of, position, to_bytecode
 from stepwell.ir.mlir.marks import mark
-from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, entry_function, is_memref, operations_in, producer_of
+from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, is_memref, operations_in, producer_of
 from stepwell.ir.written.scripts import ENTRY_NAME, run_sequence, take_script
 from stepwell.to_linalg.builder.entry import mark_ports
 from stepwell.to_linalg.convert import convert_to_linalg
@@ -211,5 +211,5 @@ def _operations_as_text(module: ir.Module) -> list[str]:
 
 def _rename(module: ir.Module, old: str, new: str) -> None:
     for func in functions(module) if old != new else ():
-        if func.attributes["sym_name"].value == old:
+        if name_of(func) == old:
             func.attributes["sym_name"] = ir.StringAttr.get(new)

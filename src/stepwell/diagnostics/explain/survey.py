@@ -23,12 +23,13 @@ from stepwell.ir.mlir.context import (
     all_operations,
     building,
     functions,
+    name_of,
     notes,
     origins_with_layers,
     to_bytecode,
 )
 from stepwell.ir.mlir.marks import STAGE
-from stepwell.lowering.schedules.attribute import name_of, untiled_name
+from stepwell.lowering.schedules.attribute import untiled_name
 from stepwell.lowering.schedules.fields import Field
 
 _TILES = "stepwell.tiles"  # the sizes that a target without editable schedules reports

@@ -20,7 +20,7 @@ from stepwell.ir.editor import Editor
 from stepwell.ir.loops.function import DEVICE
 from stepwell.ir.loops.reader import is_kernel
 from stepwell.ir.mlir import build, marks
-from stepwell.ir.mlir.context import functions, to_text
+from stepwell.ir.mlir.context import functions, name_of, to_text
 from stepwell.ir.mlir.marks import mark
 from stepwell.ir.stage import Stage, verify
 from stepwell.lowering.schedules.attribute import applied_schedules, override_schedules, refuse_late_edits
@@ -87,7 +87,7 @@ class Lowering:
         refuse_overrides(self.module, self._settings.schedules)
         unknown = override_schedules(self.module, self._settings.schedules)
         if unknown and not self._settings.has_other_kernels:
-            names = ", ".join(op.attributes["sym_name"].value for op in self.module.body.operations if is_kernel(op))
+            names = ", ".join(name_of(op) for op in self.module.body.operations if is_kernel(op))
             raise InputError(f"option 'schedules' names the kernel {unknown[0]}, but the kernels are {names or 'none'}")
 
     def _resume(self, step: str) -> int:

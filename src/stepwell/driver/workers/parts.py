@@ -9,7 +9,7 @@ from torch_mlir import ir
 from stepwell.errors import InputError
 from stepwell.ir.loops.function import LAUNCH, WHILE
 from stepwell.ir.loops.rewriting import hosts
-from stepwell.ir.mlir.context import all_operations, functions, is_within, to_bytecode
+from stepwell.ir.mlir.context import all_operations, functions, is_within, name_of, to_bytecode
 from stepwell.ir.mlir.marks import STAGE
 
 MOST_INLINED_ITERATIONS = 64  # of a kernel's loops: past that, the time that its call takes no longer shows
@@ -26,7 +26,7 @@ def split(module: ir.Module) -> list[Part]:
     host, names, groups = hosts(module), {}, {}
     for func in functions(module):
         if func not in host:
-            old = func.attributes["sym_name"].value
+            old = name_of(func)
             func.attributes["sym_name"] = ir.StringAttr.get(family := old.rpartition("_")[0] or old)
             names[old] = f"{family}_{(key := _hash([func])).hex()[:24]}"
             func.attributes["sym_name"] = ir.StringAttr.get(names[old])
@@ -40,13 +40,13 @@ def split(module: ir.Module) -> list[Part]:
         if _is_worth_inlining(op):
             inlined.add(names[name])
     for key, (func,) in list(groups.items()):
-        if func.attributes["sym_name"].value in inlined:
+        if name_of(func) in inlined:
             host += groups.pop(key)
     parts = []
     for key, group in {_hash(host): host, **groups}.items():
         part = ir.Module.create()
         part.operation.attributes[STAGE] = module.operation.attributes[STAGE]
-        own = {func.attributes["sym_name"].value for func in group}
+        own = {name_of(func) for func in group}
         for func in group:
             part.body.append(func)
         parts.append(Part(key, to_bytecode(part), {old: new for old, new in names.items() if new in own}))

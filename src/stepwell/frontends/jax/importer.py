@@ -14,7 +14,7 @@ from torch_mlir import ir
 from stepwell.errors import UnsupportedError
 from stepwell.ir.loops.function import ARGUMENT
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import building, functions, to_bytecode
+from stepwell.ir.mlir.context import building, entry_function, to_bytecode
 from stepwell.runtime.arrays import Bytes
 from stepwell.to_linalg.builder.entry import DIMS, NAME
 from stepwell.to_linalg.builder.evaluate import MOST_ITERATIONS
@@ -35,7 +35,7 @@ def import_exported(
             module = ir.Module.parse(text)
         except ir.MLIRError as error:
             raise UnsupportedError(f"JAX wrote StableHLO that is not supported: {error}") from None
-        (main,) = (func for func in functions(module) if func.attributes["sym_name"].value == "main")
+        main = entry_function(module)
         body, results = main.regions[0].blocks[0], main.attributes["function_type"].value.results
         for type, _ in weights:
             body.add_argument(ir.Type.parse(type), main.location)

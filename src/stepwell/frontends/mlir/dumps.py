@@ -10,7 +10,7 @@ from stepwell.ir.loops.function import CONSTANTS, MEASURE, PORTS
 from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.loops.sizes import argument_attributes
 from stepwell.ir.mlir import build, marks
-from stepwell.ir.mlir.context import all_operations
+from stepwell.ir.mlir.context import all_operations, name_of
 from stepwell.ir.mlir.marks import mark
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.entry import as_dict
@@ -30,7 +30,7 @@ def resume_dump(source: Source, module: ir.Module) -> None:
     stage, step, attributes = mark(module, marks.STAGE), mark(module, marks.PASS), module.operation.attributes
     if stage not in ("input", "linalg", "kernels") or marks.DESCRIPTION in attributes:
         return
-    by_name = {func.attributes["sym_name"].value: func for func in hosts(module)}
+    by_name = {name_of(func): func for func in hosts(module)}
     if "main" not in by_name:
         raise InputError(f"{source.name} is a dump of stage `{stage}`, but has no function `main`")
     arguments = [as_dict(argument) for argument in argument_attributes(by_name["main"])]

@@ -14,7 +14,7 @@ from stepwell.frontends.mlir.source import Source
 from stepwell.frontends.model import example_shapes
 from stepwell.ir.loops.sizes import argument_attributes
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import all_operations, functions, position
+from stepwell.ir.mlir.context import all_operations, functions, name_of, position
 from stepwell.ir.mlir.marks import DESCRIPTION, STAGE
 from stepwell.ir.written.kernels import body_of, operations_in
 from stepwell.ir.written.scripts import ENTRY_NAME, put_script, take_script
@@ -45,11 +45,11 @@ def _lift_only_module(module: ir.Module) -> None:
 
 
 def _prepared(source: Source, module: ir.Module, operations: list[Any]) -> ir.Module:
-    callees = {func.attributes["sym_name"].value: func for func in functions(module)}
+    callees = {name_of(func): func for func in functions(module)}
     marks = module.operation.attributes
     written = [op for op in module.body.operations if op.operation.name == "llvm.func"]
     if written and not callees and DESCRIPTION not in marks:
-        main = _entry_point(source.name, module, {func.attributes["sym_name"].value: func for func in written})
+        main = _entry_point(source.name, module, {name_of(func): func for func in written})
         wrap_scalar_function(module, main)
     if STAGE in marks:
         resume_dump(source, module)

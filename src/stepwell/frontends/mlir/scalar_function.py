@@ -7,7 +7,7 @@ from torch_mlir import ir
 from stepwell.errors import UnsupportedError
 from stepwell.ir.loops.function import LAUNCH
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import position, without_folders
+from stepwell.ir.mlir.context import name_of, position, without_folders
 from stepwell.ir.mlir.marks import DESCRIPTION, STAGE
 from stepwell.runtime.artifact import Entry, Launch
 from stepwell.runtime.description import Description
@@ -23,7 +23,7 @@ def wrap_scalar_function(module: ir.Module, func: Any) -> None:
     results = [str(value.type) for value in ends[0].operands] if ends else []
     if len(results) != 1 or not all(type in dtypes.SPELLINGS for type in inputs + results):
         raise UnsupportedError(f"{position(func.location)}: an `llvm.func` must take numbers and return one")
-    name = func.attributes["sym_name"].value
+    name = name_of(func)
     ir.SymbolTable.replace_all_symbol_uses(name, _CALLEE, module.operation)
     ir.SymbolTable.set_symbol_name(func, _CALLEE)
     with ir.InsertionPoint(module.body), func.location:

@@ -12,7 +12,7 @@ from stepwell.errors import UnsupportedError
 from stepwell.frontends.tensorflow.leftovers import keep_node_names, restore_mhlo_operations
 from stepwell.frontends.tensorflow.tracing import Traced
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import building, functions, to_bytecode
+from stepwell.ir.mlir.context import building, entry_function, to_bytecode
 from stepwell.runtime.arrays import Bytes
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.entry import NAME
@@ -36,7 +36,7 @@ def import_traced(traced: Traced, names: Sequence[str]) -> Imported:
             raise UnsupportedError(f"TensorFlow wrote StableHLO that is not supported: {error}") from None
         restore_mhlo_operations(module)
         keep_node_names(module)
-        (main,) = (func for func in functions(module) if func.attributes["sym_name"].value == "main")
+        main = entry_function(module)
         body, results = main.regions[0].blocks[0], main.attributes["function_type"].value.results
         arguments, state = list(body.arguments), _assigned(module)
         outputs = sum(leaf is not None for leaf in tf.nest.flatten(traced.outputs))

@@ -14,7 +14,7 @@ from stepwell.ir.loops.poly import Shape, Size
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.mlir import affine
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import source_line
+from stepwell.ir.mlir.context import name_of, source_line
 
 KERNEL = "stepwell.kernel"  # the attribute that marks a function as one
 _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
@@ -49,9 +49,7 @@ class _Reader:
     def __init__(self, func: Any) -> None:
         self.sizes = Sizes(func)
         kept = {name: func.attributes[name] for name in func.attributes if name.startswith("stepwell.")}
-        self.function = Function(
-            func.attributes["sym_name"].value, self.sizes.symbols, is_kernel=is_kernel(func), attributes=kept
-        )
+        self.function = Function(name_of(func), self.sizes.symbols, is_kernel=is_kernel(func), attributes=kept)
         self.tensors: dict[Value, _Lazy] = {}
         self.scalars: dict[Value, Expr] = {}
         body = func.regions[0].blocks[0]

@@ -8,11 +8,11 @@ from torch_mlir import ir
 from stepwell.ir.loops.function import DEVICE, Function
 from stepwell.ir.loops.reader import is_kernel, read
 from stepwell.ir.loops.writer import write
-from stepwell.ir.mlir.context import functions
+from stepwell.ir.mlir.context import functions, name_of
 
 
 def hosts(module: ir.Module) -> list[Any]:
-    return [func for func in functions(module) if func.attributes["sym_name"].value in ("main", "prepare")]
+    return [func for func in functions(module) if name_of(func) in ("main", "prepare")]
 
 
 def kernels(module: ir.Module, accelerator: str = "") -> list[Any]:

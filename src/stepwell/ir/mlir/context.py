@@ -70,6 +70,15 @@ def functions(module: ir.Module) -> list[Any]:
     return [op for op in module.operation.regions[0].blocks[0].operations if op.operation.name == "func.func"]
 
 
+def name_of(func: Any) -> str:
+    return str(func.attributes["sym_name"].value)
+
+
+def entry_function(module: ir.Module) -> Any:
+    """The function `main`, or None if there is none."""
+    return next((func for func in functions(module) if name_of(func) == "main"), None)
+
+
 def all_operations(root: Any) -> list[Any]:
     operations = []
 

@@ -24,11 +24,6 @@ def written_kernels(module: ir.Module) -> list[Any]:
     return [func for func in functions(module) if AS_WRITTEN in func.attributes]
 
 
-def entry_function(module: ir.Module) -> Any:
-    """The function `main`, or None if there is none."""
-    return next((func for func in functions(module) if func.attributes["sym_name"].value == "main"), None)
-
-
 def body_of(op: Any) -> Any:
     return op.regions[0].blocks[0]
 

@@ -12,6 +12,7 @@ from stepwell.ir.loops.reader import scalar_attributes
 from stepwell.ir.loops.sizes import Sizes
 from stepwell.ir.mlir import affine, build
 from stepwell.ir.mlir.build import Value
+from stepwell.ir.mlir.context import name_of
 from stepwell.ir.mlir.vectors import maker_of
 from stepwell.lowering.emit.code import PREFETCH, UNSIGNED_LESS
 
@@ -23,7 +24,7 @@ class KernelValues:
 
     def __init__(self, func: Any) -> None:
         arguments, symbols = func.regions[0].blocks[0].arguments, Sizes(func).symbols
-        self.name, self.symbols = func.attributes["sym_name"].value, list(arguments)[: len(symbols)]
+        self.name, self.symbols = name_of(func), list(arguments)[: len(symbols)]
         self._indices: dict[Value, Size] = {value: symbol.poly for value, symbol in zip(arguments, symbols)}
         self._tensors: dict[Value, Tensor] = {}
 

@@ -11,7 +11,7 @@ from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import all_operations, describe, run_passes
+from stepwell.ir.mlir.context import all_operations, describe, name_of, run_passes
 from stepwell.ir.stage import ModulePass, upstream
 from stepwell.ir.written.kernels import written_kernels
 from stepwell.lowering.emit.code import PREFETCH
@@ -112,7 +112,7 @@ def _allocate_from_scratch(func: Any, allocations: list[Any]) -> None:
         used += aligned(size)
         op.erase()
     with ir.InsertionPoint(func):
-        write_query(f"{func.attributes['sym_name'].value}_scratch", sizes.symbols, [used])
+        write_query(f"{name_of(func)}_scratch", sizes.symbols, [used])
 
 
 def _view(scratch: Any, offset: Any, allocation: Any) -> Any:

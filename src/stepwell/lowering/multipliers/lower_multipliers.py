@@ -17,7 +17,7 @@ from stepwell.errors import InputError
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import all_operations
+from stepwell.ir.mlir.context import all_operations, name_of
 from stepwell.ir.mlir.vectors import stacked, unstacked
 from stepwell.lowering.multipliers.contracts import CONTRACT, MULTIPLIER, contract_operands, contract_types
 from stepwell.lowering.multipliers.multiplier import Multiplier, Tile
@@ -43,7 +43,7 @@ def _multiplier_of(op: Any, multipliers: Sequence[Multiplier], func: Any) -> Mul
         if multiplier.name == name and multiplier.takes(types, op.result.type.shape[-1]):
             return multiplier
     raise InputError(
-        f"kernel {func.attributes['sym_name'].value}: this target has no multiplier {name!r} that takes a "
+        f"kernel {name_of(func)}: this target has no multiplier {name!r} that takes a "
         f"`{CONTRACT}` of this form; remove its `{MULTIPLIER}` to have it lowered as ordinary arithmetic"
     )
 

@@ -10,16 +10,12 @@ from stepwell.errors import InputError
 from stepwell.ir.loops.function import DEVICE
 from stepwell.ir.loops.reader import is_kernel
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import all_operations, functions, position
+from stepwell.ir.mlir.context import all_operations, functions, name_of, position
 from stepwell.lowering.schedules.fields import Field, Fields
 
 SCHEDULE = "stepwell.schedule"
 APPLIED = "stepwell.applied"  # on a kernel whose loops are written: a checksum of the schedule that they follow
 _UNTILED = "_untiled"  # ends the name of the function that a tiled kernel was made from, which stays until `vectorize`
-
-
-def name_of(func: Any) -> str:
-    return str(func.attributes["sym_name"].value)
 
 
 def schedule_of(func: Any) -> Fields:

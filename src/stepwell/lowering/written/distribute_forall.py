@@ -14,7 +14,7 @@ from stepwell.ir.loops import poly
 from stepwell.ir.loops.sizes import Sizes
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import all_operations
+from stepwell.ir.mlir.context import all_operations, name_of
 from stepwell.ir.written.indices import IndexAnalysis
 from stepwell.ir.written.kernels import (
     PARALLEL_LOOPS,
@@ -44,7 +44,7 @@ def distribute_forall(module: ir.Module) -> None:
             first, last = list(body_of(func).arguments)[len(sizes.symbols) :][:2]
             _distribute(operations_in(body_of(func))[-2], first, last, is_exact=len(known) == len(counts))
         with ir.InsertionPoint(func), func.location:
-            write_query(f"{func.attributes['sym_name'].value}_tiles", sizes.symbols, [pieces])
+            write_query(f"{name_of(func)}_tiles", sizes.symbols, [pieces])
 
 
 def _only_loop(func: Any) -> Any:

@@ -14,7 +14,7 @@ from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import all_operations, functions
+from stepwell.ir.mlir.context import all_operations, functions, name_of
 from stepwell.lowering.memory.plan_memory import COPY, TEST
 from stepwell.runtime.cpu import abi
 
@@ -115,7 +115,7 @@ class Linker:
 
     def __init__(self, module: ir.Module) -> None:
         self._module = module
-        self._known = {func.attributes["sym_name"].value for func in functions(module)}
+        self._known = {name_of(func) for func in functions(module)}
 
     def declare(self, name: str, inputs: Sequence[Any], results: Sequence[Any]) -> None:
         if name not in self._known:
@@ -151,7 +151,7 @@ class Host:
 
     def __init__(self, func: Any, linker: Linker, launchers: Mapping[str, str]) -> None:
         self._func, self._linker, self._launchers = func, linker, launchers
-        self._name = func.attributes["sym_name"].value
+        self._name = name_of(func)
         self._body = func.regions[0].blocks[0]
         self._old = list(zip(self._body.arguments, argument_attributes(func)))
         self._launches = [op for op in all_operations(func) if op.name == LAUNCH]
@@ -250,9 +250,7 @@ class Host:
             (op.attributes["kernel"].value, *(sizes(v) for v in op.operands if str(v.type) == "index")): None
             for op in self._on_threads()
         }
-        (planned,) = (
-            f for f in functions(self._func.operation.parent) if f.attributes["sym_name"].value == f"{self._name}_sizes"
-        )
+        (planned,) = (f for f in functions(self._func.operation.parent) if name_of(f) == f"{self._name}_sizes")
         with self._linker.module():
             query = build.function(f"{self._name}_query", [pointer, pointer], [])
         with build.block(query.regions[0], [pointer, pointer]) as (given, answers):

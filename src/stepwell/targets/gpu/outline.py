@@ -9,6 +9,7 @@ from torch_mlir import ir
 
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.mlir import build
+from stepwell.ir.mlir.context import name_of
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.targets.gpu.schedule import GRID
 
@@ -49,7 +50,7 @@ def device_module(module: ir.Module) -> Any | None:
 def device_functions(device: Any) -> list[tuple[Any, Kernel]]:
     funcs = [op for op in device.regions[0].blocks[0].operations if op.operation.name == "gpu.func"]
     named = {kernel.name: kernel for kernel in kernels_in(device)}
-    return [(func, named[func.attributes["sym_name"].value]) for func in funcs]
+    return [(func, named[name_of(func)]) for func in funcs]
 
 
 def kernels_in(device: Any) -> list[Kernel]:

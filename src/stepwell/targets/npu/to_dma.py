@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
+from stepwell.ir.mlir.context import name_of
 from stepwell.sdk.patterns import Sizes, kernels
 from stepwell.sdk.schedules import Code, build, poly
 from stepwell.sdk.targets import CompileError
@@ -41,13 +42,11 @@ def _write(func: Any, chip: Chip) -> None:
     tensors = list(old.arguments)[len(sizes.symbols) :]
     operations = [op.operation for op in old.operations if op.operation.name.startswith("npu.")]
     if not _is_chain(operations, tensors):
-        raise CompileError(
-            f"{func.attributes['sym_name'].value} must clear, multiply two arguments, and apply steps in turn"
-        )
+        raise CompileError(f"{name_of(func)} must clear, multiply two arguments, and apply steps in turn")
     types = [build.parse_type("index")] * len(sizes.symbols)
     types += [build.shaped_type("memref", sizes.of_argument(tensor), element_of(tensor)) for tensor in tensors]
     kept = {name: func.attributes[name] for name in func.attributes if name not in ("sym_name", "function_type")}
-    new = build.function(func.attributes["sym_name"].value, types, [], **kept)
+    new = build.function(name_of(func), types, [], **kept)
     with build.block(new.regions[0], types) as arguments:
         buffers = {t: InDram(value, sizes.of_argument(t)) for t, value in zip(tensors, arguments[len(sizes.symbols) :])}
         _Pipeline(Code(arguments, {}, {}), chip, operations[1:], buffers, buffers[tensors[-1]]).emit()

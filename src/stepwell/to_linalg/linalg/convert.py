@@ -12,9 +12,9 @@ from stepwell.ir.loops.function import AS_WRITTEN, BY_REFERENCE, UPDATES
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.sizes import argument_attributes
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import all_operations, functions, source_line
+from stepwell.ir.mlir.context import all_operations, entry_function, functions, name_of, source_line
 from stepwell.ir.mlir.marks import mark
-from stepwell.ir.written.kernels import entry_function, run_on_function, written_kernels
+from stepwell.ir.written.kernels import run_on_function, written_kernels
 from stepwell.ir.written.operands import PACKING
 from stepwell.ir.written.scripts import ENTRY_NAME
 from stepwell.to_linalg.builder import dtypes
@@ -43,7 +43,7 @@ def convert_upstream(module: ir.Module) -> dict[str, str | int]:
             del attributes[name]
     lower_with_upstream(module, dialect)
     _leave_only_tensors(module)
-    callees = {func.attributes["sym_name"].value: func for func in functions(module)}
+    callees = {name_of(func): func for func in functions(module)}
     # The types do not say which open dimensions are equal. The operations do, so convert again once that is known.
     while True:
         conversion = _Conversion(callees, None if dialect == OWN_FORM else aliases)

@@ -7,7 +7,7 @@ from torch_mlir import ir
 from stepwell.errors import CompileError, UnsupportedError
 from stepwell.ir.loops.sizes import argument_attributes
 from stepwell.ir.mlir import build
-from stepwell.ir.mlir.context import all_operations, describe, functions, position, run_passes
+from stepwell.ir.mlir.context import all_operations, describe, entry_function, position, run_passes
 from stepwell.to_linalg.builder.entry import EXAMPLE, mark_ports
 from stepwell.to_linalg.linalg.tflite_operators import lower_tflite_operators
 
@@ -27,7 +27,7 @@ _TORCH = "func.func(torch-match-quantized-custom-ops),torchdynamo-export-to-torc
 
 
 def lower_with_upstream(module: ir.Module, dialect: str) -> None:
-    (main,) = (func for func in functions(module) if func.attributes["sym_name"].value == "main")
+    main = entry_function(module)
     if dialect == "tosa":
         lower_tflite_operators(module)
         _fix_dimensions(main)

@@ -16,7 +16,7 @@ from stepwell.errors import CompileError, UnsupportedError
 from stepwell.ir.loops.expr import Expr, Tensor
 from stepwell.ir.loops.function import ARGUMENT
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import all_operations, functions, run_passes, source_line
+from stepwell.ir.mlir.context import all_operations, functions, name_of, run_passes, source_line
 from stepwell.to_linalg.builder.entry import Entry
 from stepwell.to_linalg.builder.op import Array, Op, Scope
 from stepwell.to_linalg.stablehlo.attributes import named_attributes, tensor_type
@@ -37,7 +37,7 @@ def is_stablehlo(module: ir.Module) -> bool:
 def convert_stablehlo(module: ir.Module) -> None:
     """Convert a module to linalg. Its entry is `main`, or else its only public function."""
     _expand_chlo(module)
-    named = {func.attributes["sym_name"].value: func for func in functions(module)}
+    named = {name_of(func): func for func in functions(module)}
     public = [name for name, func in named.items() if _text(func, "sym_visibility") in ("", "public")]
     if "main" not in named and len(public) != 1:
         raise CompileError(f"the module needs a function `main`, or else one public function, not {len(public)}")

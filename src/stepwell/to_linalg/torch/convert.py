@@ -16,7 +16,7 @@ from stepwell.ir.loops.poly import Shape
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.loops.writer import write
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import all_operations, functions, source_line
+from stepwell.ir.mlir.context import all_operations, functions, name_of, source_line
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, Op, Scope
 from stepwell.to_linalg.builder.torch_types import tensor_type
@@ -35,7 +35,7 @@ def convert_torch(module: ir.Module) -> None:
 
 class _Conversion:
     def __init__(self, func: Any) -> None:
-        self.function = Function(func.attributes["sym_name"].value, Sizes(func).symbols)
+        self.function = Function(name_of(func), Sizes(func).symbols)
         # The ports are those of a dump that is compiled as a file.
         self.function.attributes = {name: func.attributes[name] for name in (PORTS, UPDATES) if name in func.attributes}
         self._scope = Scope(self.function)

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir.mlir.context import all_operations, functions
+from stepwell.ir.mlir.context import all_operations, functions, name_of
 from stepwell.ir.written.kernels import body_of, operations_in, run_on_function, unsupported
 from stepwell.to_linalg.linalg.written.copier import Copier
 
 
 def inline_calls(module: ir.Module, main: Any) -> None:
     """The front end has refused recursion."""
-    callees = {func.attributes["sym_name"].value: func for func in functions(module)}
+    callees = {name_of(func): func for func in functions(module)}
     while calls := [op for op in all_operations(main) if op.name == "func.call"]:
         for call in calls:
             callee = callees[call.attributes["callee"].value]
