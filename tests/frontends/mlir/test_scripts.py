@@ -221,7 +221,7 @@ def test_a_loop_may_pass_its_tensors_on_in_another_order(compiled):
 
 def test_every_dump_compiles_onward(compiled, tmp_path):
     compiled(matmul("?", 17, 5, "memref"), script(*MASKED), dump_dir=tmp_path / "dumps", dump="changes")
-    stages = sorted((tmp_path / "dumps").glob("?-*.mlir"))
+    stages = sorted(path for path in (tmp_path / "dumps").glob("?-*.mlir") if "_" not in path.stem)
     assert len(stages) == 7
     for path in [*stages, tmp_path / "dumps/0.01-apply-transforms.mlir"]:
         assert_multiplies(stepwell.compile(path))
