@@ -34,6 +34,12 @@ def argument_attributes(func: Any) -> list[Any]:
     return list(func.attributes["arg_attrs"]) if "arg_attrs" in func.attributes else [{}] * count
 
 
+def output_arguments(func: Any) -> list[Value]:
+    """The arguments that a function writes its results to."""
+    pairs = zip(func.regions[0].blocks[0].arguments, argument_attributes(func))
+    return [argument for argument, marks in pairs if "stepwell.output" in marks]
+
+
 class Sizes:
     def __init__(self, func: Any) -> None:
         self.symbols: list[Atom] = []

@@ -8,6 +8,7 @@ from torch_mlir import ir
 from stepwell.ir.mlir.build import Value
 
 PACKING = ("linalg.pack", "linalg.unpack")
+TRANSFERS = {"vector.transfer_read": 0, "vector.transfer_write": 1}  # with the number of the operand that is the array
 _LOOPS = ("scf.for", "scf.forall", "affine.for")
 # For each of these operations, the number of the operand that its result is a new value of.
 _UPDATED_OPERAND = {

@@ -9,7 +9,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.function import AS_WRITTEN
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.rewriting import kernels
-from stepwell.ir.loops.sizes import Sizes, argument_attributes
+from stepwell.ir.loops.sizes import Sizes, argument_attributes, output_arguments
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations, describe, name_of, run_passes
 from stepwell.ir.stage import ModulePass, upstream
@@ -80,11 +80,8 @@ def _bind_prefetch(op: Any, func: Any) -> None:
 
 def _drop_results(func: Any) -> None:
     body = func.regions[0].blocks[0]
-    outputs = [
-        argument for argument, marks in zip(body.arguments, argument_attributes(func)) if "stepwell.output" in marks
-    ]
     end = body.operations[len(body.operations) - 1]
-    if list(end.operands) != outputs:
+    if list(end.operands) != output_arguments(func):
         raise CompileError(f"kernel {func.attributes['sym_name']} does not write its outputs in place")
     with ir.InsertionPoint(end):
         build.operation("func.return")

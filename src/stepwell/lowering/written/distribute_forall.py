@@ -11,7 +11,7 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.sizes import Sizes
+from stepwell.ir.loops.sizes import Sizes, output_arguments
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations, name_of
@@ -48,13 +48,29 @@ def distribute_forall(module: ir.Module) -> None:
 
 
 def _only_loop(func: Any) -> Any:
-    """The parallel loop that ends a kernel, if its iterations are independent and nothing before it writes."""
+    """The parallel loop that ends a kernel, if its iterations are independent and what is before it may be repeated.
+
+    Each run of pieces repeats those operations, so they must write nothing, and read nothing that the loop writes.
+    """
     *before, _ = operations_in(body_of(func))
     if not before or (loop := before.pop()).name not in PARALLEL_LOOPS or len(loop.results):
         return None
     if any(len(op.regions) or not len(op.results) or op.name.endswith((*_WRITES, "atomic_rmw")) for op in before):
         return None
+    if _reads_output(func, before):
+        return None
     return None if any(_writes_one_place(loop, counter) for counter in body_of(loop).arguments) else loop
+
+
+def _reads_output(func: Any, operations: list[Any]) -> bool:
+    """Whether any of some operations loads from one of a kernel's outputs, or from a view of one."""
+    views = set(output_arguments(func))
+    for op in operations:
+        if not views.isdisjoint(op.operands):
+            if not any(map(is_memref, op.results)) and op.name not in ("memref.dim", "memref.rank"):
+                return True
+            views.update(filter(is_memref, op.results))
+    return False
 
 
 def _writes_one_place(loop: Any, counter: Value) -> bool:

@@ -12,8 +12,9 @@ from torch_mlir import ir
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations
 from stepwell.ir.written.kernels import is_memref, run_on_function, unsupported, written_kernels
-from stepwell.ir.written.scripts import apply_patterns, run_sequence
+from stepwell.ir.written.scripts import apply_patterns
 from stepwell.lowering.written.contract_rows import contract_rows
+from stepwell.lowering.written.hoist_transfers import hoist_from_memrefs
 from stepwell.lowering.written.move_rows import move_rows
 from stepwell.lowering.written.rows import from_rows
 
@@ -39,7 +40,7 @@ def lower_vectors(module: ir.Module) -> None:
             if op.name in ("vector.load", "vector.store"):
                 _split_rows(op)
         run_on_function(func, "fold-memref-alias-ops", "canonicalize", "cse", "loop-invariant-code-motion")
-        run_sequence(func, "%_ = transform.structured.hoist_redundant_vector_transfers %root : (!op) -> !op")
+        hoist_from_memrefs(func)
         contract_rows(func)
         apply_patterns(func, *_ARITHMETIC, _reduction_patterns(func), ["canonicalization"])
         run_on_function(func, "lower-vector-mask", "convert-vector-to-scf{full-unroll=true}", "canonicalize")

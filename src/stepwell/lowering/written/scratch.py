@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.poly import Size
-from stepwell.ir.loops.sizes import Sizes, argument_attributes
+from stepwell.ir.loops.sizes import Sizes, output_arguments
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations
@@ -20,9 +20,7 @@ _YIELDS = ("scf.yield", "scf.condition", "affine.yield")
 
 def write_outputs_in_place(func: Any) -> None:
     """Copy each result that bufferization left elsewhere to its output, and make every buffer a `memref.alloc`."""
-    body = body_of(func)
-    outputs = [value for value, marks in zip(body.arguments, argument_attributes(func)) if "stepwell.output" in marks]
-    end = operations_in(body)[-1]
+    outputs, end = output_arguments(func), operations_in(body_of(func))[-1]
     # Backwards, since a later result may still lie in an earlier output that is updated in place.
     for number, (result, output) in reversed(list(enumerate(zip(end.operands, outputs)))):
         if result != output:

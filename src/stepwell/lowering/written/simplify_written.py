@@ -1,9 +1,4 @@
-"""Tidy each kernel that runs as written, before it is bufferized. Its loops stay as they are.
-
-A vector that a loop reads and writes back in every iteration stays in registers instead:
-
-scf.for { %t = read %c; write (contract %a, %b, %t), %c }       %t = read %c; scf.for iter_args(%t) { contract }; write
-"""
+"""Tidy each kernel that runs as written, before it is bufferized. Its loops stay as they are."""
 
 from typing import Any
 
@@ -13,10 +8,10 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations
 from stepwell.ir.written.kernels import is_memref, producer_of, run_on_function, written_kernels
 from stepwell.ir.written.scripts import run_sequence
+from stepwell.lowering.written.hoist_transfers import hoist_from_tensors
 from stepwell.lowering.written.scratch import OWNS_BUFFERS
 
 _DIVISIONS = tuple(f"arith.{name}" for name in "divsi divui remsi remui floordivsi ceildivsi ceildivui".split())
-_HOIST = ("loop-invariant-code-motion", "loop-invariant-subset-hoisting")
 _DECOMPOSE_SOFTMAX = """
     %all = transform.structured.match ops{["linalg.softmax"]} in %root : (!op) -> !op
     %parts = transform.structured.decompose_interface %all : (!op) -> !op"""
@@ -28,7 +23,9 @@ def simplify_written(module: ir.Module) -> None:
             run_sequence(func, _DECOMPOSE_SOFTMAX)
         if any(_is_affine_on_tensors(op) for op in all_operations(func)):
             run_on_function(func, "lower-affine")  # upstream cannot bufferize an affine loop that carries tensors
-        run_on_function(func, "convert-elementwise-to-linalg", "canonicalize", "cse", *_HOIST, "canonicalize")
+        run_on_function(func, "convert-elementwise-to-linalg", "canonicalize", "cse")
+        hoist_from_tensors(func)
+        run_on_function(func, "canonicalize")
         for op in all_operations(func):
             if op.name in _DIVISIONS and getattr(producer_of(op.operands[1]), "name", "") != "arith.constant":
                 _guard_division(op)

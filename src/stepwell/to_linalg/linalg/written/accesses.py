@@ -18,14 +18,13 @@ from stepwell.ir.mlir import affine
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.written.indices import IndexAnalysis, Range
 from stepwell.ir.written.kernels import body_of, operations_in
-from stepwell.ir.written.operands import segments
+from stepwell.ir.written.operands import TRANSFERS, segments
 
 COVERS = "stepwell.covers"  # on a mask that a script made: its vector must be at least as large as the sizes given
 # For each kind of access, the number of the operand that is the array. The indices follow it.
 _ELEMENTS = {"memref.load": 0, "tensor.extract": 0, "vector.load": 0, "affine.load": 0, "affine.vector_load": 0}
 _ELEMENTS |= {"memref.store": 1, "tensor.insert": 1, "vector.store": 1, "affine.store": 1, "affine.vector_store": 1}
 _SLICES = {"memref.subview": 0, "tensor.extract_slice": 0, "tensor.insert_slice": 1, "tensor.parallel_insert_slice": 1}
-_TRANSFERS = {"vector.transfer_read": 0, "vector.transfer_write": 1}
 
 
 class _AtMost(NamedTuple):
@@ -72,7 +71,7 @@ def _limits(op: Any, analysis: IndexAnalysis) -> Iterator[_AtMost]:
         names = ("static_offsets", "static_sizes", "static_strides")
         starts, lengths, steps = (analysis.mixed(op.attributes[n], v) for n, v in zip(names, segments(op)[-3:]))
         yield from _inside(analysis.shape(operands[_SLICES[op.name]]), starts, lengths, steps)
-    elif op.name in _TRANSFERS and not segments(op)[-1]:
+    elif op.name in TRANSFERS and not segments(op)[-1]:
         yield from _transferred(op, analysis)
     elif COVERS in op.attributes:
         yield from map(_AtMost, map(analysis.size, operands), op.results[0].type.shape)
@@ -97,8 +96,8 @@ def _inside(
 
 def _transferred(op: Any, analysis: IndexAnalysis) -> Iterator[_AtMost]:
     """A transfer tests the end of each dimension itself, unless it states that the vector is in bounds there."""
-    (array,), indices = segments(op)[_TRANSFERS[op.name] :][:2]
-    vector = (op.operands[0] if _TRANSFERS[op.name] else op.results[0]).type
+    (array,), indices = segments(op)[TRANSFERS[op.name] :][:2]
+    vector = (op.operands[0] if TRANSFERS[op.name] else op.results[0]).type
     starts, lengths = list(map(analysis.size, indices)), [1] * len(indices)
     dims = op.attributes["permutation_map"].value.results
     for dim, length, is_in_bounds in zip(dims, vector.shape, op.attributes["in_bounds"]):

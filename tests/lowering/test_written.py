@@ -1,0 +1,141 @@
+"""Tidying a kernel that runs as written, and dividing it between the threads, leave its values as they are."""
+
+import functools
+
+import numpy as np
+import pytest
+from mlir_text import close, compile_text, floats, matmul, script
+
+import stepwell
+
+CONSTANTS = """
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c2 = arith.constant 2 : index
+      %c3 = arith.constant 3 : index
+      %pad = arith.constant 1.0 : f32
+      %mask = vector.create_mask %c3 : vector<4xi1>"""
+IN_BOUNDS = "{in_bounds = [true]}"
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    return functools.partial(compile_text, tmp_path, threads=2)
+
+
+def three_times(body, kind="memref", size=4):
+    """A function that runs a body three times on an array `%a`, whose type is `!a`. A tensor's new value is `%new`."""
+    start = f"!a = {kind}<{size}xf32>\n!v = vector<4xf32>\n"
+    if kind == "memref":
+        return f"""{start}func.func @main(%a: !a, %b: !a) {{ {CONSTANTS}
+          scf.for %i = %c0 to %c3 step %c1 {{ {body} }}
+          return
+        }}"""
+    return f"""{start}func.func @main(%first: !a, %b: !a) -> !a {{ {CONSTANTS}
+      %last = scf.for %i = %c0 to %c3 step %c1 iter_args(%a = %first) -> !a {{ {body}
+        scf.yield %new : !a
+      }}
+      return %last : !a
+    }}"""
+
+
+@pytest.mark.parametrize("kind", ["memref", "tensor"])
+@pytest.mark.parametrize(
+    ("size", "read", "write"),
+    [(3, "", ""), (4, "mask", "mask"), (4, "", "mask"), (4, "mask", "")],
+    ids=["past the end", "both masked", "masked write", "masked read"],
+)
+def test_lanes_that_a_transfer_skips_are_not_carried_to_the_next_iteration(compiled, kind, size, read, write):
+    def tail(mask):
+        return ", %mask" * bool(mask) + f" {IN_BOUNDS}" * (size == 4)
+
+    body = f"""
+      %v = vector.transfer_read %a[%c0], %pad{tail(read)} : !a, !v
+      %turned = vector.shuffle %v, %v [3, 0, 1, 2] : !v, !v
+      %sum = arith.addf %v, %turned : !v
+      {"%new = " * (kind == "tensor")}vector.transfer_write %sum, %a[%c0]{tail(write)} : !v, !a"""
+    a, lanes_read, lanes_written = floats(size), 3 if read else size, 3 if write else size
+    expected = a.copy()
+    for _ in range(3):
+        vector = np.pad(expected[:lanes_read], (0, 4 - lanes_read), constant_values=1)
+        expected[:lanes_written] = (vector + np.roll(vector, 1))[:lanes_written]
+    result = compiled(three_times(body, kind, size))(a, floats(size))
+    close(result if kind == "tensor" else a, expected)
+
+
+@pytest.mark.parametrize(
+    ("around", "factor"),
+    [
+        ("scf.if %is_first", 2),
+        ("scf.for %j = %c0 to %i step %c2", 4),
+        ("scf.for %j = %c2 to %i step %c1", 1),
+    ],
+)
+def test_a_write_that_may_not_run_stays_in_its_place(compiled, around, factor):
+    body = f"""
+      %v = vector.transfer_read %a[%c0], %pad {IN_BOUNDS} : !a, !v
+      %twice = arith.addf %v, %v : !v
+      %is_first = arith.cmpi eq, %i, %c0 : index
+      {around} {{ vector.transfer_write %twice, %a[%c0] {IN_BOUNDS} : !v, !a }}"""
+    old = floats(4)
+    compiled(three_times(body))(a := old.copy(), floats(4))
+    close(a, factor * old)
+
+
+ALIASES = {
+    "select": "%alias = arith.select %is_odd, %a, %b : !a",
+    "branch": "%alias = scf.if %is_odd -> !a { scf.yield %a : !a } else { scf.yield %b : !a }",
+    "view": "%alias = memref.reinterpret_cast %a to offset: [0], sizes: [4], strides: [1] : !a to !a",
+}
+
+
+@pytest.mark.parametrize("is_in_loop", [False, True])
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_store_through_another_name_for_a_buffer_is_seen(compiled, alias, is_in_loop):
+    text = f"""!a = memref<4xf32>
+    !v = vector<4xf32>
+    func.func @main(%a: !a, %b: !a, %is_odd: i1) {{ {CONSTANTS}
+      {ALIASES[alias] * (not is_in_loop)}
+      scf.for %i = %c0 to %c3 step %c1 {{
+        {ALIASES[alias] * is_in_loop}
+        %v = vector.transfer_read %a[%c0], %pad {IN_BOUNDS} : !a, !v
+        %twice = arith.addf %v, %v : !v
+        vector.transfer_write %twice, %a[%c0] {IN_BOUNDS} : !v, !a
+        memref.store %pad, %alias[%i] : !a
+      }}
+      return
+    }}"""
+    compiled(text)(a := np.full(4, 3, np.float32), floats(4), True)
+    close(a, [4, 2, 1, 24])
+
+
+@pytest.mark.parametrize("kind", ["memref", "tensor"])
+def test_a_tile_s_sums_stay_in_registers(compiled, tmp_path, kind):
+    lines = [
+        '%op = transform.structured.match ops{["linalg.matmul"]} in %root : (!op) -> !op',
+        "%t, %l:3 = transform.structured.tile_using_for %op tile_sizes [4, 8, 1] : (!op) -> (!op, !op, !op, !op)",
+        "transform.structured.vectorize %t : !op",
+    ]
+    compiled(matmul(8, 16, 5, kind), script(*lines))
+    text = str(stepwell.lower(tmp_path / "m.mlir", to="buffers", transform=tmp_path / "script.mlir"))
+    assert any("iter_args" in line and "vector<" in line for line in text.splitlines())
+
+
+@pytest.mark.parametrize("source", ["%x", "%view"])
+def test_what_is_read_before_a_parallel_loop_is_read_once(compiled, source):
+    program = compiled(f"""!x = memref<100000xf32>
+    func.func @main(%x: !x) {{
+      %c0 = arith.constant 0 : index
+      %view = memref.reinterpret_cast %x to offset: [0], sizes: [100000], strides: [1] : !x to !x
+      %first = vector.load {source}[%c0] : !x, vector<4xf32>
+      scf.forall (%i) = (0) to (100000) step (4) {{
+        %old = vector.load %x[%i] : !x, vector<4xf32>
+        %new = arith.addf %old, %first : vector<4xf32>
+        vector.store %new, %x[%i] : !x, vector<4xf32>
+      }}
+      return
+    }}""")
+    old = floats(25000, 4)
+    for _ in range(5):
+        program(x := old.flatten())
+        close(x.reshape(-1, 4), old + old[0])
