@@ -139,3 +139,58 @@ def test_what_is_read_before_a_parallel_loop_is_read_once(compiled, source):
     for _ in range(5):
         program(x := old.flatten())
         close(x.reshape(-1, 4), old + old[0])
+
+
+REDUCTIONS = {
+    "maximumf": (np.max, [-3.5, -1, -np.inf]),
+    "minimumf": (np.min, [3.5, 1, np.inf]),
+    "maxnumf": (np.max, [-3.5, -1, -np.inf]),
+    "minnumf": (np.min, [3.5, 1, np.inf]),
+    "mulf": (np.prod, [2, -1, 0.5]),
+    "maxsi": (np.max, [-9, -1, -(2**31)]),
+    "minsi": (np.min, [9, 1, 2**31 - 1]),
+}
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_the_lanes_that_a_mask_hides_take_no_part_in_a_reduction(compiled, name, dim):
+    (reduce, numbers), (type, dtype) = REDUCTIONS[name], ("f32", np.float32) if name[-1] == "f" else ("i32", np.int32)
+    text = f"""!x = tensor<?x?x{type}>
+    !y = tensor<?x{type}>
+    func.func @main(%x: !x, %y: !y) -> !y {{
+      %0 = linalg.reduce {{ arith.{name} }} ins(%x : !x) outs(%y : !y) dimensions = [{dim}]
+      return %0 : !y
+    }}"""
+    lines = [
+        '%op = transform.structured.match ops{["linalg.reduce"]} in %root : (!op) -> !op',
+        "%t, %l:2 = transform.structured.tile_using_for %op tile_sizes [4, 4] : (!op) -> (!op, !op, !op)",
+        "transform.structured.vectorize %t vector_sizes [4, 4] : !op",
+    ]
+    rows = np.array(numbers, dtype)[[[0, 1, 0, 2, 0, 1], [2, 2, 2, 2, 2, 2], [2, 2, 2, 2, 2, 0]]]
+    result = compiled(text, script(*lines))(rows if dim else rows.T, start := np.full(3, numbers[2], dtype))
+    np.testing.assert_array_equal(result, reduce(np.c_[rows, start], axis=1))
+
+
+@pytest.mark.parametrize("type", ["i32", "vector<1xi32>"])
+def test_no_integer_division_ends_the_process(compiled, type):
+    names, dialect = ["divsi", "remsi", "floordivsi", "ceildivsi"], "memref" if type == "i32" else "vector"
+    moved = f", {type}" * (dialect == "vector")
+    divisions = "".join(
+        f"""%row{row} = arith.constant {row} : index
+        %{name} = arith.{name} %a, %b : {type}
+        {dialect}.store %{name}, %out[%row{row}, %i] : memref<4x4xi32>{moved}
+        """
+        for row, name in enumerate(names)
+    )
+    program = compiled(f"""func.func @main(%x: memref<4xi32>, %y: memref<4xi32>, %out: memref<4x4xi32>) {{
+      affine.for %i = 0 to 4 {{
+        %a = {dialect}.load %x[%i] : memref<4xi32>{moved}
+        %b = {dialect}.load %y[%i] : memref<4xi32>{moved}
+        {divisions}
+      }}
+      return
+    }}""")
+    least = -(2**31)
+    program(np.int32([least, 7, 7, -7]), np.int32([-1, 0, -1, 2]), out := np.ones((4, 4), np.int32))
+    assert out.tolist() == [[least, 7, -7, -3], [0, 0, 0, -1], [least, 7, -7, -4], [least, 7, -7, -3]]

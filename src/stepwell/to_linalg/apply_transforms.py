@@ -15,7 +15,8 @@ from stepwell.ir.loops.function import AS_WRITTEN, MEASURE
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations, describe, entry_function, functions, name_of, position, to_bytecode
 from stepwell.ir.mlir.marks import mark
-from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, is_memref, operations_in, producer_of
+from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, integer_constant, is_memref, operations_in, producer_of
+from stepwell.ir.written.operands import TRANSFERS, segments
 from stepwell.ir.written.scripts import ENTRY_NAME, run_sequence, take_script
 from stepwell.to_linalg.builder.entry import mark_ports
 from stepwell.to_linalg.convert import convert_to_linalg
@@ -30,6 +31,8 @@ _ENTRY = "__transform_main"
 _MATCHED = "stepwell.matched_"  # with a number, on the module while the script runs: that match found something
 _TO_NAME = "stepwell.to_name"
 _LOOPS = ("scf.for", "affine.for", *PARALLEL_LOOPS)
+_MASKED = ("vector.mask", *TRANSFERS)
+_SLICES = ("tensor.extract_slice", "memref.subview")
 # Scripts make these only to move data, which our own schedules do as well.
 _UNSCHEDULED = tuple(f"linalg.{name}" for name in ("fill", "copy", "transpose", "pack", "unpack", "yield", "index"))
 
@@ -42,10 +45,16 @@ def apply_transforms(module: ir.Module, rounds_factors: bool = False) -> None:
     signature = _tensor_signature(main)
     by_value = [{} if is_memref(value) else {BY_VALUE: ir.UnitAttr.get()} for value in body_of(main).arguments]
     before = set(map(_fingerprint, _schedulable(module)))
-    had_masks = any(op.name == "vector.mask" for op in all_operations(module))
+    had_masks, had_cut = bool(_masks(module)), _cut_softmaxes(module)
     _run(script, module)
-    if not had_masks:
-        _mark_masks(module)
+    if not had_masks:  # upstream's vectorizer trusts that `vector_sizes` cover the open sizes, so each call checks that
+        for mask in _masks(module):
+            mask.attributes[COVERS] = ir.UnitAttr.get()
+    if cut := _cut_softmaxes(module) - had_cut:
+        raise InputError(
+            f"{min(cut)}: the script tiles a `linalg.softmax` along the dimension that it normalizes, "
+            "which would change its results: give that dimension a tile size of 0"
+        )
     if (main := entry_function(module)) is None or _tensor_signature(main) != signature:
         raise InputError(
             "the script must leave the entry point a `func.func` with the same inputs and results: "
@@ -62,12 +71,24 @@ def apply_transforms(module: ir.Module, rounds_factors: bool = False) -> None:
             op.attributes[AS_WRITTEN] = ir.UnitAttr.get()
 
 
-def _mark_masks(module: ir.Module) -> None:
-    """Upstream's vectorizer takes it on trust that `vector_sizes` cover the open sizes, so each call checks that."""
-    for op in all_operations(module):
-        mask = producer_of(op.operands[0]) if op.name == "vector.mask" else None
-        if mask is not None and mask.name == "vector.create_mask":
-            mask.attributes[COVERS] = ir.UnitAttr.get()
+def _masks(module: ir.Module) -> list[Any]:
+    """Each `vector.create_mask` that masks an operation or a transfer."""
+    masks = (op for op in all_operations(module) if op.name == "vector.create_mask")
+    return [mask for mask in masks if any(use.owner.operation.name in _MASKED for use in mask.result.uses)]
+
+
+def _cut_softmaxes(module: ir.Module) -> set[str]:
+    """Where a softmax is given a piece of each row. Upstream tiles it so, and then normalizes each piece alone."""
+    places = set()
+    for op in (op for op in all_operations(module) if op.name == "linalg.softmax"):
+        piece, dim = op.operands[0], op.attributes["dimension"].value
+        while (view := producer_of(piece)) is not None and view.name in _SLICES:
+            dynamic = map(integer_constant, segments(view)[1])
+            offsets = [next(dynamic) if n == build.DYNAMIC else n for n in view.attributes["static_offsets"]]
+            if len(offsets) == op.operands[0].type.rank and offsets[dim] != 0:
+                places.add(position(op.location))
+            piece = view.operands[0]
+    return places
 
 
 def _take_to_linalg(module: ir.Module, rounds_factors: bool) -> None:

@@ -199,6 +199,33 @@ def test_a_call_is_refused_if_the_script_s_vectors_do_not_cover_it(compiled):
         assert_multiplies(program, 5, 8, 2)
 
 
+@pytest.mark.parametrize("patterns", ["canonicalization", "vector.lower_masked_transfers"])
+def test_vectors_that_are_smaller_than_their_tile_are_refused(compiled, patterns):
+    text = """!t = tensor<13xf32>
+    func.func @main(%x: !t) -> !t {
+      %0 = linalg.add ins(%x, %x : !t, !t) outs(%x : !t) -> !t
+      return %0 : !t
+    }"""
+    lines = [match("linalg.add"), tile([8]), "transform.structured.vectorize %tile vector_sizes [4] : !op", FUNCTION]
+    lines += [f"transform.apply_patterns to %func {{ transform.apply_patterns.{patterns} }} : !op"]
+    with pytest.raises(InputError, match=r"m.mlir:3.*`vector_sizes` are smaller"):
+        compiled(text, script(*lines))
+
+
+@pytest.mark.parametrize("sizes", ["?x?", "13x7"])
+def test_a_softmax_is_tiled_only_into_whole_rows(compiled, sizes):
+    text = f"""!t = tensor<{sizes}xf32>
+    func.func @main(%x: !t) -> !t {{
+      %0 = linalg.softmax dimension(1) ins(%x : !t) outs(%x : !t) -> !t
+      return %0 : !t
+    }}"""
+    softmax, x = match("linalg.softmax"), floats(13, 7)
+    close(compiled(text, script(softmax, forall([4, 0])))(x), np.exp(x) / np.exp(x).sum(1, keepdims=True))
+    for lines in ([tile([4, 4])], [forall([0, 4]), tile([4, 0], "%piece")]):
+        with pytest.raises(InputError, match=r"m.mlir:3.*along the dimension that it normalizes"):
+            compiled(text, script(softmax, *lines))
+
+
 def test_threads_never_share_a_sum(compiled, tmp_path):
     assert_multiplies(compiled(matmul(13, 17, 64), script(MATMUL, forall([0, 0, 4]))), k=64)
     text = str(stepwell.lower(tmp_path / "m.mlir", to="buffers", transform=tmp_path / "script.mlir"))
@@ -271,8 +298,9 @@ def test_the_script_is_read_as_saved_and_keys_the_cache(tmp_path):
         (script(MATMUL, "transform.structured.tile %op"), r"script.mlir:4:\d+"),
         (script(MATMUL, tile([-4, 0, 0])), "is negative"),
         (matmul(1, 1, 1), "holds no script"),
+        (script(MATMUL, tile([4, 0, 0])) * 2, "more than one sequence that is named @__transform_main"),
     ],
-    ids=["no match", "no change", "fails", "consumed", "malformed", "negative", "no script"],
+    ids=["no match", "no change", "fails", "consumed", "malformed", "negative", "no script", "twice"],
 )
 def test_a_bad_script_is_an_error(compiled, text, message):
     with pytest.raises(stepwell.StepwellError, match=message):

@@ -295,6 +295,46 @@ def test_what_cannot_run_is_refused(compiled, body, error, message):
 
 
 @pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("%new = math.ipowi %old, %old : i32", "`math.ipowi` is not supported"),
+        (
+            """%new = memref.generic_atomic_rmw %x[%i] : memref<4xi32> { ^bb0(%now: i32):
+              memref.atomic_yield %now : i32
+            }""",
+            "use `memref.atomic_rmw`",
+        ),
+        (
+            "%small = arith.sitofp %old : i32 to f8E4M3FN\n %new = arith.fptosi %small : f8E4M3FN to i32",
+            "has the type f8E4M3FN",
+        ),
+        *(
+            (
+                f"""%buffer = memref.alloc() : memref<4x{type}>
+                %lanes = arith.constant dense<[0, 1, 1, 0]> : vector<4x{type}>
+                vector.store %lanes, %buffer[%c0] : memref<4x{type}>, vector<4x{type}>
+                %small = memref.load %buffer[%i] : memref<4x{type}>
+                %new = arith.extui %small : {type} to i32""",
+                f"moves a vector of {type} to or from memory",
+            )
+            for type in ("i1", "i4", "i24")
+        ),
+    ],
+)
+def test_what_has_no_lowering_is_refused_with_its_line(compiled, body, message):
+    with pytest.raises(UnsupportedError, match=rf"m.mlir:\d+.*{message}"):
+        compiled(f"""func.func @main(%x: memref<4xi32>) {{
+          %c0 = arith.constant 0 : index
+          affine.for %i = 0 to 4 {{
+            %old = memref.load %x[%i] : memref<4xi32>
+            {body}
+            memref.store %new, %x[%i] : memref<4xi32>
+          }}
+          return
+        }}""")
+
+
+@pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"target": "cuda:sm_80"}, UnsupportedError, "run as written.*cuda"),

@@ -38,6 +38,13 @@ def producer_of(value: Value) -> Any:
     return None if isinstance(value, ir.BlockArgument) else value.owner.operation
 
 
+def integer_constant(value: Value) -> int | None:
+    """The integer that a value always is, or None unless a constant operation makes it."""
+    op = producer_of(value)
+    number = op.attributes["value"] if op is not None and op.name in ("arith.constant", "index.constant") else None
+    return int(number.value) if isinstance(number, ir.IntegerAttr) else None
+
+
 def is_memref(value: Value) -> bool:
     return isinstance(value.type, ir.MemRefType | ir.UnrankedMemRefType)
 

@@ -1,12 +1,13 @@
 """Find, move and run the operations of upstream's transform dialect."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from torch_mlir import ir
 from torch_mlir._mlir_libs._mlirTransformInterpreter import apply_named_sequence
 
-from stepwell.errors import UnsupportedError
+from stepwell.errors import InputError, UnsupportedError
 from stepwell.ir.written.kernels import operations_in
 
 HOLDS_SEQUENCES = "transform.with_named_sequence"  # upstream requires it of a module that has named sequences
@@ -25,6 +26,9 @@ def take_script(module: ir.Module) -> ir.Module | None:
     """Move a module's script, if it has one, to a module of its own."""
     if not (operations := script_operations(module)):
         return None
+    names = [op.attributes["sym_name"].value for op in operations if "sym_name" in op.attributes]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"the script has more than one sequence that is named @{repeated[0]}")
     script = ir.Module.create()
     script.operation.attributes[HOLDS_SEQUENCES] = ir.UnitAttr.get()
     for op in operations:

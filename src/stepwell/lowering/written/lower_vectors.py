@@ -4,6 +4,7 @@ vector.contract on vector<8x32xf32>           8 of vector.fma on vector<32xf32>
 vector.transfer_read of vector<8x32xf32>      8 of vector.load
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ from torch_mlir import ir
 
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import all_operations
-from stepwell.ir.written.kernels import is_memref, run_on_function, unsupported, written_kernels
+from stepwell.ir.written.kernels import body_of, is_memref, operations_in, run_on_function, unsupported, written_kernels
 from stepwell.ir.written.scripts import apply_patterns
 from stepwell.lowering.written.contract_rows import contract_rows
 from stepwell.lowering.written.hoist_transfers import hoist_from_memrefs
 from stepwell.lowering.written.move_rows import move_rows
-from stepwell.lowering.written.rows import from_rows
+from stepwell.lowering.written.rows import constant_like, from_rows
 
 _ARITHMETIC = (
     ["vector.lower_masked_transfers", "vector.transfer_permutation_patterns"],
@@ -29,6 +30,7 @@ _MOVES = (
     ["vector.lower_transpose", "vector.lower_shape_cast", "vector.lower_broadcast", "vector.lower_gather"],
     ["vector.lower_masks", "vector.lower_create_mask", "canonicalization"],
 )
+_NEUTRAL = {"#vector.kind<maximumf>": -math.inf, "#vector.kind<minimumf>": math.inf}
 # Left to LLVM, arithmetic on bf16 would be truncated, where it must be rounded.
 _WIDEN = ("math-extend-to-supported-types", "arith-emulate-unsupported-floats{source-types=bf16 target-type=f32}")
 
@@ -43,6 +45,7 @@ def lower_vectors(module: ir.Module) -> None:
         hoist_from_memrefs(func)
         contract_rows(func)
         apply_patterns(func, *_ARITHMETIC, _reduction_patterns(func), ["canonicalization"])
+        _unmask_extrema(func)
         run_on_function(func, "lower-vector-mask", "convert-vector-to-scf{full-unroll=true}", "canonicalize")
         move_rows(func)
         apply_patterns(func, *_MOVES)
@@ -56,6 +59,20 @@ def _reduction_patterns(func: Any) -> list[str]:
     is_along_lanes = any(op.operands[0].type.rank - 1 in list(op.attributes["reduction_dims"]) for op in reductions)
     strategy = "innerreduction" if is_along_lanes else "innerparallel"
     return [f'vector.{name} lowering_strategy = "{strategy}"' for name in _REDUCTIONS]
+
+
+def _unmask_extrema(func: Any) -> None:
+    """Put an infinity in the lanes that a maximum or a minimum skips. Upstream would put a finite number there."""
+    for mask in [op for op in all_operations(func) if op.name == "vector.mask"]:
+        reduction = operations_in(body_of(mask))[0]
+        if reduction.name != "vector.reduction" or (kind := str(reduction.attributes["kind"])) not in _NEUTRAL:
+            continue
+        vector = reduction.operands[0]
+        with ir.InsertionPoint(mask), mask.location:
+            neutral = constant_like(_NEUTRAL[kind], vector)
+            reduction.operands[0] = build.value("arith.select", [mask.operands[0], vector, neutral], vector.type)
+            mask.result.replace_all_uses_with(reduction.clone().result)
+        mask.erase()
 
 
 def _split_rows(op: Any) -> None:
@@ -89,9 +106,9 @@ def _allow_fma(func: Any) -> None:
 
 
 def _refuse_packed_bits(func: Any) -> None:
-    """LLVM stores a vector of `i1` as bits, where an array has a byte for each element."""
-    for op in all_operations(func):
-        if op.name.startswith("vector.") and any(
-            is_memref(v) and str(v.type.element_type) == "i1" for v in op.operands
-        ):
-            raise unsupported(op, "moves a vector of i1 to or from memory, which is not supported: use i8")
+    """LLVM packs the lanes of a vector bit against bit, where an array pads each element to 1, 2, 4 or more bytes."""
+    for op in (op for op in all_operations(func) if op.name.startswith("vector.")):
+        for element in (value.type.element_type for value in op.operands if is_memref(value)):
+            if isinstance(element, ir.IntegerType) and element.width not in (8, 16, 32, 64, 128):
+                why = f"moves a vector of {element} to or from memory, which is not supported: use i8, i16, i32 or i64"
+                raise unsupported(op, why)

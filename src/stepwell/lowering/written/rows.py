@@ -69,3 +69,10 @@ def from_rows(rows: list[Value], type: Any) -> Value:
     for index, row in zip(np.ndindex(*type.shape[:-1]), rows):
         result = build.value("vector.insert", [row, result], type, static_position=ir.DenseI64ArrayAttr.get(index))
     return result
+
+
+def constant_like(number: float, value: Value) -> Value:
+    """A constant of a value's type. A vector has the number in every lane."""
+    if not isinstance(value.type, ir.VectorType):
+        return build.constant(number, str(value.type))
+    return build.value("vector.broadcast", [build.constant(number, str(value.type.element_type))], value.type)

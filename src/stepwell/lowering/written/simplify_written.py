@@ -5,13 +5,23 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.ir.mlir import build
+from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations
-from stepwell.ir.written.kernels import is_memref, producer_of, run_on_function, written_kernels
+from stepwell.ir.written.kernels import integer_constant, is_memref, run_on_function, written_kernels
 from stepwell.ir.written.scripts import run_sequence
 from stepwell.lowering.written.hoist_transfers import hoist_from_tensors
+from stepwell.lowering.written.rows import constant_like
 from stepwell.lowering.written.scratch import OWNS_BUFFERS
 
-_DIVISIONS = tuple(f"arith.{name}" for name in "divsi divui remsi remui floordivsi ceildivsi ceildivui".split())
+_SIGNED_DIVISIONS = (
+    *("arith.divsi", "arith.remsi", "arith.floordivsi", "arith.ceildivsi"),
+    *("index.divs", "index.rems", "index.floordivs", "index.ceildivs"),
+)
+_DIVISIONS = (
+    *_SIGNED_DIVISIONS,
+    *("arith.divui", "arith.remui", "arith.ceildivui", "index.divu", "index.remu", "index.ceildivu"),
+)
+_EQUAL = 0  # as the predicate of `arith.cmpi`
 _DECOMPOSE_SOFTMAX = """
     %all = transform.structured.match ops{["linalg.softmax"]} in %root : (!op) -> !op
     %parts = transform.structured.decompose_interface %all : (!op) -> !op"""
@@ -27,7 +37,7 @@ def simplify_written(module: ir.Module) -> None:
         hoist_from_tensors(func)
         run_on_function(func, "canonicalize")
         for op in all_operations(func):
-            if op.name in _DIVISIONS and getattr(producer_of(op.operands[1]), "name", "") != "arith.constant":
+            if op.name in _DIVISIONS and (integer_constant(op.operands[1]) or 0) < 1:
                 _guard_division(op)
             elif op.name == "scf.for" and not any(map(is_memref, op.results)):
                 op.attributes[OWNS_BUFFERS] = ir.UnitAttr.get()
@@ -38,10 +48,23 @@ def _is_affine_on_tensors(op: Any) -> bool:
 
 
 def _guard_division(op: Any) -> None:
-    """Divide by 1 in place of 0, which would end the process. A vector has such lanes wherever it is masked."""
-    divisor = op.operands[1]
+    """Divide by 1 where the processor would end the process: in place of 0, and of -1 under the least integer.
+
+    A vector has lanes of 0 wherever it is masked. The least integer divided by 1 is its negation, wrapped.
+    """
+    dividend, divisor = op.operands
+    is_vector = isinstance(divisor.type, ir.VectorType)
     with ir.InsertionPoint(op), op.location:
-        is_vector = isinstance(divisor.type, ir.VectorType)
-        one = build.constant(1, str(divisor.type.element_type if is_vector else divisor.type))
-        one = build.value("vector.broadcast", [one], divisor.type) if is_vector else one
+        one = constant_like(1, divisor)
+        if op.name in _SIGNED_DIVISIONS:
+            least = -(2 ** (getattr(divisor.type.element_type if is_vector else divisor.type, "width", 64) - 1))
+            is_least, is_minus_one = _equals(dividend, least), _equals(divisor, -1)
+            overflows = build.value("arith.andi", [is_least, is_minus_one], is_least.type)
+            divisor = build.value("arith.select", [overflows, one, divisor], divisor.type)
         op.operands[1] = build.value("arith.maxui", [divisor, one], divisor.type)
+
+
+def _equals(value: Value, number: int) -> Value:
+    flag = build.parse_type("i1")
+    type = ir.VectorType.get(value.type.shape, flag) if isinstance(value.type, ir.VectorType) else flag
+    return build.value("arith.cmpi", [value, constant_like(number, value)], type, predicate=_EQUAL)

@@ -17,7 +17,7 @@ from stepwell.ir.loops.poly import Shape
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations
-from stepwell.ir.written.kernels import is_memref, operations_in, producer_of, unsupported
+from stepwell.ir.written.kernels import integer_constant, is_memref, operations_in, producer_of, unsupported
 from stepwell.ir.written.operands import segments
 
 LARGEST_TILE = 1024  # elements: twice what the vector registers of any processor hold in f32
@@ -51,13 +51,8 @@ def _whole_array_index(transfer: Any, index: Shape) -> Shape | None:
     dims = zip(transfer.attributes["permutation_map"].value.results, index, vector.type.shape)
     covered = {dim.position: (i, size) for dim, i, size in dims if isinstance(dim, ir.AffineDimExpr)}
     places = [covered.get(dim, (0, 1)) for dim in range(array.type.rank)]
-    is_plain = not segments(transfer)[-1] and all(map(_is_zero, starts))
+    is_plain = not segments(transfer)[-1] and all(integer_constant(start) == 0 for start in starts)
     return tuple(i for i, _ in places) if is_plain and [size for _, size in places] == array.type.shape else None
-
-
-def _is_zero(value: Value) -> bool:
-    op = producer_of(value)
-    return op is not None and op.name == "arith.constant" and op.attributes["value"].value == 0
 
 
 def _rewrite_as_generic(write: Any, place: Shape) -> None:

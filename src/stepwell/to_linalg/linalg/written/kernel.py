@@ -14,7 +14,7 @@ from stepwell.ir.loops.sizes import shape_attributes, symbol_attributes
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations, position
-from stepwell.ir.written.kernels import DIALECTS, body_of, is_memref, producer_of, unsupported
+from stepwell.ir.written.kernels import DIALECTS, body_of, integer_constant, is_memref, producer_of, unsupported
 from stepwell.ir.written.operands import destination_of, segments
 from stepwell.to_linalg.linalg.lowering import dtype_of
 from stepwell.to_linalg.linalg.written.copier import Copier
@@ -25,6 +25,8 @@ from stepwell.to_linalg.linalg.written.partition import Step
 _REFUSED = {
     "cf.assert": "cannot stop a kernel that runs as written: move it out of the loop",
     "vector.print": "is not supported, since a compiled program prints nothing: return the value",
+    "math.ipowi": "is not supported in a kernel that runs as written: multiply in a loop",
+    "memref.generic_atomic_rmw": "is not supported: use `memref.atomic_rmw`",
     "vector.vscale": "is not supported: vectors must have a fixed length",
     **dict.fromkeys(
         ("memref.realloc", "bufferization.clone", "bufferization.dealloc"),
@@ -82,7 +84,10 @@ def _check_operations(step: Step) -> None:
             raise unsupported(op, _REFUSED.get(op.name, "is not supported in a kernel that runs as written"))
         if any(isinstance(result.type, ir.VectorType) and result.type.scalable for result in op.results):
             raise unsupported(op, _REFUSED["vector.vscale"])
-        if any(step <= 0 for step in _constant_steps(op)):
+        for element in (getattr(result.type, "element_type", result.type) for result in op.results):
+            if isinstance(element, ir.FloatType) and dtype_of(element) is None:
+                raise unsupported(op, f"has the type {element}, which is not supported")
+        if any(stride <= 0 for stride in _constant_steps(op)):
             raise InvalidModelError(f"{position(op.location)}: the step of a loop, or a tile's size, is not positive")
         refuse_huge_vectors(op)
         if any(len(region.blocks) > 1 for region in op.regions):
@@ -94,8 +99,7 @@ def _constant_steps(op: Any) -> list[int]:
     if op.name == "scf.forall":
         return [step for step in op.attributes["staticStep"] if step != build.DYNAMIC]
     steps = segments(op)[2] if op.name == "scf.parallel" else [op.operands[2]] if op.name == "scf.for" else []
-    producers = [producer for producer in map(producer_of, steps) if producer is not None]
-    return [producer.attributes["value"].value for producer in producers if producer.name == "arith.constant"]
+    return [step for step in map(integer_constant, steps) if step is not None]
 
 
 def _add_argument(func: Any, value: Value) -> Value:

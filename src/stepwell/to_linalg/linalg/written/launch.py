@@ -6,19 +6,20 @@ from typing import Any
 
 from torch_mlir import ir
 
+from stepwell.errors import InputError
 from stepwell.ir.loops.expr import Expr, Tensor
 from stepwell.ir.loops.function import IN_PLACE, LAUNCH, Opaque
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.context import source_line
+from stepwell.ir.mlir.context import position, source_line
 from stepwell.ir.written.indices import IndexAnalysis
 from stepwell.ir.written.kernels import body_of, operations_in
 from stepwell.to_linalg.builder import constants, dtypes
 from stepwell.to_linalg.builder.op import Array
 from stepwell.to_linalg.linalg.control_flow import boxed, unboxed
 from stepwell.to_linalg.linalg.lowering import FALSE, Item, Node
-from stepwell.to_linalg.linalg.written.accesses import requirements
+from stepwell.to_linalg.linalg.written.accesses import COVERS, requirements
 
 _LEAST_INDEX = -(2**62)  # that a number from the host may be, where it decides an index
 
@@ -44,6 +45,11 @@ def launch(node: Node, *operands: Item) -> list[Item]:
         shapes[output] = _known_shape(node, analysis, value)
     for op, condition in list(requirements(func, analysis)):
         access = replace(node, where=f"{op.name} at {source_line(op.location)}")
+        if condition is FALSE and COVERS in op.attributes:
+            raise InputError(
+                f"{position(op.location)}: the script's `vector_sizes` are smaller than the operation here: "
+                "each must be at least the size of the tile"
+            )
         if condition is FALSE:
             raise access.invalid("reaches outside an array, or has arrays whose shapes do not fit")
         access.require(condition)
