@@ -33,14 +33,18 @@ def with_subject(*options: str) -> Callable[[Callable[..., None]], Callable[...,
     shared = [inspect.Parameter(name, kind, annotation=_SHARED[name][0], default=_SHARED[name][1]) for name in names]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = [*shared[:2], *own, *shared[2:]]
+        signature = inspect.Signature(parameters)
+
         @functools.wraps(command)
-        def run(**given: Any) -> None:
+        def run(*args: Any, **kwargs: Any) -> None:
+            (call := signature.bind(*args, **kwargs)).apply_defaults()
+            given = call.arguments
             values = {name: given.pop(name) for name in names}
             command(Subject(**values | ({"dump": values["dump"].value} if "dump" in values else {})), **given)
 
-        _, *own = inspect.signature(command).parameters.values()
-        parameters = [*shared[:2], *own, *shared[2:]]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__signature__ = signature  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 
