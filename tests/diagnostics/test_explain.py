@@ -6,6 +6,7 @@ import re
 import numpy as np
 import onnx
 import pytest
+from mlir_text import matmul, script
 from onnx import TensorProto, helper, numpy_helper
 from playwright.sync_api import expect, sync_playwright
 from system_tools import require_tool
@@ -71,7 +72,7 @@ def show(tmp_path_factory):
     """Open the page of a function in `MODEL`, or of a file, at an address. Each page is written once."""
     browser = require_tool("chromium", "chromium-browser", "google-chrome")
     folder, troubles, written = tmp_path_factory.mktemp("explain"), [], {}
-    (script := folder / "<b>net.py").write_text(MODEL)
+    (file := folder / "<b>net.py").write_text(MODEL)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=browser).new_page()
         for event in ("pageerror", "dialog", "console"):
@@ -81,7 +82,7 @@ def show(tmp_path_factory):
         def show(source, address="", **options):
             if (key := (source, *options.items())) not in written:
                 written[key] = folder / f"{len(written)}.html"
-                named = f"{script}:{source}" if isinstance(source, str) else str(source)
+                named = f"{file}:{source}" if isinstance(source, str) else str(source)
                 explain(named, output=written[key], threads=1, **options)
             page.set_viewport_size({"width": 1280, "height": 720})
             page.goto("about:blank")
@@ -288,3 +289,33 @@ def test_the_nodes_of_onnx_are_named_and_integers_are_counted_as_such(show, tmp_
     expect(page.locator("tr.chosen .label")).to_have_text("/second/MatMul")
     expect(page.locator("#source")).to_contain_text("GOP/s")
     assert page.locator("#listing").inner_text().count("onnx.MatMul") == 1
+
+
+def test_a_kernel_that_a_script_made_has_its_line_and_its_stages(show, tmp_path):
+    (tmp_path / "m.mlir").write_text(matmul(13, 17, 5))
+    lines = (
+        '%op = transform.structured.match ops{["linalg.matmul"]} in %root : (!op) -> !op',
+        "%band, %loop = transform.structured.tile_using_forall %op tile_sizes [4, 0] : (!op) -> (!op, !op)",
+    )
+    (tmp_path / "tile.mlir").write_text(script(*lines))
+    page = show(tmp_path / "m.mlir", "#kernel=written_0&stage=kernels", transform=tmp_path / "tile.mlir")
+    expect(page.locator("#source .marked")).to_contain_text(["linalg.matmul"])
+    expect(page.locator("#source")).to_contain_text("It has none, since it runs as it was written.")
+    expect(page.locator("#listing")).to_contain_text("scf.forall")
+    expect(page.locator("#stages button")).to_have_text(STAGES)
+    expect(page.locator("#copies")).to_contain_text("The tensor that it updates is the caller's")
+
+
+def test_a_hand_written_loop_is_shown_whatever_its_bufferization_needs(show, tmp_path):
+    (tmp_path / "m.mlir").write_text("""!t = tensor<4xf32>
+    func.func @main(%a: !t, %b: !t) -> !t {
+      %r:2 = affine.for %i = 0 to 3 iter_args(%x = %a, %y = %b) -> (!t, !t) {
+        %sum = arith.addf %x, %y : !t
+        affine.yield %y, %sum : !t, !t
+      } {stepwell.as_written}
+      return %r#1 : !t
+    }""")
+    page = show(tmp_path / "m.mlir", "#stage=input")
+    assert column(page, 2) == ["written_0"]
+    expect(page.locator("#listing")).to_contain_text("affine.for")
+    expect(page.locator("#copies")).to_contain_text("`scf.yield`")

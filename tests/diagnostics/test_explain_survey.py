@@ -15,11 +15,11 @@ from stepwell.diagnostics.explain.graphs import Graph
 from stepwell.diagnostics.explain.limits import ARITHMETIC, Limits
 from stepwell.diagnostics.explain.memory import Memory
 from stepwell.diagnostics.explain.rows import rows_of
-from stepwell.diagnostics.explain.survey import Kernel, KernelLaunch, Survey, SurveyJob, loop_form
+from stepwell.diagnostics.explain.survey import Kernel, KernelLaunch, Survey, SurveyJob
 from stepwell.diagnostics.explain.work import Work
 from stepwell.driver.workers.lowering import Settings
 from stepwell.frontends.pytorch.export import import_model
-from stepwell.ir.mlir.context import building, functions
+from stepwell.ir.mlir.context import building
 from stepwell.options import Options
 from stepwell.targets.cpu.machine import find_machine
 
@@ -117,21 +117,6 @@ def test_a_gpus_tiles_are_put_in_words():
     kernels = survey(lambda x: (x @ x).softmax(-1) + x.T, torch.ones(64, 64), target="cuda:sm_80").kernels
     sentences = [words.gpu_tile_words(kernel.tiles) for kernel in kernels.values()]
     assert all(sentences) and sentences[0].startswith("A block of threads computes")
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "memref.copy %m, %m : memref<4xf32> to memref<4xf32>",
-        "%y = linalg.add ins(%x, %x : tensor<4xf32>, tensor<4xf32>) outs(%x : tensor<4xf32>) -> tensor<4xf32>",
-        "scf.forall (%i) in (4) {}",
-        "",
-    ],
-)
-def test_a_kernel_of_upstreams_ir_has_no_loop_form(body):
-    with building():
-        module = ir.Module.parse(f"func.func @f(%x: tensor<4xf32>, %m: memref<4xf32>) {{ {body}\n return }}")
-        assert loop_form(functions(module)[0]) is None
 
 
 @pytest.mark.parametrize(

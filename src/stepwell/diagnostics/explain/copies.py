@@ -5,10 +5,11 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir.loops.function import IF, LAUNCH, WHILE, Function, Opaque
+from stepwell.ir.loops.function import IF, LAUNCH, WHILE, Function, Opaque, in_place_count
 from stepwell.ir.mlir.context import all_operations, run_passes, source_line
-from stepwell.lowering.memory.bufferize import ONE_SHOT
+from stepwell.lowering.memory.bufferize import one_shot
 from stepwell.lowering.memory.lifetimes import Lifetimes
+from stepwell.lowering.written.simplify_written import simplify_written
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,14 @@ def kernel_copies(name: str, module: ir.Module) -> list[Copy]:
 
     A copy takes the location of its cause, so every operation is first given a location of its own.
     """
-    run_passes(module, ONE_SHOT.replace("}", " test-analysis-only print-conflicts}"))
+    simplify_written(module)
+    run_passes(module, one_shot(module, "test-analysis-only", "print-conflicts"))
     causes = []
     for number, op in enumerate(all_operations(module)):
         causes.append((source_line(op.location), _cause(op)))
         op.location = ir.Location.name(str(number))
-    run_passes(module, ONE_SHOT, "canonicalize", "cse", "canonicalize")  # the last two drop a tile's copy to itself
+    # The last two passes drop a tile's copy to itself.
+    run_passes(module, one_shot(module), "canonicalize", "cse", "canonicalize")
     copies = (op for op in all_operations(module) if op.name == "memref.copy")
     return [Copy(name, str(op.operands[0].type), *causes[int(source_line(op.location))]) for op in copies]
 
@@ -58,6 +61,9 @@ def host_copies(main: Function) -> list[Copy]:
             moves = [(branch.outputs, "Both branches must end in one buffer.") for branch in node.regions]
         elif node.name == LAUNCH and node.attributes["kernel"].value.startswith("scatter"):
             moves = [(node.operands[:1], "The tensor that it scatters into is the caller's, or is read later.")]
+        elif node.name == LAUNCH:
+            updated = node.operands[: in_place_count(node)]
+            moves = [(updated, "The tensor that it updates is the caller's, or is read later.")]
         for views, why in moves:
             for view, result in zip(views, node.results):
                 home = lifetimes.home(result)

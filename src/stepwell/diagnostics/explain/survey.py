@@ -15,7 +15,7 @@ from stepwell.diagnostics.explain.work import Work, work_of
 from stepwell.driver.workers.job import parse_module
 from stepwell.driver.workers.lowering import Announce, Lowering, Settings
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.function import LAUNCH, WHILE, Function, Opaque
+from stepwell.ir.loops.function import AS_WRITTEN, LAUNCH, WHILE, Function, Opaque
 from stepwell.ir.loops.reader import is_kernel, read
 from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.mlir.context import (
@@ -83,7 +83,8 @@ class SurveyJob:
             main = read(hosts(lowering.module)[0])
             sizes = dict(zip(main.symbols, self.symbols))
             funcs = {name_of(func): func for func in functions(module) if is_kernel(func)}
-            launches = _launches(main, {name: loop_form(func) for name, func in funcs.items()}, sizes, ancestries)
+            loop_forms = {name: read(func) for name, func in funcs.items() if AS_WRITTEN not in func.attributes}
+            launches = _launches(main, loop_forms, sizes, ancestries)
             memory, copies = memory_of(main, sizes), host_copies(main)
             names = dict.fromkeys(launch.kernel for launch in launches)
             kernels = {name: self._follow(funcs[name], lowering.module, announce) for name in names}
@@ -109,19 +110,6 @@ class SurveyJob:
         return kernel
 
 
-def loop_form(func: Any) -> Function | None:
-    """A kernel in the loop form, or None for one that runs as it was written, which may hold any of upstream's IR."""
-    if any(
-        op.operation.name.startswith(("scf.", "affine.for", "memref.", "vector.")) for op in func.regions[0].blocks[0]
-    ):
-        return None
-    try:
-        kernel = read(func)
-    except Exception:  # the reader expects only what the graph passes write, so it may fail in any way
-        return None
-    return kernel if kernel.nodes else None
-
-
 def _text_without(module: ir.Module, function: str) -> str:
     """The text of a module, leaving out one function if it has it."""
     if function in map(name_of, functions(module)):
@@ -136,7 +124,7 @@ def _reported_tiles(module: ir.Module) -> dict[str, int]:
 
 
 def _launches(
-    main: Function, kernels: Mapping[str, Function | None], sizes: poly.Binding, ancestries: Mapping[str, Ancestry]
+    main: Function, kernels: Mapping[str, Function], sizes: poly.Binding, ancestries: Mapping[str, Ancestry]
 ) -> list[KernelLaunch]:
     nodes: Sequence[Opaque] = [node for node in main.walk() if isinstance(node, Opaque)]
     repeated = {inner for node in nodes if node.name == WHILE for region in node.regions for inner in region.walk()}
@@ -147,7 +135,7 @@ def _launches(
 
     def surveyed(launch: Opaque) -> KernelLaunch:
         name = launch.attributes["kernel"].value
-        kernel = kernels[name]
+        kernel = kernels.get(name)  # one that runs as written has no loop form
         work = work_of(launch, kernel, sizes, unread) if kernel else None
         unread.difference_update(launch.inputs)
         consumers = [reader for result in launch.results for reader in readers[result]]

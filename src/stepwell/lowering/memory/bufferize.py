@@ -19,16 +19,21 @@ from stepwell.lowering.emit.kernel import write_query
 from stepwell.lowering.memory.arena import aligned
 from stepwell.lowering.written.scratch import most_bytes, write_outputs_in_place
 
-ONE_SHOT = "one-shot-bufferize{bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map}"
+_OPTIONS = ("bufferize-function-boundaries", "function-boundary-type-conversion=identity-layout-map")
+
+
+def one_shot(module: ir.Module, *options: str) -> str:
+    """The pass that bufferizes a module, as a pipeline names it, with some more options."""
+    for_written = ["allow-return-allocs-from-loops"] if written_kernels(module) else []
+    return f"one-shot-bufferize{{{' '.join([*_OPTIONS, *for_written, *options])}}}"
 
 
 def _bufferize(module: ir.Module) -> None:
-    if not written_kernels(module):
-        run_passes(module, ONE_SHOT)
-        return
     try:
-        run_passes(module, ONE_SHOT.replace("}", " allow-return-allocs-from-loops}"))
+        run_passes(module, one_shot(module))
     except CompileError as error:
+        if not written_kernels(module):
+            raise
         raise UnsupportedError(f"upstream cannot bufferize this: {describe(error.__context__)}") from None
 
 
