@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -13,8 +14,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import typer
+from mlir_text import script
 
 from stepwell.cli.main import main
+from stepwell.cli.reports import check
 
 MODEL = """
 import torch
@@ -163,6 +167,33 @@ def test_inspect_profile_and_bench(stepwell):
     assert list(timed["without"]) == ["fusion", "layout", "tiling", "vectorization", "threads"]
     assert len(timed["rounds_ms"]) == 2
     assert "matches the plain path" in stepwell("check net.pt2")
+
+
+def test_ablate_and_check_name_the_kernels_that_they_leave_as_written(stepwell, folder):
+    (folder / "loop.mlir").write_text("""func.func @main(%x: memref<4xf32>, %y: f32) {
+      affine.for %i = 0 to 4 { affine.store %y, %x[%i] : memref<4xf32> }
+      return
+    }""")
+    assert "runs as written: written_0." in stepwell("bench loop.mlir --ablate --seconds 0 --rounds 1")
+    assert "is not checked: written_0." in stepwell("check loop.mlir")
+    assert "uses none of the techniques" in stepwell("bench loop.mlir --ablate --opt-level 0", fails=True)
+
+
+def test_check_suspects_a_script_that_changes_the_results(stepwell, folder, capsys):
+    (folder / "softmax.mlir").write_text("""!t = tensor<3x8xf32>
+    func.func @main(%x: !t) -> !t {
+      %0 = linalg.softmax dimension(1) ins(%x : !t) outs(%x : !t) -> !t
+      return %0 : !t
+    }""")
+    lines = (
+        '%op = transform.structured.match ops{["linalg.softmax"]} in %root : (!op) -> !op',
+        "%half, %loop = transform.structured.tile_using_for %op tile_sizes [0, 4] : (!op) -> (!op, !op)",
+        "%parts = transform.structured.decompose_interface %half : (!op) -> !op",
+    )
+    (folder / "halves.mlir").write_text(script(*lines))
+    with pytest.raises(typer.Exit):
+        check("softmax.mlir", transform=folder / "halves.mlir")
+    assert re.search(r"differs is written_0.*Suspect the script\.", capsys.readouterr().out)
 
 
 def test_targets_and_cache(stepwell, tmp_path, monkeypatch):

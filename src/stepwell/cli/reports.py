@@ -70,6 +70,8 @@ def check(subject: Subject, sizes: p.Sizes = None, json: p.Json = False) -> None
             print(f"But {verdict.strays} elements differ by more than the inputs that they depend on explain.")
         elif verdict.strays is None:
             print("Elements were not judged by their own inputs: a loop's end or a check depends on rounding.")
+        if verdict.unchecked:
+            print(f"What runs as written on both paths is not checked: {', '.join(verdict.unchecked)}.")
         if first := verdict.first:
             where = f", from {first.source}" if first.source else ""
             print(

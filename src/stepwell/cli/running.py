@@ -53,9 +53,12 @@ def bench(
     programs = {"": subject.program()}
     if ablate:
         from stepwell.diagnostics.ablate import ablations
+        from stepwell.driver.written import written_names
 
         programs |= {name: subject.program(parts) for name, parts in ablations(subject.model, subject.settings)}
         programs["threads"] = subject.program(threads=1)
+        if names := ", ".join(written_names(subject.parts.artifact)):
+            print(f"Of the techniques, only threads changes what runs as written: {names}.", file=sys.stderr)
     values = subject.inputs(sizes)
     times = time_calls(
         {name: functools.partial(program, *values) for name, program in programs.items()}, rounds, seconds

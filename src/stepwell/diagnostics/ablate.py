@@ -16,5 +16,7 @@ def ablations(model: Model, settings: Settings) -> Iterator[tuple[str, Saved]]:
     compilation.require_untuned(model, settings)
     if settings.schedules:
         raise InputError("--ablate does not go with --schedules: without a technique a model has other kernels")
+    if not settings.opt_level:
+        raise InputError("--ablate does not go with --opt-level 0, which uses none of the techniques")
     for name in TECHNIQUES:
         yield name, compilation.compile_model(model, replace(settings, without=name))

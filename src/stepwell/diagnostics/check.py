@@ -17,7 +17,7 @@ from stepwell.driver.workers.expose import Exposed, ExposeJob
 from stepwell.driver.workers.jitter import JitterJob
 from stepwell.driver.workers.lowering import Settings
 from stepwell.driver.workers.pool import run_jobs
-from stepwell.driver.written import SCRIPT
+from stepwell.driver.written import SCRIPT, written_names
 from stepwell.errors import InputError, RunError
 from stepwell.frontends.model import Model
 from stepwell.runtime.caller import Caller
@@ -38,7 +38,7 @@ class Difference:
     kernel: str
     source: str
     error: float
-    cause: str  # "its schedule", or "the graph passes"
+    cause: str  # "its schedule", "the graph passes" or "the script"
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,15 @@ class Verdict:
     first: Difference | None = None
     # Elements that are close by the largest value, but not by their own inputs. None if that could not be judged.
     strays: int | None = 0
+    unchecked: Sequence[str] = ()  # the kernels that run as written on the plain path too
 
 
 def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any], threads: int) -> Verdict:
     """Run the tuned program and the plain path on the same inputs, a flat list of NumPy arrays, and compare them."""
     compilation.require_untuned(model, settings)
     plain = replace(settings, opt_level=0, dump_dir=None, schedules={}, without=SCRIPT)
+    reference = compilation.compile_model(model, plain)
+    unchecked = written_names(reference.artifact)
     inputs = [*inputs, *tuned.typed_state().values()]
     inputs += [np.zeros((), np.uint64)] * tuned.signature.is_random  # one random key, so that all runs draw alike
 
@@ -72,12 +75,12 @@ def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any],
                     return
                 yield rebuilt(changed, plain, outputs)
 
-    pairs = list(zip(results(tuned), results(compilation.compile_model(model, plain))))
+    pairs = list(zip(results(tuned), results(reference)))
     error, is_close = max((_error(*pair) for pair in pairs), default=0.0), all(_agree(*pair) for pair in pairs)
     counts = _count_strays(pairs, jittered(model.bytecode)) if is_close else []
     strays = None if counts is None else sum(counts)
     if is_close and not strays:
-        return Verdict(True, error, None, strays)
+        return Verdict(True, error, None, strays, unchecked)
 
     settings = replace(settings, dump_dir=None)
     fused, separate = run_jobs([ExposeJob(model.bytecode, each) for each in (settings, plain)])
@@ -87,9 +90,12 @@ def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any],
     counts = _count_strays(pairs, jittered(fused.bytecode, fused.outputs)) if strays else None
     for number, ((kernel, source), pair) in enumerate(zip(fused.makers, pairs)):
         if not _agree(*pair) or (counts and counts[number]):
-            return Verdict(False, error, Difference(kernel, source, _error(*pair), "its schedule"), strays)
+            return Verdict(False, error, Difference(kernel, source, _error(*pair), "its schedule"), strays, unchecked)
     others = [*inputs, *rebuilt(separate.bytecode, plain, separate.outputs)]
-    return Verdict(False, error, None if strays else next(_strangers(fused, values, others), None), strays)
+    first = None if strays else next(_strangers(fused, values, others), None)
+    if first and first.kernel in written_names(tuned.artifact) and not unchecked:
+        first = replace(first, cause="the script")
+    return Verdict(False, error, first, strays, unchecked)
 
 
 def _count_strays(pairs: Sequence[tuple[Any, Any]], trials: Iterator[list[Any]]) -> list[int] | None:

@@ -11,8 +11,9 @@ from stepwell.ir.mlir import build, marks
 from stepwell.ir.mlir.context import name_of, position
 from stepwell.ir.mlir.marks import mark
 from stepwell.ir.stage import Stage
-from stepwell.ir.written.kernels import DIALECTS, written_kernels
+from stepwell.ir.written.kernels import DIALECTS, NAME_PREFIX, written_kernels
 from stepwell.ir.written.scripts import script_operations, take_script
+from stepwell.runtime.artifact import Artifact
 from stepwell.to_linalg.linalg.convert import DIALECT
 from stepwell.to_linalg.linalg.own_form import OWN_FORM
 
@@ -35,6 +36,12 @@ def place_script(module: ir.Module, without: str) -> None:
         raise InputError("this dump has kernels that run as written already: give the script with the source")
     module.operation.attributes[marks.STAGE] = build.attribute("input")
     module.operation.attributes[DIALECT] = build.attribute(OWN_FORM)
+
+
+def written_names(artifact: Artifact) -> list[str]:
+    """The names of the kernels that a compiled program launches, and that run as written."""
+    names = dict.fromkeys(launch.kernel for launch in artifact.main.launches)
+    return [name for name in names if name.startswith(NAME_PREFIX)]
 
 
 def refuse_written(module: ir.Module, why: str) -> None:

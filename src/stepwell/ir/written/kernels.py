@@ -18,6 +18,7 @@ from stepwell.ir.mlir.context import describe, functions, position
 
 DIALECTS = ("affine", "arith", "bufferization", "index", "linalg", "math", "memref", "scf", "tensor", "ub", "vector")
 PARALLEL_LOOPS = ("scf.forall", "scf.parallel", "affine.parallel")
+NAME_PREFIX = "written_"  # a number follows it
 
 
 def written_kernels(module: ir.Module) -> list[Any]:

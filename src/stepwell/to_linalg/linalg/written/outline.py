@@ -20,7 +20,7 @@ from stepwell.ir.loops.sizes import argument_attributes
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations, position
-from stepwell.ir.written.kernels import body_of, is_memref, operations_in, unsupported
+from stepwell.ir.written.kernels import NAME_PREFIX, body_of, is_memref, operations_in, unsupported
 from stepwell.ir.written.operands import output_numbers, segments
 from stepwell.ir.written.scripts import apply_patterns
 from stepwell.to_linalg.linalg.lowering import dtype_of
@@ -127,7 +127,7 @@ class _Host(Copier):
         self._module, self._needed, self._count = module, needed, 0
 
     def call(self, step: Step) -> None:
-        name = f"written_{self._count}"
+        name = f"{NAME_PREFIX}{self._count}"
         if kernel := write_kernel(self._module, name, step, self._needed):
             self._count += 1
             operands = [self.value(value) for value in (*kernel.starts, *kernel.inputs)]
