@@ -28,6 +28,21 @@ def script(*lines):
 """
 
 
+def match(name, result="%op"):
+    return f'{result} = transform.structured.match ops{{["{name}"]}} in %root : (!op) -> !op'
+
+
+def tile(sizes, source="%op", result="%tile", extra=""):
+    count = sum(map(bool, sizes))
+    loops = f"{result}_loops:{count}"
+    types = f"(!op) -> (!op{', !op' * count})"
+    return f"{result}, {loops} = transform.structured.tile_using_for {source} tile_sizes {sizes} {extra} : {types}"
+
+
+def forall(sizes):
+    return f"%piece, %forall = transform.structured.tile_using_forall %op tile_sizes {sizes} : (!op) -> (!op, !op)"
+
+
 def compile_text(folder, text, transform=None, examples=None, **options):
     (folder / "m.mlir").write_text(text)
     if transform:

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import typer
-from mlir_text import script
+from mlir_text import match, script, tile
 
 from stepwell.cli.main import main
 from stepwell.cli.reports import check
@@ -185,12 +185,8 @@ def test_check_suspects_a_script_that_changes_the_results(stepwell, folder, caps
       %0 = linalg.softmax dimension(1) ins(%x : !t) outs(%x : !t) -> !t
       return %0 : !t
     }""")
-    lines = (
-        '%op = transform.structured.match ops{["linalg.softmax"]} in %root : (!op) -> !op',
-        "%half, %loop = transform.structured.tile_using_for %op tile_sizes [0, 4] : (!op) -> (!op, !op)",
-        "%parts = transform.structured.decompose_interface %half : (!op) -> !op",
-    )
-    (folder / "halves.mlir").write_text(script(*lines))
+    decompose = "%parts = transform.structured.decompose_interface %tile : (!op) -> !op"
+    (folder / "halves.mlir").write_text(script(match("linalg.softmax"), tile([0, 4]), decompose))
     with pytest.raises(typer.Exit):
         check("softmax.mlir", transform=folder / "halves.mlir")
     assert re.search(r"differs is written_0.*Suspect the script\.", capsys.readouterr().out)

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from mlir_text import matmul, script
+from mlir_text import forall, match, matmul, script
 from onnx import TensorProto, helper, numpy_helper
 from playwright.sync_api import expect, sync_playwright
 from system_tools import require_tool
@@ -293,11 +293,7 @@ def test_the_nodes_of_onnx_are_named_and_integers_are_counted_as_such(show, tmp_
 
 def test_a_kernel_that_a_script_made_has_its_line_and_its_stages(show, tmp_path):
     (tmp_path / "m.mlir").write_text(matmul(13, 17, 5))
-    lines = (
-        '%op = transform.structured.match ops{["linalg.matmul"]} in %root : (!op) -> !op',
-        "%band, %loop = transform.structured.tile_using_forall %op tile_sizes [4, 0] : (!op) -> (!op, !op)",
-    )
-    (tmp_path / "tile.mlir").write_text(script(*lines))
+    (tmp_path / "tile.mlir").write_text(script(match("linalg.matmul"), forall([4, 0])))
     page = show(tmp_path / "m.mlir", "#kernel=written_0&stage=kernels", transform=tmp_path / "tile.mlir")
     expect(page.locator("#source .marked")).to_contain_text(["linalg.matmul"])
     expect(page.locator("#source")).to_contain_text("It has none, since it runs as it was written.")

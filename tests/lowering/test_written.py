@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from mlir_text import close, compile_text, floats, matmul, script
+from mlir_text import close, compile_text, floats, match, matmul, script, tile
 
 import stepwell
 
@@ -111,11 +111,7 @@ def test_a_store_through_another_name_for_a_buffer_is_seen(compiled, alias, is_i
 
 @pytest.mark.parametrize("kind", ["memref", "tensor"])
 def test_a_tile_s_sums_stay_in_registers(compiled, tmp_path, kind):
-    lines = [
-        '%op = transform.structured.match ops{["linalg.matmul"]} in %root : (!op) -> !op',
-        "%t, %l:3 = transform.structured.tile_using_for %op tile_sizes [4, 8, 1] : (!op) -> (!op, !op, !op, !op)",
-        "transform.structured.vectorize %t : !op",
-    ]
+    lines = [match("linalg.matmul"), tile([4, 8, 1]), "transform.structured.vectorize %tile : !op"]
     compiled(matmul(8, 16, 5, kind), script(*lines))
     text = str(stepwell.lower(tmp_path / "m.mlir", to="buffers", transform=tmp_path / "script.mlir"))
     assert any("iter_args" in line and "vector<" in line for line in text.splitlines())
@@ -162,11 +158,7 @@ def test_the_lanes_that_a_mask_hides_take_no_part_in_a_reduction(compiled, name,
       %0 = linalg.reduce {{ arith.{name} }} ins(%x : !x) outs(%y : !y) dimensions = [{dim}]
       return %0 : !y
     }}"""
-    lines = [
-        '%op = transform.structured.match ops{["linalg.reduce"]} in %root : (!op) -> !op',
-        "%t, %l:2 = transform.structured.tile_using_for %op tile_sizes [4, 4] : (!op) -> (!op, !op, !op)",
-        "transform.structured.vectorize %t vector_sizes [4, 4] : !op",
-    ]
+    lines = [match("linalg.reduce"), tile([4, 4]), "transform.structured.vectorize %tile vector_sizes [4, 4] : !op"]
     rows = np.array(numbers, dtype)[[[0, 1, 0, 2, 0, 1], [2, 2, 2, 2, 2, 2], [2, 2, 2, 2, 2, 0]]]
     result = compiled(text, script(*lines))(rows if dim else rows.T, start := np.full(3, numbers[2], dtype))
     np.testing.assert_array_equal(result, reduce(np.c_[rows, start], axis=1))

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from mlir_text import close, compile_text, floats, kernels_of, matmul, script
+from mlir_text import close, compile_text, floats, forall, kernels_of, match, matmul, script, tile
 from torch_mlir import ir
 
 import stepwell
@@ -14,22 +14,6 @@ from stepwell.driver.workers.pool import run_jobs
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.frontends.mlir.source import Source
 from stepwell.ir.mlir.context import building, to_bytecode
-
-
-def match(name, result="%op"):
-    return f'{result} = transform.structured.match ops{{["{name}"]}} in %root : (!op) -> !op'
-
-
-def tile(sizes, source="%op", result="%tile", extra=""):
-    count = sum(map(bool, sizes))
-    loops = f"{result}_loops:{count}"
-    types = f"(!op) -> (!op{', !op' * count})"
-    return f"{result}, {loops} = transform.structured.tile_using_for {source} tile_sizes {sizes} {extra} : {types}"
-
-
-def forall(sizes):
-    return f"%piece, %forall = transform.structured.tile_using_forall %op tile_sizes {sizes} : (!op) -> (!op, !op)"
-
 
 MATMUL, FUNCTION = match("linalg.matmul"), match("func.func", "%func")
 VECTORIZE = (FUNCTION, "%new = transform.structured.vectorize_children_and_apply_patterns %func : (!op) -> !op")

@@ -18,6 +18,8 @@ from stepwell.ir.mlir.context import describe, functions, position
 
 DIALECTS = ("affine", "arith", "bufferization", "index", "linalg", "math", "memref", "scf", "tensor", "ub", "vector")
 PARALLEL_LOOPS = ("scf.forall", "scf.parallel", "affine.parallel")
+# These end a block, and give their operands to the operation around it.
+YIELDS = ("scf.yield", "scf.condition", "affine.yield", "memref.alloca_scope.return")
 NAME_PREFIX = "written_"  # a number follows it
 
 
@@ -37,6 +39,19 @@ def operations_in(block: Any) -> list[Any]:
 def producer_of(value: Value) -> Any:
     """The operation that has a value as its result, or None for the argument of a block."""
     return None if isinstance(value, ir.BlockArgument) else value.owner.operation
+
+
+def defined_by(op: Any) -> list[Value]:
+    """The results of an operation, and the arguments of the blocks in its own regions."""
+    return [
+        *op.results,
+        *(argument for region in op.regions for block in region.blocks for argument in block.arguments),
+    ]
+
+
+def ancestors(op: Any) -> list[Any]:
+    """The operations whose regions hold an operation, from the innermost outward."""
+    return [] if op.parent is None else [op.parent, *ancestors(op.parent)]
 
 
 def integer_constant(value: Value) -> int | None:

@@ -19,6 +19,7 @@ from stepwell.ir.written.indices import IndexAnalysis
 from stepwell.ir.written.kernels import (
     PARALLEL_LOOPS,
     body_of,
+    defined_by,
     is_memref,
     operations_in,
     run_on_function,
@@ -82,8 +83,7 @@ def _writes_one_place(loop: Any, counter: Value) -> bool:
     known = set(private)
     for value in private:
         for user in (use.owner.operation for use in value.uses):
-            inner = [argument for region in user.regions for block in region.blocks for argument in block.arguments]
-            made = [*user.results, *inner] if user != loop else []
+            made = defined_by(user) if user != loop else []
             private += [new for new in made if new not in known]
             known.update(made)
     for op in (op for op in all_operations(loop) if op.name.endswith(_WRITES)):

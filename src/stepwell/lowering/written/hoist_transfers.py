@@ -15,7 +15,7 @@ from torch_mlir import ir
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations
-from stepwell.ir.written.kernels import is_memref, run_on_function
+from stepwell.ir.written.kernels import ancestors, defined_by, is_memref, run_on_function
 from stepwell.ir.written.operands import TRANSFERS, segments
 from stepwell.ir.written.scripts import run_sequence
 
@@ -37,9 +37,8 @@ def hoist_from_memrefs(func: Any) -> None:
 
 def _chooses_memref(op: Any) -> bool:
     """Whether an operation gives a memref that may be any of several buffers, as a select, a branch or a loop does."""
-    arguments = (argument for region in op.regions for block in region.blocks for argument in block.arguments)
     is_choice = op.name == "arith.select" or (len(op.regions) and op.name != "func.func")
-    return bool(is_choice) and any(map(is_memref, (*op.results, *arguments)))
+    return bool(is_choice) and any(map(is_memref, defined_by(op)))
 
 
 @contextmanager
@@ -64,9 +63,9 @@ def _pins(func: Any) -> Iterator[tuple[Any, Value]]:
             yield op, array
         if op.name == "vector.transfer_read" and is_memref(array):
             # A write in a branch or a loop that the read is outside of may not run once for each read.
-            around_read = _ancestors(op)
+            around_read = ancestors(op)
             for write in writes:
-                if around_write := [outer for outer in _ancestors(write) if outer not in around_read]:
+                if around_write := [outer for outer in ancestors(write) if outer not in around_read]:
                     yield around_write[-1], array
 
 
@@ -97,8 +96,3 @@ def _lanes_moved(transfer: Any) -> list[Any]:
     """What decides the elements that a transfer moves: its array, indices, mask, permutation and tests of bounds."""
     groups, attributes = segments(transfer)[TRANSFERS[transfer.name] :], transfer.attributes
     return [*groups[:2], groups[-1], attributes["permutation_map"], attributes["in_bounds"]]
-
-
-def _ancestors(op: Any) -> list[Any]:
-    """The operations whose regions hold an operation, from the innermost outward."""
-    return [] if op.parent is None else [op.parent, *_ancestors(op.parent)]

@@ -11,11 +11,10 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations
 from stepwell.ir.written.indices import IndexAnalysis
-from stepwell.ir.written.kernels import body_of, is_memref, operations_in, unsupported
+from stepwell.ir.written.kernels import YIELDS, ancestors, body_of, is_memref, operations_in, unsupported
 
 OWNS_BUFFERS = "stepwell.owns_buffers"  # on a loop that carried tensors, whose buffers it may therefore overwrite
 _LOOPS = ("scf.for", "scf.while", "affine.for")
-_YIELDS = ("scf.yield", "scf.condition", "affine.yield")
 
 
 def write_outputs_in_place(func: Any) -> None:
@@ -79,14 +78,12 @@ def _byte_width(allocation: Any, type: Any) -> int:
 
 def _outlives_iteration(buffer: Value) -> bool:
     """Whether a buffer is still in use when its loop makes the next, which would lie in the same scratch."""
-    loops, op = [], buffer.owner.operation
-    while (op := op.parent) is not None:
-        loops += [op] * (op.name in _LOOPS)
+    loops = [op for op in ancestors(buffer.owner.operation) if op.name in _LOOPS]
     views = [buffer]
     for view in views:
         for user in (use.owner.operation for use in view.uses):
-            if user.name in _YIELDS and user.parent in loops:
+            if user.name in YIELDS and user.parent in loops:
                 return True
-            results = (user.parent if user.name in _YIELDS else user).results
+            results = (user.parent if user.name in YIELDS else user).results
             views += [result for result in results if is_memref(result) and result not in views]
     return False

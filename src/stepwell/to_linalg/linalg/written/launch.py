@@ -66,7 +66,8 @@ def launch(node: Node, *operands: Item) -> list[Item]:
 def _known_shape(node: Node, analysis: IndexAnalysis, value: Value) -> Shape:
     shape = tuple(size for size in analysis.shape(value) if size is not None)
     if len(shape) < value.type.rank:
-        raise node.unsupported(f"gives a {value.type} whose size does not follow from the sizes of the inputs")
+        maker = replace(node, where=f"the code that runs as written at {source_line(node.location)}")
+        raise maker.unsupported(f"gives a {value.type} whose size does not follow from the sizes of the inputs")
     return shape
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch_mlir import ir
 
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.written.kernels import is_memref, producer_of
+from stepwell.ir.written.kernels import YIELDS, defined_by, is_memref, producer_of
 from stepwell.ir.written.operands import output_numbers
 from stepwell.to_linalg.linalg.lowering import dtype_of
 
@@ -15,7 +15,6 @@ _ONLY_READ = (
     *("affine.prefetch", "vector.load", "vector.maskedload", "vector.expandload", "vector.gather"),
     "vector.transfer_read",
 )
-_PASS_ON = ("scf.yield", "scf.condition", "affine.yield", "memref.alloca_scope.return")
 
 
 def as_tensor_type(type: Any) -> Any:
@@ -39,17 +38,12 @@ def is_written(buffer: Value) -> bool:
     for view in views:
         for use in view.uses:
             op = use.owner.operation
-            aliases = _memrefs_of(op.parent if op.name in _PASS_ON else op)
+            # Any memref that an operation makes may be a view of its operand.
+            aliases = list(filter(is_memref, defined_by(op.parent if op.name in YIELDS else op)))
             views += [alias for alias in aliases if alias not in views]
             if not aliases and _writes(op, use.operand_number):
                 return True
     return False
-
-
-def _memrefs_of(op: Any) -> list[Value]:
-    """The memrefs that an operation makes, any of which may be a view of an operand."""
-    arguments = [argument for region in op.regions for block in region.blocks for argument in block.arguments]
-    return [value for value in (*op.results, *arguments) if is_memref(value)]
 
 
 def _writes(op: Any, operand: int) -> bool:

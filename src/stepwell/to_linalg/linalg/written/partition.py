@@ -13,7 +13,15 @@ from torch_mlir._mlir_libs._mlirDialectsLinalg import get_indexing_maps
 from stepwell.ir.loops.function import AS_WRITTEN
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations
-from stepwell.ir.written.kernels import PARALLEL_LOOPS, body_of, is_memref, operations_in, producer_of, unsupported
+from stepwell.ir.written.kernels import (
+    PARALLEL_LOOPS,
+    body_of,
+    defined_by,
+    is_memref,
+    operations_in,
+    producer_of,
+    unsupported,
+)
 from stepwell.ir.written.operands import output_numbers, segments
 from stepwell.to_linalg.linalg.lowering import dtype_of
 from stepwell.to_linalg.linalg.written.memrefs import MAKE_BUFFERS, is_buffer
@@ -59,8 +67,7 @@ def is_copied(op: Any) -> bool:
 def captured_by(op: Any) -> list[Value]:
     """The values from outside that an operation reads, in its regions too."""
     inner = all_operations(op)
-    own = {result for part in inner for result in part.results}
-    own.update(a for part in inner for region in part.regions for block in region.blocks for a in block.arguments)
+    own = {value for part in inner for value in defined_by(part)}
     return list(dict.fromkeys(value for part in inner for value in part.operands if value not in own))
 
 
