@@ -210,10 +210,24 @@ def test_a_softmax_is_tiled_only_into_whole_rows(compiled, sizes):
             compiled(text, script(softmax, *lines))
 
 
-def test_threads_never_share_a_sum(compiled, tmp_path):
-    assert_multiplies(compiled(matmul(13, 17, 64), script(MATMUL, forall([0, 0, 4]))), k=64)
+@pytest.mark.parametrize("kind", ["tensor", "memref"])
+@pytest.mark.parametrize(
+    "inner",
+    ["", "%t, %f = transform.structured.tile_using_forall %piece tile_sizes [4, 0, 2] : (!op) -> (!op, !op)"],
+    ids=["alone", "nested"],
+)
+def test_threads_never_share_a_sum(compiled, tmp_path, kind, inner):
+    assert_multiplies(compiled(matmul(13, 17, 63, kind), script(MATMUL, forall([0, 0, 4]), inner)), k=63)
     text = str(stepwell.lower(tmp_path / "m.mlir", to="buffers", transform=tmp_path / "script.mlir"))
     assert "arith.constant 1 : index" in text.partition("@written_0_tiles")[2].partition("}")[0]
+
+
+@pytest.mark.parametrize("kind", ["tensor", "memref"])
+@pytest.mark.parametrize("name", ["masked", "vectorize"])
+def test_tiles_that_share_no_sum_go_to_the_threads(compiled, tmp_path, name, kind):
+    compiled(matmul(12, 16, 5, kind), script(*SCRIPTS[name]))
+    text = str(stepwell.lower(tmp_path / "m.mlir", to="buffers", transform=tmp_path / "script.mlir"))
+    assert "arith.constant 6 : index" in text.partition("@written_0_tiles")[2].partition("}")[0]
 
 
 def test_a_loop_may_pass_its_tensors_on_in_another_order(compiled):

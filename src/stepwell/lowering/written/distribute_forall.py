@@ -25,7 +25,7 @@ from stepwell.ir.written.kernels import (
     run_on_function,
     written_kernels,
 )
-from stepwell.ir.written.operands import segments
+from stepwell.ir.written.operands import destination_of, segments
 from stepwell.lowering.emit.kernel import write_query
 
 # If the number of iterations depends on data, they are cut into this many runs: a few for each thread of a large host.
@@ -79,11 +79,11 @@ def _writes_one_place(loop: Any, counter: Value) -> bool:
 
     Upstream only warns of this when a script gives the threads a loop that reduces.
     """
-    private = [counter, body_of(loop.parent).arguments[-1]]  # and whatever is computed from these
+    private = [counter, body_of(loop.parent).arguments[-1]]  # and the indices and views that move with these
     known = set(private)
     for value in private:
-        for user in (use.owner.operation for use in value.uses):
-            made = defined_by(user) if user != loop else []
+        for use in value.uses:
+            made = _moved_by(use.owner.operation, use.operand_number)
             private += [new for new in made if new not in known]
             known.update(made)
     for op in (op for op in all_operations(loop) if op.name.endswith(_WRITES)):
@@ -92,6 +92,24 @@ def _writes_one_place(loop: Any, counter: Value) -> bool:
         if known.isdisjoint(op.operands if op.name == "vector.scatter" else place):
             return True
     return False
+
+
+def _moved_by(op: Any, operand: int) -> list[Value]:
+    """The values that an operation defines which lie elsewhere when one of its operands does.
+
+    A size moves nothing: loops and views that differ only in their lengths begin at the same element.
+    """
+    if op.name == "memref.dim" or (op.name == "memref.subview" and operand >= sum(map(len, segments(op)[:2]))):
+        return []
+    if op.name not in ("scf.for", "affine.for", *PARALLEL_LOOPS):
+        return defined_by(op)
+    if op.name == "affine.parallel":
+        lower_bounds = op.attributes["lowerBoundsMap"].value.n_inputs
+    else:
+        lower_bounds = 1 if op.name == "scf.for" else len(segments(op)[0])
+    if operand < lower_bounds:
+        return list(body_of(op).arguments)
+    return [value for value in defined_by(op) if destination_of(value) == (op, operand)]
 
 
 def _distribute(loop: Any, first: Value, last: Value, is_exact: bool) -> None:
