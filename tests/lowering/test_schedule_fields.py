@@ -118,9 +118,9 @@ def test_an_edited_dump_overrides_the_schedule(matmul, tmp_path):
     for program in programs:
         assert program.schedules[KERNEL]["rows"] == 3
         assert_multiplies(program)
-    edited = edited_dump(matmul, "tiles", r"\brows = \d+", "rows = 2", schedules={KERNEL: PORTABLE})
-    assert "tensor<2x8xf32>" not in edited.read_text()
-    assert re.search(r"vector<2x2x4xf32>", str(stepwell.lower(edited, to="vector")))
+    edited = edited_dump(matmul, "tiles", r"\brows = \d+", "rows = 5", schedules={KERNEL: PORTABLE})
+    assert "tensor<5x8xf32>" not in edited.read_text()
+    assert re.search(r"vector<5x2x4xf32>", str(stepwell.lower(edited, to="vector")))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_core_of_an_unusual_width_may_have_its_own_lanes(matmul, monkeypatch, 
 
 
 def test_a_field_that_is_deleted_from_a_dump_is_chosen_again(matmul):
-    program = stepwell.compile(edited_dump(matmul, "tiles", r", rows = \d+", "", schedules={KERNEL: {"rows": 1}}))
+    program = stepwell.compile(edited_dump(matmul, "tiles", r", rows = \d+ : i64", "", schedules={KERNEL: {"rows": 1}}))
     assert program.schedules[KERNEL]["rows"] == stepwell.compile(matmul).schedules[KERNEL]["rows"]
     assert_multiplies(program)
 
