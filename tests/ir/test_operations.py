@@ -144,7 +144,7 @@ def dumps(tmp_path_factory):
     [
         ("linalg", '"stepwell.scan"', '"stepwell.sacn"', "`stepwell.sacn` .* no such operation"),
         ("linalg", "combiner =", "combine =", "`stepwell.scan` .* no attribute `combine`"),
-        ("simplify", "combiner =", "combine =", "`stepwell.scan` is not valid after pass `simplify`"),
+        ("simplify", "combiner =", "combine =", "`stepwell.scan` is not valid in .*edited.mlir"),
         ("kernels", "kernel = @", "callee = @", "`stepwell.launch` .* needs the attribute `kernel`"),
         ("buffers", '"stepwell.launch"', '"stepwell.copy"', "`stepwell.copy` .* operand"),
     ],
@@ -154,4 +154,4 @@ def test_an_edited_dump_gives_the_error(dumps, tmp_path, stage, old, new, fault)
     (edited := tmp_path / "edited.mlir").write_text(dump.read_text().replace(old, new))
     with pytest.raises(CompileError, match=fault) as raised:
         stepwell.compile(edited)
-    assert "Traceback" not in str(raised.value)
+    assert "Traceback" not in str(raised.value) and "the compiler failed" not in str(raised.value)

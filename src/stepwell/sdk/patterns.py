@@ -7,7 +7,7 @@ from stepwell.ir.loops.function import Function, Generic
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.loops.sizes import Sizes
-from stepwell.ir.mlir.context import all_operations
+from stepwell.ir.mlir.context import all_operations, name_of
 from stepwell.ir.mlir.conversion import Rewrite, convert
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "all_operations",
     "convert",
     "kernels",
+    "name_of",
     "read",
     "same_function",
     "steps_of",

@@ -6,7 +6,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _stablehlo
 
-from stepwell.errors import InputError, UnsupportedError
+from stepwell.errors import CompileError, InputError, InvalidModelError, UnsupportedError
 from stepwell.frontends.mlir.limits import MOST_BRACKETS
 from stepwell.frontends.mlir.source import Source
 from stepwell.ir.mlir.context import all_operations, context, describe, position, to_bytecode
@@ -49,7 +49,10 @@ def parse(source: Source) -> tuple[ir.Module, list[Any]]:
             target = mark(module, TARGET)  # which may bring the dialect
             hint = f", in a dump that needs target {target!r}" if target else ""
             raise UnsupportedError(f"{where}: the operation `{name}` is unknown{hint}")
-    check_operations(operations, "as it was read")
+    try:
+        check_operations(operations, f"in {source.name}")
+    except CompileError as error:  # here it is the file's fault, and not the compiler's
+        raise InvalidModelError(str(error)) from None
     return module, operations
 
 

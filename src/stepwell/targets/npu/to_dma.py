@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
-from stepwell.ir.mlir.context import name_of
-from stepwell.sdk.patterns import Sizes, kernels
+from stepwell.sdk.patterns import Sizes, kernels, name_of
 from stepwell.sdk.schedules import Code, build, poly
 from stepwell.sdk.targets import CompileError
 from stepwell.targets.npu.buffers import L1, L2, InDram, Slots
