@@ -257,3 +257,15 @@ def test_any_edit_is_right_or_is_refused_by_kernel_and_field(tmp_path, seed):
         schedules = edited
         outcomes.add("right")
     assert outcomes == {"right", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("columns", "depth", "keeps_rows_together"),
+    [(512, 4096, True), (64, 4096, False), (512, 512, False)],
+    ids=["large panels", "too few panels for the threads", "panels that stay in L2"],
+)
+def test_rows_share_one_fetch_of_weights_that_do_not_stay_in_the_cache(columns, depth, keeps_rows_together):
+    model, x = torch.nn.Linear(depth, columns).eval(), torch.randn(49, depth)
+    text = str(stepwell.lower(model, (x,), to="tiles", target="cpu:x86-64-v4"))
+    (block_rows,) = set(re.findall(r"block_rows = (\d+)", text))
+    assert (int(block_rows) >= 49) == keeps_rows_together

@@ -13,8 +13,9 @@ from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
 
 MOST_DEFAULT_ROWS = 8  # each row of a register tile takes an address register
-LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy of a panel, which then costs a few per cent
+LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy or fetch of a panel, which then costs a few per cent
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
+FEWEST_PIECES = 6  # which must do where each further piece would fetch the same weights from afar again
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 UNROLLED_UPDATES = 100  # in one loop body, so that the code stays in the decoded-instruction cache
@@ -136,9 +137,10 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     column = poly.loop(nest.parallel - 1)
 
     # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
-    column_block = even_block(
-        panels, core.l2_bytes * 3 // 8 // (depth // tiling.passes * tiling.width * size) if panel else panels
-    )
+    panel_budget, panel_bytes = core.l2_bytes * 3 // 8, depth * tiling.width * size
+    column_block = even_block(panels, panel_budget // (panel_bytes // tiling.passes) if panel else panels)
+    # A panel that is larger than that is gone when the next block of rows wants it, so many rows must share each fetch.
+    is_fetched_again = tiling.shared is not None and panel_bytes > panel_budget
     row_bytes = _row_bytes(tiling, nest, window, column_block)
     # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
     budget = core.l2_bytes // 3 if tiling.window else core.l2_bytes * 8
@@ -151,16 +153,17 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     by_lines = tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
     lines = max(1, poly.estimate(tiling.per_period)) if by_lines else 1
     tile_work = tiling.height * tiling.width * (depth + len(nest.parts))
-    while outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block) < ENOUGH_PIECES:
+    while (pieces := outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block)) < ENOUGH_PIECES:
         if row_block * column_block * tile_work < 4 * core.least_tile_work:
             break
         # Threads then share the smaller operand, and each reads its own part of the larger.
         by_columns = tiling.panel or (
             panel and row_block * tiling.height * row_bytes < panels * tiling.width * depth * size
         )
+        needs_many_rows = tiling.panel or (is_fetched_again and pieces >= FEWEST_PIECES)
         if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
             column_block = even_block(panels, math.ceil(column_block / 2))
-        elif row_block > lines and not (tiling.panel and row_block <= LEAST_TILES_PER_PACKING):
+        elif row_block > lines and not (needs_many_rows and row_block <= LEAST_TILES_PER_PACKING):
             row_block = even_block(row_tiles, math.ceil(row_block / 2))
         else:
             break
