@@ -15,7 +15,7 @@ from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
 MOST_DEFAULT_ROWS = 8  # each row of a register tile takes an address register
 LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy or fetch of a panel, which then costs a few per cent
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
-FEWEST_PIECES = 6  # which must do where each further piece would fetch the same weights from afar again
+FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 UNROLLED_UPDATES = 100  # in one loop body, so that the code stays in the decoded-instruction cache
@@ -139,7 +139,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
     panel_budget, panel_bytes = core.l2_bytes * 3 // 8, depth * tiling.width * size
     column_block = even_block(panels, panel_budget // (panel_bytes // tiling.passes) if panel else panels)
-    # A panel that is larger than that is gone when the next block of rows wants it, so many rows must share each fetch.
+    # A panel over the budget leaves L2 before the next block of rows reads it, so many rows must share each fetch.
     is_fetched_again = tiling.shared is not None and panel_bytes > panel_budget
     row_bytes = _row_bytes(tiling, nest, window, column_block)
     # Rows are read again for each block of columns: from L2 if they are copied, and otherwise from L3.
@@ -157,9 +157,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
         if row_block * column_block * tile_work < 4 * core.least_tile_work:
             break
         # Threads then share the smaller operand, and each reads its own part of the larger.
-        by_columns = tiling.panel or (
-            panel and row_block * tiling.height * row_bytes < panels * tiling.width * depth * size
-        )
+        by_columns = tiling.panel or (panel and row_block * tiling.height * row_bytes < panels * panel_bytes)
         needs_many_rows = tiling.panel or (is_fetched_again and pieces >= FEWEST_PIECES)
         if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
             column_block = even_block(panels, math.ceil(column_block / 2))
