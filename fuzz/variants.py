@@ -35,7 +35,7 @@ _WIDENINGS = {
 }
 _DECLARATION = re.compile(rf"^declare (<.*?>) @llvm\.(\S*?({'|'.join(_WIDENINGS)})\S*?)\((.*)\).*$", re.MULTILINE)
 _VECTOR = re.compile(r"<(\d+) x (\w+)>")
-_EMPTY_ASSEMBLY = re.compile(r'call <[^>]*> asm "", "=v,0"\((.*?)\)')
+_FENCE = re.compile(r'call void asm sideeffect "", .*')  # it names the variant's registers
 
 
 def _definition(result, name, kind, parameters):
@@ -66,7 +66,7 @@ def _with_arithmetic(text):
         name = declaration[2]
         text = text.replace(declaration[0], _definition(*declaration.groups()))
         text = text.replace(f"@llvm.{name}(", f"@spelled.{name}(")
-    return _EMPTY_ASSEMBLY.sub(r"freeze \1", text)
+    return _FENCE.sub("", text)
 
 
 def run_jobs_here(jobs, announce=lambda step: None, done=lambda number, outcome: None):

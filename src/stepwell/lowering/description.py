@@ -19,6 +19,7 @@ class Core:
     issue: int = 2  # FMAs, and loads, that start in a cycle
     line_bytes: int = 64
     multipliers: tuple[Multiplier, ...] = ()  # besides FMA
+    register_constraint: str = ""  # inline assembly's name for a vector register, if steps are to be fenced
 
     @property
     def all_multipliers(self) -> tuple[Multiplier, ...]:

@@ -42,6 +42,4 @@ class PairProduct(DotProduct):
 
     def _added(self, total: Value, left: Value, right: Value) -> Value:
         pairs = build.intrinsic(self.intrinsic, [left, right], total.type)
-        summed = build.value("arith.addi", [total, pairs], total.type)
-        # Hidden from LLVM, which would regroup the sums of an unrolled loop until the tile left its registers.
-        return build.value("llvm.inline_asm", [summed], summed.type, asm_string="", constraints="=v,0")
+        return build.value("arith.addi", [total, pairs], total.type)

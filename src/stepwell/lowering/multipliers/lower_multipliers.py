@@ -19,22 +19,26 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations, name_of
 from stepwell.ir.mlir.vectors import stacked, unstacked
+from stepwell.lowering.description import Core
 from stepwell.lowering.multipliers.contracts import CONTRACT, MULTIPLIER, contract_operands, contract_types
+from stepwell.lowering.multipliers.fence import fence
+from stepwell.lowering.multipliers.fma import FMA
 from stepwell.lowering.multipliers.multiplier import Multiplier, Tile
 
 _FOR, _YIELD = "scf.for", "scf.yield"
 _BOUNDS = 3  # the operands of a loop that come before the values that it carries
 
 
-def lower_multipliers(module: ir.Module, multipliers: Sequence[Multiplier]) -> None:
+def lower_multipliers(module: ir.Module, core: Core) -> None:
     """A contraction that names no multiplier, such as one from a script, is left to upstream's passes."""
+    multipliers = (*core.multipliers, *FMA)  # FMA is always there, for a target that writes for a core of its own
     for func in kernels(module):
         contracts = [op for op in all_operations(func) if op.name == CONTRACT and MULTIPLIER in op.attributes]
         waiting = {op.result: _multiplier_of(op, multipliers, func) for op in contracts}
         while waiting:
             first = next(iter(waiting))
             with first.location:
-                _Reduction(waiting, waiting[first]).lower(first.owner.operation)
+                _Reduction(waiting, waiting[first], core).lower(first.owner.operation)
 
 
 def _multiplier_of(op: Any, multipliers: Sequence[Multiplier], func: Any) -> Multiplier:
@@ -51,9 +55,9 @@ def _multiplier_of(op: Any, multipliers: Sequence[Multiplier], func: Any) -> Mul
 class _Reduction:
     """One tile's totals, followed from where they start, through contractions and loops, to where they are used."""
 
-    def __init__(self, waiting: dict[Value, Multiplier], multiplier: Multiplier) -> None:
+    def __init__(self, waiting: dict[Value, Multiplier], multiplier: Multiplier, core: Core) -> None:
         """`waiting` has the results of the contractions that are still to be lowered."""
-        self._waiting, self._multiplier = waiting, multiplier
+        self._waiting, self._multiplier, self._core = waiting, multiplier, core
 
     def lower(self, first: Any) -> None:
         user, number = first, 2
@@ -94,6 +98,7 @@ class _Reduction:
         del self._waiting[user.result]
         with ir.InsertionPoint(user):
             accumulators = self._multiplier.step(accumulators, *contract_operands(user))
+            fence(_flattened(accumulators), self._core)
             return _replace_with_placeholder(user), accumulators
 
     def _advance_loop(self, loop: Any, position: int, accumulators: Tile) -> tuple[Value, Tile]:

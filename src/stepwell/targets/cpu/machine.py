@@ -1,7 +1,7 @@
 """Descriptions of processors: this one, and named levels of an instruction set."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -45,7 +45,9 @@ def describe(processor: Processor, l1_bytes: int = 32 * KIB, l2_bytes: int = 512
         vector_bytes, registers = (64, 32) if "avx512vl" in features else (32 if "avx" in features else 16, 16)
     has_fma = processor.architecture != "x86_64" or "fma" in features
     multipliers = dot_products(processor, vector_bytes)
-    return Machine(processor, Core(vector_bytes, registers, has_fma, l1_bytes, l2_bytes, multipliers=multipliers))
+    constraint = "v" if processor.architecture == "x86_64" else ""  # on Arm a fence saves no register
+    core = Core(vector_bytes, registers, has_fma, l1_bytes, l2_bytes)
+    return Machine(processor, replace(core, multipliers=multipliers, register_constraint=constraint))
 
 
 @functools.cache

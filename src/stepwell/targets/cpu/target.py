@@ -19,7 +19,6 @@ from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import PREFETCH
 from stepwell.lowering.memory.bufferize import BUFFERIZE, FINISH_BUFFERS
 from stepwell.lowering.memory.plan_memory import COPY, TEST, plan_memory
-from stepwell.lowering.multipliers.fma import FMA
 from stepwell.lowering.multipliers.lower_multipliers import lower_multipliers
 from stepwell.lowering.multipliers.multiplier import Multiplier
 from stepwell.lowering.schedules.choose_tiling import register_tile
@@ -114,13 +113,11 @@ class CpuTarget:
         ]
         tiles = Stage("tiles", to_tiles, ("linalg", "stepwell"))
         to_vectors = StagedPass.of("schedule", tiles, ModulePass("vectorize", partial(vectorize, core=core)))
-        # FMA is always there, for a target that writes its vectors for a core of its own.
-        multipliers = partial(lower_multipliers, multipliers=(*self._core.multipliers, *FMA))
         to_buffers = [
             ModulePass("plan-memory", plan_memory),
             ModulePass("simplify-written", simplify_written),
             BUFFERIZE,
-            ModulePass("lower-multipliers", multipliers),
+            ModulePass("lower-multipliers", partial(lower_multipliers, core=self._core)),
             *FINISH_BUFFERS,
             ModulePass("distribute-forall", distribute_forall),
             ModulePass("lower-vectors", lower_vectors),
