@@ -14,12 +14,13 @@ from stepwell.to_linalg.onnx.lowering import Node, broadcast, common_shape, lowe
 from stepwell.to_linalg.onnx.pointwise import same_type, stretched
 
 
-def matrix_product(op: Node, a: Array, b: Array) -> Array:
-    """NumPy's `matmul`, in the type that it is computed in."""
+def matrix_product(op: Node, a: Array, b: Array, dtype: str | None = None) -> Array:
+    """NumPy's `matmul`, in the type that it is computed in. If `dtype` gives that, the inputs' types may differ."""
     if not a.rank or not b.rank:
         raise op.invalid("has an input of rank 0")
-    same_type(op, a, b)
-    dtype, depth = dtypes.widened(a.dtype), a.shape[-1]
+    if dtype is None:
+        same_type(op, a, b)
+    dtype, depth = dtype or dtypes.widened(a.dtype), a.shape[-1]
     same_size(op, [depth, b.shape[-min(b.rank, 2)]], "inner dimensions")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     batch = common_shape(op, a.shape[:-2], b.shape[:-2])

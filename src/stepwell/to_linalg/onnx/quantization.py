@@ -12,6 +12,7 @@ from stepwell.to_linalg.onnx.pointwise import pointwise, stretched
 from stepwell.to_linalg.onnx.products import matrix_product
 from stepwell.to_linalg.onnx.reductions import along
 from stepwell.to_linalg.onnx.small_types import encode, expanded, integer_limits
+from stepwell.to_linalg.ops.quantization import clamped_code
 
 
 def spread(op: Node, part: Array, x: Array, axis: int, block_size: int = 0) -> Array:
@@ -40,9 +41,7 @@ def saturated(op: Node, steps: Array, zero: Array | None, dtype: str, saturate: 
         real, offset = steps.at(index), element(zero or 0, index, steps.dtype)
         if not (limits := integer_limits(dtype)):
             return encode(real + offset if zero else real, real.type, dtype, bool(saturate))
-        (low, high), whole = limits, apply("math.roundeven", real) + offset
-        whole = select(compare("gt", whole, low), whole, low)  # which a NaN becomes too
-        code = apply("arith.fptosi", select(compare("lt", whole, high), whole, high), type="i32")
+        code = clamped_code(apply("math.roundeven", real) + offset, *limits)
         return encode(code, "i32", dtype) if dtype in dtypes.SMALL else dtypes.convert(code, "i32", dtype)
 
     if dtype not in (*dtypes.SMALL, "i8", "u8", "i16", "u16"):

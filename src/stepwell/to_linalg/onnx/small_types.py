@@ -11,8 +11,9 @@ from stepwell.to_linalg.builder.op import Array, Op
 # The operators that only move elements, or that convert them first. Any other would take the bytes for integers.
 _OPERATORS = """
     BitCast Cast CastLike CenterCropPad Compress Concat Constant ConstantOfShape DepthToSpace DequantizeLinear Expand
-    Flatten Gather GatherElements GatherND Identity If IsInf IsNaN Loop Pad QLinearMatMul QuantizeLinear Reshape
-    ReverseSequence Scan Shape Size Slice SpaceToDepth Split Squeeze TensorScatter Tile Transpose Unsqueeze Where
+    Flatten Gather GatherBlockQuantized GatherElements GatherND Identity If IsInf IsNaN Loop Pad QLinearMatMul
+    QuantizeLinear Reshape ReverseSequence Scan Shape Size Slice SpaceToDepth Split Squeeze TensorScatter Tile Transpose
+    Unsqueeze Where
 """.split()
 
 
