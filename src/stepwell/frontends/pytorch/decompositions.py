@@ -1,5 +1,6 @@
 """Which operators PyTorch rewrites into simpler ones while it traces: all that have no lowering of their own."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from stepwell.errors import InputError
 from stepwell.frontends.pytorch.dropout import dropout
 from stepwell.frontends.pytorch.foreach import foreach_decompositions
-from stepwell.frontends.pytorch.rewrites.registry import REWRITES
+from stepwell.frontends.pytorch.rewrites.registry import LIBRARY_REWRITES, REWRITES
 from stepwell.frontends.pytorch.support import has_lowering
 
 Table = dict[Any, Callable[..., Any]]
@@ -37,6 +38,9 @@ def _built_in() -> Table:
 def decomposition_table(extra: Mapping[Any, Callable[..., Any]] | None) -> Table:
     """The built-in table, with the user's additions."""
     table = dict(_built_in())
+    for name, function in LIBRARY_REWRITES.items():
+        with contextlib.suppress(AttributeError):
+            table[functools.reduce(getattr, name.split("."), torch.ops)] = function
     for key, function in (extra or {}).items():
         key = getattr(key, "_opoverload", key)  # what `torch.library.custom_op` returns
         if not isinstance(key, torch._ops.OpOverload | torch._ops.OpOverloadPacket) or not callable(function):

@@ -1,5 +1,6 @@
 """Trace a source with `torch.export`, down to the operators that have lowerings."""
 
+import importlib
 import types
 import warnings
 from pathlib import Path
@@ -32,10 +33,10 @@ class _Function(torch.nn.Module):
 
 def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedProgram, list[str] | None]:
     """Export and decompose a source. Also return the names of its arguments, or None if it was exported already."""
-    table, names = decomposition_table(options.decompositions), None
     key_values.register()
     if isinstance(source, Path):
         source = load_exported(source)
+    table, names = decomposition_table(options.decompositions), None  # after loading, which may define operators
     if is_loaded := isinstance(source, ExportedProgram):
         if options.dynamic_shapes is not None:
             raise InputError("option 'dynamic_shapes' cannot change a program that is already exported")
@@ -73,6 +74,7 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
 
 
 def load_exported(path: Path) -> ExportedProgram:
+    importlib.import_module("torch.ao.quantization.fx._decomposed")  # defines the operators of a quantized program
     try:
         with path.open("rb") as file:  # as a stream, since PyTorch wants a lower-case extension
             return torch.export.load(file)

@@ -14,7 +14,7 @@ def _product(op: Op, a: Array, b: Array) -> Array:
     return op.reduce("sum", op.shape, a.shape[-1:], op.compute, term)
 
 
-@lowers("mm", "bmm")
+@lowers("mm", "bmm", "_int_mm")
 def matmul(op: Op, a: Array, b: Array) -> Array:
     return op.finish(_product(op, a, b))
 

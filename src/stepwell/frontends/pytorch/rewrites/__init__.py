@@ -11,6 +11,8 @@ from stepwell.frontends.pytorch.rewrites import (  # noqa: F401
     grid_sample,
     layers,
     lstm,
+    packed_products,
+    quantization,
     resampling,
     special,
     statistics,

@@ -11,11 +11,22 @@ from torch.utils import _pytree as pytree
 aten = torch.ops.aten
 Rewrite = TypeVar("Rewrite", bound=Callable[..., Any])
 REWRITES: dict[Any, Callable[..., Any]] = {}
+LIBRARY_REWRITES: dict[str, Callable[..., Any]] = {}  # by name, such as "torchao.dequantize_affine.default"
 
 
 def rewrites(*operators: Any) -> Callable[[Rewrite], Rewrite]:
     def register(function: Rewrite) -> Rewrite:
         REWRITES.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def rewrites_if_defined(name: str) -> Callable[[Rewrite], Rewrite]:
+    """Register the rewrite of an operator that exists only once a model has imported the library that defines it."""
+
+    def register(function: Rewrite) -> Rewrite:
+        LIBRARY_REWRITES[name] = function
         return function
 
     return register
