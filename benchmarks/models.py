@@ -5,7 +5,7 @@ import torch
 TOKENS = 128
 
 
-class _Field(torch.nn.Module):
+class Field(torch.nn.Module):
     """Call a transformers model by position, and keep one field of its output."""
 
     def __init__(self, model, names, field, **fixed):
@@ -45,7 +45,7 @@ def _minilm(pretrained):
         model = BertModel(BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536))
     ids = torch.randint(1000, 30000, (1, TOKENS))
     mask = (torch.arange(TOKENS) < TOKENS - 8).long()[None]
-    return _Field(model, ("input_ids", "attention_mask"), "last_hidden_state"), (ids, mask)
+    return Field(model, ("input_ids", "attention_mask"), "last_hidden_state"), (ids, mask)
 
 
 def _distilgpt2(pretrained):
@@ -55,7 +55,7 @@ def _distilgpt2(pretrained):
         model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
     else:
         model = GPT2LMHeadModel(GPT2Config(n_layer=6))
-    return _Field(model, ("input_ids",), "logits", use_cache=False), (torch.randint(0, 50000, (1, TOKENS)),)
+    return Field(model, ("input_ids",), "logits", use_cache=False), (torch.randint(0, 50000, (1, TOKENS)),)
 
 
 def _vit(pretrained):
@@ -65,14 +65,14 @@ def _vit(pretrained):
         model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     else:
         model = ViTForImageClassification(ViTConfig(num_labels=1000))
-    return _Field(model, ("pixel_values",), "logits"), _image()
+    return Field(model, ("pixel_values",), "logits"), _image()
 
 
 def _transformer(kind, field, name, given, **settings):
     import transformers
 
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, use_cache=False, **settings))
-    return _Field(model.get_encoder() if kind == "whisper" else model, (name,), field), (given,)
+    return Field(model.get_encoder() if kind == "whisper" else model, (name,), field), (given,)
 
 
 def _tokens(kind, **settings):

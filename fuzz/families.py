@@ -14,6 +14,7 @@ import torch.nn.functional as F
 NARROW = (torch.bfloat16, torch.float16)
 # However little it would gain, so that sizes from 1 take it.
 ALWAYS_WINOGRAD = {"stepwell.graph.winograd.MOST_COST": math.inf}
+ALWAYS_NARROW = {"stepwell.graph.narrow.matrices.LEAST_ELEMENTS": 0}
 FEW = ("batch", "heads")  # dimensions that stay small while another is swept
 
 
@@ -86,19 +87,64 @@ def _narrowed_layer(draw, rows, depth, columns, **properties):
         left = draw.data(rows, depth, **properties)
         return draw.epilogue(left @ draw.weight(depth, columns, is_frozen=True, **properties))
     size, image = draw.choice(1, 3), draw.data(1, depth, 3, rows, **properties)
-    weights = draw.weight(columns, depth, size, size, is_frozen=True, **properties)
+    weights = draw.weight(columns, depth, size, size, is_frozen=True, **{"is_shared_scale": size == 3} | properties)
     return draw.epilogue(F.conv2d(image, weights, padding=size // 2), 1)
 
 
-@family(options={"precision": "bf16"}, share=2**-7, open_dimensions=("rows",))
+@family(
+    options={"precision": "bf16"}, constants=ALWAYS_WINOGRAD | ALWAYS_NARROW, share=2**-7, open_dimensions=("rows",)
+)
 def layer_in_bf16(draw, rows, depth, columns):
     return _narrowed_layer(draw, rows, depth, columns)
 
 
-@family(options={"precision": "int8"}, constants=ALWAYS_WINOGRAD, share=1 / 127, open_dimensions=("rows",))
+@family(
+    options={"precision": "int8"}, constants=ALWAYS_WINOGRAD | ALWAYS_NARROW, share=1 / 127, open_dimensions=("rows",)
+)
 def layer_in_int8(draw, rows, depth, columns):
     draw.patterns_left_out.add("NaN")  # it reaches all that shares its scale
     return _narrowed_layer(draw, rows, depth, columns, is_shared_scale=True)
+
+
+@family(options={"precision": "int4"}, constants=ALWAYS_NARROW, share=1 / 8, open_dimensions=("rows",))
+def layer_in_int4(draw, rows, depth, columns):
+    draw.patterns_left_out.add("NaN")
+    return _narrowed_layer(draw, rows, 2 * depth, columns, is_shared_scale=True)
+
+
+def _with_coded_weight(draw, rows, blocks, columns, **properties):
+    """Products with a weight that is dequantized from codes of a few bits, and lookups in it."""
+    bits, block = draw.choice(2, 4, 4, 8), draw.choice(16, 24, 32, 32, 64)
+    depth, experts = blocks * block - draw.choice(0, 0, 0, 1, 6), draw.choice(1, 1, 3)
+    codes = draw.weight(experts, columns, blocks, block, dtype=torch.uint8, is_frozen=True) & (2**bits - 1)
+    codes, shape = draw.widened(codes, torch.float32), (experts, columns, blocks, 1)
+    scales = draw.weight(*draw.choice(shape, shape, (experts, columns, 1, 1)), is_frozen=True)
+    zeros = draw.widened(draw.weight(*shape, dtype=torch.uint8, is_frozen=True) & 3, torch.float32)
+    formulas = (
+        lambda: (codes - 2 ** (bits - 1)) * scales,
+        lambda: (codes - zeros) * scales,
+        lambda: codes * scales + draw.weight(*shape, is_frozen=True),
+    )
+    weights = draw.choice(*formulas)().flatten(2)[..., :depth]
+    uses = (
+        lambda: draw.epilogue(draw.data(rows, depth, **properties) @ weights[0].T),
+        lambda: draw.epilogue(draw.data(2, rows, depth, **properties) @ weights[draw.indices(2, limit=experts)].mT),
+        lambda: F.conv2d(draw.data(1, depth, 2, rows, **properties), weights.permute(1, 2, 0)[:, :, None], padding=1),
+        lambda: (draw.data(rows, depth, **properties) @ weights[0].T, weights[0][draw.indices(rows, limit=columns)]),
+        lambda: weights[0][draw.indices(rows, limit=columns)],
+    )
+    return draw.choice(uses[0], *uses)()
+
+
+@family(constants=ALWAYS_NARROW, open_dimensions=("rows",))
+def coded_weights(draw, rows, blocks, columns):
+    return _with_coded_weight(draw, rows, blocks, columns)
+
+
+@family(options={"precision": "int8"}, constants=ALWAYS_NARROW, share=1 / 127, open_dimensions=("rows",))
+def coded_weights_as_integers(draw, rows, blocks, columns):
+    draw.patterns_left_out.add("NaN")
+    return _with_coded_weight(draw, rows, blocks, columns, is_shared_scale=True)
 
 
 def _window(draw, height, width):

@@ -8,6 +8,7 @@ from typing import Any, Self
 from stepwell.errors import InputError
 
 OPT_LEVELS = (0, 1, 2, 3)
+PRECISION_BITS = {"bf16": 16, "int8": 8, "int4": 4}  # for each element of a weight
 DUMPS = ("stages", "passes", "changes", "failure")
 
 
@@ -37,7 +38,7 @@ class Options:
             "threads", self.threads is None or (type(self.threads) is int and self.threads > 0), "a positive integer"
         )
         self._require("opt_level", type(self.opt_level) is int and self.opt_level in OPT_LEVELS, "0, 1, 2 or 3")
-        self._require("precision", self.precision in ("source", "bf16", "int8"), "'source', 'bf16' or 'int8'")
+        self._require("precision", self.precision in ("source", *PRECISION_BITS), "'source', 'bf16', 'int8' or 'int4'")
         self._require(
             "decompositions", isinstance(self.decompositions, Mapping | None), "a mapping from operators to functions"
         )

@@ -100,3 +100,12 @@ def test_packed_weights_that_do_not_fit(packed, parameters, message):
     inputs = torch.randn(3, 64), torch.zeros(packed, dtype=torch.uint8), torch.randn(parameters)
     with pytest.raises(stepwell.CompileError, match=message):
         stepwell.compile(lambda x, w, s: aten._weight_int4pack_mm_for_cpu(x, w, 32, s), inputs)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_weights_stay_narrow(name):
+    model, ids = quantized_model(name, words=4, width=256, columns=320), torch.randint(4, (20,))
+    program, type, count = stepwell.compile(model, (ids,)), name[:4], 256 * 320
+    assert_same(program(ids), model(ids))
+    memory = program.memory(ids)
+    assert memory.by_type[type] >= count * int(type[-1]) // 8 and memory.weights < count * (int(type[-1]) + 3) / 8

@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 import stepwell
 from fuzz.variants import compiling_as
 from stepwell.cli.main import app
-from stepwell.lowering.multipliers.multiplier import Multiplier, Operands
+from stepwell.ir.analysis.dots import Operands
+from stepwell.lowering.multipliers.multiplier import Multiplier
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ Target = Annotated[str, Option(help="`stepwell targets` lists them.")]
 OptLevel = Annotated[
     int, Option("--opt-level", "-O", min=0, max=3, help="0 gives plain loops; 3 trades exact zeros for speed.")
 ]
-Precision = Annotated[str, Option(help="source, or bf16 or int8 for products with weights.")]
+Precision = Annotated[str, Option(help="source, or bf16, int8 or int4 for weights and their products.")]
 Schedules = Annotated[Path | None, Option(help="A JSON file of fields by kernel, as `stepwell schedules` prints.")]
 Transform = Annotated[
     Path | None, Option(help="A script in MLIR's transform dialect, which schedules what it matches.")

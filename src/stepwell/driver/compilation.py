@@ -10,6 +10,7 @@ from stepwell.driver import pipeline
 from stepwell.driver.cache import Cache
 from stepwell.driver.dumps import check_dump_folder, make_folder
 from stepwell.driver.overrides import read_overrides
+from stepwell.driver.wide_weights import warn_of_wide_weights
 from stepwell.driver.workers.job import DESCRIBED, PART, PROGRAM, UNTUNED, Job, Outcome
 from stepwell.driver.workers.lowering import Settings, Step
 from stepwell.driver.workers.parts import Part
@@ -89,7 +90,17 @@ def build(model: Model, settings: Settings, progress: Progress | None = None) ->
     chosen, main = find_target(target), description.main
     imports = tuple(name for name in chosen.runtime_functions if any(name.encode() in piece for piece in code))
     launched = {launch.kernel: schedules[launch.kernel] for launch in main.launches if launch.kernel in schedules}
-    artifact = Artifact(chosen.device, chosen.requirements, imports, tuple(code), main, description.prepare, launched)
+    artifact = Artifact(
+        chosen.device,
+        chosen.requirements,
+        imports,
+        tuple(code),
+        main,
+        description.prepare,
+        launched,
+        description.weight_types,
+    )
+    warn_of_wide_weights(description.wide_weights, model.weight_names, settings.precision)
     return Built(artifact, description, constants)
 
 

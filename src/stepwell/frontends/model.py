@@ -27,6 +27,7 @@ class Model:
     signature: Signature | None = None
     is_whole: bool = False
     sources: tuple[Path, ...] = ()  # the files that it was read from, which no output may replace
+    weight_names: tuple[str, ...] = ()  # for messages, if the source has them
 
     def complete(self, description: Description, constants: list[Bytes]) -> tuple[Signature, list[Bytes]]:
         """Return the program's signature and all its weights, after checking that a dump has the weights it needs."""

@@ -5,16 +5,15 @@ sum over k of %a[m, k] * %b[k, n] : i16 x i8        sum over w of dot(words(%a)[
 The left operand is only read as words, where it lies. The right one is packed, which for weights happens once.
 """
 
-import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
 from stepwell.graph.operands import with_dim_last
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.analysis.dots import Operands, dot, word_of
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Const, Expr, Load, Tensor, apply
+from stepwell.ir.loops.expr import Accumulator, Const, Load, Tensor
 from stepwell.ir.loops.function import DOTS, WORDS, Function, Generic, Node, Opaque, View, elementwise
 from stepwell.ir.loops.nest import MIN_REUSE, Nest
 from stepwell.ir.loops.writer import has_indexing_map
@@ -85,20 +84,8 @@ def _in_words(node: Generic, contraction: Contraction) -> list[Node]:
         position = binding[loop] * group + part
         (value,) = expr.substitute([right.with_padding({*right.padded_dims, *beyond})], binding | {loop: position})
         parts.append(expr.select(expr.before(position, count), value, 0) if beyond else value)
-    nodes.append(packed := elementwise([sizes[other.number] for other in order], _word(parts), location))
+    nodes.append(packed := elementwise([sizes[other.number] for other in order], word_of(parts), location))
     b = View(packed.results[0], packed.shape).at([other.poly for other in order])
-    update = Accumulator(0, contraction.type) + idioms.dot(contraction.types[0], a, b)
+    update = Accumulator(0, contraction.type) + dot(Operands(*contraction.types, contraction.type, group), a, b)
     product = replace(node, sizes=sizes, body=(update,))
     return [*nodes, product.with_order([*(n for n in range(len(sizes)) if n != loop.number), loop.number])]
-
-
-def _word(parts: Sequence[Expr]) -> Expr:
-    """Pack narrow values into one integer, with the first in the lowest bits, as they lie in memory."""
-    width = expr.bit_width(parts[0].type)
-    type = f"i{width * len(parts)}"
-    bits = (apply("arith.bitcast", part, type=f"i{width}") if expr.is_float(part.type) else part for part in parts)
-    shifted = (
-        apply("arith.shli", apply("arith.extui", part, type=type), expr.const(width * number, type))
-        for number, part in enumerate(bits)
-    )
-    return functools.reduce(operator.or_, shifted)

@@ -15,12 +15,14 @@ from stepwell.graph.group_kernels import Grouping, group_kernels
 from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
-from stepwell.graph.lower_precision import lower_precision
 from stepwell.graph.mask_scatters import mask_scatters
+from stepwell.graph.narrow.keep_narrow import keep_narrow
+from stepwell.graph.narrow.lower_precision import lower_precision
+from stepwell.graph.narrow.narrow_weights import narrow_weights
 from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
 from stepwell.graph.pack_weights import pack_weights
-from stepwell.graph.preferences import Preferences, declared_dots, has_cpu_schedules
+from stepwell.graph.preferences import Preferences, declared_block_dots, declared_dots, has_cpu_schedules
 from stepwell.graph.scatter_in_place import scatter_in_place
 from stepwell.graph.select_ranks import select_ranks
 from stepwell.graph.simplify import simplify
@@ -47,10 +49,11 @@ def tuned_passes(
     device: str, preferences: Preferences, tuning: Tuning, accelerator: Accelerator | None = None
 ) -> list[Pass]:
     without, is_cpu, dots = tuning.without, has_cpu_schedules(preferences), declared_dots(preferences) or ()
-    if tuning.precision != "source" and not is_cpu:
-        raise UnsupportedError(f"precision={tuning.precision!r} is not supported on this target; convert the model")
+    precision = tuning.precision
+    if precision != "source" and not is_cpu:
+        raise UnsupportedError(f"precision={precision!r} is not supported on this target; convert the model")
     # The dot product of bf16 flushes denormals, so level 1 uses it only if that precision was asked for.
-    dots = [left for left in dots if left != "bf16" or tuning.opt_level > 1 or tuning.precision == "bf16"]
+    dots = [left for left in dots if left != "bf16" or tuning.opt_level > 1 or precision == "bf16"]
 
     def fold_views(function: Function) -> None:
         """Fold views into their readers. Sorts and scatters go first, since `simplify` dissolves their views."""
@@ -65,9 +68,10 @@ def tuned_passes(
     byte = next((left for left in dots if left != "bf16"), "i8")
     # An accelerator takes bytes on both sides, so beside one `precision` makes no wider integers.
     narrow_dots = [left for left in dots if left == "bf16" or not accelerator]
+    block_dots = declared_block_dots(preferences) if precision in ("int8", "int4") else ()
     choosing_types: list[_Step] = [
         ("simplify", fold_views, True),
-        ("lower-precision", partial(lower_precision, precision=tuning.precision, dots=narrow_dots), is_cpu),
+        ("lower-precision", partial(lower_precision, precision=precision, dots=narrow_dots), is_cpu),
         ("integer-products", partial(integer_products, left=byte, accelerator=accelerator), is_cpu),
     ]
     arranging: list[_Step] = [
@@ -75,8 +79,10 @@ def tuned_passes(
         ("mask-scatters", mask_scatters, device == "cpu"),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
         # All of these need to know which loop is innermost.
-        ("winograd", use_winograd, is_cpu and lays_out and tuning.opt_level > 1),
+        ("winograd", use_winograd, is_cpu and lays_out and tuning.opt_level > 1 and precision != "int4"),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
+        ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
+        ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),
         ("form-dots", partial(form_dots, dots=dots), is_cpu and lays_out),
         ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),
     ]

@@ -5,7 +5,8 @@ The host function then takes the weights listed in its `stepwell.kept`, followed
 
 from collections.abc import Callable
 
-from stepwell.ir.loops.function import Function, Generic, Node, View, regions_of
+from stepwell.graph.narrow.contents import content_type, source_numbers
+from stepwell.ir.loops.function import CONTENTS, Function, Generic, Node, View, regions_of
 
 
 def lift_from_regions(function: Function, optimize: Callable[[Function], None]) -> None:
@@ -30,7 +31,8 @@ def hoist_weights(function: Function) -> Function:
     hoisted = function.weight_only()
     weights = [tensor for tensor in function.inputs if tensor in function.weights]
     prepare = Function("prepare", inputs=weights, weights=set(weights))
-    prepare.nodes = [node for node in function.nodes if isinstance(node, Generic)]
+    operations = [node for node in function.nodes if isinstance(node, Generic)]
+    prepare.nodes = [*operations]
     function.nodes = [node for node in function.nodes if hoisted.isdisjoint(node.results)]
     function.drop_dead_nodes()
 
@@ -44,4 +46,10 @@ def hoist_weights(function: Function) -> Function:
     function.inputs = [*changing, *(weights[number] for number in kept), *prepared]
     function.weights = set(function.inputs[len(changing) :])
     function.attributes["stepwell.kept"] = kept
+    producers = {result: node for node in operations for result in node.results}
+    sources = source_numbers(weights, operations)
+    function.attributes[CONTENTS] = [
+        {"type": content_type(tensor, producers), "source": sources[tensor]}
+        for tensor in function.inputs[len(changing) :]
+    ]
     return prepare

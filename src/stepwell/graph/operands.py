@@ -1,11 +1,10 @@
-"""Copy a contraction's operands into the forms that other passes need, and bound their values."""
+"""Copy a contraction's operands into the forms that other passes need."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Apply, Const, Expr, Load
+from stepwell.ir.loops.expr import Const, Expr, Load
 from stepwell.ir.loops.function import Generic, View, elementwise
 
 
@@ -33,18 +32,3 @@ def mapped(load: Load, change: Callable[[Load], Expr], location: Any) -> tuple[G
     return copy, moved.with_padding(
         load.padded_dims, expr.const(fill.value, moved.type) if isinstance(fill, Const) else None
     )
-
-
-def magnitude(value: Expr) -> float:
-    """A bound on a number that is widened from a byte, or rounded and then limited, as quantized operands are."""
-    if isinstance(value, Const):
-        return abs(value.value)
-    name = value.name if isinstance(value, Apply) else ""
-    if name in ("arith.extsi", "arith.trunci", "arith.fptosi"):
-        return 128 if value.args[0].type == "i8" else magnitude(value.args[0])
-    if name == "arith.select" and expr.is_float(value.type):
-        test, chosen, other = value.args
-        limit = test.args[-1] if test.args else test
-        if isinstance(limit, Const) and limit.type == value.type and test is expr.compare("le", abs(chosen), limit):
-            return max(magnitude(limit), magnitude(other))
-    return math.inf

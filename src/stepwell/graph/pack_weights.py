@@ -44,6 +44,8 @@ def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generi
     column = poly.loop(node.parallel - 1)
     others = sorted(weight.loops - {column})
     sizes = [node.sizes[loop.number] for loop in (*others, column)]
+    if idioms.panel_of(weight, column):
+        return None  # `keep_narrow` has packed it
     if weight.padding or not has_indexing_map(weight) or idioms.sliding_loops(weight, node.parallel):
         return None
     if not all(isinstance(size, int) for size in (*sizes, *weight.shape, poly.split_constant(weight.offset)[0])):

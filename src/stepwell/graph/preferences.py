@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from stepwell.ir.analysis.dots import Operands
 from stepwell.ir.loops.poly import Size
 
 
@@ -25,6 +26,11 @@ def declared_dots(preferences: Preferences) -> Sequence[str] | None:
     It is None, or left out, for a target that does not use the CPU's schedules.
     """
     return getattr(preferences, "dots", None)
+
+
+def declared_block_dots(preferences: Preferences) -> Sequence[Operands]:
+    """The field `block_dots`: the dot products that multiply signed integers by the bytes of a weight, best first."""
+    return getattr(preferences, "block_dots", ())
 
 
 def has_cpu_schedules(preferences: Preferences) -> bool:

@@ -18,10 +18,13 @@ import numpy as np
 
 from stepwell.graph.initial_value import add_initial_value
 from stepwell.graph.inline import inline
-from stepwell.graph.operands import magnitude, with_dim_last
+from stepwell.graph.narrow.codes import stored_bits
+from stepwell.graph.narrow.matrices import elementwise_producers, weights_read
+from stepwell.graph.operands import with_dim_last
 from stepwell.graph.preferences import Preferences
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.analysis.ranges import integer_range
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor
 from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
@@ -42,6 +45,7 @@ MOST_COST = 0.85  # as a share of the direct method's cost: a smaller gain is no
 def winograd(function: Function, preferences: Preferences, allows_large_tiles: bool = False) -> None:
     weight_only, lanes = function.weight_only(), preferences.lanes("f32")
     producers = {node.results[0]: node for node in function.nodes if isinstance(node, Generic)}
+    of_weights = elementwise_producers(function, weight_only)
     cropped: dict[Tensor, Generic] = {}
     nodes: list[Node] = []
     for node in function.nodes:
@@ -57,6 +61,8 @@ def winograd(function: Function, preferences: Preferences, allows_large_tiles: b
             else ()
         )
         sizes = sizes if allows_large_tiles else sizes[:1]
+        if sizes and any(stored_bits(weight, of_weights) <= 8 for weight in weights_read(node, weight_only)):
+            sizes = ()  # transformed weights could not stay that narrow
         if convolution and (size := _best_size(convolution, sizes, convolution.right.tensor in weight_only, lanes)):
             nodes += (parts := _Rewriter(node, convolution, size).nodes)
             cropped[node.results[0]] = parts[-1]
@@ -90,7 +96,8 @@ def _sizes_for(convolution: Contraction, producer: Generic | None) -> tuple[int,
     if (*convolution.types, convolution.type) != ("i16", "i8", "i32"):
         return tuple(_POINTS) if {*convolution.types, convolution.type} == {"f32"} else ()
     fill = convolution.left.padding.fill if convolution.left.padding else convolution.left.like(0)
-    bound = max(magnitude(fill), magnitude(producer.body[0]) if producer else math.inf) * INTEGER_GROWTH
+    values = fill, producer.body[0] if producer else convolution.left
+    bound = max(abs(end) for value in values for end in integer_range(value)) * INTEGER_GROWTH
     return (2,) if bound < 2**15 and bound * 128 * poly.interval(convolution.extents[2])[1] < 2**31 else ()
 
 

@@ -221,6 +221,7 @@ OPERATIONS: dict[str, Definition] = {
     "stepwell.dot": Definition(  # in a linalg body: the sum of the products of the narrow parts of two words
         Form([Slot("left", _WORD), Slot("right", _WORD)], [Slot("sum", _DOT_SUM)], [_dot_types_fit]),
         required={"left": text_among(*DOTS)},
+        optional={"right": text_among("u8")},
     ),
     # In host functions.
     "stepwell.launch": Definition(  # runs a kernel

@@ -48,3 +48,5 @@ class Artifact:
     main: Entry
     prepare: Entry | None
     schedules: Schedules = field(default_factory=dict, compare=False)  # of the kernels that `main` launches
+    # What each weight of `main` holds, such as "float32" or "int4". It is empty in a file that does not say.
+    weight_types: tuple[str, ...] = field(default=(), compare=False)

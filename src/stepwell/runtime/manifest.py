@@ -90,4 +90,5 @@ def read_artifact(data: dict[str, Any], blocks: list[Any]) -> Artifact:
         read_entry(data["main"]),
         data["prepare"] and read_entry(data["prepare"]),
         data.get("schedules", {}),
+        tuple(data.get("weight_types", ())),
     )

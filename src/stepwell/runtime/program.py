@@ -1,11 +1,13 @@
 """A compiled model, with its weights."""
 
 import copy
+import itertools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,9 @@ class Memory:
     weights: int
     arena: int  # for the intermediates of one call
     scratch: int  # for one call's threads
+    by_type: Mapping[str, int] = field(
+        default_factory=dict, hash=False
+    )  # `weights`, divided by the types of their elements
 
 
 class Program:
@@ -139,8 +144,14 @@ class Program:
         """What the program holds for a call with these inputs."""
         caller = self._ready()
         sizes = caller.plan(self._flatten(args, kwargs))[1].sizes
-        held = sum(block.nbytes for block in (*caller.weights.blocks, *self._state.values()))
-        return Memory(held, sizes.arena_bytes, sizes.scratch_bytes * self._threads)
+        held: Counter[str] = Counter()
+        for block, type in zip(
+            caller.weights.blocks, itertools.chain(self._artifact.weight_types, itertools.repeat("unknown"))
+        ):
+            held[type] += block.nbytes
+        for array in self._state.values():
+            held[array.dtype.name] += array.nbytes
+        return Memory(held.total(), sizes.arena_bytes, sizes.scratch_bytes * self._threads, dict(held.most_common()))
 
     def _ready(self) -> Caller:
         if not self._caller:

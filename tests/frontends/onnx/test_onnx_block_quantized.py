@@ -215,3 +215,14 @@ def test_files_of_the_quantizer(form, is_symmetric, bits, operators, tmp_path):
     whole = model.SerializeToString()
     onnx.save(model, path, save_as_external_data=True, size_threshold=100)
     assert_matches(stepwell.compile(path), whole, [{"ids": [3]}, {"ids": random.integers(23, size=9)}])
+
+
+@pytest.mark.parametrize("form", [QuantFormat.QOperator, QuantFormat.QDQ])
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_the_weights_stay_narrow(form, is_symmetric):
+    model, ids = quantized_network(form, is_symmetric, words=16, width=256, columns=960), np.arange(16)
+    program = stepwell.compile(model)
+    assert_matches(program, model.SerializeToString(), [{"ids": ids}])
+    memory, count = program.memory(ids), 256 * 960
+    assert memory.by_type["int4"] >= count // 2 and memory.weights < 0.9 * count
+    assert program._artifact.prepare.live_bytes < count

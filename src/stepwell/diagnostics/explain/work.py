@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.attention import PEAK, Attention
+from stepwell.ir.analysis.dots import dot_types
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Apply, Const, Expr, Index, Tensor
 from stepwell.ir.loops.function import DOT, IN_PLACE, Function, Generic, Opaque
@@ -104,7 +105,7 @@ def _terms_per_step(product: Generic) -> int:
     term = idioms.reduced_term(product.body)
     if not isinstance(term, Apply) or term.name != DOT:
         return 1
-    return 32 // int(idioms.left_parts(term).lstrip("bfiu"))
+    return dot_types(term).depth
 
 
 def _bytes_read(kernel: Function, sizes: poly.Binding) -> Counter[Tensor]:

@@ -6,7 +6,19 @@ import numpy as np
 from torch_mlir import ir
 
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.function import BY_REFERENCE, CHECK, CONSTANTS, LAUNCH, MEASURE, PORTS, UPDATES, Function, Opaque
+from stepwell.ir.loops.expr import Tensor, bit_width, is_float
+from stepwell.ir.loops.function import (
+    BY_REFERENCE,
+    CHECK,
+    CONSTANTS,
+    CONTENTS,
+    LAUNCH,
+    MEASURE,
+    PORTS,
+    UPDATES,
+    Function,
+    Opaque,
+)
 from stepwell.ir.loops.poly import Shape
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import hosts
@@ -15,16 +27,41 @@ from stepwell.lowering.memory.arena import bytes_of, largest_live_set
 from stepwell.lowering.memory.lifetimes import Lifetimes
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Check, Entry, Launch
-from stepwell.runtime.description import Description
+from stepwell.runtime.description import Description, WideWeight
 from stepwell.runtime.signature import Signature, Symbol, TensorSpec
+from stepwell.to_linalg.builder.dtypes import NAMES
+
+LARGE_WEIGHT = 1 << 18  # elements: a megabyte in f32
 
 
 def describe(module: ir.Module) -> Description:
     by_name = {function.name: function for function in map(read, hosts(module))}
     main, prepare = by_name["main"], by_name.get("prepare")
     first = prepare or main
-    weights = tuple(poly.estimate(bytes_of(tensor)) for tensor in first.inputs if tensor in first.weights)
-    return Description(_describe(main), _describe(prepare) if prepare else None, _signature(main), weights)
+    sources, held = ([tensor for tensor in each.inputs if tensor in each.weights] for each in (first, main))
+    contents = [(tensor.type, number) for number, tensor in enumerate(held)]
+    if CONTENTS in main.attributes:
+        contents = [(item["type"].value, item["source"].value) for item in main.attributes[CONTENTS]]
+    return Description(
+        _describe(main),
+        _describe(prepare) if prepare else None,
+        _signature(main),
+        tuple(poly.estimate(bytes_of(tensor)) for tensor in sources),
+        tuple(NAMES.get(type) or f"int{type[1:]}" for type, _ in contents),
+        tuple(
+            dict.fromkeys(
+                filter(None, (_if_wide(tensor, *content, sources) for tensor, content in zip(held, contents)))
+            )
+        ),
+    )
+
+
+def _if_wide(tensor: Tensor, type: str, number: int, sources: list[Tensor]) -> WideWeight | None:
+    """Scales, of which there are few for each of their source's elements, do not count."""
+    count = poly.estimate(tensor.count)
+    if not is_float(type) or count < LARGE_WEIGHT or count * 8 < poly.estimate(sources[number].count):
+        return None
+    return WideWeight(number, "x".join(map(str, sources[number].shape)), bit_width(type))
 
 
 def signature_of(module: ir.Module) -> Signature:

@@ -15,6 +15,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from torch_mlir import ir
 
 from stepwell.errors import InputError, UnsupportedError
+from stepwell.frontends.model import Model
 from stepwell.frontends.onnx.functions import Functions, types_in
 from stepwell.frontends.onnx.recompose import SINCE_OPSET, with_log_softmax
 from stepwell.frontends.onnx.schemas import check_node
@@ -34,8 +35,8 @@ _NO_NAMES = ("?", "*", "-1", "None")  # what some exporters call every open dime
 
 def import_graph(
     model: onnx.ModelProto, inputs: Sequence[ValueInfoProto], shapes: Mapping[str, tuple[int, ...]], tensors: Tensors
-) -> tuple[bytes, list[Bytes]]:
-    """Return the module's bytecode and its weights. `shapes` fixes the shapes of some inputs, by name."""
+) -> Model:
+    """Return the module with its weights. `shapes` fixes the shapes of some inputs, by name."""
     with building():
         module = ir.Module.create()
         module.operation.attributes["stepwell.stage"] = build.attribute("input")
@@ -57,7 +58,7 @@ def import_graph(
         )
         func.attributes["res_attrs"] = build.attribute([{NAME: value.name} for value in model.graph.output])
         module.operation.attributes[OPSET] = build.attribute(names.opsets.get("", 1))
-        return to_bytecode(module), importer.weights
+        return Model(to_bytecode(module), importer.weights, weight_names=tuple(importer.weight_names))
 
 
 def opsets_of(owner: Any) -> dict[str, int]:
@@ -115,6 +116,7 @@ class _Importer:
     def __init__(self, functions: Functions, tensors: Tensors, entry: Any) -> None:
         self._functions, self._tensors, self._entry = functions, tensors, entry
         self.weights: list[Bytes] = []
+        self.weight_names: list[str] = []
 
     def graph(self, graph: GraphProto, names: _Names) -> list[Value]:
         if graph.sparse_initializer:
@@ -133,6 +135,7 @@ class _Importer:
         if math.prod(tensor.dims) <= MOST_INLINE:
             return self._operator("Constant", [], 1, {"value": _tensor(self._tensors, tensor, what)}).result
         self.weights.append(self._tensors.read(tensor, what))
+        self.weight_names.append(what)
         weight = self._entry.add_argument(_type(tensor.dims, dtype), ir.Location.current)
         # The torch dialect lacks some of the small types, so they are all passed as bytes.
         return (

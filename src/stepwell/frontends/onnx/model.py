@@ -1,6 +1,7 @@
 """Import an ONNX model for `stepwell.compile`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def import_model(source: Path | onnx.ModelProto, example_inputs: Any, options: O
     shapes = example_shapes(example_inputs, [value.name for value in inputs])
     if shapes:
         _check_dtypes(inputs, example_inputs)
-    return Model(*import_graph(model, inputs, shapes, Tensors(path)), sources=external_files(model, path))
+    return replace(import_graph(model, inputs, shapes, Tensors(path)), sources=external_files(model, path))
 
 
 def external_files_of(path: Path) -> tuple[Path, ...]:

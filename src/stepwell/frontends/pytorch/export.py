@@ -99,6 +99,7 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         [nodes.as_bytes(stored[node], placeholders[node].target) for node in state],
         signature,
         is_whole=True,
+        weight_names=tuple(repr(placeholders[node].target) for node in weights),
     )
 
 

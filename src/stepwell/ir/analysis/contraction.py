@@ -46,7 +46,7 @@ class Contraction:
         The left operand is one that slides, or else one that lacks the last parallel loop.
         """
         operands, term = idioms.factors(nest.update), idioms.reduced_term(nest.update)
-        if not operands or not term:
+        if not operands or not term or not all(map(idioms.plain_factor, term.args)):
             return None
         left, right = (
             f"u{load.type[1:]}" if isinstance(arg, Apply) and arg.name == "arith.extui" else load.type

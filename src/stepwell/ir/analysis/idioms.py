@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Load
-from stepwell.ir.loops.function import DOT, DOTS
+from stepwell.ir.loops.function import DOT
 from stepwell.ir.loops.poly import Atom
 
 _IDENTITIES = {
@@ -39,23 +39,28 @@ def is_sum(update: Sequence[Expr]) -> bool:
 
 
 def factors(update: Sequence[Expr]) -> tuple[Load, ...]:
-    """The two operands of a reduction that sums products of elements, or an empty tuple for any other."""
+    """The two operands of a reduction that sums products of elements, or an empty tuple for any other.
+
+    A narrow weight that is unpacked in the product is given as the load of its codes.
+    """
     term = reduced_term(update)
     if not isinstance(term, Apply) or term.name not in ("arith.mulf", "arith.muli", DOT) or not is_sum(update):
         return ()
-    operands = [arg.args[0] if isinstance(arg, Apply) and arg.name in _WIDENINGS else arg for arg in term.args]
+    operands = [plain_factor(arg) or _codes_in(arg) for arg in term.args]
     loads = tuple(dict.fromkeys(operand for operand in operands if isinstance(operand, Load)))
     return loads if len(loads) == 2 else ()
 
 
-def dot(left: str, a: Expr, b: Expr) -> Expr:
-    """The sum of the products of two words' parts, of which the first word's have the type `left`."""
-    return Apply(DOT, DOTS[left][1], (a, b), (("left", f'"{left}"'),))
+def plain_factor(factor: Expr) -> Load | None:
+    """The load that a factor is, perhaps widened, or None if the factor computes anything more."""
+    inner = factor.args[0] if isinstance(factor, Apply) and factor.name in _WIDENINGS else factor
+    return inner if isinstance(inner, Load) else None
 
 
-def left_parts(dot_product: Apply) -> str:
-    """The type that `dot` was given for the parts of the left word."""
-    return dict(dot_product.attributes)["left"].strip('"')
+def _codes_in(factor: Expr) -> Load | None:
+    """The largest of the tensors in a factor that are packed in panels, as only weights are."""
+    packed = [load for load in expr.loads([factor]) if any(panel_of(load, loop) for loop in load.loops)]
+    return max(packed, key=lambda load: poly.estimate(load.tensor.count), default=None)
 
 
 def sliding_loops(load: Load, parallel: int) -> set[Atom]:

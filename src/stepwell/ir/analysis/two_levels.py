@@ -64,7 +64,8 @@ def _joined(inner: Nest, outer: Nest, partial: Load) -> Nest | None:
         return None
     depth = inner.sizes[inner.parallel :]
     sizes = (*outer.sizes, *depth)
-    if not poly.at_most(poly.product(sizes[outer.parallel :]), MOST_JOINED_DEPTH):
+    summed = sizes if expr.is_float(inner.update[0].type) else outer.sizes  # integers are summed exactly
+    if not poly.at_most(poly.product(summed[outer.parallel :]), MOST_JOINED_DEPTH):
         return None
     moved = inner.with_loops(sizes, outer.parallel, (*position, *poly.counters(len(depth), len(outer.sizes))))
     blocks = {poly.loop(number) for number in range(outer.parallel, len(outer.sizes)) if outer.sizes[number] != 1}

@@ -138,6 +138,8 @@ WHILE = "scf.while"  # its operands, passed through its second region for as lon
 STOPS = (CHECK, MEASURE, WHILE)  # where a call can end early: a loop can be interrupted
 PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs
 UPDATES = "stepwell.updates"  # on `main`: pairs of numbers, of an output and of the input whose new value it is
+# On `main`: for each weight that it takes, the `type` of what that holds, and the number of its largest `source`.
+CONTENTS = "stepwell.contents"
 CONSTANTS = "stepwell.constants"  # on a module: the bytes of the last weights of `main`, which the source held itself
 ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
 DEVICE = "stepwell.device"  # on a kernel that runs beside the target's own: its accelerator

@@ -159,6 +159,8 @@ class Nest:
         loads, last = expr.loads(self.update), poly.loop(len(self.sizes) - 1)
         if any(idioms.sliding_loops(load, self.parallel) for load in loads):
             return False
+        if self.parallel and any(idioms.panel_of(load, poly.loop(self.parallel - 1)) for load in loads):
+            return False
         operands = idioms.factors(self.update)
         if operands and min(self._reuse(load) for load in operands) >= MIN_REUSE:
             return False

@@ -18,6 +18,7 @@ from stepwell.ir.loops.expr import Accumulator, Load, Tensor
 from stepwell.ir.loops.nest import Nest, OuterLevel, Store
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.ir.mlir.build import Value
+from stepwell.lowering.description import Core
 from stepwell.lowering.emit.accumulate import steps_per_body
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.prefetch import Prefetch, Steps, panel_prefetches, prefetch_epilogue
@@ -25,6 +26,7 @@ from stepwell.lowering.emit.staging import StagedPanels, StagedWindow
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.tile_frame import TileFrame
 from stepwell.lowering.emit.tile_operations import TileOperations
+from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import Lanes, Point
 from stepwell.lowering.schedules.tiling import Tiling
 
@@ -44,8 +46,8 @@ class _Pass:
 
 
 class RegisterSchedule:
-    def __init__(self, nest: Nest, tiling: Tiling, line_bytes: int) -> None:
-        self._nest, self._tiling, self._line_bytes = nest, tiling, line_bytes
+    def __init__(self, nest: Nest, tiling: Tiling, core: Core) -> None:
+        self._nest, self._tiling, self._line_bytes, self._has_fma = nest, tiling, core.line_bytes, core.has_fma
         self._column = poly.loop(nest.parallel - 1)
         self._sweep = Sweep(self._column, nest.sizes[nest.parallel - 1], tiling.lanes, tiling.vectors)
         self._blocks = (
@@ -160,7 +162,6 @@ class RegisterSchedule:
             update = expr.substitute(update, moved)
             if (panels := self._panels) and tiling.panel:
                 (source,) = expr.substitute([tiling.panel], moved)
-                assert isinstance(source, Load)
                 is_kept = self._blocks[-1] == tiling.passes == 1
                 unless_kept(lambda: panels.copy(code, source, outer, first_panel, last_panel), is_kept, row_block)
                 update = expr.replace(update, {source: panels.load(first_panel)})
@@ -276,7 +277,9 @@ class RegisterSchedule:
 
             def step(position: Shape) -> None:
                 inner = Accumulator(1, reduction.update[0].type)
-                update = expr.replace([level.update], {total: held, inner: Accumulator(0, inner.type)})
+                update = expr.replace(
+                    [fused(level.update, self._has_fma)], {total: held, inner: Accumulator(0, inner.type)}
+                )
                 update = expr.substitute(update, {poly.loop(nest.parallel + n): at for n, at in enumerate(position)})
                 operations.store(frame.stores([Store(held.tensor, held.offset, *update)]), reduce(position))
 

@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Load, Tensor
+from stepwell.ir.loops.expr import Expr, Load, Tensor
 from stepwell.ir.loops.nest import Nest, Store
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.tile_frame import TileFrame
-from stepwell.lowering.emit.tile_operations import write_copy
+from stepwell.lowering.emit.tile_operations import TileOperations, write_copy
 from stepwell.lowering.emit.vectorizer import TRANSPOSED_ROWS, Lanes
+
+MOST_FIELDS = 4  # the codes in a byte
 
 
 class StagedWindow:
@@ -55,10 +57,10 @@ class StagedPanels:
     scratch: Tensor
 
     @staticmethod
-    def of(load: Load, sizes: Shape, sweep: Sweep, panels: int) -> "StagedPanels":
-        loops = tuple(sorted(loop for loop in load.loops if loop.number > sweep.loop.number))
+    def of(operand: Expr, sizes: Shape, sweep: Sweep, panels: int) -> "StagedPanels":
+        loops = tuple(sorted(loop for loop in operand.loops if loop.number > sweep.loop.number))
         return StagedPanels(
-            sweep, loops, Tensor(load.type, (panels, *(sizes[loop.number] for loop in loops), sweep.span))
+            sweep, loops, Tensor(operand.type, (panels, *(sizes[loop.number] for loop in loops), sweep.span))
         )
 
     def load(self, first_panel: Size) -> Load:
@@ -67,7 +69,27 @@ class StagedPanels:
             self.scratch, self.scratch.shape, [panel - first_panel, *(loop.poly for loop in self.loops), lane]
         )
 
-    def copy(self, code: Code, source: Load, outer: dict[Atom, Size], first_panel: Size, last_panel: Size) -> None:
+    def copy(self, code: Code, source: Expr, outer: dict[Atom, Size], first_panel: Size, last_panel: Size) -> None:
+        if isinstance(source, Load):
+            self._pack(code, source, outer, first_panel, last_panel)
+        else:
+            self.sweep.emit(
+                code, lambda group: self._unpack(code, source, outer, first_panel, group), first_panel, last_panel
+            )
+
+    def _unpack(self, code: Code, source: Expr, outer: dict[Atom, Size], first_panel: Size, group: list[Lanes]) -> None:
+        """Unpack one panel of narrow weights. The fields of a byte are written together, and so share a load."""
+        store, sizes = Store(self.scratch, self.load(first_panel).offset, source), self.scratch.shape[1:-1]
+        has_fields = bool(sizes) and poly.at_most(sizes[-1], MOST_FIELDS)
+        rows = poly.estimate(sizes[-1]) if has_fields else 1
+
+        def step(index: Shape) -> None:
+            frame = TileFrame(rows, group, lambda row: outer | dict(zip(self.loops, (*index, row))))
+            TileOperations(code, rows, frame.width, self.sweep.width).store(frame.stores([store]))
+
+        code.each(sizes[: len(sizes) - has_fields], step)
+
+    def _pack(self, code: Code, source: Load, outer: dict[Atom, Size], first_panel: Size, last_panel: Size) -> None:
         sizes = dict(zip(self.loops, self.scratch.shape[1:]))
         destination = self.load(first_panel).offset
         order = sorted(self.loops, key=lambda loop: -idioms.spacing(source, loop))

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.dots import dot_types
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Index, Load, Tensor
 from stepwell.ir.loops.function import DOT
@@ -146,7 +146,7 @@ class Vectorizer:
         width = width if any(map(is_vector, operands)) else 1
         operands = [self.spread(value, width, arg.type) for value, arg in zip(operands, part.args)]
         if part.name == DOT:
-            return dot_by_arithmetic(operands[0], operands[1], idioms.left_parts(part))
+            return dot_by_arithmetic(operands[0], operands[1], dot_types(part))
         return build.apply(part, operands, vector_type(width, part.type))
 
     def _index(self, index: Size, point: Point) -> Value:

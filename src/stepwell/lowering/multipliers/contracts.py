@@ -9,12 +9,13 @@ dimension of their own, so that each row of the totals is a register.
 from collections.abc import Sequence
 from typing import Any
 
+from stepwell.ir.analysis.dots import Operands
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.mlir import affine, build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.vectors import element_type, extract, maker_of, stacked, unstacked
 from stepwell.lowering.emit.words import parts_of, widened
-from stepwell.lowering.multipliers.multiplier import Multiplier, Operands
+from stepwell.lowering.multipliers.multiplier import Multiplier
 
 CONTRACT = "vector.contract"
 MULTIPLIER = "stepwell.multiplier"  # the name of the multiplier that is to lower an operation

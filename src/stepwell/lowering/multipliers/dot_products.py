@@ -31,6 +31,13 @@ class DotProduct(Multiplier):
         return build.intrinsic(self.intrinsic, [total, left, right], total.type)
 
 
+class SwappedDotProduct(DotProduct):
+    """The same intrinsic with its factors exchanged, for one whose two factors have different types."""
+
+    def _added(self, total: Value, left: Value, right: Value) -> Value:
+        return super()._added(total, right, left)
+
+
 class PairProduct(DotProduct):
     """The x86 instruction `pmaddwd`, which takes 16 bits on both sides, and does not accumulate."""
 

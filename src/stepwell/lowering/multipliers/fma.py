@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from stepwell.ir.analysis.dots import Operands
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.lowering.multipliers.multiplier import Multiplier, Operands, Tile, broadcast
+from stepwell.lowering.multipliers.multiplier import Multiplier, Tile, broadcast
 
 
 class Fma(Multiplier):

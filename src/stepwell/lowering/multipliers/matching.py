@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.dots import Operands, dot_types
 from stepwell.ir.loops.expr import Apply, Expr
 from stepwell.ir.loops.function import DOT
 from stepwell.ir.loops.poly import Atom
 from stepwell.lowering.description import Core
-from stepwell.lowering.emit.words import word_types
-from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER, Multiplier, Operands
+from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER, Multiplier
 
 
 class Product(NamedTuple):
@@ -30,8 +30,7 @@ def product_in(update: Sequence[Expr], rows: Collection[Atom], column: Atom) -> 
             continue
         if term.name != DOT:
             return Product(lhs, rhs, Operands(term.type, term.type, term.type))
-        left = idioms.left_parts(term)
-        return Product(lhs, rhs, Operands(left, *word_types(left, rhs.type)))
+        return Product(lhs, rhs, dot_types(term))
     return None
 
 

@@ -2,29 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from stepwell.errors import InputError
-from stepwell.ir.loops.function import DOTS
+from stepwell.ir.analysis.dots import Operands
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.lowering.emit.words import word_types
 
 NO_MULTIPLIER = "none"  # in a schedule: the body is evaluated as ordinary arithmetic
 Tile: TypeAlias = list[list[Value]]  # a list of vectors for each row
 
-
-class Operands(NamedTuple):
-    """The types in a product. One that is widened as unsigned is written "u8"."""
-
-    lhs: str
-    rhs: str
-    total: str
-    depth: int = 1  # how many terms of each sum one step adds
-
-
 # The products whose operands the graph passes can pack into words.
-_PACKED = list(dict.fromkeys(Operands(left, *word_types(left, word)) for left in DOTS for word in ("i16", "i32")))
+_PACKED = [
+    Operands("i16", "i8", "i32", 2),
+    Operands("i16", "i16", "i32", 2),
+    Operands("u8", "i8", "i32", 4),
+    Operands("i8", "u8", "i32", 4),
+    Operands("i8", "i8", "i32", 4),
+    Operands("bf16", "bf16", "f32", 2),
+]
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.analysis.dots import Operands
 from stepwell.ir.loops import poly
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.attention import AttentionSchedule, AttentionTiles
 from stepwell.lowering.multipliers.matching import fitting_multipliers
-from stepwell.lowering.multipliers.multiplier import Operands
 from stepwell.lowering.schedules.choose_tiling import ENOUGH_PIECES, even_block, register_tile
 from stepwell.lowering.schedules.fields import Field, Fields
 from stepwell.lowering.schedules.register_tiles import checked_tile

@@ -10,6 +10,8 @@ from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.vector_math import fused
+from stepwell.lowering.emit.vectorizer import placeholder
+from stepwell.lowering.schedules.fields import MOST_UNROLLED_STEPS
 from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
 
 MOST_DEFAULT_ROWS = 8  # each row of a register tile takes an address register
@@ -20,6 +22,8 @@ FEWEST_PIECES = 6  # enough, where each further piece would read the same weight
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 UNROLLED_UPDATES = 100  # in one loop body, so that the code stays in the decoded-instruction cache
 MOST_DEFAULT_UNROLL = 9  # steps in one loop body: a 3x3 window fits whole
+UNROLLED_BLOCK = 256  # updates in the inner level of two, up to which its few steps are unrolled whole
+LEAST_ROWS_TO_UNPACK = 16  # with so many rows, narrow weights are unpacked to scratch once, and not by each tile
 INLINE_EPILOGUE = 20  # a longer epilogue would spill the tile, so it runs over the tile in scratch instead
 
 
@@ -57,10 +61,22 @@ def choose_tiling(nest: Nest, roles: Roles, core: Core) -> Tiling:
     column, columns, type = poly.loop(nest.parallel - 1), nest.sizes[nest.parallel - 1], nest.update[0].type
     window, panel, period, lanes = roles.window, roles.panel, roles.period, core.lanes(type)
     height, vectors = register_tile(core, period, columns, type, roles.is_window)
+    is_unpacked_once = (
+        bool(roles.unpacked and panel and not panel.args) and poly.estimate(period) >= LEAST_ROWS_TO_UNPACK
+    )
+    update = (
+        expr.replace(nest.update, {roles.unpacked: placeholder(roles.unpacked.type)}) if roles.unpacked else nest.update
+    )
     if packed := panel and idioms.panel_of(panel, column):
         vectors = max(1, packed // lanes)
-        height = max(1, min(height, (core.registers - 1) // vectors - 1))
-    if len(nest.update) > 1 or len(expr.walk(nest.update)) > 16:
+        # Unpacking in the loop keeps each vector's codes and parameters in registers, and a mask.
+        held = (
+            0
+            if is_unpacked_once or not roles.unpacked or idioms.plain_factor(roles.unpacked)
+            else len(expr.loads([roles.unpacked]))
+        )
+        height = max(1, min(height, (core.registers - 1 - bool(held)) // vectors - 1 - held))
+    if len(update) > 1 or len(expr.walk(update)) > 16:
         height, vectors = 1, vectors if packed else 1  # its body needs the registers
     if isinstance(period, int) and period:
         height = math.ceil(period / math.ceil(period / height))
@@ -70,13 +86,19 @@ def choose_tiling(nest: Nest, roles: Roles, core: Core) -> Tiling:
         tiling = replace(tiling, window=window)
     if panel and not packed and not panel.args and _is_worth_packing(panel, nest, tiling, core):
         tiling = replace(tiling, panel=panel)
+    if is_unpacked_once:
+        tiling = replace(tiling, panel=roles.unpacked)
     if roles.shared and roles.deepest is not None and not nest.outer_level:
         tiling = _with_passes(tiling, nest, core, roles.deepest)
-    operations = max(1, len(expr.walk([fused(update, core.has_fma) for update in nest.update])) // 4)
+    operations = max(1, len(expr.walk([fused(each, core.has_fma) for each in update])) // 4)
+    unroll = max(1, min(MOST_DEFAULT_UNROLL, UNROLLED_UPDATES // (height * vectors * operations)))
+    block_steps = poly.estimate(poly.product(nest.sizes[nest.first_inner_loop :]))
+    if nest.outer_level and block_steps <= MOST_UNROLLED_STEPS and block_steps * height * vectors <= UNROLLED_BLOCK:
+        unroll = max(1, block_steps)
     return replace(
         _with_blocks(tiling, nest, core, panel, window),
         separate_epilogue=len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and height > 1,
-        unroll=max(1, min(MOST_DEFAULT_UNROLL, UNROLLED_UPDATES // (height * vectors * operations))),
+        unroll=unroll,
     )
 
 

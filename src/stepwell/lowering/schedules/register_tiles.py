@@ -86,13 +86,13 @@ class RegisterFamily:
             deep=roles.deepest if passes > 1 else None,
             passes=passes,
             window=roles.window if copies_window else None,
-            panel=roles.panel if copies_panels else None,
+            panel=roles.unpacked or roles.panel if copies_panels else None,
             separate_epilogue=fields.flag("separate_epilogue", len(nest.update) == 1, "there are several totals"),
             prefetch=fields.flag("prefetch"),
             unroll=fields.unroll(tiling.height * tiling.vectors),
             multiplier=fields.choice("multiplier", multipliers, f"those take its operands in {tiling.lanes} lanes"),
         )
-        return RegisterSchedule(nest, tiling, self._core.line_bytes)
+        return RegisterSchedule(nest, tiling, self._core)
 
     def _largest_block(self, tiling: Tiling, passes: int) -> tuple[int, int]:
         """The limits of `block_rows` and `block_columns`. Scratch holds a block's columns, and with passes its rows."""

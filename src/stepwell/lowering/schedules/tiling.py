@@ -5,7 +5,7 @@ from typing import Self
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Load
+from stepwell.ir.loops.expr import Expr, Load
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER
@@ -27,6 +27,7 @@ class Roles:
     panel: Load | None  # the operand that has the columns, and does not slide
     is_window: bool  # whether each column has operands of its own, as in a pool or a depthwise convolution
     deepest: int | None  # the longest reduction loop
+    unpacked: Expr | None = None  # the factor that `panel` is unpacked to, if it holds narrow weights
 
     @classmethod
     def of(cls, nest: Nest) -> Self:
@@ -40,14 +41,20 @@ class Roles:
         # A window's tile stays on one line, where its rows share loads. A contraction's runs on, and wastes nothing.
         period = poly.product(nest.sizes[number] for number in (rows[-1:] if is_window else rows))
         deepest = max(range(nest.parallel, len(nest.sizes)), key=lambda n: poly.estimate(nest.sizes[n]), default=None)
-        return cls(
-            tuple(n for n in range(last) if n not in rows), tuple(rows), period, window, panel, is_window, deepest
-        )
+        outer, unpacked = tuple(n for n in range(last) if n not in rows), None if is_window else _unpacked(nest, panel)
+        return cls(outer, tuple(rows), period, window, panel, is_window, deepest, unpacked)
 
     @property
     def shared(self) -> Load | None:
         """The operand that every row of a tile reads."""
         return None if self.is_window else self.panel
+
+
+def _unpacked(nest: Nest, panel: Load | None) -> Expr | None:
+    term = idioms.reduced_term(nest.update)
+    if not panel or not term or not idioms.panel_of(panel, poly.loop(nest.parallel - 1)):
+        return None
+    return next((factor for factor in term.args if factor is not panel and panel in expr.loads([factor])), None)
 
 
 def _row_loops(nest: Nest, window: Load | None, panel: Load | None, is_window: bool) -> list[int]:
@@ -92,7 +99,7 @@ class Tiling:
     passes: int = 1
     shared: Load | None = None  # the operand that every row reads
     window: Load | None = None  # copied to scratch for each block, with its padding
-    panel: Load | None = None  # copied to scratch for each block, in the order in which it is read
+    panel: Expr | None = None  # copied to scratch for each block, unpacked, in the order in which it is read
     separate_epilogue: bool = False  # it runs over the tile in scratch, row by row
     prefetch: bool = True
     unroll: int = 1

@@ -1,8 +1,9 @@
 """The multipliers that each processor has, besides FMA."""
 
 from stepwell.codegen.llvm import Processor
-from stepwell.lowering.multipliers.dot_products import DotProduct, PairProduct
-from stepwell.lowering.multipliers.multiplier import Multiplier, Operands
+from stepwell.ir.analysis.dots import Operands
+from stepwell.lowering.multipliers.dot_products import DotProduct, PairProduct, SwappedDotProduct
+from stepwell.lowering.multipliers.multiplier import Multiplier
 
 # By the bits in a vector: the feature that `pmaddwd` needs, and its intrinsic.
 _PAIR_PRODUCTS = {
@@ -26,6 +27,7 @@ def dot_products(processor: Processor, vector_bytes: int) -> tuple[Multiplier, .
     if _VNNI_FEATURES.get(bits) in features:
         intrinsic = f"llvm.x86.avx512.vpdpbusd.{bits}"
         multipliers.append(DotProduct("vpdpbusd", Operands("u8", "i8", "i32", 4), lanes, 4, intrinsic=intrinsic))
+        multipliers.append(SwappedDotProduct("vpdpbusd", Operands("i8", "u8", "i32", 4), lanes, 4, intrinsic=intrinsic))
     elif _PAIR_PRODUCTS[bits][0] in features:  # and not the instruction on bytes, whose sums of pairs saturate
         intrinsic = _PAIR_PRODUCTS[bits][1]
         for rhs in ("i8", "i16"):

@@ -10,6 +10,7 @@ from torch_mlir import ir
 
 from stepwell.codegen import llvm
 from stepwell.graph.accelerator import Accelerator
+from stepwell.ir.analysis.dots import Operands
 from stepwell.ir.loops.function import CHECK, LAUNCH, MEASURE, WORDS
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.mlir import build
@@ -58,8 +59,16 @@ class _Preferences:
     @property
     def dots(self) -> tuple[str, ...]:
         """The operand types that the multipliers take packed into words, which the graph passes then arrange."""
+        return tuple(dict.fromkeys(types.lhs for types in self._packed if types.rhs != "u8"))
+
+    @property
+    def block_dots(self) -> tuple[Operands, ...]:
+        return tuple(types for types in self._packed if types.lhs in ("i8", "i16") and types.rhs in ("i8", "u8"))
+
+    @property
+    def _packed(self) -> list[Operands]:
         takes = (m.operands for m in self.core.multipliers if m.takes(m.operands, self.core.lanes("i32")))
-        return tuple(dict.fromkeys(operands.lhs for operands in takes if operands.depth > 1))
+        return [types for types in takes if types.depth > 1]
 
     def lanes(self, type: str) -> int:
         return self.core.lanes(type)

@@ -1,0 +1,1 @@
+"""Passes that make tensors narrow, and that keep narrow weights so."""

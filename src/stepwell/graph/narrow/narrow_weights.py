@@ -1,0 +1,64 @@
+"""Round each large weight that is still wide to what `precision` asks: bf16, or blocks of 8 or 4 bits."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from stepwell.graph.narrow.codes import stored_bits
+from stepwell.graph.narrow.matrices import Matrices, elementwise_producers, weights_read
+from stepwell.graph.narrow.quantize_weights import quantized_weight
+from stepwell.graph.shared_nodes import SharedNodes, as_float
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Expr, Load
+from stepwell.ir.loops.function import Function, Generic, View
+from stepwell.options import PRECISION_BITS
+
+LEAST_BLOCK_DEPTH = 16  # along a shorter loop, a scale would take as much room as it saves
+WIDER_SHARE = 1 / 12  # of a model's weights, the most that keep 8 bits for being small
+
+
+def narrow_weights(function: Function, precision: str) -> None:
+    weight_only, bits = function.weight_only(), PRECISION_BITS[precision]
+    producers = elementwise_producers(function, weight_only)
+    readings = {node: weights_read(node, weight_only) for node in function.nodes if isinstance(node, Generic)}
+    sensitive = _sensitive([matrices for each in readings.values() for matrices in each])
+    new = SharedNodes()
+    for node in function.nodes:
+        new.location = node.location
+        if isinstance(node, Generic):
+            narrowed: dict[Load, Expr] = {}
+            for matrices in readings[node]:
+                wanted = 16 if not takes_blocks(matrices) else max(bits, 8) if matrices in sensitive else bits
+                if wanted < stored_bits(matrices, producers) <= 32:
+                    load = _in_bf16(matrices.load, new) if wanted == 16 else quantized_weight(matrices, wanted, new)
+                    narrowed[matrices.load] = as_float(load, matrices.load.type)
+            node = node.with_expressions(lambda roots: expr.replace(roots, narrowed)) if narrowed else node
+        new.nodes.append(node)
+    function.nodes = new.nodes
+    function.drop_dead_nodes()
+
+
+def takes_blocks(matrices: Matrices) -> bool:
+    return matrices.sizes[-2] >= LEAST_BLOCK_DEPTH
+
+
+def _in_bf16(load: Load, new: SharedNodes) -> Load:
+    whole = View(load.tensor, load.shape).at(poly.counters(len(load.shape)))
+    return Load(new.map(load.shape, as_float(whole, "bf16")), load.shape, load.index, None, load.args)
+
+
+def _sensitive(weights: Sequence[Matrices]) -> set[Matrices]:
+    """The weights that 4 bits would harm most for what they save.
+
+    One is a language model's output head, whose errors no later layer averages out. The others are the smallest
+    matrices: rounding adds as much error to a small layer's results as to a large one's.
+    """
+    vocabularies = {matrices.sizes for matrices in weights if matrices.is_table}
+    heads = {matrices.load.tensor for matrices in weights if matrices.sizes in vocabularies and not matrices.is_table}
+    totals: Counter[int] = Counter()
+    for count in {matrices.load.tensor: matrices.count for matrices in weights}.values():
+        totals[count] += count
+
+    def is_small(count: int) -> bool:
+        return sum(total for other, total in totals.items() if other <= count) <= WIDER_SHARE * totals.total()
+
+    return {matrices for matrices in weights if matrices.load.tensor in heads or is_small(matrices.count)}

@@ -1,0 +1,86 @@
+"""Words, which are integers that each hold a few narrow operands of a product, and their dot products."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stepwell.ir.loops import expr
+from stepwell.ir.loops.expr import Apply, Expr, apply
+from stepwell.ir.loops.function import DOT, DOTS
+
+
+class Operands(NamedTuple):
+    """The types in a product. One that is widened as unsigned is written "u8"."""
+
+    lhs: str
+    rhs: str
+    total: str
+    depth: int = 1  # how many terms of each sum one step adds
+
+
+def signless(type: str) -> str:
+    return type.replace("u", "i")
+
+
+def part_bits(type: str) -> int:
+    return expr.bit_width(signless(type))
+
+
+def dot(types: Operands, a: Expr, b: Expr) -> Expr:
+    """The sum of the products of two words' parts. The right parts' type is stated only if it is not the usual one."""
+    is_usual = types.rhs == _usual_right(types.lhs, a.type, b.type)
+    attributes = ("left", f'"{types.lhs}"'), *([] if is_usual else [("right", f'"{types.rhs}"')])
+    return Apply(DOT, types.total, (a, b), attributes)
+
+
+def dot_types(product: Apply) -> Operands:
+    """The types that `dot` was given."""
+    stated, (a, b) = {name: text.strip('"') for name, text in product.attributes}, product.args
+    left = stated["left"]
+    right = stated.get("right") or _usual_right(left, a.type, b.type)
+    return Operands(left, right, product.type, expr.bit_width(a.type) // part_bits(left))
+
+
+def _usual_right(left: str, left_word: str, right_word: str) -> str:
+    return "i16" if left == "i16" and right_word == left_word else DOTS[left][0]
+
+
+def word_of(parts: Sequence[Expr], bits: int = 0) -> Expr:
+    """Pack values into one integer, with the first in the lowest bits, as they lie in memory.
+
+    Each takes the width of its type, or else a number of `bits` that it is known to fit without a sign.
+    """
+    width = expr.bit_width(parts[0].type)
+    type = f"i{(bits or width) * len(parts)}"
+    integers = [apply("arith.bitcast", part, type=f"i{width}") if expr.is_float(part.type) else part for part in parts]
+    shifted = (
+        apply("arith.shli", resized(part, type), expr.const((bits or width) * number, type))
+        for number, part in enumerate(integers)
+    )
+    return functools.reduce(operator.or_, shifted)
+
+
+def parts_in(word: Expr) -> list[Expr]:
+    """The values that `word_of` packed, or the value itself if it made no such word."""
+    if not isinstance(word, Apply) or word.name != "arith.ori":
+        return [word]
+    parts: list[Expr] = []
+    while isinstance(word, Apply) and word.name == "arith.ori":
+        word, last = word.args
+        parts.insert(0, last)
+    return [_unwrapped(part) for part in (word, *parts)]
+
+
+def _unwrapped(part: Expr) -> Expr:
+    for name in ("arith.shli", "arith.extui", "arith.bitcast"):
+        part = part.args[0] if isinstance(part, Apply) and part.name == name else part
+    return part
+
+
+def resized(value: Expr, type: str, is_signed: bool = False) -> Expr:
+    """An integer as one of another width."""
+    if value.type == type:
+        return value
+    is_wider = expr.bit_width(type) > expr.bit_width(value.type)
+    return apply(("arith.extsi" if is_signed else "arith.extui") if is_wider else "arith.trunci", value, type=type)
