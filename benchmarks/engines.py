@@ -69,8 +69,9 @@ LOWER_PRECISION = {
     "onnxruntime_int8": onnxruntime,
     "stepwell_quantized_onnx": stepwell_onnx,
     "stepwell_int8": functools.partial(stepwell_compile, precision="int8"),
+    "openvino_int8": openvino,
     "openvino_bf16": functools.partial(openvino, precision="bf16"),
     "stepwell_bf16": functools.partial(stepwell_compile, precision="bf16"),
 }
-NEED_QUANTIZED = ("onnxruntime_int8", "stepwell_quantized_onnx")
+NEED_QUANTIZED = ("onnxruntime_int8", "openvino_int8", "stepwell_quantized_onnx")
 NEED_ONNX = ("onnxruntime", "openvino", "stepwell_onnx", "openvino_bf16", *NEED_QUANTIZED)

@@ -9,7 +9,9 @@ from benchmarks.report import table
 from stepwell.runtime.cores import default_threads
 
 TITLES = {
+    "stepwell_compile": "Stepwell, f32",
     "onnxruntime_int8": "ONNX Runtime, int8",
+    "openvino_int8": "OpenVINO, the same file",
     "stepwell_quantized_onnx": "Stepwell, the same file",
     "stepwell_int8": '`precision="int8"`',
     "openvino_bf16": "OpenVINO, bf16 hint",

@@ -16,8 +16,10 @@ from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
 from stepwell.graph.mask_scatters import mask_scatters
+from stepwell.graph.narrow.fold_scales import fold_scales
 from stepwell.graph.narrow.keep_narrow import keep_narrow
 from stepwell.graph.narrow.lower_precision import lower_precision
+from stepwell.graph.narrow.narrow_activations import narrow_activations
 from stepwell.graph.narrow.narrow_weights import narrow_weights
 from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
@@ -69,6 +71,7 @@ def tuned_passes(
     # An accelerator takes bytes on both sides, so beside one `precision` makes no wider integers.
     narrow_dots = [left for left in dots if left == "bf16" or not accelerator]
     block_dots = declared_block_dots(preferences) if precision in ("int8", "int4") else ()
+    activations = partial(narrow_activations, preferences=preferences, has_bf16="bf16" in dots)
     choosing_types: list[_Step] = [
         ("simplify", fold_views, True),
         ("lower-precision", partial(lower_precision, precision=precision, dots=narrow_dots), is_cpu),
@@ -80,6 +83,8 @@ def tuned_passes(
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
         # All of these need to know which loop is innermost.
         ("winograd", use_winograd, is_cpu and lays_out and tuning.opt_level > 1 and precision != "int4"),
+        ("fold-scales", partial(fold_scales, may_fold_floats=precision != "source"), is_cpu),
+        ("narrow-activations", activations, is_cpu and precision != "source"),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
         ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),

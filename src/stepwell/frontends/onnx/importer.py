@@ -134,7 +134,16 @@ class _Importer:
         dtype = _dtype(tensor.data_type, what)
         if math.prod(tensor.dims) <= MOST_INLINE:
             return self._operator("Constant", [], 1, {"value": _tensor(self._tensors, tensor, what)}).result
-        self.weights.append(self._tensors.read(tensor, what))
+        data = self._tensors.read(tensor, what)
+        # Zero points for each channel are mostly all 0, and a product of integers is cheaper if it knows that.
+        if dtype in ("i8", "u8") and len(tensor.dims) == 1 and (data == data[0]).all():
+            one = {
+                "dtype": dtype,
+                "shape": list(tensor.dims),
+                "data": ir.DenseI8ArrayAttr.get(data[:1].view(np.int8).tolist()),
+            }
+            return self._operator("Constant", [], 1, {"value": one}).result
+        self.weights.append(data)
         self.weight_names.append(what)
         weight = self._entry.add_argument(_type(tensor.dims, dtype), ir.Location.current)
         # The torch dialect lacks some of the small types, so they are all passed as bytes.

@@ -18,6 +18,8 @@ from stepwell.graph.simplify import simplify
 from stepwell.graph.winograd import INTEGER_GROWTH
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.analysis.dots import resized
+from stepwell.ir.analysis.signs import never_negative
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, apply
 from stepwell.ir.loops.function import Function, Generic, Node, View
@@ -35,6 +37,7 @@ def lower_precision(function: Function, precision: str, dots: Sequence[str]) -> 
         return
     weight_only = function.weight_only()
     left_alone = _left_alone(function, precision, is_coarse="i16" not in dots)
+    unsigned = never_negative(function.nodes)
     new = SharedNodes()
     for node in function.nodes:
         new.location = node.location
@@ -42,7 +45,11 @@ def lower_precision(function: Function, precision: str, dots: Sequence[str]) -> 
         if contraction and contraction.right.tensor not in weight_only:
             contraction = contraction.swapped()
         if isinstance(node, Generic) and contraction and _suits(contraction, weight_only):
-            node = _in_bf16(node, contraction, new) if precision == "bf16" else _in_int8(node, contraction, dots, new)
+            node = (
+                _in_bf16(node, contraction, new)
+                if precision == "bf16"
+                else _in_int8(node, contraction, dots, new, contraction.left.tensor in unsigned)
+            )
         new.nodes.append(node)
     function.nodes = new.nodes
     simplify(function)
@@ -97,17 +104,21 @@ def _in_bf16(node: Generic, contraction: Contraction, new: SharedNodes) -> Gener
     return replace(node, body=(Accumulator(0, "f32") + left * right,))
 
 
-def _in_int8(node: Generic, contraction: Contraction, dots: Sequence[str], new: SharedNodes) -> Generic:
+def _in_int8(
+    node: Generic, contraction: Contraction, dots: Sequence[str], new: SharedNodes, is_unsigned: bool
+) -> Generic:
+    """`is_unsigned` says that the left operand is never negative, so that its byte can have twice the steps."""
     # Where the instruction takes 16 bits on the left, that operand has as many steps as the sum can hold.
     room = (2**31 - 1) // (128 * poly.estimate(contraction.count(contraction.depth)))
     steps = max(min(room, 2**15 - 1) // (INTEGER_GROWTH if contraction.slides else 1), 127)
     if room < 255:
         return node
-    left, left_scale = _quantized(contraction.left, node, *((steps, "i16") if "i16" in dots else (127, "i8")), new)
+    steps, type = (steps, "i16") if "i16" in dots else (255 if is_unsigned else 127, "i8")
+    left, left_scale = _quantized(contraction.left, node, steps, type, new)
     right, right_scale = _quantized(contraction.right, node, 127, "i8", new)
-    a, b = (apply("arith.extsi", load, type="i32") for load in (left, right))
+    a, b = resized(left, "i32", is_signed=type == "i16" or not is_unsigned), resized(right, "i32", is_signed=True)
     sums = new.reduce(node.shape, node.sizes[node.parallel :], "addi", a * b)
-    return add_initial_value(node, apply("arith.sitofp", element_of(sums), type="f32") * right_scale * left_scale)
+    return add_initial_value(node, apply("arith.sitofp", element_of(sums), type="f32") * left_scale * right_scale)
 
 
 def _quantized(load: Load, node: Generic, steps: int, type: str, new: SharedNodes) -> tuple[Load, Expr]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stepwell.ir.analysis.algebra import same_function
 from stepwell.ir.loops import expr
-from stepwell.ir.loops.expr import Accumulator, Apply, Expr, apply, is_float
+from stepwell.ir.loops.expr import Accumulator, Apply, Expr, apply, is_float, is_op
 from stepwell.ir.loops.poly import Atom
 
 # Each is recognised in any form that is algebraically the same.
@@ -41,12 +41,12 @@ def steps_of(value: Expr, wide: str, columns: Collection[Atom]) -> list[Step] | 
     """The steps that make a value from its accumulator, with operands that depend on the loops `columns` alone."""
     if isinstance(value, Accumulator):
         return []
-    inner = value.args[0] if _is(value, "arith.truncf") else value
+    inner = value.args[0] if is_op(value, "arith.truncf") else value
     if not isinstance(inner, Apply | Accumulator) or inner.type not in (wide, value.type):
         return None
 
     def after(source: Expr, step: Step) -> list[Step] | None:
-        earlier = steps_of(source.args[0] if _is(source, "arith.extf") else source, wide, columns)
+        earlier = steps_of(source.args[0] if is_op(source, "arith.extf") else source, wide, columns)
         return None if earlier is None else [*earlier, step]
 
     if activation := _activation(inner, value.type):
@@ -59,10 +59,6 @@ def steps_of(value: Expr, wide: str, columns: Collection[Atom]) -> list[Step] | 
         other = other if other.type == wide else apply("arith.extf", other, type=wide)
         return after(source, Step(kind, value.type, -other if subtracts else other))
     return None if inner is value else after(inner, Step("convert", value.type))
-
-
-def _is(value: Expr, name: str) -> bool:
-    return isinstance(value, Apply) and value.name == name
 
 
 def _activation(value: Expr, type: str) -> tuple[str, Expr] | None:

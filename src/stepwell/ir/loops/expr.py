@@ -204,6 +204,11 @@ class Apply(Expr):
     attributes: Attributes
 
 
+def is_op(value: Expr, name: str) -> bool:
+    """Whether an expression is an operation of the given name, such as "arith.addf"."""
+    return isinstance(value, Apply) and value.name == name
+
+
 def const(value: Number, type: str) -> Expr:
     if is_float(type):
         return Const(repr(float(value)), type)

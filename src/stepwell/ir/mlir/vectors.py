@@ -28,6 +28,19 @@ def extract(vector: Value, lane: int, element: str) -> Value:
     return build.value("vector.extract", [vector], element, static_position=ir.DenseI64ArrayAttr.get([lane]))
 
 
+def with_lanes(value: Value, lanes: int) -> Value:
+    """A vector that is cut to some lanes, or filled up to them with zeros. A scalar stands for one lane."""
+    element, width = element_type(value), value.type.shape[0] if is_vector(value) else 1
+    if width == lanes:
+        return value
+    if lanes == 1:
+        return extract(value, 0, element)
+    type = f"vector<{width}x{element}>"
+    value = value if is_vector(value) else build.value("vector.broadcast", [value], type)
+    zeros = build.value("vector.broadcast", [build.constant(0, element)], type)
+    return shuffle(value, zeros, [min(lane, width) for lane in range(lanes)], element)
+
+
 def stacked(rows: Sequence[Value], shape: Sequence[int]) -> Value:
     """One vector from smaller ones, which are in row-major order over its leading dimensions, `shape`."""
     type = build.shaped_type("vector", [*shape, *rows[0].type.shape], element_type(rows[0]))

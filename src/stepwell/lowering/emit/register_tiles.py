@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Load, Tensor
+from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor
 from stepwell.ir.loops.nest import Nest, OuterLevel, Store
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.ir.mlir.build import Value
@@ -56,7 +56,7 @@ class RegisterSchedule:
             poly.ceil_div(self._sweep.groups, tiling.column_block),
         )
         self.tiles = poly.product(self._blocks)
-        self._window = tiling.window and StagedWindow(tiling.window, self._largest_block(), self._column)
+        self._window = tiling.window and StagedWindow(tiling.window, nest.update, self._largest_block(), self._column)
         self._pass_sizes = tuple(
             size // tiling.passes if n == tiling.deep else size for n, size in enumerate(nest.sizes)
         )
@@ -127,10 +127,10 @@ class RegisterSchedule:
 
     def _block(self, code: Code, number: Size, first: Size) -> None:
         tiling, nest = self._tiling, self._nest
-        *index, row_block, column_block = (
-            code.name(position) if size != 1 else 0
-            for position, size in zip(poly.delinearize(number, self._blocks), self._blocks)
-        )
+        step = -1 if tiling.columns_outermost else 1
+        sizes = (*self._blocks[:-2], *self._blocks[-2:][::step])
+        index = [code.name(at) if size != 1 else 0 for at, size in zip(poly.delinearize(number, sizes), sizes)]
+        row_block, column_block = index[-2:][::step]
         outer = {poly.loop(loop): position for loop, position in zip(tiling.outer, index)}
         first_tile, first_panel = row_block * tiling.row_block, column_block * tiling.column_block
         last_tile, last_panel = first_tile + tiling.row_block, first_panel + tiling.column_block
@@ -147,22 +147,22 @@ class RegisterSchedule:
             else:
                 copy()
 
-        staged: dict[Load, Load] = {}
+        staged: dict[Expr, Load] = {}
         if (window := self._window) and tiling.window:
             starts, counts = self._ranges(code, outer, first_tile, last_tile, first_panel)
             unless_kept(
                 lambda: window.copy(code, tiling.lanes, starts, counts),
-                self._column not in tiling.window.loops,
+                self._column not in tiling.window.loops and not tiling.columns_outermost,
                 column_block,
             )
-            staged[tiling.window] = window.load(starts)
+            staged[window.operand] = window.load(starts)
 
         def run_pass(counter: Size) -> None:
             update, moved = expr.replace(nest.update, staged), self._pass_counters(counter)
             update = expr.substitute(update, moved)
             if (panels := self._panels) and tiling.panel:
                 (source,) = expr.substitute([tiling.panel], moved)
-                is_kept = self._blocks[-1] == tiling.passes == 1
+                is_kept = tiling.passes == 1 and (self._blocks[-1] == 1 or tiling.columns_outermost)
                 unless_kept(lambda: panels.copy(code, source, outer, first_panel, last_panel), is_kept, row_block)
                 update = expr.replace(update, {source: panels.load(first_panel)})
             # With several passes each starts from zero, and the initial value is added afterwards.
@@ -316,5 +316,7 @@ class RegisterSchedule:
         steps = Steps(self._pass_sizes[nest.parallel :], reduction.sizes[nest.parallel :], position, count)
         (source,) = expr.substitute([tiling.shared], self._pass_counters(next_pass))
         assert isinstance(source, Load)
+        if tiling.columns_outermost and tiling.passes == 1 and isinstance(tiling.row_tiles, int):
+            return panel_prefetches(code, self._line_bytes, source, ahead, steps, tile, tiling.row_tiles)
         tiles = tiling.row_block if isinstance(tiling.row_tiles, int) else min(tiling.row_block, FEW_TILES)
         return panel_prefetches(code, self._line_bytes, source, ahead, steps, tile - block.first_tile, tiles)

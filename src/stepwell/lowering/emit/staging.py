@@ -1,5 +1,6 @@
 """Copy the part of an operand that one block of a reduction reads into scratch, in a form that is faster to read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepwell.ir.analysis import idioms
@@ -19,11 +20,16 @@ MOST_FIELDS = 4  # the codes in a byte
 class StagedWindow:
     """The box of an input that a block's windows cover, with its padding written out and the columns innermost."""
 
-    def __init__(self, load: Load, max_counts: Shape, column: Atom) -> None:
-        """Plan the scratch for blocks in which each loop runs at most `max_counts` times."""
+    def __init__(self, load: Load, update: Sequence[Expr], max_counts: Shape, column: Atom) -> None:
+        """Plan the scratch for blocks in which each loop runs at most `max_counts` times.
+
+        Floats that `update` only widens are widened once, as they are copied. `operand` is what the copy stands for.
+        """
         self._load = load
+        uses = [part for part in expr.walk(update) if load in part.args]
+        self.operand = uses[0] if len(uses) == 1 and expr.is_op(uses[0], "arith.extf") else load
         self._order = sorted(range(len(load.shape)), key=lambda dim: column in poly.variables(load.index[dim]))
-        self.scratch = Tensor(load.type, self._lengths(max_counts))
+        self.scratch = Tensor(self.operand.type, self._lengths(max_counts))
 
     def _lengths(self, counts: Shape) -> Shape:
         last = poly.bind_loops(count - 1 for count in counts)
@@ -35,11 +41,8 @@ class StagedWindow:
     def copy(self, code: Code, lanes: int, starts: Shape, counts: Shape) -> None:
         load, counters = self._load, poly.counters(len(self._order))
         index = tuple(start + counters[self._order.index(dim)] for dim, start in enumerate(self._corner(starts)))
-        store = Store(
-            self.scratch,
-            poly.linearize(counters, self.scratch.shape),
-            Load(load.tensor, load.shape, index, load.padding, ()),
-        )
+        (value,) = expr.replace([self.operand], {load: Load(load.tensor, load.shape, index, load.padding, ())})
+        store = Store(self.scratch, poly.linearize(counters, self.scratch.shape), value)
         nest = Nest(self._lengths(counts), len(counters), (store,))
         write_copy(code, nest.coalesced(), lanes)
 

@@ -8,7 +8,7 @@ from stepwell.errors import CompileError
 from stepwell.ir.loops.expr import Expr
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.ir.mlir.build import Value
-from stepwell.ir.mlir.vectors import stacked, unstacked
+from stepwell.ir.mlir.vectors import stacked, unstacked, with_lanes
 from stepwell.lowering.emit.accumulate import Accumulation, Blocking
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
@@ -41,7 +41,7 @@ class RegisterTile:
 
 @dataclass(frozen=True)
 class TileReduction:
-    """The loops that update a tile's totals. A short last vector gets ordinary arithmetic even with a multiplier."""
+    """The loops that update a tile's totals. For a multiplier, a short last vector is filled up with zeros."""
 
     tile: RegisterTile
     loops: dict[Atom, Size]  # each reduction loop's counter, with its size
@@ -55,18 +55,17 @@ class TileReduction:
     before_steps: Callable[[Sequence[dict[Atom, Size]]], None] = lambda steps: None
 
     @cached_property
-    def _multiplied(self) -> int:
-        """How many vectors of each row the multiplier takes."""
-        widths = [lanes.width for lanes in self.tile.vectors]
-        multiplier, count = self.multiplier, widths.count(widths[0])
-        if multiplier in FMA and count < len(widths):
-            return 0  # ordinary arithmetic is FMA too, and lets the short vector share each row's broadcast
-        return count if multiplier and widths[0] > 1 and multiplier.takes(multiplier.operands, widths[0]) else 0
+    def _lanes(self) -> int:
+        """The lanes of the multiplier's vectors, or 0 if it does not take this tile."""
+        widths, multiplier = [lanes.width for lanes in self.tile.vectors], self.multiplier
+        if multiplier in FMA and widths[0] != widths[-1]:
+            return 0  # ordinary arithmetic is FMA too, and needs no lanes added to the short vector
+        lanes = max(widths[0], multiplier.lanes or 0) if multiplier else 0
+        return lanes if multiplier and lanes > 1 and multiplier.takes(multiplier.operands, lanes) else 0
 
     def emit(self, code: Code, totals: list[Value]) -> list[Value]:
         """Return the totals after all the steps."""
-        multiplier, count, rows = self.multiplier, self._multiplied, self.tile.rows
-        multiplied, rest = RegisterTile(rows, self.tile.vectors[:count]), RegisterTile(rows, self.tile.vectors[count:])
+        multiplier, rows, count = self.multiplier, self.tile.rows, len(self.tile.vectors)
         row_loops = {loop for loop in rows[0] if any(row[loop] != rows[0][loop] for row in rows)}
         product = product_in(self.update, row_loops, self.tile.vectors[0].loop)
         if multiplier and (not product or product.types != multiplier.operands):
@@ -76,29 +75,24 @@ class TileReduction:
         def step(positions: Sequence[Shape], values: list[Value]) -> list[Value]:
             steps, vectorizer = [dict(zip(self.loops, position)) for position in positions], Vectorizer(code)
             self.before_steps(steps)
-            contracted, others = values[: bool(count)], values[bool(count) :]
             for counters in steps:
-                if count and multiplier and product:
-                    points = multiplied.points((), counters)
+                if self._lanes and multiplier and product:
+                    points = self.tile.points((), counters)
                     lhs = [vectorizer.scalar(product.lhs, point) for point in points[::count]]
-                    rhs = [vectorizer.vector(product.rhs, point) for point in points[:count]]
-                    contracted = [write_contract(multiplier, contracted[0], lhs, rhs)]
-                if others:
-                    points = rest.points(others, counters)
-                    others = [vectorizer.vector(update, point) for point in points for update in arithmetic]
-            return [*contracted, *others]
+                    rhs = [with_lanes(vectorizer.vector(product.rhs, point), self._lanes) for point in points[:count]]
+                    values = [write_contract(multiplier, values[0], lhs, rhs)]
+                else:
+                    points = self.tile.points(values, counters)
+                    values = [vectorizer.vector(update, point) for point in points for update in arithmetic]
+            return values
 
-        carrying = {"pack": self._pack, "unpack": self._unpack} if count else {}
+        carrying = {"pack": self._pack, "unpack": self._unpack} if self._lanes else {}
         return Accumulation(code, step, self.unroll, self.blocking, **carrying).run(tuple(self.loops.values()), totals)
 
     def _pack(self, totals: list[Value]) -> list[Value]:
-        """What the loops carry: the multiplier's totals as one vector, and then the others."""
-        count, length = self._multiplied, len(self.tile.vectors)
-        taken = [total for number, total in enumerate(totals) if number % length < count]
-        others = [total for number, total in enumerate(totals) if number % length >= count]
-        return [stacked(taken, [len(self.tile.rows), count]), *others]
+        """What the loops carry for a multiplier: all the totals as one vector."""
+        whole = {total: with_lanes(total, self._lanes) for total in totals}
+        return [stacked([whole[total] for total in totals], [len(self.tile.rows), len(self.tile.vectors)])]
 
     def _unpack(self, carried: list[Value]) -> list[Value]:
-        taken, others = iter(unstacked(carried[0])), iter(carried[1:])
-        vectors = range(len(self.tile.vectors))
-        return [next(taken if vector < self._multiplied else others) for _ in self.tile.rows for vector in vectors]
+        return [with_lanes(total, point.lanes.width) for total, point in zip(unstacked(carried[0]), self.tile.points())]

@@ -16,6 +16,7 @@ from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
 
 MOST_DEFAULT_ROWS = 8  # each row of a register tile takes an address register
 LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy or fetch of a panel, which then costs a few per cent
+LEAST_ROWS_PER_FETCH = 48  # that must share each weight which comes from L3, for the product to hide the wait
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
@@ -187,7 +188,16 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
             row_block = even_block(row_tiles, math.ceil(row_block / 2))
         else:
             break
-    return replace(tiling, row_block=max(lines, row_block // lines * lines), column_block=column_block)
+    # With few rows in a block, L3 could not deliver the weights again for each, so a thread keeps to its own panels.
+    is_heavy = panels * panel_bytes > max(panel_budget, row_tiles * tiling.height * row_bytes)
+    is_short = row_block < row_tiles and row_block * tiling.height < LEAST_ROWS_PER_FETCH
+    is_fixed_product = tiling.shared is not None and isinstance(tiling.row_tiles, int)
+    return replace(
+        tiling,
+        row_block=max(lines, row_block // lines * lines),
+        column_block=column_block,
+        columns_outermost=is_fixed_product and is_heavy and is_short and column_block < panels,
+    )
 
 
 def even_block(count: int, max_size: int) -> int:

@@ -95,6 +95,7 @@ class Tiling:
     vectors: int
     row_block: int = 1
     column_block: int = 1
+    columns_outermost: bool = False  # whether blocks go down the rows first, and so share their panels
     deep: int | None = None  # a reduction loop that a block goes through in `passes` equal parts
     passes: int = 1
     shared: Load | None = None  # the operand that every row reads
