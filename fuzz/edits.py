@@ -8,7 +8,20 @@ from stepwell.lowering.schedules.families import checked_schedule, default_field
 from stepwell.lowering.schedules.fields import Fields
 
 TRIES = 8  # for each kernel
-_NAMES = ("none", "fma", "pmaddwd", "vpdpbusd", "sdot", "vdpbf16ps", "rows", "elementwise")
+_NAMES = (
+    "none",
+    "fma",
+    "pmaddwd",
+    "vpdpbusd",
+    "sdot",
+    "vdpbf16ps",
+    "amx",
+    "smmla",
+    "bfdot",
+    "bfmmla",
+    "rows",
+    "elementwise",
+)
 
 
 def other_value(choose, value):

@@ -15,6 +15,7 @@ NARROW = (torch.bfloat16, torch.float16)
 # However little it would gain, so that sizes from 1 take it.
 ALWAYS_WINOGRAD = {"stepwell.graph.winograd.MOST_COST": math.inf}
 ALWAYS_NARROW = {"stepwell.graph.narrow.matrices.LEAST_ELEMENTS": 0}
+ALWAYS_BF16 = {"stepwell.lowering.schedules.attention.LEAST_BF16_SPEED": 0}
 FEW = ("batch", "heads")  # dimensions that stay small while another is swept
 
 
@@ -104,6 +105,21 @@ def layer_in_bf16(draw, rows, depth, columns):
 def layer_in_int8(draw, rows, depth, columns):
     draw.patterns_left_out.add("NaN")  # it reaches all that shares its scale
     return _narrowed_layer(draw, rows, depth, columns, is_shared_scale=True)
+
+
+@family(constants={"stepwell.targets.cpu.amx.multiplier.Amx.speed": lambda self, shape: 99}, open_dimensions=("rows",))
+def products_of_words(draw, rows, words, columns):
+    """Exact products and convolutions in bytes or bf16, on a matrix unit wherever it can take them."""
+    depth, is_convolution = words * draw.choice(2, 4, 4, 16), draw.chance(0.4)
+    size, arguments, sides = _window(draw, 3, rows)
+    shapes = ((1, depth, *sides), (columns, depth, *size)) if is_convolution else ((rows, depth), (depth, columns))
+    if draw.chance(0.5):
+        left, right = draw.data(*shapes[0], dtype=torch.bfloat16), draw.weight(*shapes[1], dtype=torch.bfloat16)
+        left, right = draw.widened(left, torch.float32), draw.widened(right, torch.float32)
+    else:
+        left = _integer_operand(draw, draw.data, *shapes[0], type=torch.float32) * 2**-12
+        right = _integer_operand(draw, draw.weight, *shapes[1], type=torch.float32) * 0.5
+    return F.conv2d(left, right, **arguments) if is_convolution else (left @ right).relu()
 
 
 @family(options={"precision": "int4"}, constants=ALWAYS_NARROW, share=1 / 8, open_dimensions=("rows",))
@@ -245,6 +261,12 @@ def attention(draw, heads, queries, keys, features, values):
         lambda: scores.masked_fill(~draw.data(queries, keys, dtype=torch.bool), torch.finfo(torch.float32).min),
     )
     return draw.epilogue(draw.choice(*masks)().softmax(-1) @ value)
+
+
+@family(options={"precision": "bf16"}, constants=ALWAYS_BF16, share=2**-7, open_dimensions=("keys",))
+def attention_in_bf16(draw, heads, queries, keys, features, values):
+    draw.patterns_left_out.add("outlier")  # rounding a huge score decides which key wins
+    return attention(draw, heads, queries, keys, features, values)
 
 
 @family(open_dimensions=("rows", "length"))

@@ -12,15 +12,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
+from fuzz.tiles import tile_products_in, with_spelled_tiles
 from stepwell.codegen import llvm
 from stepwell.targets.cpu.machine import NAMED, Machine, describe, find_machine
 
 _V3 = NAMED["x86-64-v3"]
-# Beside the named targets are two that only a host can be, and this host.
+_REFUSED = "amx-refused"
+# Beside the named targets are one that only a host can be, one whose system refuses it AMX, and this host.
 VARIANTS = {
     **{name: describe(processor) for name, processor in NAMED.items()},
     "sse2": describe(replace(_V3, features=("sse2",))),
-    "avx-vnni": describe(replace(_V3, features=(*_V3.features, "avxvnni"))),
+    _REFUSED: describe(NAMED["sapphirerapids"]),
     "host": find_machine(""),
 }
 # Caches so small that tiny operands are cut into blocks and passes, as large ones are on a real core.
@@ -32,6 +34,9 @@ _WIDENINGS = {
     "sdot": ("sext", "sext"),
     "pmadd": ("sext", "sext"),
     "dpbf16ps": ("fpext", "fpext"),
+    "bfdot": ("fpext", "fpext"),
+    "smmla": ("sext", "sext"),
+    "bfmmla": ("fpext", "fpext"),
 }
 _DECLARATION = re.compile(rf"^declare (<.*?>) @llvm\.(\S*?({'|'.join(_WIDENINGS)})\S*?)\((.*)\).*$", re.MULTILINE)
 _VECTOR = re.compile(r"<(\d+) x (\w+)>")
@@ -49,8 +54,13 @@ def _definition(result, name, kind, parameters):
         f"define internal {result} @spelled.{name}({', '.join(arguments)}) alwaysinline {{",
         f"%a = {left} {arguments[-2]} to {widened}",
         f"%b = {right} {arguments[-1]} to {widened}",
-        f"%products = {letter}mul {widened} %a, %b",
     ]
+    if kind.endswith("mmla"):  # each operand is two halves, and the lanes take them in all four pairs
+        group, narrow, widened, parts = parts // 2, widened, f"<{2 * parts} x {wide}>", 2 * parts
+        for operand, halves in (("a", (0, 0, 1, 1)), ("b", (0, 1, 0, 1))):
+            picks = ", ".join(f"i32 {half * group + part}" for half in halves for part in range(group))
+            lines.append(f"%{operand}2 = shufflevector {narrow} %{operand}, {narrow} poison, <{parts} x i32> <{picks}>")
+    lines.append(f"%products = {letter}mul {widened} " + ("%a2, %b2" if kind.endswith("mmla") else "%a, %b"))
     total = "%total" if len(types) == 3 else "zeroinitializer"
     for part in range(group):
         picks = ", ".join(f"i32 {position}" for position in range(part, parts, group))
@@ -87,7 +97,12 @@ def compiling_as(variant, has_small_caches=False):
     def translate_for_host(module):
         text = translate(module)
         selected.update(declaration[2] for declaration in _DECLARATION.finditer(text))
-        return text if variant == "host" else _with_arithmetic(text)
+        if products := tile_products_in(text):
+            selected.update(products)
+            llvm.object_code(
+                llvm.optimize(text, machine.processor), machine.processor
+            )  # it must find eight tiles enough
+        return text if variant == "host" else with_spelled_tiles(_with_arithmetic(text), variant != _REFUSED)
 
     replacements = {
         "stepwell.targets.cpu.target.find_machine": lambda name: guest,

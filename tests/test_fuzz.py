@@ -35,7 +35,7 @@ def test_each_family(batch):
         ("sse2", "integer_product", "depth", "x86.sse2.pmadd.wd"),
         ("x86-64-v3", "integer_product", "depth", "x86.avx2.pmadd.wd"),
         ("x86-64-v4", "integer_product", "depth", "x86.avx512.pmaddw.d.512"),
-        ("avx-vnni", "integer_product", "depth", "x86.avx512.vpdpbusd.256"),
+        ("alderlake", "integer_product", "depth", "x86.avx512.vpdpbusd.256"),
         ("x86-64-v4-dot", "integer_product", "depth", "x86.avx512.vpdpbusd.512"),
         ("aarch64-dot", "integer_product", "depth", "aarch64.neon.sdot.v4i32.v16i8"),
         ("x86-64-v4-dot", "layer_in_bf16", "depth", "x86.avx512bf16.dpbf16ps.512"),

@@ -34,6 +34,11 @@ class Processor:
     least_sve_bits: int = 0
 
     @property
+    def required(self) -> tuple[str, ...]:
+        """The features that its code cannot run without. A kernel that uses AMX has a twin that does not."""
+        return tuple(name for name in self.features if not name.startswith("amx-"))
+
+    @property
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
 

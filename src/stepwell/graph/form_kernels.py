@@ -20,11 +20,18 @@ from stepwell.graph.narrow.fold_scales import fold_scales
 from stepwell.graph.narrow.keep_narrow import keep_narrow
 from stepwell.graph.narrow.lower_precision import lower_precision
 from stepwell.graph.narrow.narrow_activations import narrow_activations
+from stepwell.graph.narrow.narrow_attention import narrow_attention
 from stepwell.graph.narrow.narrow_weights import narrow_weights
 from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
 from stepwell.graph.pack_weights import pack_weights
-from stepwell.graph.preferences import Preferences, declared_block_dots, declared_dots, has_cpu_schedules
+from stepwell.graph.preferences import (
+    Preferences,
+    declared_block_dots,
+    declared_dot_plan,
+    declared_dots,
+    has_cpu_schedules,
+)
 from stepwell.graph.scatter_in_place import scatter_in_place
 from stepwell.graph.select_ranks import select_ranks
 from stepwell.graph.simplify import simplify
@@ -32,12 +39,14 @@ from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.graph.winograd import winograd
 from stepwell.graph.write_through_views import write_through_views
+from stepwell.ir.analysis.dots import BF16, LEAST_BF16_SPEED, ProductShape
 from stepwell.ir.loops.function import Function, as_scatter, regions_of
 from stepwell.ir.loops.rewriting import rewrite_hosts
 from stepwell.ir.stage import GraphPass, ModulePass, OutliningPass, Pass
 
 _Step: TypeAlias = tuple[str, Callable[[Function], None], bool]  # a pass's name, its function, and whether it applies
 _LIFT = "lift-from-regions"
+_ONE_HEAD = ProductShape(rows=128, line=128, depth=32, run=32)  # a typical block of an attention
 
 
 @dataclass(frozen=True)
@@ -71,10 +80,14 @@ def tuned_passes(
     # An accelerator takes bytes on both sides, so beside one `precision` makes no wider integers.
     narrow_dots = [left for left in dots if left == "bf16" or not accelerator]
     block_dots = declared_block_dots(preferences) if precision in ("int8", "int4") else ()
-    activations = partial(narrow_activations, preferences=preferences, has_bf16="bf16" in dots)
+    activations = partial(narrow_activations, preferences=preferences)
     choosing_types: list[_Step] = [
         ("simplify", fold_views, True),
-        ("lower-precision", partial(lower_precision, precision=precision, dots=narrow_dots), is_cpu),
+        (
+            "lower-precision",
+            partial(lower_precision, precision=precision, dots=narrow_dots, preferences=preferences),
+            is_cpu,
+        ),
         ("integer-products", partial(integer_products, left=byte, accelerator=accelerator), is_cpu),
     ]
     arranging: list[_Step] = [
@@ -84,11 +97,12 @@ def tuned_passes(
         # All of these need to know which loop is innermost.
         ("winograd", use_winograd, is_cpu and lays_out and tuning.opt_level > 1 and precision != "int4"),
         ("fold-scales", partial(fold_scales, may_fold_floats=precision != "source"), is_cpu),
+        ("narrow-attention", narrow_attention, precision == "bf16" and "bf16" in dots and _has_fast_bf16(preferences)),
         ("narrow-activations", activations, is_cpu and precision != "source"),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
         ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),
-        ("form-dots", partial(form_dots, dots=dots), is_cpu and lays_out),
+        ("form-dots", partial(form_dots, dots=dots, preferences=preferences), is_cpu and lays_out),
         ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),
     ]
     if accelerator:
@@ -106,6 +120,10 @@ def tuned_passes(
         GraphPass("hoist-weights", hoist_weights),
         ModulePass("outline", partial(_outline, device=device, group=group)),
     ]
+
+
+def _has_fast_bf16(preferences: Preferences) -> bool:
+    return declared_dot_plan(preferences, BF16, _ONE_HEAD).speed >= LEAST_BF16_SPEED
 
 
 def _everywhere(name: str, steps: list[_Step]) -> list[Pass]:

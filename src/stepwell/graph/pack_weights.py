@@ -4,19 +4,22 @@ contraction(%x[m, k], %w[n, k])        %p = pack(%w)
                                        contraction(%x[m, k], %p[n floordiv 16, k, n mod 16])
 """
 
-from stepwell.graph.preferences import Preferences
+from stepwell.graph.preferences import Preferences, declared_dot_plan
+from stepwell.graph.tied_tables import Moved, is_whole, looking_up_in
 from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.contraction import Contraction
+from stepwell.ir.analysis.dots import dot_types
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Load
-from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
-from stepwell.ir.loops.reindex import redirect
+from stepwell.ir.loops.expr import Apply, Load
+from stepwell.ir.loops.function import DOT, Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.writer import has_indexing_map
 
 
 def pack_weights(function: Function, preferences: Preferences) -> None:
     weight_only = function.weight_only()
     packs: dict[object, Generic] = {}
-    moved: list[tuple[Load, Load]] = []
+    moved: list[Moved] = []
     nodes: list[Node] = []
     for node in function.nodes:
         if isinstance(node, Generic) and node.parallel and weight_only.isdisjoint(node.results):
@@ -26,16 +29,14 @@ def pack_weights(function: Function, preferences: Preferences) -> None:
                 pack, index = packing
                 pack = packs.setdefault((pack.sizes, pack.body), pack)
                 packed = View(pack.results[0], pack.shape).at(index)
-                if weights[0].shape == tuple(
-                    node.sizes[a.number] if (a := poly.as_atom(i)) else None for i in weights[0].index
-                ):
-                    moved.append((weights[0], packed))
+                if is_whole(weights[0], node.sizes):
+                    moved.append(Moved(weights[0], packed))
                 node = node.with_expressions(lambda roots: expr.replace(roots, {weights[0]: packed}))
         nodes.append(node)
     # A pack goes right after its source, which is before anything that may now read it instead.
     function.nodes = [pack for pack in packs.values() if pack.inputs[0] in function.weights]
     for node in nodes:
-        function.nodes.append(_gathering_from_packed(node, moved))
+        function.nodes.append(looking_up_in(node, moved))
         function.nodes += [pack for pack in packs.values() if pack.inputs[0] in node.results]
 
 
@@ -52,7 +53,7 @@ def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generi
         return None
     rows = [size for number, size in enumerate(node.shape) if poly.loop(number) not in weight.loops]
     is_window = all(column in load.loops for load in idioms.factors(node.body))
-    width = preferences.panel(
+    width = _panel_of_words(node, preferences) or preferences.panel(
         poly.product(rows[-1:] if is_window else rows), sizes[-1], node.results[0].type, is_window
     )
     if width is None:
@@ -74,15 +75,9 @@ def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generi
     )
 
 
-def _gathering_from_packed(node: Node, moved: list[tuple[Load, Load]]) -> Node:
-    """Let an embedding that is tied to a contraction read the packed copy, so that the original need not be kept."""
-    for weight, packed in moved:
-        if isinstance(node, Generic) and any(load.args for load in node.loads if load.tensor is weight.tensor):
-
-            def change(load: Load) -> Load | None:
-                binding = {atom: index for old, index in zip(weight.index, load.index) if (atom := poly.as_atom(old))}
-                index = tuple(poly.substitute(position, binding) for position in packed.index)
-                return None if load.padding else Load(packed.tensor, packed.shape, index, None, load.args)
-
-            node = redirect(node, weight.tensor, weight.shape, change) or node
-    return node
+def _panel_of_words(node: Generic, preferences: Preferences) -> int | None:
+    """The width that a product of words is packed in, if its multiplier has one of its own."""
+    term, contraction = idioms.reduced_term(node.body), Contraction.of(Nest.of(node))
+    if not isinstance(term, Apply) or term.name != DOT or not contraction:
+        return None
+    return declared_dot_plan(preferences, dot_types(term), contraction.shape_in_words(1)).panel

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from stepwell.ir.analysis.dots import Operands
+from stepwell.ir.analysis.dots import DotPlan, Operands, ProductShape
 from stepwell.ir.loops.poly import Size
 
 
@@ -31,6 +31,12 @@ def declared_dots(preferences: Preferences) -> Sequence[str] | None:
 def declared_block_dots(preferences: Preferences) -> Sequence[Operands]:
     """The field `block_dots`: the dot products that multiply signed integers by the bytes of a weight, best first."""
     return getattr(preferences, "block_dots", ())
+
+
+def declared_dot_plan(preferences: Preferences, types: Operands, shape: ProductShape) -> DotPlan:
+    """What the method `dot_plan` says of a product of words. Without it, each of the `dots` is taken to pay."""
+    plan: DotPlan = getattr(preferences, "dot_plan", lambda *_: DotPlan(types.depth, None))(types, shape)
+    return plan
 
 
 def has_cpu_schedules(preferences: Preferences) -> bool:

@@ -6,19 +6,22 @@ in a convolution with a window, for each image. `narrow_weights` later takes the
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from stepwell.graph.form_dots import bf16_speed
 from stepwell.graph.initial_value import add_initial_value
 from stepwell.graph.narrow.codes import stored_bits
 from stepwell.graph.narrow.matrices import elementwise_producers, weights_read
 from stepwell.graph.narrow.narrow_weights import takes_blocks
 from stepwell.graph.narrow.steps import clamped, float_from, magnitude_bits, nearest_step
 from stepwell.graph.operands import mapped
+from stepwell.graph.preferences import Preferences
 from stepwell.graph.shared_nodes import SharedNodes, as_float, element_of
 from stepwell.graph.simplify import simplify
 from stepwell.graph.winograd import INTEGER_GROWTH
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.contraction import Contraction
-from stepwell.ir.analysis.dots import resized
+from stepwell.ir.analysis.dots import LEAST_BF16_SPEED, nearly_rounded, resized
 from stepwell.ir.analysis.signs import never_negative
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, apply
@@ -30,7 +33,7 @@ from stepwell.options import PRECISION_BITS
 LEAST_DEPTH = 16  # a shorter sum costs less than converting its operands, and is most of what a depthwise layer is
 
 
-def lower_precision(function: Function, precision: str, dots: Sequence[str]) -> None:
+def lower_precision(function: Function, precision: str, dots: Sequence[str], preferences: Preferences) -> None:
     """`dots` are the types of the left operand that the processor's dot products take."""
     dots = [left for left in dots if (left == "bf16") == (precision == "bf16")]
     if precision == "source" or not dots:
@@ -45,11 +48,10 @@ def lower_precision(function: Function, precision: str, dots: Sequence[str]) -> 
         if contraction and contraction.right.tensor not in weight_only:
             contraction = contraction.swapped()
         if isinstance(node, Generic) and contraction and _suits(contraction, weight_only):
-            node = (
-                _in_bf16(node, contraction, new)
-                if precision == "bf16"
-                else _in_int8(node, contraction, dots, new, contraction.left.tensor in unsigned)
-            )
+            if precision != "bf16":
+                node = _in_int8(node, contraction, dots, new, contraction.left.tensor in unsigned)
+            elif bf16_speed(contraction, preferences) >= LEAST_BF16_SPEED:
+                node = _in_bf16(node, contraction, new)
         new.nodes.append(node)
     function.nodes = new.nodes
     simplify(function)
@@ -97,8 +99,9 @@ def _suits(contraction: Contraction, weight_only: set[Tensor]) -> bool:
 
 def _in_bf16(node: Generic, contraction: Contraction, new: SharedNodes) -> Generic:
     operands = [contraction.left, contraction.right]
-    for side in (side for side in range(2) if operands[side].type == "f32"):
-        copy, operands[side] = mapped(operands[side], lambda value: as_float(value, "bf16"), node.location)
+    roundings = nearly_rounded, partial(as_float, type="bf16")
+    for side in (side for side in range(2) if operands[side].type != "bf16"):
+        copy, operands[side] = mapped(operands[side], roundings[side], node.location)
         new.nodes.append(copy)
     left, right = map(as_float, operands)
     return replace(node, body=(Accumulator(0, "f32") + left * right,))

@@ -12,10 +12,10 @@ from functools import cached_property
 from stepwell.graph.narrow.codes import Coded
 from stepwell.graph.narrow.matrices import Matrices
 from stepwell.graph.shared_nodes import SharedNodes
-from stepwell.ir.analysis.dots import resized, word_of
+from stepwell.ir.analysis.dots import resized, shifted_down, word_of
 from stepwell.ir.analysis.ranges import integer_range
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Apply, Expr, Index, Load, apply
+from stepwell.ir.loops.expr import Apply, Expr, Load, apply
 from stepwell.ir.loops.poly import Shape, Size
 
 
@@ -71,7 +71,7 @@ class Storage:
         if not expr.is_float(code.type):
             stored = resized(stored, "i32", self._is_signed and self.layout.group == 1)
             if self.layout.group * self.fields > 1:
-                stored = _shifted_down(stored, 8 * place.byte + bits * place.field) & (2**bits - 1)
+                stored = shifted_down(stored, 8 * place.byte + bits * place.field) & (2**bits - 1)
             if self._is_signed and self.layout.group > 1:
                 stored = (stored ^ 128) - 128
             stored = resized(stored + self.origin if self.origin else stored, code.type, is_signed=True)
@@ -96,7 +96,7 @@ class Storage:
         if self.fields == 1:
             return self._word(place)
         mask = int.from_bytes(bytes([2**self.coded.bits - 1] * self.layout.group))
-        return _shifted_down(self._word(place), self.coded.bits * place.field) & mask
+        return shifted_down(self._word(place), self.coded.bits * place.field) & mask
 
     def _word(self, place: Place) -> Load:
         code, bits = self.coded.code, self.coded.bits
@@ -187,14 +187,6 @@ def _moved(leaf: Expr, binding: poly.Binding, args: tuple[Expr, ...], rebuilt: C
     renumbered = {poly.operand(n): poly.operand(len(args) + n).poly for n in range(len(leaf.args))}
     index = tuple(poly.substitute(position, {**binding, **renumbered}) for position in leaf.index)
     return Load(leaf.tensor, leaf.shape, index, leaf.padding, (*args, *map(rebuilt, leaf.args)))
-
-
-def _shifted_down(word: Expr, bits: Size) -> Expr:
-    return word if bits == 0 else apply("arith.shrui", word, _number(bits, word.type))
-
-
-def _number(size: Size, type: str) -> Expr:
-    return expr.const(size, type) if isinstance(size, int) else apply("arith.index_cast", Index(size), type=type)
 
 
 def _narrowest(parameter: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor
+from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor, is_op
 from stepwell.ir.loops.function import Function, Generic
 from stepwell.ir.loops.nest import Nest, nests_of
 from stepwell.ir.loops.reindex import Split, reshaped
@@ -47,6 +47,12 @@ class Attention:
         return [number for number in range(self.nest.parallel) if number not in (self.query_loop, self.value_loop)]
 
     @property
+    def is_in_bf16(self) -> bool:
+        """Whether the queries, the keys and the values are all of that type, and are only widened."""
+        operands = self.query, self.key, self.value
+        return all(is_op(each, "arith.extf") and each.args[0].type == "bf16" for each in operands)
+
+    @property
     def operations(self) -> list[Generic]:
         """All the operations of the attention, in an order in which they can run."""
         return [*self.nodes, *self.nest.sources]
@@ -80,11 +86,7 @@ class _Mismatch(Exception):
 
 
 def _is_sum(update: tuple[Expr, ...], init: tuple[Expr, ...]) -> bool:
-    return _is(update[0], "arith.addf") and init[0] is expr.const(0, "f32") and bool(idioms.reduced_term(update))
-
-
-def _is(value: Expr, *names: str) -> bool:
-    return isinstance(value, Apply) and value.name in names
+    return is_op(update[0], "arith.addf") and init[0] is expr.const(0, "f32") and bool(idioms.reduced_term(update))
 
 
 def _contractions_before(tensor: Tensor, producers: Mapping[Tensor, Generic]) -> list[Generic]:
@@ -171,9 +173,9 @@ class _Matcher:
         named = {self._role(self._chain[load.tensor], first): load for load in reduced}
         _require(named.keys() == {DOT, PEAK, TOTAL})
         score, power = self._term(named[PEAK], key), self._term(named[TOTAL], key)
-        _require(_is(_uncast(power), "math.exp"))
+        _require(is_op(_uncast(power), "math.exp"))
         (exponent,) = _uncast(power).args
-        _require(_is(_uncast(exponent), "arith.subf") and _uncast(_uncast(exponent).args[0]) is _uncast(score))
+        _require(is_op(_uncast(exponent), "arith.subf") and _uncast(_uncast(exponent).args[0]) is _uncast(score))
         shift = _uncast(exponent).args[1]
         result = _scaled(expr.replace([weight], {_uncast(power): MIXED})[0])
         score, shift, result = expr.replace(
@@ -201,12 +203,12 @@ class _Matcher:
     def _role(self, node: Generic, first: Generic) -> Expr | None:
         if _is_sum(node.body, node.init):
             return DOT if node is first else TOTAL
-        is_maximum = _is(node.body[0], "arith.maximumf") and node.init[0] is expr.const(-float("inf"), "f32")
+        is_maximum = is_op(node.body[0], "arith.maximumf") and node.init[0] is expr.const(-float("inf"), "f32")
         return PEAK if is_maximum else None
 
 
 def _uncast(value: Expr) -> Expr:
-    return _uncast(value.args[0]) if _is(value, *_CASTS) else value
+    return _uncast(value.args[0]) if is_op(value, *_CASTS) else value
 
 
 def _roles(value: Expr) -> set[Expr]:
@@ -221,16 +223,16 @@ def _scaled(weight: Expr) -> Expr:
     weight = _uncast(weight)
     if weight is MIXED:
         return weight
-    if _is(weight, "arith.mulf", "arith.divf"):
-        a, b = weight.args if weight.args[0].accumulates or _is(weight, "arith.divf") else weight.args[::-1]
+    if is_op(weight, "arith.mulf", "arith.divf"):
+        a, b = weight.args if weight.args[0].accumulates or is_op(weight, "arith.divf") else weight.args[::-1]
         _require(not b.accumulates)
         b = (
             b
             if b.type == "f32"
             else expr.apply("arith.extf" if expr.bit_width(b.type) < 32 else "arith.truncf", b, type="f32")
         )
-        return _scaled(a) * b if _is(weight, "arith.mulf") else _scaled(a) / b
-    _require(_is(weight, "arith.select") and isinstance(weight.args[1], Const) and weight.args[1].value == 0)
+        return _scaled(a) * b if is_op(weight, "arith.mulf") else _scaled(a) / b
+    _require(is_op(weight, "arith.select") and isinstance(weight.args[1], Const) and weight.args[1].value == 0)
     condition, kept = weight.args[0], _scaled(weight.args[2])
     # A test for NaN, which all of a row's weights are, or none. So it can be made of their sum.
     if condition.accumulates:

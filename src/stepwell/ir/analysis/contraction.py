@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.dots import ProductShape
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Apply, Load, is_float
 from stepwell.ir.loops.nest import Nest
@@ -90,6 +91,18 @@ class Contraction:
     def extents(self) -> tuple[Size, Size, Size]:
         """The sizes M, N and K of each matrix product: its rows, its columns and its depth."""
         return self.count(self.rows), self.count(self.columns), self.count(self.depth)
+
+    def shape_in_words(self, group: int) -> ProductShape:
+        """The shape that the product would have with `group` channels in each word, once it is laid out."""
+        rows, taps = poly.estimate(self.extents[0]), [slide.tap for slide in self.slides]
+        channels = max((self.sizes[n] for n in self.depth if n not in taps), key=poly.estimate, default=1)
+        words = poly.estimate(poly.ceil_div(channels, group))
+        depth, run = words * poly.estimate(self.extents[2]) // max(1, poly.estimate(channels)), words
+        if not self.slides:
+            return ProductShape(rows, rows, depth, run * isinstance(channels, int))
+        across = self.slides[-1]
+        run *= poly.estimate(self.sizes[across.tap]) if across.dilation == 1 else 1
+        return ProductShape(rows, poly.estimate(self.sizes[across.position]), depth, run * isinstance(channels, int))
 
     @cached_property
     def slides(self) -> tuple[Slide, ...]:

@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepwell.ir.loops import expr
-from stepwell.ir.loops.expr import Apply, Expr, apply
+from stepwell.ir.loops.expr import Apply, Expr, Index, apply
 from stepwell.ir.loops.function import DOT, DOTS
+from stepwell.ir.loops.poly import Size
+
+# Times this, a float has grown by 0.35 to 0.71 of a bf16's last place, so cutting off its low bits then rounds it.
+_NUDGE = 1 + 181 / 2**16
 
 
 class Operands(NamedTuple):
@@ -17,6 +21,26 @@ class Operands(NamedTuple):
     rhs: str
     total: str
     depth: int = 1  # how many terms of each sum one step adds
+
+
+BF16 = Operands("bf16", "bf16", "f32", 2)
+LEAST_BF16_SPEED = 1.5  # as a multiple of f32's, to pay for rounding the operands, and for doing without Winograd
+
+
+class ProductShape(NamedTuple):
+    """The sizes that decide how fast a multiplier is for a product. Open ones are estimates."""
+
+    rows: int
+    line: int  # how many of the rows lie at equal distances, such as one line of an image
+    depth: int  # in words
+    run: int  # the words in the innermost loop, or 0 if that is open
+
+
+class DotPlan(NamedTuple):
+    """How a processor would multiply a product of words."""
+
+    speed: float  # as a multiple of the same product's in f32
+    panel: int | None  # the columns to pack side by side, if the multiplier decides that
 
 
 def signless(type: str) -> str:
@@ -61,6 +85,20 @@ def word_of(parts: Sequence[Expr], bits: int = 0) -> Expr:
     return functools.reduce(operator.or_, shifted)
 
 
+def part_of(word: Expr, number: Size, type: str) -> Expr:
+    """One of the values of a type that `word_of` packed."""
+    bits = expr.bit_width(type)
+    part = resized(shifted_down(word, bits * number), f"i{bits}")
+    return apply("arith.bitcast", part, type=type) if expr.is_float(type) else part
+
+
+def shifted_down(word: Expr, bits: Size) -> Expr:
+    if bits == 0:
+        return word
+    amount = word.like(bits) if isinstance(bits, int) else apply("arith.index_cast", Index(bits), type=word.type)
+    return apply("arith.shrui", word, amount)
+
+
 def parts_in(word: Expr) -> list[Expr]:
     """The values that `word_of` packed, or the value itself if it made no such word."""
     if not isinstance(word, Apply) or word.name != "arith.ori":
@@ -76,6 +114,16 @@ def _unwrapped(part: Expr) -> Expr:
     for name in ("arith.shli", "arith.extui", "arith.bitcast"):
         part = part.args[0] if isinstance(part, Apply) and part.name == name else part
     return part
+
+
+def nearly_rounded(value: Expr) -> Expr:
+    """A float as a bf16 in three operations, where rounding to the nearest even would take nine.
+
+    The error is at most 0.71 of the last place, and has no bias. A NaN stays one, and so does a value that is exact.
+    """
+    value = value if value.type == "f32" else apply("arith.extf", value, type="f32")
+    high = apply("arith.shrui", apply("arith.bitcast", value * _NUDGE, type="i32"), expr.const(16, "i32"))
+    return apply("arith.bitcast", apply("arith.trunci", high, type="i16"), type="bf16")
 
 
 def resized(value: Expr, type: str, is_signed: bool = False) -> Expr:

@@ -204,9 +204,9 @@ class Apply(Expr):
     attributes: Attributes
 
 
-def is_op(value: Expr, name: str) -> bool:
-    """Whether an expression is an operation of the given name, such as "arith.addf"."""
-    return isinstance(value, Apply) and value.name == name
+def is_op(value: Expr, *names: str) -> bool:
+    """Whether an expression is an operation with one of the given names, such as "arith.addf"."""
+    return isinstance(value, Apply) and value.name in names
 
 
 def const(value: Number, type: str) -> Expr:

@@ -21,6 +21,7 @@ from functools import partial
 from typing import Any
 
 from stepwell.ir.analysis.attention import DOT, MIXED, PEAK, TOTAL, Attention
+from stepwell.ir.analysis.dots import BF16
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Load, Tensor, apply, compare, select
 from stepwell.ir.loops.nest import Nest, Store
@@ -29,6 +30,7 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit import vector_math
+from stepwell.lowering.emit.attention_words import LANE, ROW, Floats, Product, Words, at, store_of
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
 from stepwell.lowering.emit.masks import MODERATE_BITS, NEVER, is_hidden
@@ -37,9 +39,8 @@ from stepwell.lowering.emit.tile_reduction import RegisterTile, TileReduction
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
 from stepwell.lowering.multipliers.multiplier import Multiplier
 
+RUN = 16  # the most words that a multiplier is offered for one step
 UNROLL = 8  # steps of a product in one loop body
-# In scratch, what is computed is indexed by these.
-ROW, LANE, STEP = poly.counters(3)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,12 @@ class AttentionSchedule:
 
         line = core.line_bytes // 4  # rows are a line longer than they need be, so that they fall in other sets
         across = self._query_block + line
-        self._q, self._sums = (Tensor("f32", (rows, across)) for rows in (attention.features, self._values))
+        # All of a matrix unit's tiles have one height, so then the last also has rows that nothing reads.
+        has_strips = bool(tiles.multiplier and tiles.multiplier.has_strips)
+        self._mixed_rows = poly.estimate(
+            poly.ceil_div(self._values, tiles.height) * tiles.height if has_strips else self._values
+        )
+        self._q, self._sums = (Tensor("f32", (rows, across)) for rows in (attention.features, self._mixed_rows))
         self._k, self._v = (
             Tensor("f32", (self._key_block, size + line)) for size in (attention.features, self._values)
         )
@@ -80,16 +86,12 @@ class AttentionSchedule:
         is_masked = is_hidden(attention.score, PEAK) is not NEVER
         self._may_skip = is_masked and not poly.at_most(self._keys, self._key_block)
         self._masks = {load: Tensor(load.type, (self._key_block, across)) for load in moving}
-        self.scratch = (
-            self._q,
-            self._sums,
-            self._k,
-            self._v,
-            self._scores,
-            self._state,
-            self._largest,
-            *self._masks.values(),
-        )
+        floats = Floats(self._q, self._k, self._v, self._scores, attention.features, poly.estimate(self._values))
+        self._operands: Floats | Words = floats
+        if tiles.multiplier and tiles.multiplier.operands == BF16:
+            run = max(tiles.multiplier.words(RUN), UNROLL // 2)
+            self._operands = Words(floats, run, self._height, has_strips)
+        self.scratch = (*self._operands.scratch, self._sums, self._state, self._largest, *self._masks.values())
 
     def describe(self) -> dict[str, int]:
         return {"rows": self._height, "columns": self._width, "queries": self._query_block, "keys": self._key_block}
@@ -109,44 +111,50 @@ class AttentionSchedule:
         top, queries = block * self._query_block, _length(code, self._queries, self._query_block, block)
         fixed = dict(zip(map(poly.loop, self._batch), heads))
 
-        def at(value: Expr, counters: dict[Atom, Size]) -> Expr:
+        def moved(value: Expr, counters: dict[Atom, Size]) -> Expr:
             return expr.substitute([value], fixed | counters)[0]
 
         self._lines(
-            code, (attention.features, queries), _store(self._q, at(attention.query, {feature: ROW, query: top + LANE}))
+            code,
+            (attention.features, queries),
+            store_of(self._q, moved(attention.query, {feature: ROW, query: top + LANE})),
         )
+        self._operands.take_queries(partial(self._lines, code), queries)
         if self._may_skip:
             self._find_largest(code, 0, self._q, (attention.features, queries))
         zero, whole = expr.const(0, "f32"), self._query_block
-        self._lines(code, (self._values, whole), _store(self._sums, zero))
-        self._lines(code, (2, whole), _store(self._state, select(expr.before(ROW, 1), -math.inf, zero)))
+        self._lines(code, (self._values, whole), store_of(self._sums, zero))
+        self._lines(code, (2, whole), store_of(self._state, select(expr.before(ROW, 1), -math.inf, zero)))
 
         def key_block(number: Size) -> None:
             start, keys = number * self._key_block, _length(code, self._keys, self._key_block, number)
             self._lines(
-                code, (keys, attention.features), _store(self._k, at(attention.key, {key: start + ROW, feature: LANE}))
+                code,
+                (keys, attention.features),
+                store_of(self._k, moved(attention.key, {key: start + ROW, feature: LANE})),
             )
             self._lines(
-                code, (keys, self._values), _store(self._v, at(attention.value, {key: start + ROW, column: LANE}))
+                code, (keys, self._values), store_of(self._v, moved(attention.value, {key: start + ROW, column: LANE}))
             )
+            self._operands.take_keys(partial(self._lines, code), keys)
             here = {key: start + ROW, query: top + LANE}
             for load, copy in self._masks.items():
-                self._lines(code, (keys if key in load.loops else 1, queries), _store(copy, at(load, here)))
-            copies = {e: _load(copy, key.poly if key in e.loops else 0, query.poly) for e, copy in self._masks.items()}
-            local = {at(copy, here): _load(copy.tensor, ROW if key in e.loops else 0) for e, copy in copies.items()}
-            self._block(code, _replaced(at(_replaced(attention.score, copies), here), local), queries, keys)
+                self._lines(code, (keys if key in load.loops else 1, queries), store_of(copy, moved(load, here)))
+            copies = {e: at(copy, key.poly if key in e.loops else 0, query.poly) for e, copy in self._masks.items()}
+            local = {moved(copy, here): at(copy.tensor, ROW if key in e.loops else 0) for e, copy in copies.items()}
+            self._block(code, _replaced(moved(_replaced(attention.score, copies), here), local), queries, keys)
 
         code.repeat(0, poly.ceil_div(self._keys, self._key_block), key_block)
         self._finish(code, fixed, top, queries)
 
     def _find_largest(self, code: Code, slot: int, tensor: Tensor, sizes: Shape) -> None:
         """Keep the bits of an operand's largest magnitude. A mask does not hide a huge one, an infinity or a NaN."""
-        bits, most = apply("arith.bitcast", _load(tensor), type="i32") & (2**31 - 1), Accumulator(0, "i32")
+        bits, most = apply("arith.bitcast", at(tensor), type="i32") & (2**31 - 1), Accumulator(0, "i32")
         update, store = apply("arith.maxsi", most, bits), Store(self._largest, slot, most)
         reduce_row(code, Nest(sizes, 0, (store,), (update,), (most.like(0),)), self._core)
 
     def _block(self, code: Code, score: Expr, queries: Size, keys: Size) -> None:
-        hidden = is_hidden(score, _load(self._state, 0))
+        hidden = is_hidden(score, at(self._state, 0))
         if self._may_skip:
             self._find_largest(code, 1, self._k, (keys, self._attention.features))
             self._find_largest(code, 2, self._v, (keys, self._values))
@@ -167,7 +175,7 @@ class AttentionSchedule:
         """Whether a mask hides a whole panel. Its first and last keys are tested first, which settles most."""
         (update,) = vector_math.expand([Accumulator(0, "i1") & hidden], self._core)
 
-        def at(row: Size, totals: list[Value]) -> list[Value]:
+        def tested(row: Size, totals: list[Value]) -> list[Value]:
             for lanes in group:
                 totals = [Vectorizer(code).vector(update, Point({poly.loop(0): row}, lanes, tuple(totals)))]
             return totals
@@ -177,13 +185,13 @@ class AttentionSchedule:
             return [build.value("vector.reduction", totals, "i1", kind=kind)] if self._lanes > 1 else totals
 
         query, key, value = (compare("lt", expr.load(self._largest, (3,), [n]), MODERATE_BITS) for n in range(3))
-        ends = at(0, at(keys - 1, [Vectorizer(code).vector(query & key & value, Point({}, group[0]))]))
+        ends = tested(0, tested(keys - 1, [Vectorizer(code).vector(query & key & value, Point({}, group[0]))]))
         (may_be,) = every(ends)
-        return code.choose(may_be, lambda: every(code.fold(1, keys - 1, ends, at)), lambda: [may_be])[0]
+        return code.choose(may_be, lambda: every(code.fold(1, keys - 1, ends, tested)), lambda: [may_be])[0]
 
     def _panel(self, code: Code, score: Expr, group: list[Lanes], keys: Size) -> None:
         core, height, lane = self._core, self._height, LANE - group[0].start
-        scores, peak, total = _load(self._scores, ROW, lane), _load(self._state, 0), _load(self._state, 1)
+        scores, peak, total = at(self._scores, ROW, lane), at(self._state, 0), at(self._state, 1)
 
         def over_keys(start: Expr, update: Expr, stored: Expr | None, given: Sequence[Value] = ()) -> list[Value]:
             """Reduce over the keys, storing a value for each. The total is accumulator 0, and `given` is 1."""
@@ -211,11 +219,11 @@ class AttentionSchedule:
                 code.write(load.tensor, Point({}, lanes).at(load.offset), value, lanes.width)
 
         first, second = Accumulator(0, "f32"), Accumulator(1, "f32")
-        dots = _load(self._k, ROW, STEP) * _load(self._q, STEP), Store(self._scores, scores.offset, first)
+        dots = self._operands.scoring(), Store(self._scores, scores.offset, first)
         code.repeat(
             0,
             poly.ceil_div(keys, height),
-            lambda n: self._multiply(code, n * height, height, group, self._attention.features, *dots),
+            lambda n: self._multiply(code, n * height, height, group, *dots),
         )
         (score,) = expr.replace([score], {DOT: scores})
         is_kept = len(expr.walk([score])) > 3  # a mere scale is applied again instead
@@ -227,15 +235,15 @@ class AttentionSchedule:
         keep(total, across(total * first + second, scales, over_keys(first.like(0), first + power, power, shifts)))
         keep(peak, peaks)
 
-        sums = _load(self._sums)
+        sums = at(self._sums)
         mixed = (
-            _load(self._v, STEP, ROW) * _load(self._scores, STEP, lane),
+            self._operands.mixing(partial(self._lines, code), keys, lane),
             Store(self._sums, sums.offset, sums * second + first),
         )
-        whole, rest = divmod(poly.estimate(self._values), height)
-        code.repeat(0, whole, lambda n: self._multiply(code, n * height, height, group, keys, *mixed, scales))
+        whole, rest = divmod(self._mixed_rows, height)
+        code.repeat(0, whole, lambda n: self._multiply(code, n * height, height, group, *mixed, scales))
         if rest:
-            self._multiply(code, whole * height, rest, group, keys, *mixed, scales)
+            self._multiply(code, whole * height, rest, group, *mixed, scales)
 
     def _multiply(
         self,
@@ -243,8 +251,7 @@ class AttentionSchedule:
         top: Size,
         height: int,
         group: list[Lanes],
-        depth: Size,
-        term: Expr,
+        product: Product,
         store: Store,
         scales: Sequence[Value] = (),
     ) -> None:
@@ -253,15 +260,17 @@ class AttentionSchedule:
         In the store, the first accumulator is the sum, and the second is the scale of its lanes.
         """
         tile = RegisterTile([{poly.loop(0): top + row} for row in range(height)], group)
-        update, fuse = Accumulator(0, "f32") + term, partial(vector_math.fused, has_fma=self._core.has_fma)
-        reduction = TileReduction(tile, {poly.loop(2): depth}, (update,), self._multiplier, UNROLL, None, fuse)
+        update, fuse = Accumulator(0, "f32") + product.term, partial(vector_math.fused, has_fma=self._core.has_fma)
+        loops = {poly.loop(number): size for number, size in enumerate(product.sizes, 2)}
+        unroll = 1 if self._multiplier and self._multiplier.tile else UNROLL  # its steps are long already
+        reduction = TileReduction(tile, loops, (update,), self._multiplier, unroll, None, fuse)
         sums = reduction.emit(code, tile.evaluate(code, [update.like(0)]))
         totals = [value for pair in zip(sums, itertools.cycle(scales)) for value in pair] if scales else sums
         Vectorizer(code).store([store], tile.points(totals))
 
     def _finish(self, code: Code, fixed: dict[Atom, Size], top: Size, queries: Size) -> None:
         attention, (query, column, *_) = self._attention, self._loops
-        peak, total, sums = _load(self._state, 0), _load(self._state, 1), _load(self._sums)
+        peak, total, sums = at(self._state, 0), at(self._state, 1), at(self._sums)
         shift, result = expr.substitute([attention.shift, attention.result], fixed | {query: top + LANE})
         # The source subtracts its own function of the peak. Where that is minus infinity, this makes its NaNs.
         correction = apply("math.exp", _finite(peak) - expr.replace([shift], {PEAK: peak})[0])
@@ -272,13 +281,13 @@ class AttentionSchedule:
             Store(self._state, peak.offset, correction),
         )
         (result,) = expr.replace([result], {MIXED: sums * peak, TOTAL: total})
-        self._lines(code, (self._values, queries), _store(self._sums, select(expr.before(0, self._keys), result, 0)))
+        self._lines(code, (self._values, queries), store_of(self._sums, select(expr.before(0, self._keys), result, 0)))
         # Lines run along the result's innermost dimension, which is the queries if a head is too narrow for a vector.
         is_by_queries = attention.query_loop == attention.nest.parallel - 1
         at_query, at_column = (LANE, ROW) if is_by_queries else (ROW, LANE)
         counters = fixed | {query: top + at_query, column: at_column}
         values = expr.replace(
-            expr.substitute(attention.nest.values, counters), {MIXED: _load(self._sums, at_column, at_query)}
+            expr.substitute(attention.nest.values, counters), {MIXED: at(self._sums, at_column, at_query)}
         )
         stores = (
             Store(store.tensor, poly.substitute(store.offset, counters), value)
@@ -304,14 +313,6 @@ def _replaced(value: Expr, loads: Mapping[Any, Expr]) -> Expr:
 def _finite(peak: Expr) -> Expr:
     """What to subtract from a row's scores: its peak, or 0 if all of it is masked so far, which gives powers of 0."""
     return select(compare("eq", peak, -math.inf), 0, peak)
-
-
-def _load(tensor: Tensor, row: Size = ROW, lane: Size = LANE) -> Load:
-    return expr.load(tensor, tensor.shape, [row, lane])
-
-
-def _store(tensor: Tensor, value: Expr) -> Store:
-    return Store(tensor, _load(tensor).offset, value)
 
 
 def _length(code: Code, size: Size, block: int, number: Size) -> Size:

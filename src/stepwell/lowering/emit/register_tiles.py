@@ -9,6 +9,7 @@ for block in first..last:                 # a piece, which is what a thread take
             store(epilogue(tile))
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -26,6 +27,7 @@ from stepwell.lowering.emit.staging import StagedPanels, StagedWindow
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.tile_frame import TileFrame
 from stepwell.lowering.emit.tile_operations import TileOperations
+from stepwell.lowering.emit.tile_reduction import words_per_step
 from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import Lanes, Point
 from stepwell.lowering.schedules.tiling import Tiling
@@ -34,7 +36,7 @@ FEW_TILES = 3  # with open rows, the first tiles of a block do all its prefetchi
 
 
 @dataclass(frozen=True)
-class _Pass:
+class Pass:
     """One pass over a block."""
 
     outer: dict[Atom, Size]
@@ -63,13 +65,23 @@ class RegisterSchedule:
         self._panels = tiling.panel and StagedPanels.of(
             tiling.panel, self._pass_sizes, self._sweep, tiling.column_block
         )
-        held = (tiling.row_block if tiling.passes > 1 else 1, tiling.height, tiling.column_block * tiling.width)
-        self._partial = Tensor((nest.outer_level.update if nest.outer_level else nest.update[0]).type, held)
+        self._partial = Tensor((nest.outer_level.update if nest.outer_level else nest.update[0]).type, self._held_shape)
         uses_partial = tiling.separate_epilogue or tiling.passes > 1 or nest.outer_level is not None
         self.scratch = (
             *(part.scratch for part in (self._window, self._panels) if part),
             *[self._partial] * uses_partial,
         )
+
+    @property
+    def _held_shape(self) -> Shape:
+        """The shape of the scratch in which totals wait."""
+        tiling = self._tiling
+        return tiling.row_block if tiling.passes > 1 else 1, tiling.height, tiling.column_block * tiling.width
+
+    @property
+    def _together(self) -> int:
+        """How many of the tiling's row tiles are computed at once."""
+        return 1
 
     def describe(self) -> dict[str, int]:
         return {"rows": self._tiling.height, "columns": self._tiling.width}
@@ -168,8 +180,8 @@ class RegisterSchedule:
             # With several passes each starts from zero, and the initial value is added afterwards.
             init = nest.init if tiling.passes == 1 else (nest.init[0].like(0),)
             reduction = replace(nest, sizes=self._pass_sizes, stores=(), update=update, init=init)
-            block = _Pass(outer, first_tile, first_panel, last_panel, counter, reduction.coalesced(nest.parallel))
-            code.repeat(first_tile, last_tile, lambda tile: self._row_tile(code, block, tile))
+            block = Pass(outer, first_tile, first_panel, last_panel, counter, reduction.coalesced(nest.parallel))
+            self._rows(code, block, last_tile)
 
         code.repeat(0, tiling.passes, run_pass)
 
@@ -198,7 +210,10 @@ class RegisterSchedule:
             counts[loop.number] = code.name(self._row(bottom_period, bottom)[loop] - starts[loop.number] + 1)
         return tuple(starts), tuple(counts)
 
-    def _row_tile(self, code: Code, block: _Pass, tile: Size) -> None:
+    def _rows(self, code: Code, block: Pass, last_tile: Size) -> None:
+        code.repeat(block.first_tile, last_tile, lambda tile: self._row_tile(code, block, tile))
+
+    def _row_tile(self, code: Code, block: Pass, tile: Size) -> None:
         tiling = self._tiling
         period, number, top = map(code.name, self._locate(tile))
 
@@ -234,18 +249,18 @@ class RegisterSchedule:
             self._in_last_pass(code, block, lambda: code.repeat(0, tiling.height - 1 + extra, finish))
 
     def _in_last_pass(
-        self, code: Code, block: _Pass, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
+        self, code: Code, block: Pass, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None
     ) -> None:
         code.when_less(self._tiling.passes - 2, block.number, then, otherwise)
 
-    def _held(self, block: _Pass, tile: Size, row: Size) -> Load:
+    def _held(self, block: Pass, tile: Size, row: Size) -> Load:
         """Where a row's totals wait: between passes, between the steps of an outer level, or for the epilogue."""
         column = self._column.poly - block.first_panel * self._tiling.width
         return expr.load(
             self._partial, self._partial.shape, [tile - block.first_tile if self._tiling.passes > 1 else 0, row, column]
         )
 
-    def _finish_row(self, code: Code, block: _Pass, held: Load, counters: dict[Atom, Size]) -> None:
+    def _finish_row(self, code: Code, block: Pass, held: Load, counters: dict[Atom, Size]) -> None:
         """Run the epilogue on one row of totals that wait in scratch."""
         values = expr.replace(self._nest.values, {Accumulator(0, held.type): held})
         stores = [replace(store, value=value) for store, value in zip(self._nest.stores, values)]
@@ -257,7 +272,7 @@ class RegisterSchedule:
 
         self._sweep.emit(code, panel, block.first_panel, block.last_panel)
 
-    def _tile(self, code: Code, block: _Pass, tile: Size, frame: TileFrame, first_vector: Lanes) -> None:
+    def _tile(self, code: Code, block: Pass, tile: Size, frame: TileFrame, first_vector: Lanes) -> None:
         nest, tiling, reduction = self._nest, self._tiling, block.reduction
         operations = TileOperations(code, frame.height, frame.width, tiling.lanes)
         held = self._held(block, tile, frame.row)
@@ -270,7 +285,7 @@ class RegisterSchedule:
             totals = operations.compute(frame.expressions(reduction.init, counters))
             prefetches = self._prefetches(code, block, tile, first_vector, (*outer_position, *own))
             update = frame.expressions(reduction.update, counters)
-            return operations.reduce(sizes, update, totals, tiling.unroll, tiling.multiplier, prefetches)
+            return operations.reduce(sizes, update, totals, tiling.unroll, tiling.multiplier_name, prefetches)
 
         def reduce_both_levels(level: OuterLevel) -> list[Value]:
             """Run both levels. The inner one has the registers, so the outer one keeps its totals in scratch."""
@@ -300,10 +315,12 @@ class RegisterSchedule:
         else:
             self._in_last_pass(code, block, lambda: operations.store(frame.stores(nest.stores), totals), hold)
 
-    def _prefetches(self, code: Code, block: _Pass, tile: Size, lanes: Lanes, position: Shape) -> list[Prefetch]:
+    def _prefetches(self, code: Code, block: Pass, tile: Size, lanes: Lanes, position: Shape) -> list[Prefetch]:
         """What a tile fetches of the next block's panels, at a position of its reduction loops."""
         tiling, nest, reduction = self._tiling, self._nest, block.reduction
-        count = steps_per_body(reduction.sizes[reduction.first_inner_loop :], tiling.unroll)
+        sizes = reduction.sizes[reduction.first_inner_loop :]
+        words = max(1, words_per_step(tiling.multiplier, sizes))
+        count = words * steps_per_body((*sizes[:-1], *(size // words for size in sizes[-1:])), tiling.unroll)
         if not tiling.prefetch or not tiling.shared or tiling.shared.args:
             return []
         if self._blocks[-1] == tiling.passes == 1 or count <= 1:
@@ -317,6 +334,9 @@ class RegisterSchedule:
         (source,) = expr.substitute([tiling.shared], self._pass_counters(next_pass))
         assert isinstance(source, Load)
         if tiling.columns_outermost and tiling.passes == 1 and isinstance(tiling.row_tiles, int):
-            return panel_prefetches(code, self._line_bytes, source, ahead, steps, tile, tiling.row_tiles)
-        tiles = tiling.row_block if isinstance(tiling.row_tiles, int) else min(tiling.row_block, FEW_TILES)
-        return panel_prefetches(code, self._line_bytes, source, ahead, steps, tile - block.first_tile, tiles)
+            tiles = tiling.row_tiles
+        else:
+            tiles = tiling.row_block if isinstance(tiling.row_tiles, int) else min(tiling.row_block, FEW_TILES)
+            tile -= block.first_tile
+        tile, tiles = tile // self._together, math.ceil(tiles / self._together)
+        return panel_prefetches(code, self._line_bytes, source, ahead, steps, tile, tiles)

@@ -25,7 +25,8 @@ from stepwell.lowering.emit.tile_reader import KernelValues, TileOperation, read
 from stepwell.lowering.emit.tile_reduction import RegisterTile, TileReduction
 from stepwell.lowering.emit.vectorizer import Lanes, Vectorizer
 from stepwell.lowering.multipliers.contracts import MULTIPLIER
-from stepwell.lowering.multipliers.matching import fitting_multipliers, product_in
+from stepwell.lowering.multipliers.matching import product_in
+from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER
 from stepwell.lowering.schedules.fields import Fields
 
 _ROW, _COLUMN = poly.loop(0), poly.loop(1)
@@ -137,12 +138,15 @@ class _TileVectorizer:
                 build.operation(PREFETCH, [code.index(poly.substitute(offset, steps[0]))], **attributes)
 
         product = product_in(update, [_ROW], _COLUMN)
-        choices = fitting_multipliers(self._core, product and product.types, fields.lanes(self._core))
+        lanes = fields.lanes(self._core)
+        choices = {
+            m.name: m for m in self._core.all_multipliers if m.takes(product and product.types, lanes) and lanes > 1
+        }
         return TileReduction(
             tile,
             {poly.loop(number): size for number, size in enumerate(operation.sizes) if number >= operation.parallel},
             update,
-            choices[fields.choice("multiplier", list(choices))],
+            choices.get(fields.choice("multiplier", [*choices, NO_MULTIPLIER])),
             fields.unroll(len(tile.rows) * len(tile.vectors)),
             blocking_for(update, bool(idioms.factors(update))),
             partial(vector_math.fused, has_fma=self._core.has_fma),

@@ -20,7 +20,13 @@ from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations, name_of
 from stepwell.ir.mlir.vectors import stacked, unstacked
 from stepwell.lowering.description import Core
-from stepwell.lowering.multipliers.contracts import CONTRACT, MULTIPLIER, contract_operands, contract_types
+from stepwell.lowering.multipliers.contracts import (
+    CONTRACT,
+    MULTIPLIER,
+    contract_operands,
+    contract_types,
+    contract_words,
+)
 from stepwell.lowering.multipliers.fence import fence
 from stepwell.lowering.multipliers.fma import FMA
 from stepwell.lowering.multipliers.multiplier import Multiplier, Tile
@@ -43,8 +49,10 @@ def lower_multipliers(module: ir.Module, core: Core) -> None:
 
 def _multiplier_of(op: Any, multipliers: Sequence[Multiplier], func: Any) -> Multiplier:
     name, types = getattr(op.attributes[MULTIPLIER], "value", ""), contract_types(op)
+    words = contract_words(op) if types else 0
     for multiplier in multipliers if types else ():
-        if multiplier.name == name and multiplier.takes(types, op.result.type.shape[-1]):
+        takes = multiplier.takes(types, op.result.type.shape[-1]) and multiplier.words(words) == words
+        if multiplier.name == name and takes:
             return multiplier
     raise InputError(
         f"kernel {name_of(func)}: this target has no multiplier {name!r} that takes a "

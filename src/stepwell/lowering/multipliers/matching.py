@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from stepwell.ir.analysis import idioms
-from stepwell.ir.analysis.dots import Operands, dot_types
+from stepwell.ir.analysis.dots import Operands, ProductShape, dot_types
 from stepwell.ir.loops.expr import Apply, Expr
 from stepwell.ir.loops.function import DOT
 from stepwell.ir.loops.poly import Atom
@@ -34,10 +34,19 @@ def product_in(update: Sequence[Expr], rows: Collection[Atom], column: Atom) -> 
     return None
 
 
-def fitting_multipliers(core: Core, types: Operands | None, lanes: int) -> dict[str, Multiplier | None]:
-    """The choices for a product, by name and with the fastest first. The last is to use no multiplier."""
-    fitting = [m for m in core.all_multipliers if m.takes(types, lanes) and lanes > 1]
-    return {m.name: m for m in sorted(fitting, key=lambda m: -m.rate)} | {NO_MULTIPLIER: None}
+def fitting_multipliers(
+    core: Core, types: Operands | None, lanes: int, shape: ProductShape | None = None
+) -> dict[str, Multiplier | None]:
+    """The choices for a product, by name and with the fastest first. The last is to use no multiplier.
+
+    Without a shape, they are only those that take a product of any shape.
+    """
+    fitting = [
+        m for m in core.all_multipliers if m.takes(types, lanes) and lanes > 1 and m.words(shape.run if shape else 0)
+    ]
+    return {m.name: m for m in sorted(fitting, key=lambda m: -m.speed(shape) if shape else -m.rate)} | {
+        NO_MULTIPLIER: None
+    }
 
 
 def best_multiplier(core: Core, update: Sequence[Expr], rows: Collection[Atom], column: Atom) -> Multiplier | None:

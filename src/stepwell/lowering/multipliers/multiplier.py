@@ -1,11 +1,11 @@
 """What a multiplier is: some data, and the three steps that compute a register tile's sums with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from stepwell.errors import InputError
-from stepwell.ir.analysis.dots import Operands
+from stepwell.ir.analysis.dots import BF16, Operands, ProductShape
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 
@@ -19,7 +19,7 @@ _PACKED = [
     Operands("u8", "i8", "i32", 4),
     Operands("i8", "u8", "i32", 4),
     Operands("i8", "i8", "i32", 4),
-    Operands("bf16", "bf16", "f32", 2),
+    BF16,
 ]
 
 
@@ -34,7 +34,11 @@ class Multiplier:
     name: str  # for the field `multiplier` of a schedule
     operands: Operands
     lanes: int | None = None  # of each vector of totals, if it takes only one width
-    rate: float = 1  # its speed, as a multiple of f32 FMA's. Of those that fit a kernel, the fastest is chosen.
+    rate: float = 1  # its greatest speed, as a multiple of f32 FMA's
+    # The rows and the vectors that suit it, if not those that suit FMA.
+    tile: tuple[int, int] | None = field(default=None, kw_only=True)
+    # Whether it reads its rows from memory, two strips at a time. `tile` then has the most rows of one strip.
+    has_strips: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.name == NO_MULTIPLIER:
@@ -50,6 +54,18 @@ class Multiplier:
     def takes(self, types: Operands | None, lanes: int) -> bool:
         """Whether this can multiply the given types into vectors of `lanes` totals."""
         return self.operands == types and self.lanes in (None, lanes)
+
+    def words(self, count: int) -> int:
+        """How many words one step takes of an innermost loop that has `count`, or 0 if it cannot take that loop.
+
+        `count` is 0 if it is open. With more than one word, `step` gets a vector of them for each row, and the vectors
+        of each word in turn.
+        """
+        return 1
+
+    def speed(self, shape: ProductShape) -> float:
+        """Its `rate` for one product. Of the multipliers that take a kernel's product, the fastest is chosen."""
+        return self.rate
 
     def start(self, totals: Tile) -> Tile:
         """Put the totals in the instruction's own form, in which they stay for the whole reduction loop."""

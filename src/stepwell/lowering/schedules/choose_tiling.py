@@ -11,6 +11,7 @@ from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import placeholder
+from stepwell.lowering.multipliers.multiplier import Multiplier
 from stepwell.lowering.schedules.fields import MOST_UNROLLED_STEPS
 from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
 
@@ -57,10 +58,10 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
     return min(tiles, key=cost, default=(1, 1))
 
 
-def choose_tiling(nest: Nest, roles: Roles, core: Core) -> Tiling:
+def choose_tiling(nest: Nest, roles: Roles, core: Core, multiplier: Multiplier | None) -> Tiling:
     """The default tiles of a nest. Its vector math must be expanded, since the length of its body counts."""
     column, columns, type = poly.loop(nest.parallel - 1), nest.sizes[nest.parallel - 1], nest.update[0].type
-    window, panel, period, lanes = roles.window, roles.panel, roles.period, core.lanes(type)
+    window, panel, period, lanes = roles.window, roles.panel, roles.period_for(multiplier), core.lanes(type)
     height, vectors = register_tile(core, period, columns, type, roles.is_window)
     is_unpacked_once = (
         bool(roles.unpacked and panel and not panel.args) and poly.estimate(period) >= LEAST_ROWS_TO_UNPACK
@@ -79,9 +80,12 @@ def choose_tiling(nest: Nest, roles: Roles, core: Core) -> Tiling:
         height = max(1, min(height, (core.registers - 1 - bool(held)) // vectors - 1 - held))
     if len(update) > 1 or len(expr.walk(update)) > 16:
         height, vectors = 1, vectors if packed else 1  # its body needs the registers
+    if multiplier and multiplier.tile:
+        height, vectors = _tile_for(multiplier.tile, multiplier.has_strips, vectors if packed else None, core)
     if isinstance(period, int) and period:
         height = math.ceil(period / math.ceil(period / height))
-    tiling = Tiling.of(nest, roles, height, lanes, vectors)
+        height += height % 2 if multiplier and multiplier.tile and not multiplier.has_strips and height < period else 0
+    tiling = Tiling.of(nest, roles, height, lanes, vectors, multiplier)
 
     if window and (window.padding or window.stride(column) not in (0, 1)) and is_box(window, nest):
         tiling = replace(tiling, window=window)
@@ -89,18 +93,29 @@ def choose_tiling(nest: Nest, roles: Roles, core: Core) -> Tiling:
         tiling = replace(tiling, panel=panel)
     if is_unpacked_once:
         tiling = replace(tiling, panel=roles.unpacked)
-    if roles.shared and roles.deepest is not None and not nest.outer_level:
+    if roles.shared and roles.deepest is not None and not nest.outer_level and not tiling.has_strips:
         tiling = _with_passes(tiling, nest, core, roles.deepest)
     operations = max(1, len(expr.walk([fused(each, core.has_fma) for each in update])) // 4)
     unroll = max(1, min(MOST_DEFAULT_UNROLL, UNROLLED_UPDATES // (height * vectors * operations)))
     block_steps = poly.estimate(poly.product(nest.sizes[nest.first_inner_loop :]))
     if nest.outer_level and block_steps <= MOST_UNROLLED_STEPS and block_steps * height * vectors <= UNROLLED_BLOCK:
         unroll = max(1, block_steps)
+    if multiplier and multiplier.tile:
+        unroll = 1  # its steps are long already
+    is_long = len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and height > 1
     return replace(
         _with_blocks(tiling, nest, core, panel, window),
-        separate_epilogue=len(nest.update) == 1 and len(expr.walk(nest.values)) > INLINE_EPILOGUE and height > 1,
+        separate_epilogue=is_long or tiling.has_strips,
         unroll=unroll,
     )
+
+
+def _tile_for(best: tuple[int, int], has_strips: bool, packed_vectors: int | None, core: Core) -> tuple[int, int]:
+    """The tile that is nearest to a multiplier's `best`, for weights that may be packed for another."""
+    height, vectors = best
+    if has_strips or packed_vectors is None:
+        return height, min(vectors, packed_vectors or vectors)
+    return max(1, min(height, (core.registers - 1) // packed_vectors - 2)), packed_vectors
 
 
 def _with_passes(tiling: Tiling, nest: Nest, core: Core, deep: int) -> Tiling:
@@ -188,6 +203,8 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
             row_block = even_block(row_tiles, math.ceil(row_block / 2))
         else:
             break
+    if tiling.has_strips and row_block % 2 and row_block < row_tiles:
+        row_block += lines if lines % 2 else 0  # so that no strip is left without a second
     # With few rows in a block, L3 could not deliver the weights again for each, so a thread keeps to its own panels.
     is_heavy = panels * panel_bytes > max(panel_budget, row_tiles * tiling.height * row_bytes)
     is_short = row_block < row_tiles and row_block * tiling.height < LEAST_ROWS_PER_FETCH

@@ -8,8 +8,10 @@ from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.register_tiles import RegisterSchedule
+from stepwell.lowering.emit.strips import StripSchedule
 from stepwell.lowering.emit.vector_math import with_vector_math
 from stepwell.lowering.multipliers.matching import fitting_multipliers, product_in
+from stepwell.lowering.multipliers.multiplier import Multiplier
 from stepwell.lowering.schedules.choose_tiling import choose_tiling, is_box
 from stepwell.lowering.schedules.fields import Field, Fields
 from stepwell.lowering.schedules.tiling import Roles, Tiling
@@ -19,14 +21,23 @@ MOST_TILE_ROWS, MOST_TILE_VECTORS = 16, 16
 MOST_BLOCK = 1 << 40
 MOST_OPEN_BLOCK = 4096  # rows or columns of a block whose scratch would otherwise grow with an open size
 MOST_LISTED = 20  # of the allowed values, in an error
+_IN_MEMORY = "the multiplier leaves its sums in memory"
 
 
-def checked_tile(fields: Fields, core: Core, max_rows: int = MOST_TILE_ROWS, packed: int = 0) -> tuple[int, int, int]:
+def checked_multiplier(fields: Fields, choices: dict[str, Multiplier | None]) -> Multiplier | None:
+    return choices[fields.choice("multiplier", list(choices), "those take its operands, in its shape and its `lanes`")]
+
+
+def checked_tile(
+    fields: Fields, core: Core, multiplier: Multiplier | None, max_rows: int = MOST_TILE_ROWS, packed: int = 0
+) -> tuple[int, int, int]:
     """The rows of a register tile, the lanes of each vector, and the vectors in each row.
 
     A row may always be as long as the core's default, and have the `packed` vectors of a panel of weights.
     """
     max_vectors = max(MOST_TILE_VECTORS, core.latency * core.issue, packed)
+    if multiplier and multiplier.has_strips and multiplier.tile:
+        max_vectors = multiplier.tile[1]
     reason = "" if max_rows == MOST_TILE_ROWS else "a tile cannot have more rows than the kernel gives it"
     height, lanes = fields.integer("rows", 1, max_rows, reason=reason), fields.lanes(core)
     reason = f"a row is from 1 to {max_vectors} vectors, and `lanes` is {lanes}"
@@ -43,9 +54,16 @@ class RegisterFamily:
         product = product_in(nest.update, [*map(poly.loop, self._roles.rows)], poly.loop(nest.parallel - 1))
         self._operands = product.types if product else None
 
+    def _multipliers(self, lanes: int) -> dict[str, Multiplier | None]:
+        nest, roles = self._nest, self._roles
+        choices = fitting_multipliers(self._core, self._operands, lanes, roles.product_shape(nest))
+        takes_strips = roles.shared is not None and not nest.outer_level and bool(roles.rows)
+        return {name: each for name, each in choices.items() if takes_strips or not (each and each.has_strips)}
+
     def choose(self) -> dict[str, Field]:
         expanded = with_vector_math(self._nest, self._core)
-        tiling = choose_tiling(expanded, Roles.of(expanded), self._core)
+        fastest = next(iter(self._multipliers(self._core.lanes(self._nest.update[0].type)).values()))
+        tiling = choose_tiling(expanded, Roles.of(expanded), self._core, fastest)
         max_rows, max_columns = self._largest_block(tiling, tiling.passes)
         return {
             "rows": tiling.height,
@@ -56,7 +74,7 @@ class RegisterFamily:
             "columns_outermost": tiling.columns_outermost,
             "passes": tiling.passes,
             "unroll": tiling.unroll,
-            "multiplier": next(iter(fitting_multipliers(self._core, self._operands, tiling.lanes))),
+            "multiplier": tiling.multiplier_name,
             "copy_window": tiling.window is not None,
             "copy_panels": tiling.panel is not None,
             "separate_epilogue": tiling.separate_epilogue,
@@ -65,16 +83,25 @@ class RegisterFamily:
 
     def schedule(self, fields: Fields) -> RegisterSchedule:
         nest, roles = self._nest, self._roles
-        max_rows = min(MOST_TILE_ROWS, max(1, roles.period)) if isinstance(roles.period, int) else MOST_TILE_ROWS
+        multiplier = checked_multiplier(fields, self._multipliers(fields.lanes(self._core)))
+        period = roles.period_for(multiplier)
+        max_rows = min(MOST_TILE_ROWS, max(1, period)) if isinstance(period, int) else MOST_TILE_ROWS
         packed_columns = roles.panel and idioms.panel_of(roles.panel, poly.loop(nest.parallel - 1))
         packed_vectors = (packed_columns or 0) // self._core.lanes(nest.update[0].type)
-        tiling = Tiling.of(nest, roles, *checked_tile(fields, self._core, max_rows, packed_vectors))
-        passes = self._checked_passes(fields)
+        tiling = Tiling.of(
+            nest, roles, *checked_tile(fields, self._core, multiplier, max_rows, packed_vectors), multiplier
+        )
+        passes = (
+            fields.integer("passes", 1, 1, reason=_IN_MEMORY) if tiling.has_strips else self._checked_passes(fields)
+        )
         can_copy_window = roles.window is not None and is_box(roles.window, nest)
         can_copy_panels = roles.panel is not None and not roles.panel.args
         copies_window = fields.flag("copy_window", can_copy_window, "no operand slides over a box of its tensor")
         copies_panels = fields.flag("copy_panels", can_copy_panels, "no operand holds the columns of a product")
-        multipliers = list(fitting_multipliers(self._core, self._operands, tiling.lanes))
+        if tiling.has_strips:
+            is_separate = fields.choice("separate_epilogue", [True], _IN_MEMORY)
+        else:
+            is_separate = fields.flag("separate_epilogue", len(nest.update) == 1, "there are several totals")
         panels = poly.ceil_div(nest.sizes[nest.parallel - 1], tiling.width)
         block_rows, block_columns = (
             fields.integer(name, 1, largest)
@@ -89,12 +116,11 @@ class RegisterFamily:
             passes=passes,
             window=roles.window if copies_window else None,
             panel=roles.unpacked or roles.panel if copies_panels else None,
-            separate_epilogue=fields.flag("separate_epilogue", len(nest.update) == 1, "there are several totals"),
+            separate_epilogue=is_separate,
             prefetch=fields.flag("prefetch"),
-            unroll=fields.unroll(tiling.height * tiling.vectors),
-            multiplier=fields.choice("multiplier", multipliers, f"those take its operands in {tiling.lanes} lanes"),
+            unroll=fields.unroll(tiling.height * tiling.vectors * (2 if tiling.has_strips else 1)),
         )
-        return RegisterSchedule(nest, tiling, self._core)
+        return (StripSchedule if tiling.has_strips else RegisterSchedule)(nest, tiling, self._core)
 
     def _largest_block(self, tiling: Tiling, passes: int) -> tuple[int, int]:
         """The limits of `block_rows` and `block_columns`. Scratch holds a block's columns, and with passes its rows."""

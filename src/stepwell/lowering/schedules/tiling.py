@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.dots import ProductShape
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, Load
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape, Size
-from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER
+from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER, Multiplier
 
 MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
 
@@ -23,6 +24,7 @@ class Roles:
     outer: tuple[int, ...]
     rows: tuple[int, ...]
     period: Size  # the rows along which register tiles are laid, one after another
+    line: Size  # the rows of the innermost of those loops
     window: Load | None  # the operand that slides
     panel: Load | None  # the operand that has the columns, and does not slide
     is_window: bool  # whether each column has operands of its own, as in a pool or a depthwise convolution
@@ -39,10 +41,28 @@ class Roles:
         is_window = not operands or all(column in load.loops for load in operands)
         rows = _row_loops(nest, window, panel, is_window)
         # A window's tile stays on one line, where its rows share loads. A contraction's runs on, and wastes nothing.
-        period = poly.product(nest.sizes[number] for number in (rows[-1:] if is_window else rows))
+        line = poly.product(nest.sizes[number] for number in rows[-1:])
+        period = line if is_window else poly.product(nest.sizes[number] for number in rows)
         deepest = max(range(nest.parallel, len(nest.sizes)), key=lambda n: poly.estimate(nest.sizes[n]), default=None)
         outer, unpacked = tuple(n for n in range(last) if n not in rows), None if is_window else _unpacked(nest, panel)
-        return cls(outer, tuple(rows), period, window, panel, is_window, deepest, unpacked)
+        return cls(outer, tuple(rows), period, line, window, panel, is_window, deepest, unpacked)
+
+    def period_for(self, multiplier: Multiplier | None) -> Size:
+        return self.line if multiplier and multiplier.has_strips else self.period
+
+    def product_shape(self, nest: Nest) -> ProductShape:
+        """The shape that a multiplier is chosen for. In a copy of a window, neighbouring taps make one longer run."""
+        inner = nest.sizes[nest.first_inner_loop :]
+        run = inner[-1] if inner and isinstance(inner[-1], int) else 0
+        if self.window and len(inner) > 1 and isinstance(inner[-2], int):
+            tap = poly.loop(len(nest.sizes) - 2)
+            is_next = any(
+                poly.coefficient(index, tap) == 1 and len(poly.loops_in(index)) > 1
+                for index in self.window.index[-2:-1]
+            )
+            run *= inner[-2] if is_next and self.window.shape[-1] == run else 1
+        rows, line, depth = map(poly.estimate, (self.period, self.line, poly.product(inner)))
+        return ProductShape(rows, line, depth, run)
 
     @property
     def shared(self) -> Load | None:
@@ -104,13 +124,32 @@ class Tiling:
     separate_epilogue: bool = False  # it runs over the tile in scratch, row by row
     prefetch: bool = True
     unroll: int = 1
-    multiplier: str = NO_MULTIPLIER
+    multiplier: Multiplier | None = None
 
     @classmethod
-    def of(cls, nest: Nest, roles: Roles, height: int, lanes: int, vectors: int) -> Self:
+    def of(cls, nest: Nest, roles: Roles, height: int, lanes: int, vectors: int, multiplier: Multiplier | None) -> Self:
         """One register tile at a time, in one pass, and with no copies."""
         row_sizes = tuple(nest.sizes[number] for number in roles.rows)
-        return cls(roles.outer, roles.rows, row_sizes, roles.period, height, lanes, vectors, shared=roles.shared)
+        period = roles.period_for(multiplier)
+        return cls(
+            roles.outer,
+            roles.rows,
+            row_sizes,
+            period,
+            height,
+            lanes,
+            vectors,
+            shared=roles.shared,
+            multiplier=multiplier,
+        )
+
+    @property
+    def multiplier_name(self) -> str:
+        return self.multiplier.name if self.multiplier else NO_MULTIPLIER
+
+    @property
+    def has_strips(self) -> bool:
+        return self.multiplier is not None and self.multiplier.has_strips
 
     @property
     def per_period(self) -> Size:
@@ -118,6 +157,8 @@ class Tiling:
 
     @property
     def tall(self) -> Size:
+        if self.has_strips:
+            return self.per_period
         if not isinstance(self.period, int):
             return (
                 poly.maximum(self.period - self.per_period * (self.height - 1), 0)

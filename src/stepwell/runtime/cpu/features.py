@@ -6,6 +6,7 @@ import sys
 import llvmlite.binding as llvm
 
 AT_HWCAP, AT_HWCAP2 = 16, 26
+ARCH_PRCTL, REQUEST_STATE, TILE_DATA = 158, 0x1023, 18  # the system call that asks for AMX, and its arguments
 # For each feature of Arm's, the entry of Linux's auxiliary vector that reports it, and its bit there.
 ARM_CAPABILITIES = {
     "fp-armv8": (AT_HWCAP, 0),
@@ -26,9 +27,15 @@ def host_features() -> dict[str, bool]:
     """Say for each feature whether it is there. On Arm Linux LLVM leaves some out, so the kernel is asked too."""
     features = dict(llvm.get_host_cpu_features())
     if sys.platform == "linux" and llvm.get_process_triple().startswith("aarch64"):
-        entry, bit = ARM_CAPABILITIES["dotprod"]
-        features["dotprod"] = bool(_auxiliary_value(entry) >> bit & 1)
+        for name in ("dotprod", "i8mm", "bf16"):
+            entry, bit = ARM_CAPABILITIES[name]
+            features[name] = bool(_auxiliary_value(entry) >> bit & 1)
     return features
+
+
+def may_use_tiles() -> bool:
+    """Ask Linux to let this process use AMX, on a processor that has it."""
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(ARCH_PRCTL, REQUEST_STATE, TILE_DATA)
 
 
 def _auxiliary_value(entry: int) -> int:

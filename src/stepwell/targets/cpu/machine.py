@@ -9,8 +9,8 @@ import llvmlite.binding as llvm
 from stepwell.codegen.llvm import Processor
 from stepwell.errors import InputError
 from stepwell.lowering.description import Core
-from stepwell.runtime.cpu.features import host_features
-from stepwell.targets.cpu.multipliers import dot_products
+from stepwell.runtime.cpu.features import host_features, may_use_tiles
+from stepwell.targets.cpu.multipliers import multipliers_of
 
 KIB = 1024
 
@@ -23,18 +23,22 @@ class Machine:
 
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_DOTS, _AMX = ("avx512vnni", "avx512bf16"), ("amx-tile", "amx-int8", "amx-bf16")
 NAMED = {
     "x86-64-v3": Processor("x86_64-unknown-linux-gnu", "x86-64-v3", _V3),
     "x86-64-v4": Processor("x86_64-unknown-linux-gnu", "x86-64-v4", _V4),
-    "x86-64-v4-dot": Processor("x86_64-unknown-linux-gnu", "x86-64-v4", (*_V4, "avx512vnni", "avx512bf16")),
+    "x86-64-v4-dot": Processor("x86_64-unknown-linux-gnu", "x86-64-v4", (*_V4, *_DOTS)),
+    "alderlake": Processor("x86_64-unknown-linux-gnu", "x86-64-v3", (*_V3, "avxvnni")),
+    "sapphirerapids": Processor("x86_64-unknown-linux-gnu", "x86-64-v4", (*_V4, *_DOTS, *_AMX)),
     "aarch64": Processor("aarch64-unknown-linux-gnu", "generic", ("neon",)),
     "aarch64-dot": Processor("aarch64-unknown-linux-gnu", "generic", ("neon", "dotprod")),
     "neoverse-v1": Processor("aarch64-unknown-linux-gnu", "generic", ("neon", "sve"), least_sve_bits=256),
+    "neoverse-v2": Processor("aarch64-unknown-linux-gnu", "generic", ("neon", "dotprod", "i8mm", "bf16")),
 }
 # Of an x86-64 host's features, those that its code may use. A program that needed the rest, such as one maker's
 # instructions for hashing or for power, would be refused by machines that can run it.
 _USEFUL = {*_V4, *"64bit cmov crc32 cx8 cx16 fxsr mmx popcnt sahf sse sse2 sse3 sse4.1 sse4.2 ssse3 xsave".split()}
-_USEFUL |= {"avxvnni", "avx512vnni", "avx512bf16"}
+_USEFUL |= {"avxvnni", *_DOTS}
 
 
 def describe(processor: Processor, l1_bytes: int = 32 * KIB, l2_bytes: int = 512 * KIB) -> Machine:
@@ -44,7 +48,7 @@ def describe(processor: Processor, l1_bytes: int = 32 * KIB, l2_bytes: int = 512
     else:
         vector_bytes, registers = (64, 32) if "avx512vl" in features else (32 if "avx" in features else 16, 16)
     has_fma = processor.architecture != "x86_64" or "fma" in features
-    multipliers = dot_products(processor, vector_bytes)
+    multipliers = multipliers_of(processor, vector_bytes)
     constraint = "v" if processor.architecture == "x86_64" else ""  # on Arm a fence saves no register
     core = Core(vector_bytes, registers, has_fma, l1_bytes, l2_bytes)
     return Machine(processor, replace(core, multipliers=multipliers, register_constraint=constraint))
@@ -60,7 +64,8 @@ def find_machine(name: str) -> Machine:
         )
     features = host_features()
     is_x86 = llvm.get_process_triple().startswith("x86_64")
-    present = tuple(sorted(name for name in features if features[name] and (name in _USEFUL or not is_x86)))
+    useful = _USEFUL.union(_AMX if features.get("amx-tile") and may_use_tiles() else ())
+    present = tuple(sorted(name for name in features if features[name] and (name in useful or not is_x86)))
     absent = tuple(sorted(set(features) - set(present)))
     return describe(Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, absent), **_cache_sizes())
 

@@ -10,7 +10,7 @@ from torch_mlir import ir
 
 from stepwell.codegen import llvm
 from stepwell.graph.accelerator import Accelerator
-from stepwell.ir.analysis.dots import Operands
+from stepwell.ir.analysis.dots import DotPlan, Operands, ProductShape
 from stepwell.ir.loops.function import CHECK, LAUNCH, MEASURE, WORDS
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.mlir import build
@@ -21,6 +21,7 @@ from stepwell.lowering.emit.code import PREFETCH
 from stepwell.lowering.memory.bufferize import BUFFERIZE, FINISH_BUFFERS
 from stepwell.lowering.memory.plan_memory import COPY, TEST, plan_memory
 from stepwell.lowering.multipliers.lower_multipliers import lower_multipliers
+from stepwell.lowering.multipliers.matching import fitting_multipliers
 from stepwell.lowering.multipliers.multiplier import Multiplier
 from stepwell.lowering.schedules.choose_tiling import register_tile
 from stepwell.lowering.tile import tile
@@ -29,6 +30,8 @@ from stepwell.lowering.written.distribute_forall import distribute_forall
 from stepwell.lowering.written.lower_vectors import lower_vectors
 from stepwell.lowering.written.simplify_written import simplify_written
 from stepwell.runtime.cpu import abi
+from stepwell.targets.cpu.amx.fallback import choose_between_twins
+from stepwell.targets.cpu.amx.passes import convert_tiles_to_llvm, has_tiles, lower_multipliers_with_tiles
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
 from stepwell.targets.cpu.flush_denormals import flush_denormals
@@ -36,11 +39,13 @@ from stepwell.targets.cpu.host import CpuHost
 from stepwell.targets.cpu.machine import NAMED, find_machine
 
 _SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
-TO_LLVM = (
+TO_BRANCHES = (
     upstream("expand-strided-metadata"),
     upstream("lower-affine"),
     upstream("arith-expand{include-bf16=true}"),  # without it x86-64-v3 calls a helper that the process lacks
     upstream("convert-scf-to-cf"),
+)
+TO_LLVM = (
     upstream("convert-vector-to-llvm"),
     upstream("convert-math-to-llvm"),
     upstream("convert-ub-to-llvm"),
@@ -69,6 +74,11 @@ class _Preferences:
     def _packed(self) -> list[Operands]:
         takes = (m.operands for m in self.core.multipliers if m.takes(m.operands, self.core.lanes("i32")))
         return [types for types in takes if types.depth > 1]
+
+    def dot_plan(self, types: Operands, shape: ProductShape) -> DotPlan:
+        lanes = self.core.lanes(types.total)
+        fastest = next(iter(fitting_multipliers(self.core, types, lanes, shape).values()))
+        return DotPlan(fastest.speed(shape), fastest.tile and lanes * fastest.tile[1]) if fastest else DotPlan(0, None)
 
     def lanes(self, type: str) -> int:
         return self.core.lanes(type)
@@ -100,7 +110,7 @@ class CpuTarget:
     def requirements(self) -> tuple[str, ...]:
         processor = self.machine.processor
         length = [f"sve{processor.least_sve_bits}"] if processor.least_sve_bits else []
-        return (processor.architecture, *processor.features, *length)
+        return (processor.architecture, *processor.required, *length)
 
     @property
     def preferences(self) -> _Preferences:
@@ -122,11 +132,15 @@ class CpuTarget:
         ]
         tiles = Stage("tiles", to_tiles, ("linalg", "stepwell"))
         to_vectors = StagedPass.of("schedule", tiles, ModulePass("vectorize", partial(vectorize, core=core)))
+        uses_tiles = has_tiles(self._core)
         to_buffers = [
             ModulePass("plan-memory", plan_memory),
             ModulePass("simplify-written", simplify_written),
             BUFFERIZE,
-            ModulePass("lower-multipliers", partial(lower_multipliers, core=self._core)),
+            ModulePass(
+                "lower-multipliers",
+                partial(lower_multipliers_with_tiles if uses_tiles else lower_multipliers, core=self._core),
+            ),
             *FINISH_BUFFERS,
             ModulePass("distribute-forall", distribute_forall),
             ModulePass("lower-vectors", lower_vectors),
@@ -138,13 +152,16 @@ class CpuTarget:
             *([flush] if opt_level > 1 else []),
             ModulePass("calling-convention", convention),
             ModulePass("call-libm", call_libm),
+            *[ModulePass("choose-between-twins", choose_between_twins)] * uses_tiles,
+            *TO_BRANCHES,
+            *[ModulePass("convert-tiles-to-llvm", convert_tiles_to_llvm)] * uses_tiles,
             *TO_LLVM,
             ModulePass("set-vector-length", self._set_vector_length),
         ]
         return [
             Stage("vector", [to_vectors], (*_SCALAR, "tensor", PREFETCH, WORDS, *(() if opt_level else ("linalg",)))),
             # The llvm dialect is for a multiplier's instructions, and for a function that is written by hand.
-            Stage("buffers", to_buffers, (*_SCALAR, "memref", "llvm", COPY, TEST)),
+            Stage("buffers", to_buffers, (*_SCALAR, "memref", "llvm", "x86", COPY, TEST)),
             Stage("llvm-dialect", to_llvm, ("llvm",)),
         ]
 

@@ -87,7 +87,7 @@ def _masks(features: Iterable[str], capabilities: Mapping[str, tuple[_Place, int
 
 
 def _x86_checks(processor: Processor) -> _Checks:
-    checks, features = _Checks(), processor.features
+    checks, features = _Checks(), processor.required
     for signature, digits in _MACHINE_CODE.items():
         code = bytes.fromhex(digits)
         body = f'[{len(code)} x i8] c"' + "".join(f"\\{byte:02x}" for byte in code) + '"'
