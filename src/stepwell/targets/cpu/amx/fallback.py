@@ -81,7 +81,7 @@ def choose_between_twins(module: ir.Module) -> None:
         twins[0].attributes["sym_name"] = ir.StringAttr.get(f"{name}_on_tiles")
         for twin in twins:
             twin.attributes["llvm.linkage"] = build.parse_attribute("#llvm.linkage<internal>")
-            twin.attributes["no_inline"] = ir.UnitAttr.get()  # LLVM configures the tiles as a function starts
+            twin.attributes["llvm.no_inline"] = ir.UnitAttr.get()  # LLVM configures the tiles as a function starts
         with ir.InsertionPoint(twins[0]), twins[0].location:
             if number == 0:
                 _write_question()
