@@ -15,7 +15,7 @@ NARROW = (torch.bfloat16, torch.float16)
 # However little it would gain, so that sizes from 1 take it.
 ALWAYS_WINOGRAD = {"stepwell.graph.winograd.MOST_COST": math.inf}
 ALWAYS_NARROW = {"stepwell.graph.narrow.matrices.LEAST_ELEMENTS": 0}
-ALWAYS_BF16 = {"stepwell.lowering.schedules.attention.LEAST_BF16_SPEED": 0}
+ALWAYS_BF16 = {"stepwell.lowering.schedules.attention.LEAST_SPEED": 0}
 FEW = ("batch", "heads")  # dimensions that stay small while another is swept
 
 

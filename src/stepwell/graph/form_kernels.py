@@ -39,14 +39,14 @@ from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.graph.winograd import winograd
 from stepwell.graph.write_through_views import write_through_views
-from stepwell.ir.analysis.dots import BF16, LEAST_BF16_SPEED, ProductShape
+from stepwell.ir.analysis.dots import LEAST_SPEED, PACKED, ProductShape
 from stepwell.ir.loops.function import Function, as_scatter, regions_of
 from stepwell.ir.loops.rewriting import rewrite_hosts
 from stepwell.ir.stage import GraphPass, ModulePass, OutliningPass, Pass
 
 _Step: TypeAlias = tuple[str, Callable[[Function], None], bool]  # a pass's name, its function, and whether it applies
 _LIFT = "lift-from-regions"
-_ONE_HEAD = ProductShape(rows=128, line=128, depth=32, run=32)  # a typical block of an attention
+_TYPICAL = ProductShape(rows=128, line=128, depth=32, run=32)
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ def tuned_passes(
     lays_out = without != "layout"
     byte = next((left for left in dots if left != "bf16"), "i8")
     # An accelerator takes bytes on both sides, so beside one `precision` makes no wider integers.
-    narrow_dots = [left for left in dots if left == "bf16" or not accelerator]
-    block_dots = declared_block_dots(preferences) if precision in ("int8", "int4") else ()
-    activations = partial(narrow_activations, preferences=preferences)
+    narrow_dots = [left for left in dots if left == "bf16" or (not accelerator and _pays(preferences, left))]
+    quantizes = precision in ("int8", "int4")
+    block_dots = [types for types in declared_block_dots(preferences) if quantizes and _pays(preferences, types.lhs)]
     choosing_types: list[_Step] = [
         ("simplify", fold_views, True),
         (
@@ -97,8 +97,8 @@ def tuned_passes(
         # All of these need to know which loop is innermost.
         ("winograd", use_winograd, is_cpu and lays_out and tuning.opt_level > 1 and precision != "int4"),
         ("fold-scales", partial(fold_scales, may_fold_floats=precision != "source"), is_cpu),
-        ("narrow-attention", narrow_attention, precision == "bf16" and "bf16" in dots and _has_fast_bf16(preferences)),
-        ("narrow-activations", activations, is_cpu and precision != "source"),
+        ("narrow-attention", narrow_attention, precision == "bf16" and "bf16" in dots and _pays(preferences, "bf16")),
+        ("narrow-activations", narrow_activations, is_cpu and precision != "source"),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
         ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),
@@ -122,8 +122,10 @@ def tuned_passes(
     ]
 
 
-def _has_fast_bf16(preferences: Preferences) -> bool:
-    return declared_dot_plan(preferences, BF16, _ONE_HEAD).speed >= LEAST_BF16_SPEED
+def _pays(preferences: Preferences, left: str) -> bool:
+    """Whether a typical product is worth narrowing for the dot product that takes a type on its left."""
+    candidates = (types for types in PACKED if types.lhs == left)
+    return any(declared_dot_plan(preferences, types, _TYPICAL).speed >= LEAST_SPEED for types in candidates)
 
 
 def _everywhere(name: str, steps: list[_Step]) -> list[Pass]:

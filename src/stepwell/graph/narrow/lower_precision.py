@@ -21,7 +21,7 @@ from stepwell.graph.simplify import simplify
 from stepwell.graph.winograd import INTEGER_GROWTH
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.contraction import Contraction
-from stepwell.ir.analysis.dots import LEAST_BF16_SPEED, nearly_rounded, resized
+from stepwell.ir.analysis.dots import LEAST_SPEED, nearly_rounded, resized
 from stepwell.ir.analysis.signs import never_negative
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, apply
@@ -50,7 +50,7 @@ def lower_precision(function: Function, precision: str, dots: Sequence[str], pre
         if isinstance(node, Generic) and contraction and _suits(contraction, weight_only):
             if precision != "bf16":
                 node = _in_int8(node, contraction, dots, new, contraction.left.tensor in unsigned)
-            elif bf16_speed(contraction, preferences) >= LEAST_BF16_SPEED:
+            elif bf16_speed(contraction, preferences) >= LEAST_SPEED:
                 node = _in_bf16(node, contraction, new)
         new.nodes.append(node)
     function.nodes = new.nodes

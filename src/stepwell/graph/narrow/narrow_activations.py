@@ -6,7 +6,6 @@ attention reads stays in f32.
 
 from dataclasses import replace
 
-from stepwell.graph.preferences import Preferences
 from stepwell.graph.shared_nodes import as_float
 from stepwell.graph.simplify import simplify
 from stepwell.ir.analysis import idioms
@@ -15,14 +14,16 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Const, Expr, Load, Tensor, is_op
 from stepwell.ir.loops.function import Function, Generic, Node
 
+LEAST_BYTES = 32 << 10  # a smaller tensor stays in L1, where converting it gains nothing
 
-def narrow_activations(function: Function, preferences: Preferences) -> None:
+
+def narrow_activations(function: Function) -> None:
     users, kept = function.users(), function.returned() | function.weight_only()
     narrow: dict[Tensor, Tensor] = {}
     for node in function.nodes:
         if isinstance(node, Generic) and not node.is_reduction and [result.type for result in node.results] == ["f32"]:
             (tensor,) = node.results
-            is_large = 4 * poly.estimate(tensor.count) > preferences.longest_fused_row()
+            is_large = 4 * poly.estimate(tensor.count) > LEAST_BYTES
             pays = any(map(_only_rounds, users[tensor])) or (
                 is_large and any(map(_is_quantizer_or_window, users[tensor]))
             )

@@ -24,7 +24,16 @@ class Operands(NamedTuple):
 
 
 BF16 = Operands("bf16", "bf16", "f32", 2)
-LEAST_BF16_SPEED = 1.5  # as a multiple of f32's, to pay for rounding the operands, and for doing without Winograd
+# The products whose operands the graph passes can pack into words.
+PACKED = [
+    Operands("i16", "i8", "i32", 2),
+    Operands("i16", "i16", "i32", 2),
+    Operands("u8", "i8", "i32", 4),
+    Operands("i8", "u8", "i32", 4),
+    Operands("i8", "i8", "i32", 4),
+    BF16,
+]
+LEAST_SPEED = 1.5  # as a multiple of f32's, to pay for rounding the operands, and for doing without Winograd
 
 
 class ProductShape(NamedTuple):

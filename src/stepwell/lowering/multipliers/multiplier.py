@@ -5,22 +5,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from stepwell.errors import InputError
-from stepwell.ir.analysis.dots import BF16, Operands, ProductShape
+from stepwell.ir.analysis.dots import PACKED, Operands, ProductShape
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 
 NO_MULTIPLIER = "none"  # in a schedule: the body is evaluated as ordinary arithmetic
 Tile: TypeAlias = list[list[Value]]  # a list of vectors for each row
-
-# The products whose operands the graph passes can pack into words.
-_PACKED = [
-    Operands("i16", "i8", "i32", 2),
-    Operands("i16", "i16", "i32", 2),
-    Operands("u8", "i8", "i32", 4),
-    Operands("i8", "u8", "i32", 4),
-    Operands("i8", "i8", "i32", 4),
-    BF16,
-]
 
 
 @dataclass(frozen=True)
@@ -44,11 +34,11 @@ class Multiplier:
         if self.name == NO_MULTIPLIER:
             raise InputError(f"a multiplier cannot be named {NO_MULTIPLIER!r}, which stands for ordinary arithmetic")
         lhs, rhs, total, depth = self.operands
-        if not (lhs == rhs == total if depth == 1 else self.operands in _PACKED):
+        if not (lhs == rhs == total if depth == 1 else self.operands in PACKED):
             raise InputError(
                 f"no product has the operands of the multiplier {self.name!r}, {tuple(self.operands)}: with a depth "
                 f"of 1 its three types must be the same, and otherwise they must be one of "
-                f"{', '.join(str(tuple(operands)) for operands in _PACKED)}"
+                f"{', '.join(str(tuple(operands)) for operands in PACKED)}"
             )
 
     def takes(self, types: Operands | None, lanes: int) -> bool:

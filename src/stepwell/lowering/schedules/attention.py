@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from stepwell.ir.analysis.attention import Attention
-from stepwell.ir.analysis.dots import BF16, LEAST_BF16_SPEED, Operands, ProductShape
+from stepwell.ir.analysis.dots import BF16, LEAST_SPEED, Operands, ProductShape
 from stepwell.ir.loops import poly
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.attention import RUN, AttentionSchedule, AttentionTiles
@@ -36,7 +36,7 @@ class AttentionFamily:
         keys = min(poly.estimate(attention.nest.sizes[-1]), MOST_DEFAULT_KEYS)
         shape = ProductShape(keys, keys, math.ceil(attention.features / 2), RUN)
         narrow = {name: each for name, each in fitting_multipliers(self.core, BF16, lanes, shape).items() if each}
-        return {name: each for name, each in narrow.items() if each.speed(shape) >= LEAST_BF16_SPEED} | choices | narrow
+        return {name: each for name, each in narrow.items() if each.speed(shape) >= LEAST_SPEED} | choices | narrow
 
     def choose(self) -> dict[str, Field]:
         attention, lanes = self.attention, self.core.lanes("f32")

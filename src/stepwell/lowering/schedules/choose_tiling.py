@@ -24,9 +24,10 @@ FEWEST_PIECES = 6  # enough, where each further piece would read the same weight
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 UNROLLED_UPDATES = 100  # in one loop body, so that the code stays in the decoded-instruction cache
 MOST_DEFAULT_UNROLL = 9  # steps in one loop body: a 3x3 window fits whole
+MOST_GUARDED_TAPS = 25
 UNROLLED_BLOCK = 256  # updates in the inner level of two, up to which its few steps are unrolled whole
 LEAST_ROWS_TO_UNPACK = 16  # with so many rows, narrow weights are unpacked to scratch once, and not by each tile
-INLINE_EPILOGUE = 20  # a longer epilogue would spill the tile, so it runs over the tile in scratch instead
+INLINE_EPILOGUE = 28  # a longer epilogue would spill the tile, so it runs over the tile in scratch instead
 
 
 def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: bool) -> tuple[int, int]:
@@ -48,12 +49,13 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
         # Of equals, the one that fills cache lines, and then reads the least for what it computes.
         return round(total, 3), vectors * core.vector_bytes % core.line_bytes, 1 / height + 1 / vectors, vectors
 
-    # A window keeps a row of its weights in registers too.
+    # A window keeps a row of its weights in registers too. LLVM tries to keep them all, so wide ones spill.
     tiles = [
         (height, vectors)
         for height in range(1, min(MOST_DEFAULT_ROWS, row_count if isinstance(rows, int) else MOST_DEFAULT_ROWS) + 1)
         for vectors in range(1, min(needed, core.latency * core.issue) + 1)
         if (height + (3 if is_window else 1)) * vectors + 1 <= core.registers
+        if not is_window or vectors * core.vector_bytes <= 2 * core.line_bytes
     ]
     return min(tiles, key=cost, default=(1, 1))
 
@@ -87,7 +89,7 @@ def choose_tiling(nest: Nest, roles: Roles, core: Core, multiplier: Multiplier |
         height += height % 2 if multiplier and multiplier.tile and not multiplier.has_strips and height < period else 0
     tiling = Tiling.of(nest, roles, height, lanes, vectors, multiplier)
 
-    if window and (window.padding or window.stride(column) not in (0, 1)) and is_box(window, nest):
+    if window and _is_worth_copying(window, nest, roles) and is_box(window, nest):
         tiling = replace(tiling, window=window)
     if panel and not packed and not panel.args and _is_worth_packing(panel, nest, tiling, core):
         tiling = replace(tiling, panel=panel)
@@ -135,6 +137,13 @@ def is_box(load: Load, nest: Nest) -> bool:
     """Whether a block of iterations reads a box of the tensor, which starts where its first iteration reads."""
     bounds = [poly.extent(index, nest.sizes) for index in load.index]
     return all(pair is not None and pair[0] == poly.split_constant(index)[0] for pair, index in zip(bounds, load.index))
+
+
+def _is_worth_copying(window: Load, nest: Nest, roles: Roles) -> bool:
+    """A small pool or depthwise window uses each element so few times that testing its bounds is cheaper."""
+    stride = window.stride(poly.loop(nest.parallel - 1))
+    is_small = roles.is_window and stride == 1 and taps(window, nest) <= MOST_GUARDED_TAPS
+    return stride not in (0, 1) or (window.padding is not None and not is_small)
 
 
 def _is_worth_packing(load: Load, nest: Nest, tiling: Tiling, core: Core) -> bool:

@@ -38,7 +38,8 @@ def _x86_bytes(processor: Processor, vector_bytes: int) -> list[Multiplier]:
         ]
     feature, intrinsic = _PAIR_PRODUCTS[bits]  # and not the instruction on bytes, whose sums of pairs saturate
     types = [Operands("i16", rhs, "i32", 2) for rhs in ("i8", "i16") if feature in features]
-    return [PairProduct("pmaddwd", operands, lanes, 2, intrinsic=intrinsic) for operands in types]
+    rate = 1 if bits == 512 else 2  # there its additions share the two ports that multiply
+    return [PairProduct("pmaddwd", operands, lanes, rate, intrinsic=intrinsic) for operands in types]
 
 
 def _x86_bf16(processor: Processor, vector_bytes: int) -> list[Multiplier]:
