@@ -27,6 +27,9 @@ def _holds(part: Expr, known: set[Expr], tensors: set[Tensor]) -> bool:
         return expr.is_float(part.type) and part.value >= 0
     if isinstance(part, Load):
         return part.tensor in tensors and (not part.padding or _holds(part.padding.fill, known, tensors))
+    if expr.is_op(part, "arith.select") and expr.is_float(part.type):
+        test, chosen, other = part.args  # as in `x < 0 ? 0 : x`, the test may show that the other value is no less
+        return chosen in known and (other in known or test is expr.compare("lt", other, chosen))
     if expr.is_op(part, "arith.maximumf"):
         return not known.isdisjoint(part.args)
     return isinstance(part, Apply) and part.name in _IF_ALL_ARE and known.issuperset(part.args)

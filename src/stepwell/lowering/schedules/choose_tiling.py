@@ -17,6 +17,7 @@ from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
 
 MOST_DEFAULT_ROWS = 8  # each row of a register tile takes an address register
 LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy or fetch of a panel, which then costs a few per cent
+LEAST_TILES_PER_UNPACKING = 64  # the same for narrow weights, which must not be slower than wide ones
 LEAST_ROWS_PER_FETCH = 48  # that must share each weight which comes from L3, for the product to hide the wait
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
@@ -183,6 +184,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     outer = math.prod(planned(nest.sizes[number], 1) for number in tiling.outer)
     column = poly.loop(nest.parallel - 1)
 
+    is_unpacked = tiling.panel is not None and tiling.panel is not panel
     # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
     panel_budget, panel_bytes = core.l2_bytes * 3 // 8, depth * tiling.width * size
     column_block = even_block(panels, panel_budget // (panel_bytes // tiling.passes) if panel else panels)
@@ -206,16 +208,18 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
         # Threads then share the smaller operand, and each reads its own part of the larger.
         by_columns = tiling.panel or (panel and row_block * tiling.height * row_bytes < panels * panel_bytes)
         needs_many_rows = tiling.panel or (is_fetched_again and pieces >= FEWEST_PIECES)
+        unpacks_once = is_unpacked and 2 * pieces >= ENOUGH_PIECES
+        least_rows = LEAST_TILES_PER_UNPACKING if unpacks_once else LEAST_TILES_PER_PACKING
         if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
             column_block = even_block(panels, math.ceil(column_block / 2))
-        elif row_block > lines and not (needs_many_rows and row_block <= LEAST_TILES_PER_PACKING):
+        elif row_block > lines and not (needs_many_rows and row_block <= least_rows):
             row_block = even_block(row_tiles, math.ceil(row_block / 2))
         else:
             break
     if tiling.has_strips and row_block % 2 and row_block < row_tiles:
         row_block += lines if lines % 2 else 0  # so that no strip is left without a second
     # With few rows in a block, L3 could not deliver the weights again for each, so a thread keeps to its own panels.
-    is_heavy = panels * panel_bytes > max(panel_budget, row_tiles * tiling.height * row_bytes)
+    is_heavy = panels * panel_bytes > max(2 * panel_budget, row_tiles * tiling.height * row_bytes)
     is_short = row_block < row_tiles and row_block * tiling.height < LEAST_ROWS_PER_FETCH
     is_fixed_product = tiling.shared is not None and isinstance(tiling.row_tiles, int)
     return replace(
