@@ -220,9 +220,30 @@ def integer_convolution(draw, channels, filters, height, width):
     size, arguments, sides = _window(draw, height, width)
     if draw.chance(0.4):
         size, arguments, sides = (3, 3), {"padding": 1}, (height, width)
+    groups, shape = draw.choice(*[(1, (filters, channels))] * 2, (channels, (channels, 1)))
     image = _integer_operand(draw, draw.data, 1, channels, *sides, type=torch.float32)
-    weights = _integer_operand(draw, draw.weight, filters, channels, *size, type=torch.float32)
-    return F.conv2d(image * 0.25, weights * 0.5, **arguments)
+    weights = _integer_operand(draw, draw.weight, *shape, *size, type=torch.float32)
+    return F.conv2d(image * 0.25, weights * 0.5, groups=groups, **arguments)
+
+
+@family(open_dimensions=("rows",))
+def requantized_product(draw, rows, depth, columns):
+    """A layer of a quantized file, perhaps with a sum after it. With powers of two as scales, nothing else rounds."""
+
+    def quantized(real, scale, zero, dtype):
+        whole, limits = (real / scale).round() + zero, torch.iinfo(dtype)
+        whole = torch.where(whole > limits.min, whole, limits.min)
+        return torch.where(whole < limits.max, whole, limits.max).to(torch.int32).to(dtype)
+
+    left = _integer_operand(draw, draw.data, rows, depth, type=torch.float32)
+    right = _integer_operand(draw, draw.weight, depth, columns, type=torch.float32)
+    bias = draw.widened(draw.weight(columns, dtype=torch.int8, is_frozen=True), torch.float32)
+    dtype, zero = draw.choice(torch.int8, torch.uint8), draw.choice(0, 3, 100)
+    codes = quantized((left * 0.25) @ (right * 0.5) + bias, 64, zero, dtype)
+    if draw.chance(0.5):
+        return codes
+    other = _integer_operand(draw, draw.data, rows, columns, type=torch.float32)
+    return quantized(draw.widened(codes.to(torch.int32) - zero, torch.float32) * 64 + other * 16, 128, 5, dtype)
 
 
 @family(open_dimensions=("height", "width"))

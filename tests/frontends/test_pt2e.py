@@ -145,6 +145,7 @@ def test_network(is_dynamic):
     program = stepwell.compile(torch.export.export(model, (x,)), target="cpu:x86-64-v4-dot")
     multipliers = [schedule.get("multiplier") for schedule in program.schedules.values()]
     assert multipliers.count("vpdpbusd") == 2
+    assert not any(name.startswith("window") for name in program.schedules)  # the weights' zero points are all 0
 
 
 def test_saved_program_in_a_process_that_has_not_quantized(tmp_path):

@@ -71,7 +71,7 @@ def test_the_kernel_says_whether_arm_has_dot_products(has_dots, monkeypatch):
     """LLVM's answer is as on an Arm Linux host, where it never mentions them."""
     monkeypatch.setattr(features.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
     monkeypatch.setattr(features.llvm, "get_host_cpu_features", lambda: {"neon": True, "fp-armv8": True})
-    monkeypatch.setattr(features, "_auxiliary_value", lambda entry: {16: 0b11 | has_dots << 20}[entry])
+    monkeypatch.setattr(features, "_auxiliary_value", lambda entry: {16: 0b11 | has_dots << 20, 26: 0}[entry])
     monkeypatch.setattr(linker, "architecture", lambda: "aarch64")
     assert bool(machine.find_machine.__wrapped__("").core.multipliers) == has_dots
     assert linker.missing(target.CpuTarget("aarch64-dot").requirements) == ([] if has_dots else ["dotprod"])

@@ -57,8 +57,8 @@ def test_each_feature_of_arm_is_needed(tmp_path):
         "cortex-a72": {"aarch64"},
         "neoverse-n1": {"aarch64", "aarch64-dot"},
         "a64fx": {"aarch64", "neoverse-v1"},
-        "max,sve128=on": {"aarch64", "aarch64-dot"},
-        "max": {"aarch64", "aarch64-dot", "neoverse-v1"},
+        "max,sve128=on": {"aarch64", "aarch64-dot", "neoverse-v2"},
+        "max": {"aarch64", "aarch64-dot", "neoverse-v1", "neoverse-v2"},
     }
     assert {processor: passing(emulator, "-cpu", processor, program) for processor in expected} == expected
 
@@ -71,7 +71,7 @@ def test_the_guard_agrees_with_llvm_about_this_processor(tmp_path):
 
 
 def test_no_feature_of_a_variant_is_unknown():
-    assert machine._USEFUL.union(*(p.features for p in variants(X86).values())) <= X86_CAPABILITIES.keys()
+    assert machine._USEFUL.union(*(p.required for p in variants(X86).values())) <= X86_CAPABILITIES.keys()
     assert set().union(*(p.features for p in variants(ARM).values())) <= ARM_CAPABILITIES.keys()
 
 

@@ -89,6 +89,25 @@ def test_a_c_program_gets_the_same_answers(network, tmp_path, target):
     assert b"cannot be read" in run(command).stderr
 
 
+@pytest.mark.parametrize(
+    ("target", "precision", "most_error"),
+    [("cpu:neoverse-v2", "bf16", 0.01), ("cpu:neoverse-v2", "int8", 0.02), ("cpu:neoverse-v2", "int4", 0.1)]
+    + [("cpu:sapphirerapids", "bf16", 0.01), ("cpu:sapphirerapids", "int8", 0.02)],
+)
+def test_a_c_program_in_lower_precision(network, tmp_path, target, precision, most_error):
+    """QEMU has Arm's matrix instructions, but no AVX-512. Without that here, the program for AMX is only linked."""
+    model, image, expected = network
+    write_object(model, Settings(target, 2, precision=precision), tmp_path / "net.o", Progress())
+    command = linked(tmp_path, CALLER, "net.o", target=target)
+    done = subprocess.run(command, cwd=tmp_path, input=image, capture_output=True, timeout=120)
+    if command[0].endswith("qemu-x86_64"):
+        assert done.returncode == 2 and b"processor" in done.stderr
+        return
+    assert done.returncode == 0, done.stderr
+    difference = np.frombuffer(done.stdout, np.float32) - expected.ravel()
+    assert 0 < np.linalg.norm(difference) < most_error * np.linalg.norm(expected)
+
+
 def test_state_checks_and_sizes_from_data_in_two_programs(tmp_path):
     class Tally(nn.Module):
         def __init__(self):

@@ -22,6 +22,7 @@ from stepwell.graph.narrow.lower_precision import lower_precision
 from stepwell.graph.narrow.narrow_activations import narrow_activations
 from stepwell.graph.narrow.narrow_attention import narrow_attention
 from stepwell.graph.narrow.narrow_weights import narrow_weights
+from stepwell.graph.narrow.windows_in_floats import windows_in_floats
 from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
 from stepwell.graph.pack_weights import pack_weights
@@ -104,6 +105,7 @@ def tuned_passes(
         ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),
         ("form-dots", partial(form_dots, dots=dots, preferences=preferences), is_cpu and lays_out),
         ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),
+        ("windows-in-floats", windows_in_floats, is_cpu and lays_out),
     ]
     if accelerator:
         placing = OutliningPass("offload", partial(offload, accelerator=accelerator))

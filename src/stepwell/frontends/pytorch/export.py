@@ -24,6 +24,8 @@ from stepwell.frontends.pytorch.tracing import trace
 from stepwell.options import Options
 from stepwell.runtime.signature import Signature, Symbol, TensorSpec
 
+_DEQUANTIZE = "quantized_decomposed.dequantize_per_channel.default"
+
 
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     program, names = trace(source, example_inputs, options)
@@ -49,6 +51,7 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     outputs = [returned[n] for n in made]
     numbers = {n: number for number, n in enumerate(made)} | {n: len(made) + number for n, number in same.items()}
     values = {**program.state_dict, **program.constants}
+    _drop_zero_points({n: values[spec.target] for n, spec in placeholders.items() if spec.target and n not in updates})
     stored = {
         node: values[spec.target]
         for node, spec in placeholders.items()
@@ -101,6 +104,15 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         is_whole=True,
         weight_names=tuple(repr(placeholders[node].target) for node in weights),
     )
+
+
+def _drop_zero_points(weights: dict[Node, Any]) -> None:
+    """Leave out each channel's zero points where they are all 0, which spares a product of integers a second sum."""
+    for node, value in weights.items():
+        for user in list(node.users):
+            is_zero_points = str(user.target) == _DEQUANTIZE and user.args[2:3] == (node,)
+            if is_zero_points and not value.any():
+                user.update_arg(2, None)
 
 
 def _example(node: Node, spec: Any) -> Any:

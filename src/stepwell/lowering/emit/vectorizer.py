@@ -147,7 +147,10 @@ class Vectorizer:
         operands = [self.spread(value, width, arg.type) for value, arg in zip(operands, part.args)]
         if part.name == DOT:
             return dot_by_arithmetic(operands[0], operands[1], dot_types(part))
-        return build.apply(part, operands, vector_type(width, part.type))
+        if len(operands) > 1:
+            return build.apply(part, operands, vector_type(width, part.type))
+        # By its operand, so that windows which share a load also share its conversion.
+        return self._once((part, operands[0]), lambda: build.apply(part, operands, vector_type(width, part.type)))
 
     def _index(self, index: Size, point: Point) -> Value:
         lanes, type = point.lanes, vector_type(point.lanes.width, "index")
@@ -208,8 +211,12 @@ class Vectorizer:
         fill = self.spread(self._value(load.padding.fill, point), width, load.type)
         if any(poly.at_most(index, -1) or poly.at_most(size, index) for index, size in bounds):
             return fill
-        inside = all_of([code.in_bounds(index, size) for index, size in bounds])
-        return code.choose(inside, lambda: [code.read(load.tensor, offset, width, mask)], lambda: [fill])[0]
+
+        def tested() -> Value:
+            inside = all_of([code.in_bounds(index, size) for index, size in bounds])
+            return code.choose(inside, lambda: [code.read(load.tensor, offset, width, mask)], lambda: [fill])[0]
+
+        return self._once((load.tensor, offset, width, mask, fill, *bounds), tested)
 
     def transpose(self, load: Load, points: Sequence[Point]) -> None:
         """Load ahead, for points that are neighbours in memory, a block that is not contiguous along the lanes."""
