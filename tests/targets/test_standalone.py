@@ -91,8 +91,13 @@ def test_a_c_program_gets_the_same_answers(network, tmp_path, target):
 
 @pytest.mark.parametrize(
     ("target", "precision", "most_error"),
-    [("cpu:neoverse-v2", "bf16", 0.01), ("cpu:neoverse-v2", "int8", 0.02), ("cpu:neoverse-v2", "int4", 0.1)]
-    + [("cpu:sapphirerapids", "bf16", 0.01), ("cpu:sapphirerapids", "int8", 0.02)],
+    [
+        ("cpu:neoverse-v2", "bf16", 0.01),
+        ("cpu:neoverse-v2", "int8", 0.02),
+        ("cpu:neoverse-v2", "int4", 0.1),
+        ("cpu:sapphirerapids", "bf16", 0.01),
+        ("cpu:sapphirerapids", "int8", 0.02),
+    ],
 )
 def test_a_c_program_in_lower_precision(network, tmp_path, target, precision, most_error):
     """QEMU has Arm's matrix instructions, but no AVX-512. Without that here, the program for AMX is only linked."""

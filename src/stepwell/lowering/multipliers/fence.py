@@ -14,6 +14,8 @@ from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.vectors import element_type, is_vector
 from stepwell.lowering.description import Core
 
+_REGISTER_BYTES = (16, 32, 64)
+
 
 def fence(accumulators: Sequence[Value], core: Core) -> None:
     """Require the accumulators to be complete and in registers here, by an empty piece of assembly that reads them.
@@ -29,6 +31,6 @@ def fence(accumulators: Sequence[Value], core: Core) -> None:
 
 
 def _fills_register(value: Value, core: Core) -> bool:
-    if not is_vector(value) or value.type.rank != 1:
+    if not is_vector(value) or value.type.rank != 1 or core.vector_bytes not in _REGISTER_BYTES:
         return False
     return bool(value.type.shape[0] * byte_width(element_type(value)) == core.vector_bytes)
