@@ -111,7 +111,7 @@ def layer_in_int8(draw, rows, depth, columns):
 def products_of_words(draw, rows, words, columns):
     """Exact products and convolutions in bytes or bf16, on a matrix unit wherever it can take them."""
     depth, is_convolution = words * draw.choice(2, 4, 4, 16), draw.chance(0.4)
-    size, arguments, sides = _window(draw, 3, rows)
+    size, arguments, sides = _window(draw, draw.choice(1, 3), rows)
     shapes = ((1, depth, *sides), (columns, depth, *size)) if is_convolution else ((rows, depth), (depth, columns))
     if draw.chance(0.5):
         left, right = draw.data(*shapes[0], dtype=torch.bfloat16), draw.weight(*shapes[1], dtype=torch.bfloat16)

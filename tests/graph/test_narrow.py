@@ -167,3 +167,73 @@ def test_a_warning_names_each_large_weight_that_stays_wide():
         warnings.simplefilter("error", UserWarning)
         stepwell.compile(model.layer, (x,), precision="int4")
         stepwell.compile(model, (x,))
+
+
+@pytest.mark.parametrize("formula", ["triangle", "padding row", "row number"])
+def test_a_table_whose_formula_uses_the_number_of_its_row(formula):
+    codes, scales, half = (
+        torch.randint(-128, 128, (64, 64), dtype=torch.int8),
+        torch.rand(64, 1),
+        torch.randn(64, 64).half(),
+    )
+    tables = {
+        "triangle": lambda: (codes.float() * scales).tril(),
+        "padding row": lambda: torch.where(torch.arange(64)[:, None] == 1, 0, codes.float() * scales),
+        "row number": lambda: half.float() + torch.arange(64)[:, None],
+    }
+    check(lambda ids: nn.functional.embedding(ids, tables[formula]()), torch.tensor([40, 1, 7]), levels=[2])
+
+
+def test_a_products_weight_that_is_also_looked_up_along_either_dimension():
+    codes, x = (torch.randint(-128, 128, (rows, 64), dtype=torch.int8) for rows in (64, 20))
+    for matrix in (lambda: codes, codes.t):
+        check(lambda x, ids: (torch._int_mm(x, matrix()), codes[ids]), x, torch.tensor([41, 2, 7]), levels=[2])
+
+
+def test_codes_and_scales_of_64_bits():
+    codes, scales, x = torch.randint(128, (64, 48)), torch.rand(48).double(), torch.randn(5, 64)
+    check(lambda x: x @ ((codes & 15) + 2**40).double(), x.double(), levels=[2])
+    model = Function(lambda x: x @ ((codes & 15).double() * scales).float())
+    assert error(stepwell.compile(model, (x,), precision="int8")(x), model(x)) < 0.02
+
+
+def test_what_leads_to_no_product_is_not_rounded():
+    layer, x = nn.Conv2d(16, 16, 1), torch.randn(1, 16, 40, 40)
+
+    def peaks_and_variance(x):
+        heat, shifted, pool = layer(x).sigmoid(), x + 100, nn.functional.avg_pool2d
+        return (
+            heat,
+            nn.functional.max_pool2d(heat * 2, 3, 1, 1) == heat * 2,
+            pool(shifted**2, 4) - pool(shifted, 4) ** 2,
+        )
+
+    heat, peaks, variance = stepwell.compile(peaks_and_variance, (x,), precision="int8")(x)
+    assert torch.equal(peaks, nn.functional.max_pool2d(heat, 3, 1, 1) == heat)
+    assert error(variance, peaks_and_variance(x)[2]) < 0.01
+
+
+def test_masks_indices_and_rotations_are_not_embeddings():
+    mask, numbers, factors = (
+        torch.full((64, 64), -torch.inf).triu(1),
+        torch.randint(900, (64, 64)).float(),
+        torch.randn(64, 64),
+    )
+
+    def function(ids, heads):
+        return mask[ids].softmax(-1), numbers[ids].long(), heads * factors[ids]
+
+    inputs = torch.tensor([3, 50]), torch.randn(4, 2, 64)
+    (*exact, rotated), (*expected, reference) = (
+        stepwell.compile(function, inputs, precision="int4")(*inputs),
+        function(*inputs),
+    )
+    assert_same(exact, expected)
+    assert error(rotated, reference) < 0.005
+
+
+def test_scales_are_no_wide_weights():
+    codes, scales = torch.randint(256, (4096, 64, 16), dtype=torch.uint8), torch.rand(4096, 64, 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        stepwell.compile(lambda ids: ((codes & 15) * scales).flatten(1)[ids], (torch.arange(3),), precision="int4")

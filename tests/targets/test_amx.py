@@ -55,8 +55,8 @@ def test_no_tile_is_touched_before_the_system_has_agreed():
     listing = str(stepwell.lower(nn.Linear(256, 64), (torch.randn(40, 256),), target=AMX, precision="int8", to="asm"))
     bodies = dict(re.findall(r"^(\w+):\n(.*?)^\.Lfunc_end", listing, re.MULTILINE | re.DOTALL))
     with_tiles = [name for name, body in bodies.items() if re.search(r"tmm|tilecfg|tilerelease", body)]
-    assert with_tiles and all(name.endswith("_on_tiles") for name in with_tiles)
-    assert any("syscall" in body and name + "_on_tiles" in body for name, body in bodies.items())
+    assert with_tiles and all(name.endswith("_on_amx") for name in with_tiles)
+    assert any("syscall" in body and name + "_on_amx" in body for name, body in bodies.items())
 
 
 @pytest.mark.parametrize("variant", ["sapphirerapids", "amx-refused"])
@@ -125,11 +125,11 @@ def test_winograd_stays_where_bf16_has_no_faster_multiplier():
 
 
 @pytest.mark.parametrize("is_granted", [True, False])
-def test_the_host_has_tiles_only_if_the_system_agrees(is_granted, monkeypatch):
+def test_the_host_has_amx_only_if_the_system_agrees(is_granted, monkeypatch):
     present = dict.fromkeys(machine.NAMED["sapphirerapids"].features, True)
     monkeypatch.setattr(machine.llvm, "get_process_triple", lambda: "x86_64-unknown-linux-gnu")
     monkeypatch.setattr(machine, "host_features", lambda: present)
-    monkeypatch.setattr(machine, "may_use_tiles", lambda: is_granted)
+    monkeypatch.setattr(machine, "may_use_amx", lambda: is_granted)
     names = {multiplier.name for multiplier in machine.find_machine.__wrapped__("").core.multipliers}
     assert ("amx" in names) == is_granted and "vpdpbusd" in names
 
@@ -148,3 +148,33 @@ def test_its_real_code_runs_with_whatever_this_system_answers(monkeypatch):
     program = stepwell.compile(layer, (x,), precision="int8")
     assert multipliers(program) == ["amx"] and not set(amx) & set(program._artifact.requirements)
     assert_same(program(x), expected)
+
+
+def test_the_last_strip_of_an_open_line_may_start_a_block():
+    """It then overlaps the block before, so its window's copy must start there too."""
+    layer, x = nn.Conv1d(64, 64, 3, padding=1), torch.randn(1, 64, 100)
+    with compiling_as("sapphirerapids"):
+        program = stepwell.compile(
+            layer, (x,), precision="bf16", dynamic_shapes=({2: torch.export.Dim.DYNAMIC},), threads=1
+        )
+    (block,) = (fields["block_rows"] for fields in program.schedules.values() if fields.get("multiplier") == "amx")
+    for length in (3, block + 1, block + 5, 2 * block + 3):
+        x = torch.randn(1, 64, length)
+        assert error(program(x), layer(x)) < 0.01
+
+
+def test_an_edited_tile_that_the_unit_cannot_hold_is_refused(tmp_path):
+    wide = {"contraction_1": {"multiplier": "vdpbf16ps", "rows": 6, "columns": 64}}
+    stepwell.lower(
+        nn.Linear(256, 128),
+        (torch.ones(45, 256),),
+        target=AMX,
+        precision="bf16",
+        schedules=wide,
+        to="tiles",
+        dump_dir=tmp_path,
+    )
+    dump = tmp_path / "3-tiles.mlir"
+    dump.write_text(dump.read_text().replace('stepwell.multiplier = "vdpbf16ps"', 'stepwell.multiplier = "amx"'))
+    with pytest.raises(stepwell.InputError, match="at most two vectors of columns"):
+        stepwell.lower(dump, target=AMX, to="buffers")

@@ -79,9 +79,11 @@ def tuned_passes(
     lays_out = without != "layout"
     byte = next((left for left in dots if left != "bf16"), "i8")
     # An accelerator takes bytes on both sides, so beside one `precision` makes no wider integers.
-    narrow_dots = [left for left in dots if left == "bf16" or (not accelerator and _pays(preferences, left))]
+    narrow_dots = [left for left in dots if left == "bf16" or (not accelerator and _has_fast_dot(preferences, left))]
     quantizes = precision in ("int8", "int4")
-    block_dots = [types for types in declared_block_dots(preferences) if quantizes and _pays(preferences, types.lhs)]
+    block_dots = [
+        types for types in declared_block_dots(preferences) if quantizes and _has_fast_dot(preferences, types.lhs)
+    ]
     choosing_types: list[_Step] = [
         ("simplify", fold_views, True),
         (
@@ -98,7 +100,11 @@ def tuned_passes(
         # All of these need to know which loop is innermost.
         ("winograd", use_winograd, is_cpu and lays_out and tuning.opt_level > 1 and precision != "int4"),
         ("fold-scales", partial(fold_scales, may_fold_floats=precision != "source"), is_cpu),
-        ("narrow-attention", narrow_attention, precision == "bf16" and "bf16" in dots and _pays(preferences, "bf16")),
+        (
+            "narrow-attention",
+            narrow_attention,
+            precision == "bf16" and "bf16" in dots and _has_fast_dot(preferences, "bf16"),
+        ),
         ("narrow-activations", narrow_activations, is_cpu and precision != "source"),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
@@ -124,7 +130,7 @@ def tuned_passes(
     ]
 
 
-def _pays(preferences: Preferences, left: str) -> bool:
+def _has_fast_dot(preferences: Preferences, left: str) -> bool:
     """Whether a typical product is worth narrowing for the dot product that takes a type on its left."""
     candidates = (types for types in PACKED if types.lhs == left)
     return any(declared_dot_plan(preferences, types, _TYPICAL).speed >= LEAST_SPEED for types in candidates)

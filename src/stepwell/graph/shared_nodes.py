@@ -49,9 +49,3 @@ class SharedNodes:
 def element_of(tensor: Tensor, index: Sequence[Size] | None = None) -> Load:
     """A load of a tensor in its own shape, by default at the first loops."""
     return View(tensor, tensor.shape).at(poly.counters(len(tensor.shape)) if index is None else index)
-
-
-def as_float(value: Expr, type: str = "f32") -> Expr:
-    """A float as another type of float, by way of f32."""
-    value = value if value.type in ("f32", type) else expr.apply("arith.extf", value, type="f32")
-    return value if value.type == type else expr.apply("arith.truncf", value, type=type)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Expr, Load
+from stepwell.ir.loops.expr import Expr, Index, Load
 from stepwell.ir.loops.function import Generic, Node
 from stepwell.ir.loops.poly import Shape
 from stepwell.ir.loops.reindex import redirect
@@ -31,6 +31,9 @@ def looking_up_in(node: Node, moves: Sequence[Moved]) -> Node:
             def change(load: Load) -> Expr | None:
                 binding = {atom: index for old, index in zip(original.index, load.index) if (atom := poly.as_atom(old))}
                 (value,) = expr.substitute([copy], binding)
+                numbers = (part.value for part in expr.walk([value]) if isinstance(part, Index))
+                if any(atom.kind == "operand" for number in numbers for atom in poly.variables(number)):
+                    return None  # only a load can take an index from data
                 gathers = {e: Load(e.tensor, e.shape, e.index, None, load.args) for e in expr.loads([value])}
                 return None if load.padding else expr.replace([value], gathers)[0]
 

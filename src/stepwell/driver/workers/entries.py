@@ -42,26 +42,26 @@ def describe(module: ir.Module) -> Description:
     contents = [(tensor.type, number) for number, tensor in enumerate(held)]
     if CONTENTS in main.attributes:
         contents = [(item["type"].value, item["source"].value) for item in main.attributes[CONTENTS]]
+    codes = [tensor for tensor, (type, _) in zip(held, contents) if not is_float(type)]
+    wide = (
+        WideWeight(number, "x".join(map(str, sources[number].shape)), bit_width(type))
+        for tensor, (type, number) in zip(held, contents)
+        if is_float(type) and poly.estimate(tensor.count) >= LARGE_WEIGHT and not _are_scales(tensor, codes)
+    )
     return Description(
         _describe(main),
         _describe(prepare) if prepare else None,
         _signature(main),
         tuple(poly.estimate(bytes_of(tensor)) for tensor in sources),
         tuple(NAMES.get(type) or f"int{type[1:]}" for type, _ in contents),
-        tuple(
-            dict.fromkeys(
-                filter(None, (_if_wide(tensor, *content, sources) for tensor, content in zip(held, contents)))
-            )
-        ),
+        tuple(dict.fromkeys(wide)),
     )
 
 
-def _if_wide(tensor: Tensor, type: str, number: int, sources: list[Tensor]) -> WideWeight | None:
-    """Scales, of which there are few for each of their source's elements, do not count."""
-    count = poly.estimate(tensor.count)
-    if not is_float(type) or count < LARGE_WEIGHT or count * 8 < poly.estimate(sources[number].count):
-        return None
-    return WideWeight(number, "x".join(map(str, sources[number].shape)), bit_width(type))
+def _are_scales(tensor: Tensor, codes: list[Tensor]) -> bool:
+    """Whether a tensor is laid out as some codes are, but for the words within each block."""
+    shape = [size for size in tensor.shape if size != 1]
+    return any(shape == [size for size in (*other.shape[:-2], *other.shape[-1:]) if size != 1] for other in codes)
 
 
 def signature_of(module: ir.Module) -> Signature:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from stepwell.graph.narrow.matrices import Matrices
 from stepwell.graph.narrow.steps import ROUNDER, ROUNDER_BITS, float_from, magnitude_bits, nearest_step
 from stepwell.graph.narrow.storage import Place, Storage
-from stepwell.graph.shared_nodes import SharedNodes, as_float, element_of
+from stepwell.graph.shared_nodes import SharedNodes, element_of
 from stepwell.ir.analysis.dots import Operands, dot, resized, signless
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor, apply
+from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor, apply, as_float
 from stepwell.ir.loops.function import Generic
 
 MOST_BLOCK = 128  # the sum of so many products of bytes stays below 2²², as `ROUNDER` needs
@@ -42,21 +42,18 @@ def line_of(value: Expr, code: Expr) -> Line | None:
     line = line_of(value.args[sides.index(True)], code) if sum(sides) == 1 else None
     if line is None or value.name in _CONVERSIONS:
         return line
+    other = value.args[-1] if sides[0] else value.args[0]  # the operand that does not hold the code
     if value.name == "arith.mulf":
-        factor = _real(value.args[sides[0]])
+        factor = as_float(other)
         return Line(line.zero, line.scale * factor if line.scale else factor, line.offset and line.offset * factor)
     # A narrower sum of integers might wrap.
     if value.name not in _ADDITIONS or value.type in ("i8", "i16") or (_ADDITIONS[value.name] < 0 and sides[1]):
         return None
-    term, sign = value.args[sides[0]], _ADDITIONS[value.name]
+    term, sign = other, _ADDITIONS[value.name]
     if isinstance(term, Const) and not line.scale:
         return replace(line, zero=line.zero - sign * term.value)
-    term = _real(term) * sign
+    term = as_float(term) * sign
     return replace(line, offset=line.offset + term if line.offset else term)
-
-
-def _real(value: Expr) -> Expr:
-    return as_float(value) if expr.is_float(value.type) else apply("arith.sitofp", value, type="f32")
 
 
 class BlockProduct:
@@ -81,7 +78,7 @@ class BlockProduct:
         steps, scales = self._quantized(types.lhs)
         at = [loop.poly for loop in self._left_loops]
         totals = self._nodes.reduce(scales.shape, steps.shape[-1:], "addi", resized(element_of(steps), "i32", True))
-        total, scale = apply("arith.sitofp", element_of(totals), type="f32"), element_of(scales)
+        total, scale = as_float(element_of(totals)), element_of(scales)
         # A sum of bytes starts from the bits of `ROUNDER`, and so is a float with no conversion.
         start = ROUNDER if types.lhs == "i8" else 0
         shifts = self._nodes.map(scales.shape, (total * (storage.origin - line.zero) - start) * scale)
@@ -89,7 +86,7 @@ class BlockProduct:
         words = self._nodes.words(steps)
         left = element_of(words, [*at, place.field * storage.words + word])
         sums = self._sums(dot(types, left, storage.word(place)), ROUNDER_BITS if start else 0)
-        real = float_from(sums) if start else apply("arith.sitofp", sums, type="f32")
+        real = float_from(sums) if start else as_float(sums)
         term = apply("math.fma", real, element_of(scales, at), element_of(shifts, at))
         term = term * line.scale if line.scale else term
         if line.offset and real_totals:

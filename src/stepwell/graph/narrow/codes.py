@@ -44,6 +44,9 @@ def coded(matrices: Matrices, value: Expr) -> Coded | None:
     shared = [block for part, block in blocks.items() if LEAST_BLOCK <= block < depth and matrices.column in part.loops]
     block = math.gcd(*shared) or None
     leaves = [part for part in _outside(value, code) if isinstance(part, Load | Index)]
+    gathered = {poly.loop(dim) for dim, index in enumerate(matrices.index) if not poly.loops_in(index)}
+    if any(isinstance(part, Index) and part.loops & gathered for part in _outside(value, code, *blocks)):
+        return None  # it uses the number of the row that is looked up, which only a load can take from data
     lengths = {_block_of(leaf, matrices.depth, depth) for leaf in leaves}
     is_even = all(length >= depth or (block and length % block == 0) for length in lengths)
     return Coded(value, code, _bits_of(code), tuple(blocks), block, is_even)
@@ -69,11 +72,11 @@ def _is_dense(load: Load, matrices: Matrices) -> bool:
     return is_large and max(blocks) < LEAST_BLOCK
 
 
-def _outside(value: Expr, inner: Expr) -> set[Expr]:
-    """The parts of a value that are reached without passing through `inner`."""
+def _outside(value: Expr, *inner: Expr) -> set[Expr]:
+    """The parts of a value that are reached without passing through any of `inner`."""
     reached, waiting = set(), [value]
     while waiting:
-        if (part := waiting.pop()) is not inner and part not in reached:
+        if (part := waiting.pop()) not in inner and part not in reached:
             reached.add(part)
             waiting += part.args
     return reached

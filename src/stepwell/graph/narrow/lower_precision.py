@@ -16,7 +16,7 @@ from stepwell.graph.narrow.narrow_weights import takes_blocks
 from stepwell.graph.narrow.steps import clamped, float_from, magnitude_bits, nearest_step
 from stepwell.graph.operands import mapped
 from stepwell.graph.preferences import Preferences
-from stepwell.graph.shared_nodes import SharedNodes, as_float, element_of
+from stepwell.graph.shared_nodes import SharedNodes, element_of
 from stepwell.graph.simplify import simplify
 from stepwell.graph.winograd import INTEGER_GROWTH
 from stepwell.ir.analysis import idioms
@@ -24,7 +24,7 @@ from stepwell.ir.analysis.contraction import Contraction
 from stepwell.ir.analysis.dots import LEAST_SPEED, nearly_rounded, resized
 from stepwell.ir.analysis.signs import never_negative
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, apply
+from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, apply, as_float
 from stepwell.ir.loops.function import Function, Generic, Node, View
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape

@@ -1,4 +1,4 @@
-"""Store in bf16 the intermediate tensors that only narrow products, windows and elementwise operations read.
+"""Store in bf16 the tensors on the way to a product that only it, windows and elementwise operations read.
 
 Once products are fast, a convolutional network's time goes to moving those tensors. What a norm, a softmax or an
 attention reads stays in f32.
@@ -6,12 +6,11 @@ attention reads stays in f32.
 
 from dataclasses import replace
 
-from stepwell.graph.shared_nodes import as_float
 from stepwell.graph.simplify import simplify
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.dots import nearly_rounded
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Const, Expr, Load, Tensor, is_op
+from stepwell.ir.loops.expr import Apply, Const, Expr, Load, Tensor, as_float, is_op
 from stepwell.ir.loops.function import Function, Generic, Node
 
 LEAST_BYTES = 32 << 10  # a smaller tensor stays in L1, where converting it gains nothing
@@ -19,15 +18,14 @@ LEAST_BYTES = 32 << 10  # a smaller tensor stays in L1, where converting it gain
 
 def narrow_activations(function: Function) -> None:
     users, kept = function.users(), function.returned() | function.weight_only()
+    feeding = _feeding_products(function)
     narrow: dict[Tensor, Tensor] = {}
     for node in function.nodes:
         if isinstance(node, Generic) and not node.is_reduction and [result.type for result in node.results] == ["f32"]:
-            (tensor,) = node.results
+            readers, (tensor,) = users[node.results[0]], node.results
             is_large = 4 * poly.estimate(tensor.count) > LEAST_BYTES
-            pays = any(map(_only_rounds, users[tensor])) or (
-                is_large and any(map(_is_quantizer_or_window, users[tensor]))
-            )
-            if pays and tensor not in kept and all(map(_takes_bf16, users[tensor])):
+            pays = any(map(_only_rounds, readers)) or (is_large and any(map(_is_quantizer_or_window, readers)))
+            if pays and tensor not in kept and all(_takes_bf16(reader) and reader in feeding for reader in readers):
                 narrow[tensor] = Tensor("bf16", tensor.shape)
 
     def rule(part: Expr) -> Expr:
@@ -75,4 +73,19 @@ def _is_quantizer_or_window(node: Node) -> bool:
 
 
 def _takes_bf16(node: Node) -> bool:
-    return isinstance(node, Generic) and (not node.is_reduction or _is_quantizer_or_window(node))
+    """Rounding makes neighbours equal, so one that compares two tensors does not, as when it looks for peaks."""
+    if not isinstance(node, Generic) or (node.is_reduction and not _is_quantizer_or_window(node)):
+        return False
+    tests = (part for part in expr.walk(node.body) if isinstance(part, Apply) and part.name == "arith.cmpf")
+    return not any(all(map(expr.loads, ([test.args[0]], [test.args[1]]))) for test in tests)
+
+
+def _feeding_products(function: Function) -> set[Node]:
+    """The operations that lead to a product with weights, which is rounded anyway."""
+    weight_only, needed, feeding = function.weight_only(), set[Tensor](), set[Node]()
+    for node in reversed(function.nodes):
+        factors = idioms.factors(node.body) if isinstance(node, Generic) and not _is_quantizer_or_window(node) else ()
+        if not needed.isdisjoint(node.results) or any(load.tensor in weight_only for load in factors):
+            feeding.add(node)
+            needed.update(node.inputs)
+    return feeding

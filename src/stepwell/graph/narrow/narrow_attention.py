@@ -1,12 +1,11 @@
 """Round each attention's queries, keys and values to bf16, so that its schedule may multiply in that type."""
 
 from stepwell.graph.operands import mapped
-from stepwell.graph.shared_nodes import as_float
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.attention import Attention
 from stepwell.ir.analysis.dots import nearly_rounded
 from stepwell.ir.loops import expr
-from stepwell.ir.loops.expr import Expr, Load
+from stepwell.ir.loops.expr import Expr, Load, as_float
 from stepwell.ir.loops.function import Function, Generic, Node
 from stepwell.ir.loops.nest import Nest, nests_of
 

@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from stepwell.graph.narrow.codes import stored_bits
+from stepwell.graph.narrow.codes import LEAST_BLOCK, stored_bits
+from stepwell.graph.narrow.lookups import least_bits
 from stepwell.graph.narrow.matrices import Matrices, elementwise_producers, weights_read
 from stepwell.graph.narrow.quantize_weights import quantized_weight
-from stepwell.graph.shared_nodes import SharedNodes, as_float
+from stepwell.graph.shared_nodes import SharedNodes
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Expr, Load
+from stepwell.ir.loops.expr import Expr, Load, as_float
 from stepwell.ir.loops.function import Function, Generic, View
 from stepwell.options import PRECISION_BITS
 
-LEAST_BLOCK_DEPTH = 16  # along a shorter loop, a scale would take as much room as it saves
 WIDER_SHARE = 1 / 12  # of a model's weights, the most that keep 8 bits for being small
 
 
@@ -21,13 +21,14 @@ def narrow_weights(function: Function, precision: str) -> None:
     producers = elementwise_producers(function, weight_only)
     readings = {node: weights_read(node, weight_only) for node in function.nodes if isinstance(node, Generic)}
     sensitive = _sensitive([matrices for each in readings.values() for matrices in each])
-    new = SharedNodes()
+    new, users = SharedNodes(), function.users()
     for node in function.nodes:
         new.location = node.location
         if isinstance(node, Generic):
             narrowed: dict[Load, Expr] = {}
             for matrices in readings[node]:
                 wanted = 16 if not takes_blocks(matrices) else max(bits, 8) if matrices in sensitive else bits
+                wanted = max(wanted, least_bits(node, users)) if matrices.is_table else wanted
                 if wanted < stored_bits(matrices, producers) <= 32:
                     load = _in_bf16(matrices.load, new) if wanted == 16 else quantized_weight(matrices, wanted, new)
                     narrowed[matrices.load] = as_float(load, matrices.load.type)
@@ -38,7 +39,7 @@ def narrow_weights(function: Function, precision: str) -> None:
 
 
 def takes_blocks(matrices: Matrices) -> bool:
-    return matrices.sizes[-2] >= LEAST_BLOCK_DEPTH
+    return matrices.sizes[-2] >= LEAST_BLOCK
 
 
 def _in_bf16(load: Load, new: SharedNodes) -> Load:

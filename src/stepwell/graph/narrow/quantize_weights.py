@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from stepwell.graph.narrow.matrices import Matrices
 from stepwell.graph.narrow.steps import ROUNDER, ROUNDER_BITS, bits_of, clamped, float_from, magnitude_bits
-from stepwell.graph.shared_nodes import SharedNodes, as_float, element_of
+from stepwell.graph.shared_nodes import SharedNodes, element_of
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Expr, Load, apply, compare, select
+from stepwell.ir.loops.expr import Expr, Load, apply, as_float, compare, select
 from stepwell.ir.loops.poly import Shape
 
 BLOCK = 32  # with a scale of 16 bits, that is half a bit more for each element
@@ -17,10 +17,10 @@ BLOCK = 32  # with a scale of 16 bits, that is half a bit more for each element
 CANDIDATES, FIRST_CANDIDATE, CANDIDATE_STEP = 5, -7.0, -0.5
 
 
-def quantized_weight(matrices: Matrices, bits: int, nodes: SharedNodes, block: int = BLOCK) -> Load:
+def quantized_weight(matrices: Matrices, bits: int, nodes: SharedNodes) -> Load:
     """Add the operations that round a weight to codes of 4 or 8 bits, and return the load to use in its place."""
     *batch, depth, columns = matrices.sizes
-    block = min(block, depth)
+    block = min(BLOCK, depth)
     shape = (*batch, columns, poly.ceil_div(depth, block))
     *at, column, number = outer = poly.counters(len(shape))
 
@@ -41,7 +41,7 @@ def quantized_weight(matrices: Matrices, bits: int, nodes: SharedNodes, block: i
     value = source(within)
     codes = _code(value, 1 / as_float(element_of(scales, outer)), bits)
     blocks = nodes.map(
-        (*shape, block), as_float(_real(codes) * as_float(element_of(scales, outer)), matrices.load.type)
+        (*shape, block), as_float(as_float(codes) * as_float(element_of(scales, outer)), matrices.load.type)
     )
     *reader_batch, reader_depth, reader_column = matrices.index
     whole = (*batch, columns, shape[-1] * block)
@@ -50,10 +50,6 @@ def quantized_weight(matrices: Matrices, bits: int, nodes: SharedNodes, block: i
 
 def _code(value: Expr, inverse: Expr, bits: int) -> Expr:
     return clamped(bits_of(value * inverse + ROUNDER) - ROUNDER_BITS, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-def _real(code: Expr) -> Expr:
-    return apply("arith.sitofp", code, type="f32")
 
 
 def _best_scale(source: Callable[[poly.Size], Expr], shape: Shape, block: int, nodes: SharedNodes) -> Expr:
@@ -68,8 +64,8 @@ def _best_scale(source: Callable[[poly.Size], Expr], shape: Shape, block: int, n
     extreme = float_from(_rotated(element_of(keys), 31))
     # Relative to that element, so that squares of tiny weights do not vanish.
     relative = source(second) / extreme
-    candidate = _real(apply("arith.index_cast", expr.Index(first), type="i32")) * CANDIDATE_STEP + FIRST_CANDIDATE
-    code, sizes = _real(_code(relative, candidate, 4)), (*shape, CANDIDATES)
+    candidate = as_float(apply("arith.index_cast", expr.Index(first), type="i32")) * CANDIDATE_STEP + FIRST_CANDIDATE
+    code, sizes = as_float(_code(relative, candidate, 4)), (*shape, CANDIDATES)
     fits, norms = (nodes.reduce(sizes, [block], "addf", code * other) for other in (relative, code))
     best_scale = best_gain = expr.const(0, "f32")
     for number in range(CANDIDATES):

@@ -74,6 +74,7 @@ class Storage:
                 stored = shifted_down(stored, 8 * place.byte + bits * place.field) & (2**bits - 1)
             if self._is_signed and self.layout.group > 1:
                 stored = (stored ^ 128) - 128
+            stored = resized(stored, "i64", is_signed=True) if code.type == "i64" else stored
             stored = resized(stored + self.origin if self.origin else stored, code.type, is_signed=True)
         return self.formula(place, stored)
 
@@ -126,7 +127,7 @@ class Storage:
         count = int(matrices.depth in narrow.loops)
 
         def of_block(batch: Shape, inner: Shape, column: Size) -> Expr:
-            return self._at(narrow, batch, sum(inner) * self.layout.block, column)
+            return self._at(narrow, batch, inner[0] * self.layout.block if inner else 0, column)
 
         return widened(self._stored(place, used, (self.blocks,)[:count], (place.block,)[:count], of_block))
 

@@ -12,7 +12,7 @@ from stepwell.graph.shared_nodes import element_of
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.contraction import Contraction
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Expr, Tensor, apply
+from stepwell.ir.loops.expr import Accumulator, Tensor, apply, as_float
 from stepwell.ir.loops.function import Function, Generic, Node, elementwise
 from stepwell.ir.loops.nest import Nest
 
@@ -34,9 +34,9 @@ def windows_in_floats(function: Function) -> None:
         factors = []
         for load in (window.left, window.right):
             if load.tensor in weight_only:
-                copy, load = mapped(load, _real, node.location)
+                copy, load = mapped(load, as_float, node.location)
                 nodes.append(copy)
-            factors.append(_real(load))
+            factors.append(as_float(load))
         sums, update = Tensor("f32", node.shape), Accumulator(0, "f32") + factors[0] * factors[1]
         whole = apply("arith.fptosi", element_of(sums), type="i32")
         conversions[node.results[0]] = elementwise(node.shape, whole, node.location, node.results[0])
@@ -49,7 +49,3 @@ def _suits(node: Generic, window: Contraction) -> bool:
     is_of_bytes = (*window.types, window.type) == ("i8", "i8", "i32") and node.init[0] is expr.const(0, "i32")
     slides = any(idioms.sliding_loops(load, node.parallel) for load in (window.left, window.right))
     return is_of_bytes and slides and node.parallel - 1 in window.batch and poly.at_most(window.extents[2], MOST_TAPS)
-
-
-def _real(value: Expr) -> Expr:
-    return value if value.type == "f32" else apply("arith.sitofp", value, type="f32")

@@ -196,7 +196,7 @@ class _Matcher:
         _require(isinstance(features, int) and isinstance(nest.sizes[columns[0].number], int))
         _require(poly.estimate(nest.sizes[row]) >= LEAST_QUERIES)
         _require(not any(load.tensor in self._chain for load in expr.loads([value, *nest.values])))
-        score = score if score.type == "f32" else expr.apply("arith.extf", score, type="f32")
+        score = expr.as_float(score)
         parts = query, keys, value, score, shift, result
         return Attention(nest, tuple(self._chain.values()), row, columns[0].number, poly.estimate(features), *parts)
 
@@ -226,11 +226,7 @@ def _scaled(weight: Expr) -> Expr:
     if is_op(weight, "arith.mulf", "arith.divf"):
         a, b = weight.args if weight.args[0].accumulates or is_op(weight, "arith.divf") else weight.args[::-1]
         _require(not b.accumulates)
-        b = (
-            b
-            if b.type == "f32"
-            else expr.apply("arith.extf" if expr.bit_width(b.type) < 32 else "arith.truncf", b, type="f32")
-        )
+        b = expr.as_float(b)
         return _scaled(a) * b if is_op(weight, "arith.mulf") else _scaled(a) / b
     _require(is_op(weight, "arith.select") and isinstance(weight.args[1], Const) and weight.args[1].value == 0)
     condition, kept = weight.args[0], _scaled(weight.args[2])

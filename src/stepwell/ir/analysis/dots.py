@@ -110,10 +110,10 @@ def shifted_down(word: Expr, bits: Size) -> Expr:
 
 def parts_in(word: Expr) -> list[Expr]:
     """The values that `word_of` packed, or the value itself if it made no such word."""
-    if not isinstance(word, Apply) or word.name != "arith.ori":
+    if not expr.is_op(word, "arith.ori"):
         return [word]
     parts: list[Expr] = []
-    while isinstance(word, Apply) and word.name == "arith.ori":
+    while expr.is_op(word, "arith.ori"):
         word, last = word.args
         parts.insert(0, last)
     return [_unwrapped(part) for part in (word, *parts)]
@@ -121,7 +121,7 @@ def parts_in(word: Expr) -> list[Expr]:
 
 def _unwrapped(part: Expr) -> Expr:
     for name in ("arith.shli", "arith.extui", "arith.bitcast"):
-        part = part.args[0] if isinstance(part, Apply) and part.name == name else part
+        part = part.args[0] if expr.is_op(part, name) else part
     return part
 
 
@@ -130,8 +130,9 @@ def nearly_rounded(value: Expr) -> Expr:
 
     The error is at most 0.71 of the last place, and has no bias. A NaN stays one, and so does a value that is exact.
     """
-    value = value if value.type == "f32" else apply("arith.extf", value, type="f32")
-    high = apply("arith.shrui", apply("arith.bitcast", value * _NUDGE, type="i32"), expr.const(16, "i32"))
+    high = apply(
+        "arith.shrui", apply("arith.bitcast", expr.as_float(value) * _NUDGE, type="i32"), expr.const(16, "i32")
+    )
     return apply("arith.bitcast", apply("arith.trunci", high, type="i16"), type="bf16")
 
 

@@ -266,6 +266,17 @@ def apply(name: str, *args: Expr, type: str | None = None, attributes: Attribute
     return Apply(name, type or last.type, args, attributes)
 
 
+def as_float(value: Expr, type: str = "f32") -> Expr:
+    """A float or a signed integer as a float of some type. Between two types of 16 bits it goes by way of f32."""
+    if value.type == type:
+        return value
+    if not is_float(value.type):
+        return apply("arith.sitofp", value, type=type)
+    if bit_width(value.type) == bit_width(type):
+        return as_float(as_float(value), type)
+    return apply("arith.extf" if bit_width(value.type) < bit_width(type) else "arith.truncf", value, type=type)
+
+
 _FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
 _INTEGER_PREDICATES = {"eq": 0, "ne": 1, "lt": 2, "le": 3, "gt": 4, "ge": 5}
 _UNSIGNED_OFFSET = 4

@@ -30,7 +30,7 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit import vector_math
-from stepwell.lowering.emit.attention_words import LANE, ROW, Floats, Product, Words, at, store_of
+from stepwell.lowering.emit.attention_words import LANE, ROW, Floats, Summand, Words, at, store_of
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
 from stepwell.lowering.emit.masks import MODERATE_BITS, NEVER, is_hidden
@@ -89,7 +89,7 @@ class AttentionSchedule:
         floats = Floats(self._q, self._k, self._v, self._scores, attention.features, poly.estimate(self._values))
         self._operands: Floats | Words = floats
         if tiles.multiplier and tiles.multiplier.operands == BF16:
-            run = max(tiles.multiplier.words(RUN), UNROLL // 2)
+            run = max(tiles.multiplier.words(RUN), UNROLL // 2)  # a run is one step, or one unrolled body
             self._operands = Words(floats, run, self._height, has_strips)
         self.scratch = (*self._operands.scratch, self._sums, self._state, self._largest, *self._masks.values())
 
@@ -251,7 +251,7 @@ class AttentionSchedule:
         top: Size,
         height: int,
         group: list[Lanes],
-        product: Product,
+        product: Summand,
         store: Store,
         scales: Sequence[Value] = (),
     ) -> None:

@@ -12,10 +12,10 @@ from stepwell.ir.loops.nest import Store
 from stepwell.ir.loops.poly import Shape, Size
 
 ROW, LANE, STEP, WORD = poly.counters(4)  # in scratch, what is computed is indexed by these
-Lines: TypeAlias = Callable[[Shape, Store], None]  # emits a store over some rows and lanes
+EmitStore: TypeAlias = Callable[[Shape, Store], None]  # emits a store over some rows and lanes
 
 
-class Product(NamedTuple):
+class Summand(NamedTuple):
     term: Expr
     sizes: Shape  # of its reduction's loops, which are `STEP` and then `WORD`
 
@@ -43,18 +43,18 @@ class Floats:
     def scratch(self) -> tuple[Tensor, ...]:
         return self.queries, self.keys, self.values, self.weights
 
-    def take_queries(self, lines: Lines, count: Size) -> None:
+    def take_queries(self, lines: EmitStore, count: Size) -> None:
         """Do what is needed once a block's queries are in `queries`."""
 
-    def take_keys(self, lines: Lines, count: Size) -> None:
+    def take_keys(self, lines: EmitStore, count: Size) -> None:
         """Do what is needed once a block's keys and values are in theirs."""
 
-    def scoring(self) -> Product:
-        return Product(at(self.keys, ROW, STEP) * at(self.queries, STEP), (self.features,))
+    def scoring(self) -> Summand:
+        return Summand(at(self.keys, ROW, STEP) * at(self.queries, STEP), (self.features,))
 
-    def mixing(self, lines: Lines, keys: Size, lane: Size) -> Product:
+    def mixing(self, lines: EmitStore, keys: Size, lane: Size) -> Summand:
         """The product of the values and a panel's weights, of which `lane` is the lane."""
-        return Product(at(self.values, STEP, ROW) * at(self.weights, STEP, lane), (keys,))
+        return Summand(at(self.values, STEP, ROW) * at(self.weights, STEP, lane), (keys,))
 
 
 class Words:
@@ -78,11 +78,11 @@ class Words:
     def _runs(self, keys: Size) -> Size:
         return poly.ceil_div(keys, 2 * self._run)
 
-    def take_queries(self, lines: Lines, count: Size) -> None:
+    def take_queries(self, lines: EmitStore, count: Size) -> None:
         rows = (_row_or_zeros(self._floats.queries, ROW + start, self._floats.features) for start in (0, self._half))
         lines((self._half, count), store_of(self._queries, _word(*rows)))
 
-    def take_keys(self, lines: Lines, count: Size) -> None:
+    def take_keys(self, lines: EmitStore, count: Size) -> None:
         floats, pairs = self._floats, self._runs(count) * self._run
         # A row's lanes are cut where its features end, so nothing beyond them is read.
         lanes = (LANE, LANE + self._half)
@@ -92,20 +92,20 @@ class Words:
         if self._transposed:
             lines((floats.columns, pairs), store_of(self._transposed, at(self._values, LANE, ROW)))
 
-    def scoring(self) -> Product:
+    def scoring(self) -> Summand:
         word = STEP * self._run + WORD
-        return Product(
+        return Summand(
             dot(BF16, at(self._keys, ROW, word), at(self._queries, word)), (self._half // self._run, self._run)
         )
 
-    def mixing(self, lines: Lines, keys: Size, lane: Size) -> Product:
+    def mixing(self, lines: EmitStore, keys: Size, lane: Size) -> Summand:
         weights = (
             apply("arith.extf", nearly_rounded(each), type="f32") for each in _neighbours(self._floats.weights, keys)
         )
         lines((self._runs(keys) * self._run, self._weights.shape[1]), store_of(self._weights, _word(*weights)))
         word = STEP * self._run + WORD
         value = at(self._transposed, ROW, word) if self._transposed else at(self._values, word, ROW)
-        return Product(dot(BF16, value, at(self._weights, word, lane)), (self._runs(keys), self._run))
+        return Summand(dot(BF16, value, at(self._weights, word, lane)), (self._runs(keys), self._run))
 
 
 def _row_or_zeros(tensor: Tensor, row: Size, count: Size) -> Expr:

@@ -32,13 +32,15 @@ class StripSchedule(RegisterSchedule):
     def _held_shape(self) -> Shape:
         return self._together * self._tiling.height, self._tiling.width
 
+    def _locate(self, tile: Size) -> tuple[Size, Size, Size]:
+        """A line's last strip ends where the line does, even an open one."""
+        line, number, top = super()._locate(tile)
+        period, height = self._tiling.period, self._tiling.height
+        return line, number, top if isinstance(period, int) else poly.minimum(top, poly.maximum(period - height, 0))
+
     def _strip_row(self, block: Pass, strip: Size, row: Size, may_be_short: bool) -> dict[Atom, Size]:
         """The counters at one row of a strip. If an open line `may_be_short` of a strip, its last row repeats."""
-        tiling = self._tiling
-        line, number = poly.divide(strip, tiling.per_period) if self._is_by_lines else (0, strip)
-        top = number * tiling.height
-        if tiling.period % tiling.height != 0:
-            top = poly.minimum(top, poly.maximum(tiling.period - tiling.height, 0))
+        line, _, top = self._locate(strip)
         return block.outer | self._row(line, top + row, may_be_short)
 
     def _rows(self, code: Code, block: Pass, last_tile: Size) -> None:

@@ -9,6 +9,7 @@ from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.register_tiles import RegisterSchedule
 from stepwell.lowering.emit.strips import StripSchedule
+from stepwell.lowering.emit.tile_reduction import words_per_step
 from stepwell.lowering.emit.vector_math import with_vector_math
 from stepwell.lowering.multipliers.matching import fitting_multipliers, product_in
 from stepwell.lowering.multipliers.multiplier import Multiplier
@@ -97,6 +98,10 @@ class RegisterFamily:
         can_copy_window = roles.window is not None and is_box(roles.window, nest)
         can_copy_panels = roles.panel is not None and not roles.panel.args
         copies_window = fields.flag("copy_window", can_copy_window, "no operand slides over a box of its tensor")
+        if not words_per_step(multiplier, nest.sizes[nest.parallel :]) and can_copy_window:
+            copies_window = fields.choice(
+                "copy_window", [True], "only in a copy does the multiplier find enough words in a row"
+            )
         copies_panels = fields.flag("copy_panels", can_copy_panels, "no operand holds the columns of a product")
         if tiling.has_strips:
             is_separate = fields.choice("separate_epilogue", [True], _IN_MEMORY)

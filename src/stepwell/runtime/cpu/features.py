@@ -33,7 +33,7 @@ def host_features() -> dict[str, bool]:
     return features
 
 
-def may_use_tiles() -> bool:
+def may_use_amx() -> bool:
     """Ask Linux to let this process use AMX, on a processor that has it."""
     return sys.platform == "linux" and not ctypes.CDLL(None).syscall(ARCH_PRCTL, REQUEST_STATE, TILE_DATA)
 

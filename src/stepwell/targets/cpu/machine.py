@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from stepwell.codegen.llvm import Processor
 from stepwell.errors import InputError
 from stepwell.lowering.description import Core
-from stepwell.runtime.cpu.features import host_features, may_use_tiles
+from stepwell.runtime.cpu.features import host_features, may_use_amx
 from stepwell.targets.cpu.multipliers import multipliers_of
 
 KIB = 1024
@@ -64,7 +64,7 @@ def find_machine(name: str) -> Machine:
         )
     features = host_features()
     is_x86 = llvm.get_process_triple().startswith("x86_64")
-    useful = _USEFUL.union(_AMX if features.get("amx-tile") and may_use_tiles() else ())
+    useful = _USEFUL.union(_AMX if features.get("amx-tile") and may_use_amx() else ())
     present = tuple(sorted(name for name in features if features[name] and (name in useful or not is_x86)))
     absent = tuple(sorted(set(features) - set(present)))
     return describe(Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, absent), **_cache_sizes())

@@ -45,11 +45,11 @@ def _x86_bytes(processor: Processor, vector_bytes: int) -> list[Multiplier]:
 def _x86_bf16(processor: Processor, vector_bytes: int) -> list[Multiplier]:
     if "avx512bf16" not in processor.features or vector_bytes != 64:
         return []
-    has_tiles = "amx-bf16" in processor.features
+    has_amx = "amx-bf16" in processor.features
     # Intel's is slower than FMA. A level that names no maker is taken to want the instruction that it asks for.
-    is_fast = processor.name.startswith(("znver", "x86-64")) and not has_tiles
+    is_fast = processor.name.startswith(("znver", "x86-64")) and not has_amx
     in_vectors = DotProduct("vdpbf16ps", BF16, 16, 2 if is_fast else 0.75, intrinsic="llvm.x86.avx512bf16.dpbf16ps.512")
-    return [in_vectors, *[Amx(AMX, BF16, 16, _AMX_BF16_RATE)] * has_tiles]
+    return [in_vectors, *[Amx(AMX, BF16, 16, _AMX_BF16_RATE)] * has_amx]
 
 
 def _arm(processor: Processor) -> list[Multiplier]:

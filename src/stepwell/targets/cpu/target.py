@@ -31,7 +31,7 @@ from stepwell.lowering.written.lower_vectors import lower_vectors
 from stepwell.lowering.written.simplify_written import simplify_written
 from stepwell.runtime.cpu import abi
 from stepwell.targets.cpu.amx.fallback import choose_between_twins
-from stepwell.targets.cpu.amx.passes import convert_tiles_to_llvm, has_tiles, lower_multipliers_with_tiles
+from stepwell.targets.cpu.amx.passes import convert_amx_to_llvm, has_amx, lower_multipliers_with_amx
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
 from stepwell.targets.cpu.flush_denormals import flush_denormals
@@ -132,14 +132,14 @@ class CpuTarget:
         ]
         tiles = Stage("tiles", to_tiles, ("linalg", "stepwell"))
         to_vectors = StagedPass.of("schedule", tiles, ModulePass("vectorize", partial(vectorize, core=core)))
-        uses_tiles = has_tiles(self._core)
+        uses_amx = has_amx(self._core)
         to_buffers = [
             ModulePass("plan-memory", plan_memory),
             ModulePass("simplify-written", simplify_written),
             BUFFERIZE,
             ModulePass(
                 "lower-multipliers",
-                partial(lower_multipliers_with_tiles if uses_tiles else lower_multipliers, core=self._core),
+                partial(lower_multipliers_with_amx if uses_amx else lower_multipliers, core=self._core),
             ),
             *FINISH_BUFFERS,
             ModulePass("distribute-forall", distribute_forall),
@@ -152,9 +152,9 @@ class CpuTarget:
             *([flush] if opt_level > 1 else []),
             ModulePass("calling-convention", convention),
             ModulePass("call-libm", call_libm),
-            *[ModulePass("choose-between-twins", choose_between_twins)] * uses_tiles,
+            *[ModulePass("choose-between-twins", choose_between_twins)] * uses_amx,
             *TO_BRANCHES,
-            *[ModulePass("convert-tiles-to-llvm", convert_tiles_to_llvm)] * uses_tiles,
+            *[ModulePass("convert-amx-to-llvm", convert_amx_to_llvm)] * uses_amx,
             *TO_LLVM,
             ModulePass("set-vector-length", self._set_vector_length),
         ]

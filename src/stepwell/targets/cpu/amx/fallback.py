@@ -23,7 +23,7 @@ from stepwell.targets.cpu.calling_convention import POINTER, Linker
 
 AMX, IN_VECTORS = "amx", "amx-in-vectors"  # the two multipliers' names
 TWIN = "stepwell.twin"  # on a kernel that uses tiles: the name of the one that does not
-_ANSWER, _ASK = "stepwell_tiles_answer", "stepwell_may_use_tiles"
+_ANSWER, _ASK = "stepwell_tiles_answer", "stepwell_may_use_amx"
 _UNASKED, _GRANTED, _REFUSED = range(3)
 _SYSCALL = "!llvm.func<i64 (i64, ...)>"
 _MONOTONIC = 2  # LLVM's weakest ordering of atomic accesses
@@ -59,15 +59,15 @@ class AmxInVectors(Amx):
 
 
 def add_twins(module: ir.Module) -> None:
-    for func in filter(_on_tiles, kernels(module)):
+    for func in filter(amx_contracts, kernels(module)):
         with ir.InsertionPoint(func):
             twin = func.operation.clone()
         twin.attributes["sym_name"] = func.attributes[TWIN] = ir.StringAttr.get(f"{name_of(func)}_in_vectors")
-        for op in _on_tiles(twin):
+        for op in amx_contracts(twin):
             op.attributes[MULTIPLIER] = ir.StringAttr.get(IN_VECTORS)
 
 
-def _on_tiles(func: Any) -> list[Any]:
+def amx_contracts(func: Any) -> list[Any]:
     return [op for op in all_operations(func) if getattr(op.attributes.get(MULTIPLIER), "value", "") == AMX]
 
 
@@ -78,7 +78,7 @@ def choose_between_twins(module: ir.Module) -> None:
         name: (func, by_name[func.attributes[TWIN].value]) for name, func in by_name.items() if TWIN in func.attributes
     }
     for number, (name, twins) in enumerate(pairs.items()):
-        twins[0].attributes["sym_name"] = ir.StringAttr.get(f"{name}_on_tiles")
+        twins[0].attributes["sym_name"] = ir.StringAttr.get(f"{name}_on_amx")
         for twin in twins:
             twin.attributes["llvm.linkage"] = build.parse_attribute("#llvm.linkage<internal>")
             twin.attributes["llvm.no_inline"] = ir.UnitAttr.get()  # LLVM configures the tiles as a function starts

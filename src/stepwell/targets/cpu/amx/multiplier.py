@@ -81,7 +81,7 @@ class Amx(Multiplier):
 
 
 def _strips(rows: Sequence[Any]) -> list[Sequence[Any]]:
-    """A register tile's rows as two equal strips, or as one if their number is odd."""
+    """A register tile's rows as two equal halves, or whole if their number is odd. A lone strip may be halved too."""
     return [rows] if len(rows) % 2 else [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
 
 
