@@ -70,6 +70,7 @@ LOWER_PRECISION = {
     "stepwell_quantized_onnx": stepwell_onnx,
     "stepwell_int8": functools.partial(stepwell_compile, precision="int8"),
     "openvino_int8": openvino,
+    "stepwell_int4": functools.partial(stepwell_compile, precision="int4"),
     "openvino_bf16": functools.partial(openvino, precision="bf16"),
     "stepwell_bf16": functools.partial(stepwell_compile, precision="bf16"),
 }

@@ -1,4 +1,4 @@
-"""int8 beside ONNX Runtime's, and bf16 beside OpenVINO's: `python -m benchmarks.precision --help`."""
+"""Each precision beside f32, ONNX Runtime and OpenVINO: `python -m benchmarks.precision --help`."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ from benchmarks import models
 from benchmarks.compare import compare
 from benchmarks.report import table
 from stepwell.runtime.cores import default_threads
+from stepwell.runtime.cpu.features import host_features
 
 TITLES = {
     "stepwell_compile": "Stepwell, f32",
@@ -14,6 +15,7 @@ TITLES = {
     "openvino_int8": "OpenVINO, the same file",
     "stepwell_quantized_onnx": "Stepwell, the same file",
     "stepwell_int8": '`precision="int8"`',
+    "stepwell_int4": '`precision="int4"`',
     "openvino_bf16": "OpenVINO, bf16 hint",
     "stepwell_bf16": '`precision="bf16"`',
 }
@@ -22,7 +24,9 @@ TITLES = {
 def main():
     parser = argparse.ArgumentParser(description="Time models in lower precision, and give each one's error.")
     parser.add_argument("--models", nargs="+", default=list(models.MODELS))
-    parser.add_argument("--engines", nargs="+", default=list(TITLES), choices=TITLES)
+    # Without the instructions, OpenVINO emulates bf16, and takes seconds for a call.
+    usual = [name for name in TITLES if name != "openvino_bf16" or host_features().get("avx512bf16")]
+    parser.add_argument("--engines", nargs="+", default=usual, choices=TITLES)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
@@ -30,7 +34,7 @@ def main():
     rows = []
     for name in given.models:
         results = compare(name, given.engines, given.threads, given.rounds, tolerance=float("inf"))
-        rows.append([name, *(f"{row['ms']:.1f} ({row['rms_error']:.0e})" for row in results.values())])
+        rows.append([name, *(f"{row['ms']:.2f} ({row['rms_error']:.3f})" for row in results.values())])
         print(*rows[-1], sep="  ", flush=True)
     print(table(["Milliseconds (error)", *(TITLES[engine] for engine in given.engines)], rows))
 

@@ -2,10 +2,12 @@
 
 from torch_mlir import ir
 
+from stepwell.ir.analysis.dots import usual_types
 from stepwell.ir.loops.function import DOT
 from stepwell.ir.mlir import build, marks
 from stepwell.ir.mlir.context import all_operations, is_within
 from stepwell.ir.mlir.marks import mark
+from stepwell.ir.mlir.vectors import element_type
 from stepwell.lowering.emit.words import dot_by_arithmetic
 
 # A stage and the last pass that had run after it, with what stands in that place today.
@@ -31,5 +33,6 @@ def expand_vector_dots(module: ir.Module) -> None:
         if op.name == DOT and not is_within(op, "linalg.generic"):
             left, right = op.operands
             with ir.InsertionPoint(op), op.location:
-                op.result.replace_all_uses_with(dot_by_arithmetic(left, right, op.attributes["left"].value))
+                types = usual_types(op.attributes["left"].value, element_type(right))
+                op.result.replace_all_uses_with(dot_by_arithmetic(left, right, types))
             op.erase()

@@ -62,21 +62,22 @@ def part_bits(type: str) -> int:
 
 def dot(types: Operands, a: Expr, b: Expr) -> Expr:
     """The sum of the products of two words' parts. The right parts' type is stated only if it is not the usual one."""
-    is_usual = types.rhs == _usual_right(types.lhs, a.type, b.type)
+    is_usual = types.rhs == usual_types(types.lhs, b.type).rhs
     attributes = ("left", f'"{types.lhs}"'), *([] if is_usual else [("right", f'"{types.rhs}"')])
     return Apply(DOT, types.total, (a, b), attributes)
 
 
 def dot_types(product: Apply) -> Operands:
     """The types that `dot` was given."""
-    stated, (a, b) = {name: text.strip('"') for name, text in product.attributes}, product.args
-    left = stated["left"]
-    right = stated.get("right") or _usual_right(left, a.type, b.type)
-    return Operands(left, right, product.type, expr.bit_width(a.type) // part_bits(left))
+    stated = {name: text.strip('"') for name, text in product.attributes}
+    usual = usual_types(stated["left"], product.args[1].type)
+    return usual._replace(rhs=stated.get("right", usual.rhs))
 
 
-def _usual_right(left: str, left_word: str, right_word: str) -> str:
-    return "i16" if left == "i16" and right_word == left_word else DOTS[left][0]
+def usual_types(left: str, right_word: str) -> Operands:
+    """The types of a dot product that states only its left parts', given the type of its right word."""
+    right, total = DOTS[left]
+    return Operands(left, "i16" if (left, right_word) == ("i16", "i32") else right, total, 32 // part_bits(left))
 
 
 def word_of(parts: Sequence[Expr], bits: int = 0) -> Expr:

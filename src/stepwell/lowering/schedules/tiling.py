@@ -51,7 +51,7 @@ class Roles:
         return self.line if multiplier and multiplier.has_strips else self.period
 
     def product_shape(self, nest: Nest) -> ProductShape:
-        """The shape that a multiplier is chosen for. In the copy of a padded window, neighbouring taps make one longer run."""
+        """The shape that a multiplier is chosen for. In a padded window's copy, neighbouring taps make one run."""
         inner = nest.sizes[nest.first_inner_loop :]
         run = inner[-1] if inner and isinstance(inner[-1], int) else 0
         if self.window and self.window.padding and len(inner) > 1 and isinstance(inner[-2], int):

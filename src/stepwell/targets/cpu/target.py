@@ -39,13 +39,13 @@ from stepwell.targets.cpu.host import CpuHost
 from stepwell.targets.cpu.machine import NAMED, find_machine
 
 _SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
-TO_BRANCHES = (
+_TO_BRANCHES = (
     upstream("expand-strided-metadata"),
     upstream("lower-affine"),
     upstream("arith-expand{include-bf16=true}"),  # without it x86-64-v3 calls a helper that the process lacks
     upstream("convert-scf-to-cf"),
 )
-TO_LLVM = (
+_FROM_BRANCHES = (
     upstream("convert-vector-to-llvm"),
     upstream("convert-math-to-llvm"),
     upstream("convert-ub-to-llvm"),
@@ -55,6 +55,7 @@ TO_LLVM = (
     upstream("convert-cf-to-llvm"),
     upstream("reconcile-unrealized-casts"),
 )
+TO_LLVM = (*_TO_BRANCHES, *_FROM_BRANCHES)
 
 
 @dataclass(frozen=True)
@@ -153,9 +154,9 @@ class CpuTarget:
             ModulePass("calling-convention", convention),
             ModulePass("call-libm", call_libm),
             *[ModulePass("choose-between-twins", choose_between_twins)] * uses_amx,
-            *TO_BRANCHES,
+            *_TO_BRANCHES,
             *[ModulePass("convert-amx-to-llvm", convert_amx_to_llvm)] * uses_amx,
-            *TO_LLVM,
+            *_FROM_BRANCHES,
             ModulePass("set-vector-length", self._set_vector_length),
         ]
         return [
