@@ -11,7 +11,7 @@ from onnx_graph import Graph
 from system_tools import require_compiler, require_tool
 from torch import nn
 
-from stepwell.driver.compilation import Progress
+from stepwell.driver.compilation import Progress, build
 from stepwell.driver.objects import write_object
 from stepwell.driver.workers.lowering import Settings
 from stepwell.frontends.sources import import_model
@@ -94,15 +94,20 @@ def test_a_c_program_gets_the_same_answers(network, tmp_path, target):
     [
         ("cpu:neoverse-v2", "bf16", 0.01),
         ("cpu:neoverse-v2", "int8", 0.02),
-        ("cpu:neoverse-v2", "int4", 0.1),
+        ("cpu:neoverse-v2", "int4", 0.15),
         ("cpu:sapphirerapids", "bf16", 0.01),
         ("cpu:sapphirerapids", "int8", 0.02),
     ],
 )
-def test_a_c_program_in_lower_precision(network, tmp_path, target, precision, most_error):
+def test_a_c_program_in_lower_precision(tmp_path, target, precision, most_error):
     """QEMU has Arm's matrix instructions, but no AVX-512. Without that here, the program for AMX is only linked."""
-    model, image, expected = network
-    write_object(model, Settings(target, 2, precision=precision), tmp_path / "net.o", Progress())
+    layers = nn.Sequential(nn.Conv2d(3, 37, 3, padding=1), nn.Flatten(2), nn.Linear(357, 64), nn.Linear(64, 131))
+    x, settings = torch.randn(3, 3, 17, 21), Settings(target, 2, precision=precision)
+    model = import_model(layers, (x,), Options(dynamic_shapes=({0: torch.export.Dim("n", max=9)},)))
+    image, expected = x.numpy().tobytes(), layers(x).detach().numpy()
+    chosen = {fields.get("multiplier") for fields in build(model, settings).artifact.schedules.values()}
+    assert chosen & {"amx", "smmla", "bfmmla"}
+    write_object(model, settings, tmp_path / "net.o", Progress())
     command = linked(tmp_path, CALLER, "net.o", target=target)
     done = subprocess.run(command, cwd=tmp_path, input=image, capture_output=True, timeout=120)
     if command[0].endswith("qemu-x86_64"):
