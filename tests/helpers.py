@@ -101,3 +101,10 @@ def install_targets(module, entry_points, folder, monkeypatch):
     (info / "entry_points.txt").write_text(entry_points)
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr("stepwell.targets._known", {})
+
+
+def relative_error(actual, expected):
+    """The norm of the difference, as a share of the norm of what was expected. Narrow types are widened first."""
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    actual, expected = actual.to(torch.promote_types(actual.dtype, wide)), expected.to(wide)
+    return ((actual - expected).norm() / expected.norm()).item()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import compile_here, strict
+from helpers import compile_here, relative_error, strict
 from onnx_graph import Graph
 from torch import nn
 
@@ -22,10 +22,6 @@ class Network(nn.Module):
         return self.head(self.convolutions(x).flatten(2).mT.tanh())
 
 
-def error(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
-
-
 def with_dots(monkeypatch, *kinds):
     """Those that this processor lacks are lowered to ordinary arithmetic."""
     compile_here(monkeypatch)
@@ -42,10 +38,10 @@ def test_the_error_is_that_of_the_type(monkeypatch, precision, dots, most):
     model, x = Network().eval(), torch.randn(2, 3, 17, 19)
     x[1] *= 1e-3  # each image has its own scale
     program = stepwell.compile(model, (x,), precision=precision)
-    assert all(1e-4 < error(*pair) < most for pair in zip(program(x), model(x)))
+    assert all(1e-4 < relative_error(*pair) < most for pair in zip(program(x), model(x)))
     x[0, 0, 0, 0] = torch.nan
     assert program(x)[0, 0].isnan().all() and program(x)[1].isfinite().all()
-    assert error(program(torch.zeros_like(x)), model(torch.zeros_like(x))) < most
+    assert relative_error(program(torch.zeros_like(x)), model(torch.zeros_like(x))) < most
 
 
 @pytest.mark.parametrize(("precision", "share"), [("bf16", 0.52), ("int8", 0.27)])
@@ -54,7 +50,7 @@ def test_weights_shrink_and_torch_compile_agrees(precision, share):
     layer, x = nn.Linear(256, 256).eval(), torch.randn(1, 256)
     program = stepwell.compile(layer, (x,), precision=precision)
     assert program.memory(x).weights < share * stepwell.compile(layer, (x,)).memory(x).weights
-    assert error(strict(layer, freeze=True, precision=precision)(x), program(x)) < 1e-6
+    assert relative_error(strict(layer, freeze=True, precision=precision)(x), program(x)) < 1e-6
 
 
 def test_live_weights_say_that_they_stay_as_they_are():

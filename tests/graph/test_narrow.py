@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from helpers import Function, assert_same, check, kernels
+from helpers import Function, assert_same, check, kernels, relative_error
 from torch import nn
 
 import stepwell
@@ -18,10 +18,6 @@ VARIANTS = ["x86-64-v3", "x86-64-v4-dot", "aarch64-dot", "aarch64"]
 def without_gradients():
     with torch.no_grad():
         yield
-
-
-def error(actual, expected):
-    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 def bits_of(program, inputs, count):
@@ -43,7 +39,7 @@ def test_int4_is_exact_on_values_that_its_codes_can_hold(variant, rows, depth):
     with compiling_as(variant):
         program = stepwell.compile(lambda x: x @ weights.T, (steps,), precision="int4")
     scale = weights.abs().amax(1)
-    assert error(program(steps) / scale, steps @ weights.T / scale) < 1e-3
+    assert relative_error(program(steps) / scale, steps @ weights.T / scale) < 1e-3
     assert "int4" in program.memory(steps).by_type
 
 
@@ -53,7 +49,7 @@ def test_each_scale_has_less_error_than_the_one_that_just_fits_the_largest():
     blocks = weights.view(-1, 32)
     scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
     plain = (blocks / scales).round().clamp(-8, 7) * scales
-    assert error(rounded, weights) < 0.96 * error(plain, blocks)
+    assert relative_error(rounded, weights) < 0.96 * relative_error(plain, blocks)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -63,7 +59,7 @@ def test_an_outlier_coarsens_only_its_own_block(variant):
     with compiling_as(variant):
         program = stepwell.compile(lambda x: x @ weights.T, (x,), precision="int4")
     x[:, 0] = 0
-    assert error(program(x), x @ weights.T) < 0.01
+    assert relative_error(program(x), x @ weights.T) < 0.01
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
@@ -105,7 +101,7 @@ def test_embeddings_and_experts_are_narrowed_and_a_tied_weight_is_held_once(
     with compiling_as("x86-64-v3"):  # whose narrow panels leave little unused
         program = stepwell.compile(model.to(dtype), (ids,), precision=precision)
     assert sum(bits_of(program, [ids], count).values()) < most_bits
-    assert error(program(ids), model(ids)) < most_error
+    assert relative_error(program(ids), model(ids)) < most_error
 
 
 def test_the_output_head_and_the_smallest_matrices_keep_8_bits():
@@ -128,7 +124,7 @@ def test_a_source_of_4_bits_is_never_widened(precision):
 
     x = torch.randn(20, 512)
     program = stepwell.compile(product, (x,), precision=precision)
-    assert error(program(x), product(x)) < (1e-6 if precision in ("source", "bf16") else 1e-2)
+    assert relative_error(program(x), product(x)) < (1e-6 if precision in ("source", "bf16") else 1e-2)
     assert sum(bits_of(program, [x], 640 * 512).values()) < 5
     assert program._artifact.prepare.live_bytes < 640 * 512 and kernels(program).count("contraction") == 1
 
@@ -194,7 +190,7 @@ def test_codes_and_scales_of_64_bits():
     codes, scales, x = torch.randint(128, (64, 48)), torch.rand(48).double(), torch.randn(5, 64)
     check(lambda x: x @ ((codes & 15) + 2**40).double(), x.double(), levels=[2])
     model = Function(lambda x: x @ ((codes & 15).double() * scales).float())
-    assert error(stepwell.compile(model, (x,), precision="int8")(x), model(x)) < 0.02
+    assert relative_error(stepwell.compile(model, (x,), precision="int8")(x), model(x)) < 0.02
 
 
 def test_what_leads_to_no_product_is_not_rounded():
@@ -210,7 +206,7 @@ def test_what_leads_to_no_product_is_not_rounded():
 
     heat, peaks, variance = stepwell.compile(peaks_and_variance, (x,), precision="int8")(x)
     assert torch.equal(peaks, nn.functional.max_pool2d(heat, 3, 1, 1) == heat)
-    assert error(variance, peaks_and_variance(x)[2]) < 0.01
+    assert relative_error(variance, peaks_and_variance(x)[2]) < 0.01
 
 
 def test_masks_indices_and_rotations_are_not_embeddings():
@@ -229,7 +225,7 @@ def test_masks_indices_and_rotations_are_not_embeddings():
         function(*inputs),
     )
     assert_same(exact, expected)
-    assert error(rotated, reference) < 0.005
+    assert relative_error(rotated, reference) < 0.005
 
 
 def test_scales_are_no_wide_weights():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import Function, assert_same, compile_here
+from helpers import Function, assert_same, compile_here, relative_error
 from torch import nn
 
 import stepwell
@@ -24,10 +24,6 @@ def without_gradients():
 
 def multipliers(program):
     return [fields["multiplier"] for fields in program.schedules.values() if "multiplier" in fields]
-
-
-def error(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
 
 
 LARGE = {
@@ -72,7 +68,7 @@ def test_a_network_with_open_rows(variant, precision):
     assert multipliers(program).count("amx") >= 2
     for width in (5, 35, 70):
         x = torch.randn(1, 3, 8, width)
-        assert error(program(x), model(x)) < 0.03
+        assert relative_error(program(x), model(x)) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -90,7 +86,7 @@ def test_attention_multiplies_in_bf16_only_when_asked_or_given_it(variant, multi
                 model, tuple(inputs), schedules={name: {"multiplier": multiplier} for name in exact.schedules}
             )
     assert [multipliers(program) for program in (exact, asked, given)] == [["fma"], [multiplier], [multiplier]]
-    assert 1e-4 < error(asked(*inputs), model(*inputs)) < 0.01
+    assert 1e-4 < relative_error(asked(*inputs), model(*inputs)) < 0.01
     assert_same(given(*narrow), model(*narrow))
 
 
@@ -160,7 +156,7 @@ def test_the_last_strip_of_an_open_line_may_start_a_block():
     (block,) = (fields["block_rows"] for fields in program.schedules.values() if fields.get("multiplier") == "amx")
     for length in (3, block + 1, block + 5, 2 * block + 3):
         x = torch.randn(1, 64, length)
-        assert error(program(x), layer(x)) < 0.01
+        assert relative_error(program(x), layer(x)) < 0.01
 
 
 def test_an_edited_tile_that_the_unit_cannot_hold_is_refused(tmp_path):

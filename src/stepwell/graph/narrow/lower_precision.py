@@ -24,7 +24,7 @@ from stepwell.ir.analysis.contraction import Contraction
 from stepwell.ir.analysis.dots import LEAST_SPEED, nearly_rounded, resized
 from stepwell.ir.analysis.signs import never_negative
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, apply, as_float
+from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, as_float
 from stepwell.ir.loops.function import Function, Generic, Node, View
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape
@@ -121,7 +121,7 @@ def _in_int8(
     right, right_scale = _quantized(contraction.right, node, 127, "i8", new)
     a, b = resized(left, "i32", is_signed=type == "i16" or not is_unsigned), resized(right, "i32", is_signed=True)
     sums = new.reduce(node.shape, node.sizes[node.parallel :], "addi", a * b)
-    return add_initial_value(node, apply("arith.sitofp", element_of(sums), type="f32") * left_scale * right_scale)
+    return add_initial_value(node, as_float(element_of(sums)) * left_scale * right_scale)
 
 
 def _quantized(load: Load, node: Generic, steps: int, type: str, new: SharedNodes) -> tuple[Load, Expr]:
