@@ -10,21 +10,25 @@ if sys.platform not in ("linux", "darwin") or sys.maxsize < 2**32:
     )
 
 from stepwell.errors import CompileError, InputError, RunError, StepwellError, UnsupportedError
-from stepwell.runtime.program import Program, load
+from stepwell.loading import load
+from stepwell.runtime.program import Program
 
 if TYPE_CHECKING:
-    from stepwell.api import compile, lower
+    from stepwell.api import compile, compile_generator, lower
+    from stepwell.generation.generator import Generator
 
     __version__: str
 
 __all__ = [
     "CompileError",
+    "Generator",
     "InputError",
     "Program",
     "RunError",
     "StepwellError",
     "UnsupportedError",
     "compile",
+    "compile_generator",
     "load",
     "lower",
 ]
@@ -36,7 +40,11 @@ def __getattr__(name: str) -> Any:
         from importlib.metadata import version
 
         return version("stepwell")
-    if name not in ("compile", "lower"):
+    if name == "Generator":
+        from stepwell.generation.generator import Generator
+
+        return Generator
+    if name not in ("compile", "compile_generator", "lower"):
         raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
     from stepwell import api
 

@@ -1,11 +1,12 @@
-"""`compile` and `lower`."""
+"""`compile`, `compile_generator` and `lower`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from stepwell.driver import compilation
 from stepwell.driver.workers.pool import warm_up
-from stepwell.frontends.sources import import_model
+from stepwell.frontends.sources import import_model, needing_extra
+from stepwell.generation.generator import Generator
 from stepwell.options import Options
 from stepwell.runtime.program import Program
 from stepwell.targets import find_target
@@ -32,6 +33,17 @@ def compile(source: Any, example_inputs: Any = None, target: str = "cpu", **opti
     warm_up()
     model = import_model(source, example_inputs, parsed)
     return Program(compilation.compile_model(model, compilation.settings_for(model, target, parsed)), parsed.threads)
+
+
+def compile_generator(
+    model: Any, target: str = "cpu", *, context: int | None = None, tokenizer: Any = None, **options: Any
+) -> Generator:
+    """Compile a causal language model of transformers, or its name or folder. `docs/generation.md` has the rest."""
+    parsed = Options.parse(options)
+    find_target(target)
+    with needing_extra("generation"):
+        from stepwell.generation.compiling import build_generator
+    return build_generator(model, target, context, tokenizer, parsed, compilation.Progress())
 
 
 def lower(source: Any, example_inputs: Any = None, target: str = "cpu", to: str = "linalg", **options: Any) -> Lowered:

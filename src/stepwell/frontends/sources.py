@@ -5,7 +5,8 @@ import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,15 +36,8 @@ _BY_SUFFIX = {
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     source = Path(source) if isinstance(source, str) else source
     name, extra = _front_end(source, example_inputs)
-    if extra == "torch":
-        _require_temporary_folder()
-    try:
+    with needing_extra(extra):
         module = importlib.import_module(f"stepwell.frontends.{name}")
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"this kind of model needs {error.name}, which is not installed: "
-            f'run `pip install ".[{extra}]"` in a clone of Stepwell, for its `{extra}` extra'
-        ) from None
     model: Model = module.import_model(source, example_inputs, options)
     if options.transform is not None:
         from stepwell.frontends.mlir.script import with_script  # which loads MLIR
@@ -52,6 +46,20 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
     if not isinstance(source, Path):
         return model
     return replace(model, sources=(*(saved_model_files(source) if source.is_dir() else [source]), *model.sources))
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """A context in which to import a front end, whose packages one of Stepwell's extras installs."""
+    if extra in ("torch", "generation"):
+        _require_temporary_folder()
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this kind of model needs {error.name}, which is not installed: "
+            f'run `pip install ".[{extra}]"` in a clone of Stepwell, for its `{extra}` extra'
+        ) from None
 
 
 def _require_temporary_folder() -> None:

@@ -13,6 +13,7 @@ from stepwell.graph.form_dots import form_dots
 from stepwell.graph.fuse_elementwise import fuse_elementwise
 from stepwell.graph.group_kernels import Grouping, group_kernels
 from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
+from stepwell.graph.inline_layers import inline_layers
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
 from stepwell.graph.mask_scatters import mask_scatters
@@ -47,6 +48,7 @@ from stepwell.ir.stage import GraphPass, ModulePass, OutliningPass, Pass
 
 _Step: TypeAlias = tuple[str, Callable[[Function], None], bool]  # a pass's name, its function, and whether it applies
 _LIFT = "lift-from-regions"
+_INLINE_LAYERS = ModulePass("inline-layers", inline_layers)
 _TYPICAL = ProductShape(rows=128, line=128, depth=32, run=32)
 
 
@@ -127,6 +129,7 @@ def tuned_passes(
         *optimizing,
         GraphPass("hoist-weights", hoist_weights),
         ModulePass("outline", partial(_outline, device=device, group=group)),
+        _INLINE_LAYERS,
     ]
 
 
@@ -155,7 +158,7 @@ def plain_passes(device: str) -> list[Pass]:
         widen_sums(function)
         return Grouping.apart(function)
 
-    return [ModulePass("outline", partial(_outline, device=device, group=group))]
+    return [ModulePass("outline", partial(_outline, device=device, group=group)), _INLINE_LAYERS]
 
 
 def _outline(module: ir.Module, device: str, group: Callable[[Function], Grouping]) -> None:

@@ -6,7 +6,7 @@ The host function then takes the weights listed in its `stepwell.kept`, followed
 from collections.abc import Callable
 
 from stepwell.graph.narrow.contents import content_type, source_numbers
-from stepwell.ir.loops.function import CONTENTS, Function, Generic, Node, View, regions_of
+from stepwell.ir.loops.function import CONTENTS, KEPT, LAYER, Function, Generic, Node, View, prepare_name, regions_of
 
 
 def lift_from_regions(function: Function, optimize: Callable[[Function], None]) -> None:
@@ -30,7 +30,8 @@ def hoist_weights(function: Function) -> Function:
     """Move the weight-only work out of a function, and return the function `prepare` that does it."""
     hoisted = function.weight_only()
     weights = [tensor for tensor in function.inputs if tensor in function.weights]
-    prepare = Function("prepare", inputs=weights, weights=set(weights))
+    prepare = Function(prepare_name(function.name), inputs=weights, weights=set(weights))
+    prepare.attributes = {name: value for name, value in function.attributes.items() if name == LAYER}
     operations = [node for node in function.nodes if isinstance(node, Generic)]
     prepare.nodes = [*operations]
     function.nodes = [node for node in function.nodes if hoisted.isdisjoint(node.results)]
@@ -45,7 +46,7 @@ def hoist_weights(function: Function) -> Function:
     changing = [tensor for tensor in function.inputs if tensor not in function.weights]
     function.inputs = [*changing, *(weights[number] for number in kept), *prepared]
     function.weights = set(function.inputs[len(changing) :])
-    function.attributes["stepwell.kept"] = kept
+    function.attributes[KEPT] = kept
     producers = {result: node for node in operations for result in node.results}
     sources = source_numbers(weights, operations)
     function.attributes[CONTENTS] = [

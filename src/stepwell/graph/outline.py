@@ -12,6 +12,7 @@ from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Tensor
 from stepwell.ir.loops.function import (
+    CALL,
     CHECK,
     DEVICE,
     IF,
@@ -67,7 +68,7 @@ class Outliner:
         for group in grouping.groups:
             made = [result for node in group for result in node.results]
             outputs = [t for t in made if t in returned or not set(users[t]) <= set(group) or not users[t]]
-            if isinstance(group[0], Opaque) and group[0].name in (CHECK, MEASURE, IF, WHILE, LAUNCH, WORDS):
+            if isinstance(group[0], Opaque) and group[0].name in (CALL, CHECK, MEASURE, IF, WHILE, LAUNCH, WORDS):
                 function.nodes += group
             else:
                 family = "attention" if group[-1] in grouping.attentions else _family(group)

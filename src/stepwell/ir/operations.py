@@ -235,6 +235,14 @@ OPERATIONS: dict[str, Definition] = {
         optional={"device": _TEXT, "loops": _LOOP_SIZES, IN_PLACE: _ANY},
         takes_other_attributes=True,
     ),
+    "stepwell.call": Definition(  # until `inline-layers`: runs a function that stands for several equal layers
+        Form(
+            [Slot("inputs and destinations", tensor(), 0, None)],
+            [Slot("outputs", tensor(), 0, None)],
+            [_results_match_destinations],
+        ),
+        required={"callee": _FUNCTION},
+    ),
     "stepwell.check": Definition(  # fails the call unless a condition holds
         Form([Slot("condition", tensor("i1", 0))]),
         on_buffers=Form([Slot("condition", _MEMREF)]),

@@ -34,7 +34,7 @@ class Caller:
     ) -> None:
         """Prepare to call an executable. `kinds` may say what some of the values are, where their classes do not."""
         self.weights, self._kinds = weights, dict(enumerate(kinds))
-        self._signature, self._executable = signature, executable
+        self._signature, self.executable = signature, executable
         self._specs = signature.operands
         self._is_bare = signature.results == 0 and not signature.assemble
         self._plans: dict[Any, Plan] = {}
@@ -47,7 +47,7 @@ class Caller:
         values = [_as_array(value, spec) for value, spec in zip(values, self._specs)]
         kinds = [_kind(*pair, self._kinds.get(number)) for number, pair in enumerate(zip(values, self._specs))]
         shapes = tuple(kind.shape(value, spec.name) for kind, value, spec in zip(kinds, values, self._specs))
-        sizes = self._executable.sizes(self._signature.solve(shapes))
+        sizes = self.executable.sizes(self._signature.solve(shapes))
         for spec, shape, expected in zip(self._specs, shapes, sizes.inputs):
             if shape != expected:
                 raise InputError(
@@ -100,7 +100,7 @@ class Caller:
         if signature.updated:
             self._check_updates(plan, values)
         try:
-            sizes = self._executable.run(sizes, addresses, allocate, self.weights, threads, times)
+            sizes = self.executable.run(sizes, addresses, allocate, self.weights, threads, times)
         except InputError as error:
             shapes = (f"{spec.name!r} has shape {shape}" for spec, shape in zip(signature.inputs, sizes.inputs))
             raise InputError(f"input {', '.join(shapes)}: {error}") from None

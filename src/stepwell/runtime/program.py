@@ -119,7 +119,7 @@ class Program:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Call the program several times, and time each kernel. Its own state and the inputs stay as they are."""
-        caller, values = self._ready(), self._flatten(args, self.state() | kwargs)
+        caller, values = caller_of(self), self._flatten(args, self.state() | kwargs)
 
         def call(times: Any) -> None:
             updated = self.signature.updated  # a key-value cache would fill up otherwise
@@ -133,7 +133,7 @@ class Program:
 
     def simulate(self, /, *args: Any, **kwargs: Any) -> Simulation:
         """Call the program once, and tell what its simulated device did. Its own state stays as it is."""
-        self._ready()
+        caller_of(self)
         if not self._simulation:
             raise InputError("this program's target has no simulator, as `npu` has")
         with self._simulation() as simulation:
@@ -142,7 +142,7 @@ class Program:
 
     def memory(self, /, *args: Any, **kwargs: Any) -> Memory:
         """What the program holds for a call with these inputs."""
-        caller = self._ready()
+        caller = caller_of(self)
         sizes = caller.plan(self._flatten(args, kwargs))[1].sizes
         held: Counter[str] = Counter()
         for block, type in zip(
@@ -153,11 +153,6 @@ class Program:
             held[array.dtype.name] += array.nbytes
         return Memory(held.total(), sizes.arena_bytes, sizes.scratch_bytes * self._threads, dict(held.most_common()))
 
-    def _ready(self) -> Caller:
-        if not self._caller:
-            raise RunError(self._cannot_run)
-        return self._caller
-
     def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         if not self._state:
             return self.signature.flatten(args, kwargs)
@@ -165,7 +160,7 @@ class Program:
         return self.signature.flatten(args, others) + [kwargs.get(name, own) for name, own in self._state.items()]
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any], times: Any) -> Any:
-        values, caller = self._flatten(args, kwargs), self._ready()
+        values, caller = self._flatten(args, kwargs), caller_of(self)
         if not self._state:
             return caller.call(values, self._threads, times)
         with nullcontext() if self._state.keys() <= kwargs.keys() else self._state_lock:
@@ -185,11 +180,11 @@ def _copy(array: Any) -> Any:
     return array.detach().clone() if kind_of(array) is TORCH else copy.copy(array)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Program:
-    """Open a saved program. The file holds machine code, so trust it as you would a shared library."""
-    program = Program(Saved.unpack(*container.read(Path(path)), str(path)), threads)
-    program._ready()
-    return program
+def caller_of(program: Program) -> Caller:
+    """What runs a program's code on its weights. Raises a `RunError` if this machine cannot."""
+    if not program._caller:
+        raise RunError(program._cannot_run)
+    return program._caller
 
 
 def _unpickle(data: bytes, threads: int | None) -> Program:

@@ -14,6 +14,7 @@ from stepwell.runtime.signature import Signature
 
 _PROGRAM = "program"
 _RANDOM_PROGRAM = "code that takes a random key"  # a release that would not give it one refuses this kind
+GENERATOR = "a generator"  # a program's contents with more in the manifest, and with one more block
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,8 @@ class Saved:
         signature, rest = manifest.read_signature(contents["signature"]), blocks[len(artifact.code) :]
         count = len(signature.state)
         return cls(artifact, signature, rest[count:], rest[:count], contents["prepared"])
+
+    @classmethod
+    def of_step(cls, contents: dict[str, Any], blocks: list[Bytes]) -> Self:
+        """The program in a saved generator."""
+        return cls.unpack(contents | {"kind": _PROGRAM}, blocks[:-1], "")

@@ -11,7 +11,7 @@ from stepwell import api
 from stepwell.diagnostics.kit.cases import CASES
 from stepwell.diagnostics.kit.graph import Graph, Value
 from stepwell.driver import pipeline
-from stepwell.runtime.program import load
+from stepwell.loading import load
 from stepwell.targets import find_target
 
 # Tolerances are shares of a result's largest element. f16's allows two roundings, and f32's not one rounding to f16.

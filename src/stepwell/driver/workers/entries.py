@@ -12,6 +12,7 @@ from stepwell.ir.loops.function import (
     CHECK,
     CONSTANTS,
     CONTENTS,
+    KEPT,
     LAUNCH,
     MEASURE,
     PORTS,
@@ -114,7 +115,7 @@ def _describe(function: Function) -> Entry:
     def named(*names: str) -> list[Opaque]:
         return [node for node in function.walk() if isinstance(node, Opaque) and node.name in names]
 
-    kept, lifetimes = function.attributes.get("stepwell.kept"), Lifetimes(function)
+    kept, lifetimes = function.attributes.get(KEPT), Lifetimes(function)
     inputs = {tensor: n for n, tensor in enumerate(t for t in function.inputs if t not in function.weights)}
     outputs = {view.tensor: number for number, view in enumerate(function.outputs)}
     return Entry(

@@ -18,16 +18,19 @@ from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import key_values, nodes, support, symbolic
 from stepwell.frontends.pytorch.arguments import describe_parameters
 from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
-from stepwell.frontends.pytorch.importer import Port, Ranges, import_graph, ranges_in
+from stepwell.frontends.pytorch.importer import Port, Ranges, Subgraph, import_graph, ranges_in
+from stepwell.frontends.pytorch.layers import ENTER_LAYER, cut_layers
 from stepwell.frontends.pytorch.results import describe_results
 from stepwell.frontends.pytorch.tracing import trace
+from stepwell.ir.loops.function import WRITES_EARLY
 from stepwell.options import Options
 from stepwell.runtime.signature import Signature, Symbol, TensorSpec
 
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_channel.default"
 
 
-def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
+def import_model(source: Any, example_inputs: Any, options: Options, writes_early: bool = False) -> Model:
+    """With `writes_early`, a call that fails may leave the inputs that it updates half written."""
     program, names = trace(source, example_inputs, options)
     placeholders = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs))
     results = list(zip(program.graph.output_node().args[0], program.graph_signature.output_specs))
@@ -93,9 +96,10 @@ def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
         list(map(Port, part)) for part in (inputs + state, weights, [*outputs, *updates.values()])
     )
     pairs = list(enumerate(signature.updated, len(outputs)))
-    bytecode = import_graph(
-        ranges, measured, entering, fixed, body, leaving, tied, conditions, pairs, names_layers=True
-    )
+    layers, in_layers = cut_layers(program.graph, {*weights, *tied}, symbols)
+    body = [node for node in body if node not in in_layers]
+    main = Subgraph(entering, fixed, body, leaving, tied, conditions, pairs, [WRITES_EARLY] * writes_early)
+    bytecode = import_graph(ranges, measured, {"main": main, **layers}, names_layers=True)
     return Model(
         bytecode,
         [nodes.as_bytes(stored[node], placeholders[node].target) for node in weights],
@@ -207,7 +211,7 @@ def _body(program: ExportedProgram, symbols: dict[Any, Symbol]) -> tuple[list[No
     """The nodes to compile, and the ranges of the integers that they compute from data."""
     body, known, obstacles = list(filter(support.does_work, program.graph.nodes)), set(symbols), {}
     for node in body:
-        if node.target is not operator.getitem and (obstacle := support.obstacle(node, known)):
+        if node.target not in (operator.getitem, ENTER_LAYER) and (obstacle := support.obstacle(node, known)):
             obstacles[node] = obstacle
         known.update(nodes.symbols_in(nodes.value_of(node)))
     if obstacles:

@@ -5,7 +5,7 @@ The toolchain's own importer copies weights into the IR and fails on most expres
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, cast
 
 import sympy
@@ -72,51 +72,61 @@ def ranges_in(body: Iterable[Node]) -> Ranges:
     }
 
 
-def import_graph(
-    given: Ranges,
-    measured: Ranges,
-    inputs: Sequence[Port],
-    weights: Sequence[Port],
-    body: Sequence[Node],
-    outputs: Sequence[Port],
-    aliases: Mapping[Node, Node] | None = None,
-    conditions: Sequence[tuple[Any, str]] = (),
-    updates: Sequence[tuple[int, int]] = (),
-    names_layers: bool = False,
-) -> bytes:
-    """Import the nodes in `body` as the function `main`, and return the module's bytecode.
+@dataclass(frozen=True)
+class Subgraph:
+    """Some nodes of an FX graph, which become one function."""
 
-    The caller passes the `given` symbols, and the body computes the `measured` ones. `aliases` names weights that are
-    tied, and `conditions` are translated guards, each with its message. `updates` has the numbers of each output that
-    is the new value of an input, and of that input. With `names_layers`, each location also names its layer, so that
-    two equal layers no longer give the same bytecode.
+    inputs: Sequence[Port]
+    weights: Sequence[Port]
+    body: Sequence[Node]
+    outputs: Sequence[Port]
+    aliases: Mapping[Node, Node] = field(default_factory=dict)  # nodes that stand for others, as tied weights do
+    conditions: Sequence[tuple[Any, str]] = ()  # translated guards, each with its message
+    # The numbers of each output that is the new value of an input, and of that input.
+    updates: Sequence[tuple[int, int]] = ()
+    marks: Sequence[str] = ()  # the names of unit attributes for the function
+
+
+def import_graph(
+    given: Ranges, measured: Ranges, functions: Mapping[str, Subgraph], names_layers: bool = False
+) -> bytes:
+    """Import `main`, and any layers that it calls, and return the module's bytecode.
+
+    The caller passes the `given` symbols, and `main` computes the `measured` ones. With `names_layers`, each location
+    also names its layer, so that two equal layers no longer give the same bytecode.
     """
-    symbols = given | measured
     with building():
         module = ir.Module.create()
         module.operation.attributes["stepwell.stage"] = build.attribute("input")
-        ports = [*inputs, *weights]
-        types = [build.parse_type("!torch.int")] * len(symbols) + [_port_type(port) for port in ports]
-        marks = [symbol_attributes(poly.symbol(0, *bounds)) for bounds in symbols.values()]
-        marks[len(given) :] = [mark | {MEASURED: ir.UnitAttr.get()} for mark in marks[len(given) :]]
-        marks += [{}] * len(inputs) + [{"stepwell.weight": ir.UnitAttr.get()}] * len(weights)
-        with ir.InsertionPoint(module.body):
-            func = build.function("main", types, [_port_type(port) for port in outputs], arg_attrs=marks)
-        if updates:
-            func.attributes[UPDATES] = build.attribute([list(pair) for pair in updates])
-        with build.block(func.regions[0], types) as arguments:
-            scalars: dict[tuple[type, Any], Value] = {(sympy.Symbol, s): value for s, value in zip(symbols, arguments)}
-            importer = _Importer(scalars, set(measured), names_layers)
-            for port, argument in zip(ports, arguments[len(symbols) :]):
-                importer.bind_shape(argument, port.shape)
-                importer.values[port.node] = importer.permute(argument, port.inverse, Port(port.node))
-            importer.values.update((alias, importer.values[node]) for alias, node in (aliases or {}).items())
-            for condition, message in conditions:
-                importer.require(condition, message)
-            for node in body:
-                importer.add(node)
-            build.operation("func.return", [importer.permute(importer.values[p.node], p.order, p) for p in outputs])
+        for name, subgraph in functions.items():
+            with ir.InsertionPoint(module.body):
+                _import_function(name, subgraph, given, measured if name == "main" else {}, names_layers)
         return to_bytecode(module)
+
+
+def _import_function(name: str, subgraph: Subgraph, given: Ranges, measured: Ranges, names_layers: bool) -> None:
+    symbols, ports, unit = given | measured, [*subgraph.inputs, *subgraph.weights], ir.UnitAttr.get()
+    types = [build.parse_type("!torch.int")] * len(symbols) + [_port_type(port) for port in ports]
+    marks = [symbol_attributes(poly.symbol(0, *bounds)) for bounds in symbols.values()]
+    marks[len(given) :] = [mark | {MEASURED: unit} for mark in marks[len(given) :]]
+    marks += [{}] * len(subgraph.inputs) + [{"stepwell.weight": unit}] * len(subgraph.weights)
+    attributes = dict.fromkeys(subgraph.marks, unit)
+    if subgraph.updates:
+        attributes[UPDATES] = [list(pair) for pair in subgraph.updates]
+    func = build.function(name, types, [_port_type(port) for port in subgraph.outputs], arg_attrs=marks, **attributes)
+    with build.block(func.regions[0], types) as arguments:
+        scalars: dict[tuple[type, Any], Value] = {(sympy.Symbol, s): value for s, value in zip(symbols, arguments)}
+        importer = _Importer(scalars, set(measured), names_layers)
+        for port, argument in zip(ports, arguments[len(symbols) :]):
+            importer.bind_shape(argument, port.shape)
+            importer.values[port.node] = importer.permute(argument, port.inverse, Port(port.node))
+        importer.values.update((alias, importer.values[node]) for alias, node in subgraph.aliases.items())
+        for condition, message in subgraph.conditions:
+            importer.require(condition, message)
+        for node in subgraph.body:
+            importer.add(node)
+        results = [importer.permute(importer.values[port.node], port.order, port) for port in subgraph.outputs]
+        build.operation("func.return", results)
 
 
 def _static(size: Any) -> Any:

@@ -9,7 +9,7 @@ from torch.fx import Node
 from stepwell.frontends.pytorch import nodes
 from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
 from stepwell.frontends.pytorch.freezing import FrozenWeights
-from stepwell.frontends.pytorch.importer import Port, import_graph
+from stepwell.frontends.pytorch.importer import Port, Subgraph, import_graph
 from stepwell.frontends.pytorch.partition import HOST, Segment
 from stepwell.locks import fork_safe_lock
 from stepwell.runtime.artifact import Artifact
@@ -55,16 +55,9 @@ class CompiledSegment:
         )
         self._updates = [(number, places[old]) for number, old in enumerate(olds) if old in places]
         self._computed = ComputedSizes(segment.symbols, segment.body)
-        self.bytecode = import_graph(
-            segment.symbols | self._computed.ranges,
-            segment.measured,
-            [p for _, p in live],
-            [p for _, p in fixed],
-            segment.body,
-            outputs,
-            updates=self._updates,
-            names_layers=names_layers,
-        )
+        main = Subgraph([p for _, p in live], [p for _, p in fixed], segment.body, outputs, updates=self._updates)
+        given = segment.symbols | self._computed.ranges
+        self.bytecode = import_graph(given, segment.measured, {"main": main}, names_layers)
         self._live, self._fixed = (
             [(number, port.node.name, port.order) for number, port in part] for part in (live, fixed)
         )

@@ -25,7 +25,7 @@ from stepwell.ir.analysis.dots import LEAST_SPEED, nearly_rounded, resized
 from stepwell.ir.analysis.signs import never_negative
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor, as_float
-from stepwell.ir.loops.function import Function, Generic, Node, View
+from stepwell.ir.loops.function import LAYER, Function, Generic, Node, View
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape
 from stepwell.options import PRECISION_BITS
@@ -61,13 +61,14 @@ def _left_alone(function: Function, precision: str, is_coarse: bool) -> set[Node
     """The products whose weights are narrow already, or are to be quantized in blocks.
 
     In int8 those are the weights that an embedding shares. If the other operand has only 8 bits, `is_coarse`, they are
-    also all that follow from an embedding, since a language model's activations have huge outliers.
+    also all that follow from an embedding, since a language model's activations have huge outliers. A layer cannot
+    see what its inputs follow from, so it assumes that they do.
     """
     weight_only, bits = function.weight_only(), PRECISION_BITS[precision]
     producers = elementwise_producers(function, weight_only)
     readings = {node: weights_read(node, weight_only) for node in function.nodes if isinstance(node, Generic)}
     tables = {matrices.load.tensor for each in readings.values() for matrices in each if matrices.is_table}
-    of_tokens = set(tables)
+    of_tokens = tables.union(function.inputs if LAYER in function.attributes else ())
     for node in function.nodes:
         of_tokens.update(() if of_tokens.isdisjoint(node.inputs) else node.results)
     chosen: set[Node] = set()

@@ -129,6 +129,7 @@ SCATTER = "stepwell.scatter"  # a copy with rows replaced or combined at given p
 SORT = "stepwell.sort"  # the positions that put i64 keys in stable ascending order, along the same
 RANK = "stepwell.rank"  # the first few of those positions, or with a second operand the one that has that rank
 LAUNCH = "stepwell.launch"  # runs a kernel on a device
+CALL = "stepwell.call"  # runs a layer, with the caller's symbols; `inline-layers` removes it
 WORDS = "stepwell.words"  # the same memory as its operand, as i32
 DOT = "stepwell.dot"  # in a body: the sum of the products of the parts of two words, whose `left` ones have a type
 # By the left parts, the type of the right ones and of the sum. Two words of 32 bits may also both hold i16.
@@ -140,6 +141,11 @@ PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names a
 UPDATES = "stepwell.updates"  # on `main`: pairs of numbers, of an output and of the input whose new value it is
 # On `main`: for each weight that it takes, the `type` of what that holds, and the number of its largest `source`.
 CONTENTS = "stepwell.contents"
+KEPT = "stepwell.kept"  # on `main`: the numbers of the source's weights that it takes as they are
+# On a function that stands for several equal layers of a model, and on the one that prepares its weights. The graph
+# passes treat it as they do `main`.
+LAYER = "stepwell.layer"
+WRITES_EARLY = "stepwell.writes_early"  # on `main`: a call that fails may leave the inputs that it updates half written
 CONSTANTS = "stepwell.constants"  # on a module: the bytes of the last weights of `main`, which the source held itself
 ARGUMENT = "stepwell.argument"  # stands, in any function, for the argument of the entry that has its `number`
 DEVICE = "stepwell.device"  # on a kernel that runs beside the target's own: its accelerator
@@ -229,6 +235,11 @@ class Function:
                 needed.update(node.inputs)
                 kept.append(node)
         self.nodes = kept[::-1]
+
+
+def prepare_name(name: str) -> str:
+    """The name of the function that does the weight-only work of `main`, or of a layer."""
+    return "prepare" if name == "main" else f"prepare_{name}"
 
 
 def regions_of(node: Node) -> tuple[Function, ...]:

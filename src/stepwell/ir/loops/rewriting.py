@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir.loops.function import DEVICE, Function
+from stepwell.ir.loops.function import DEVICE, LAYER, Function
 from stepwell.ir.loops.reader import is_kernel, read
 from stepwell.ir.loops.writer import write
 from stepwell.ir.mlir.context import functions, name_of
@@ -13,6 +13,10 @@ from stepwell.ir.mlir.context import functions, name_of
 
 def hosts(module: ir.Module) -> list[Any]:
     return [func for func in functions(module) if name_of(func) in ("main", "prepare")]
+
+
+def layers(module: ir.Module) -> list[Any]:
+    return [func for func in functions(module) if LAYER in func.attributes]
 
 
 def kernels(module: ir.Module, accelerator: str = "") -> list[Any]:
@@ -29,6 +33,7 @@ def replace_function(func: Any, views: Iterable[Function]) -> None:
 
 
 def rewrite_hosts(module: ir.Module, change: Callable[[Function], None]) -> None:
-    for func in hosts(module):
+    """Change each host function and each layer."""
+    for func in (*hosts(module), *layers(module)):
         change(function := read(func))
         replace_function(func, [function])

@@ -11,7 +11,18 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.function import IF, IN_PLACE, STOPS, WHILE, WORDS, Function, Opaque, View, in_place_count
+from stepwell.ir.loops.function import (
+    IF,
+    IN_PLACE,
+    STOPS,
+    WHILE,
+    WORDS,
+    WRITES_EARLY,
+    Function,
+    Opaque,
+    View,
+    in_place_count,
+)
 
 
 class _Source(IntEnum):
@@ -34,7 +45,8 @@ class Sharing:
 
     def __init__(self, function: Function) -> None:
         self._inputs, self._returned = set(function.inputs), function.returned()
-        self._weights, self._updated = function.weights, function.updated_inputs()
+        self._weights = function.weights
+        self._kept_on_failure = set() if WRITES_EARLY in function.attributes else function.updated_inputs()
         self._shares: dict[Tensor, Tensor] = {}
         self._conflicts: defaultdict[Tensor, set[Tensor]] = defaultdict(set)
         self._handovers: list[_Handover] = []
@@ -72,7 +84,7 @@ class Sharing:
             assert isinstance(node, Opaque), "a host function computes nothing itself"
             operands = [view.tensor for view in node.operands]
             if node.name in STOPS:  # a call that ends here must leave its inputs as they were
-                live = live | self._updated
+                live = live | self._kept_on_failure
             if node.name == IF:
                 branches = (self._visit_region(branch, node, live, loops) for branch in node.regions)
                 live = self._homes(operands).union(*branches)

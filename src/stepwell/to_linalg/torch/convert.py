@@ -11,7 +11,7 @@ from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
 from stepwell.ir.loops.expr import Expr, Tensor
-from stepwell.ir.loops.function import PORTS, UPDATES, Function
+from stepwell.ir.loops.function import LAYER, PORTS, UPDATES, WRITES_EARLY, Function
 from stepwell.ir.loops.poly import Shape
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.loops.writer import write
@@ -37,7 +37,8 @@ class _Conversion:
     def __init__(self, func: Any) -> None:
         self.function = Function(name_of(func), Sizes(func).symbols)
         # The ports are those of a dump that is compiled as a file.
-        self.function.attributes = {name: func.attributes[name] for name in (PORTS, UPDATES) if name in func.attributes}
+        kept = (name for name in (PORTS, UPDATES, LAYER, WRITES_EARLY) if name in func.attributes)
+        self.function.attributes = {name: func.attributes[name] for name in kept}
         self._scope = Scope(self.function)
         body = func.regions[0].blocks[0]
         self._open_dims = {op.operands[0]: op.operands[1:] for op in all_operations(func) if op.name == BIND_SHAPE}

@@ -1,0 +1,1 @@
+"""Run language models. Only `compiling` imports a framework or the compiler."""

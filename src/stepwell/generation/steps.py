@@ -1,0 +1,119 @@
+"""Run a language model's step on a cache, with almost no work in Python.
+
+The step is an ordinary program, `(ids, rows, past..., state...) -> (logits, likeliest)`. It reads `ids` at the position
+that the length of the first `past` gives, and returns a row of logits for each of the `rows`. A `Caller` would check
+every tensor of the cache in every step, so this module owns them all, and calls the executable itself.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepwell.errors import RunError
+from stepwell.runtime import arrays
+from stepwell.runtime.executable import abilities_of
+from stepwell.runtime.formula import extend
+from stepwell.runtime.program import Program, caller_of
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a step was compiled for."""
+
+    context: int  # the positions in a cache
+    chunk: int  # the most tokens in one step
+    vocabulary: int
+    windows: Sequence[int]  # of the layers that see only so many positions; each has an input in `past`
+    is_recurrent: bool  # whether the state cannot go back to an earlier position
+
+
+class Cache:
+    """One conversation's state, and the tokens that it has read. Only one thread may use it at a time."""
+
+    def __init__(self, program: Program, limits: Limits) -> None:
+        caller = caller_of(program)
+        self.tokens: list[int] = []
+        self.logits = np.zeros(limits.vocabulary, np.float32)  # after the last token that was read
+        self._program, self._limits, self._signature = program, limits, program.signature
+        self._executable, self._weights = caller.executable, caller.weights
+        self._is_torn = False  # whether a step was cut short
+        self._ids, self._rows = (np.zeros(limits.chunk, np.int64) for _ in range(2))
+        self._likeliest, self._past = np.zeros(limits.chunk, np.int32), np.zeros(limits.context, np.int8)
+
+        signature, first = self._signature, 3 + len(limits.windows)
+        specs = [*signature.inputs, *signature.state]
+        sizes = [math.prod(map(int, spec.shape)) * arrays.numpy_dtype(spec.dtype).itemsize for spec in specs[first:]]
+        # A tensor that the code cannot update in place has a second place, and the two take turns.
+        in_place = set(abilities_of(self._executable).overwrites)
+        moving = {old: new for new, old in enumerate(signature.updated, 2) if (new, old) not in in_place}
+        blocks = arrays.allocate_together([*sizes, *(sizes[old - first] for old in moving)])
+        inputs = [self._ids, self._rows, *[self._past] * (first - 2), *blocks[: len(sizes)]]
+        spares = dict(zip(moving, blocks[len(sizes) :]))
+        outputs = [self.logits, self._likeliest, *(spares.get(old, inputs[old]) for old in signature.updated)]
+        self._addresses = [array.ctypes.data for array in inputs + outputs]
+        self._logits_place = len(inputs)
+        self._turns = [(old, len(inputs) + new) for old, new in moving.items()]
+
+        # Keys and values need no clearing, since a step reads only positions that have been written.
+        cleared = [n for n in range(first, len(signature.inputs)) if not specs[n].name.endswith((".keys", ".values"))]
+        starts = [array.reshape(-1).view(np.uint8) for array in program.state().values()]
+        initial: dict[int, Any] = dict.fromkeys(cleared, 0) | dict(enumerate(starts, len(signature.inputs)))
+        self._initial = [
+            (block, value) for n, value in initial.items() for block in (inputs[n], spares.get(n, inputs[n]))
+        ]
+        self._blocks = blocks
+        self.rewind(0)
+
+    def reusable(self, tokens: Sequence[int]) -> int:
+        """How many of some tokens need not be read again.
+
+        The last two are, so that a prompt's logits come from the same kernels whatever was read before.
+        """
+        own, most = self.tokens, max(0, len(tokens) - min(2, self._limits.chunk))
+        shared = next((n for n, (a, b) in enumerate(zip(own, tokens)) if a != b), len(own))
+        if self._is_torn or (self._limits.is_recurrent and min(shared, most) < len(own)):
+            return 0
+        return min(shared, most)
+
+    def rewind(self, count: int) -> None:
+        """Forget all but the first tokens: none, or as many as `reusable` gave."""
+        del self.tokens[count:]
+        if not count:
+            for block, value in self._initial:
+                block[:] = value
+            self._is_torn = False
+
+    def read(self, tokens: Sequence[int], every_row: Any = None) -> int:
+        """Read further tokens, and return the likeliest after them. `every_row` gets the logits after each."""
+        steps = -(-len(tokens) // self._limits.chunk)
+        for number in range(steps):  # in equal chunks, so that none is too short to be worth its weights
+            start, stop = len(tokens) * number // steps, len(tokens) * (number + 1) // steps
+            if every_row is not None:
+                self._rows[: stop - start] = range(stop - start)
+                self._step(tokens[start:stop], stop - start, every_row[start:].ctypes.data)
+            else:
+                self._rows[0] = stop - start - 1
+                self._step(tokens[start:stop], int(number == steps - 1), None)
+        return int(self._likeliest[0])
+
+    def _step(self, tokens: Sequence[int], rows: int, logits_address: int | None) -> None:
+        position, addresses, signature = len(self.tokens), self._addresses, self._signature
+        self._ids[: len(tokens)] = tokens
+        lengths = [len(tokens), rows, position, *[min(position, window - 1) for window in self._limits.windows]]
+        symbols = extend([lengths[symbol.input] for symbol in signature.symbols], signature.computed)
+        if logits_address:
+            addresses = [*addresses[: self._logits_place], logits_address, *addresses[self._logits_place + 1 :]]
+        self._is_torn = self._limits.is_recurrent
+        executable = self._executable
+        executable.run(executable.sizes(symbols), addresses, _no_other_shape, self._weights, self._program.threads)
+        for old, new in self._turns:
+            self._addresses[old], self._addresses[new] = self._addresses[new], self._addresses[old]
+        self.tokens += tokens
+        self._is_torn = False
+
+
+def _no_other_shape(number: int, shape: tuple[int, ...]) -> int:
+    raise RunError("the shape of the model's logits depends on data")
