@@ -23,6 +23,7 @@ from stepwell.graph.narrow.lower_precision import lower_precision
 from stepwell.graph.narrow.narrow_activations import narrow_activations
 from stepwell.graph.narrow.narrow_attention import narrow_attention
 from stepwell.graph.narrow.narrow_weights import narrow_weights
+from stepwell.graph.narrow.read_narrow_caches import read_narrow_caches
 from stepwell.graph.narrow.windows_in_floats import windows_in_floats
 from stepwell.graph.offload import offload
 from stepwell.graph.outline import Outliner, separate_outputs
@@ -37,7 +38,9 @@ from stepwell.graph.preferences import (
 from stepwell.graph.scatter_in_place import scatter_in_place
 from stepwell.graph.select_ranks import select_ranks
 from stepwell.graph.simplify import simplify
+from stepwell.graph.split_attention import split_attention
 from stepwell.graph.transpose_operands import transpose_operands
+from stepwell.graph.versions import add_versions
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.graph.winograd import winograd
 from stepwell.graph.write_through_views import write_through_views
@@ -97,6 +100,7 @@ def tuned_passes(
     ]
     arranging: list[_Step] = [
         ("fuse-elementwise", fuse_elementwise, without != "fusion"),
+        ("read-narrow-caches", read_narrow_caches, is_cpu and without != "fusion"),
         ("mask-scatters", mask_scatters, device == "cpu"),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
         # All of these need to know which loop is innermost.
@@ -114,6 +118,7 @@ def tuned_passes(
         ("form-dots", partial(form_dots, dots=dots, preferences=preferences), is_cpu and lays_out),
         ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),
         ("windows-in-floats", windows_in_floats, is_cpu and lays_out),
+        ("split-attention", split_attention, is_cpu and without != "fusion"),
     ]
     if accelerator:
         placing = OutliningPass("offload", partial(offload, accelerator=accelerator))
@@ -128,7 +133,7 @@ def tuned_passes(
     return [
         *optimizing,
         GraphPass("hoist-weights", hoist_weights),
-        ModulePass("outline", partial(_outline, device=device, group=group)),
+        ModulePass("outline", partial(_outline, device=device, group=group, has_versions=is_cpu and not without)),
         _INLINE_LAYERS,
     ]
 
@@ -161,8 +166,14 @@ def plain_passes(device: str) -> list[Pass]:
     return [ModulePass("outline", partial(_outline, device=device, group=group)), _INLINE_LAYERS]
 
 
-def _outline(module: ir.Module, device: str, group: Callable[[Function], Grouping]) -> None:
+def _outline(module: ir.Module, device: str, group: Callable[[Function], Grouping], has_versions: bool = False) -> None:
     outliner = Outliner(module, device)
+
+    def finish_version(version: Function) -> None:
+        simplify(version)
+        split_attention(version)
+        separate_outputs(version)
+        outliner.outline(version, group(version))
 
     def outline(function: Function, hands_on: bool = False) -> None:
         separate_outputs(function, hands_on)
@@ -171,6 +182,8 @@ def _outline(module: ir.Module, device: str, group: Callable[[Function], Groupin
             writes = any(as_scatter(inner) for region in regions_of(node) for inner in region.walk())
             for region in regions_of(node):
                 outline(region, hands_on or writes or region.is_loop_body)
-        outliner.outline(function, group(function))
+        launched = outliner.outline(function, group(function))
+        if has_versions:
+            add_versions(function, launched, outliner, finish_version)
 
     rewrite_hosts(module, outline)

@@ -2,46 +2,46 @@
 
 from stepwell.graph.inline import inline
 from stepwell.ir.analysis import idioms
-from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.analysis.attention import Attention, attentions_in, producers_in
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Apply, Tensor
 from stepwell.ir.loops.function import Function, Generic, Node, Opaque, View
-from stepwell.ir.loops.nest import Nest, nests_of
 
 MOST_MASK_OPERATIONS = 60  # the most operations in a score, once the mask is computed in it
 
 
 def group_attention(function: Function) -> dict[Node, list[Node]]:
     """Put one stand-in in the place of each attention, and return the operations that each stands for."""
-    producers = {n.results[0]: n for n in function.nodes if isinstance(n, Generic) and len(n.results) == 1}
-    if not any(_is_maximum(node) for node in producers.values()):
+    attentions = list(attentions_in(function))
+    if not attentions:
         return {}
-    users, returned = function.users(), function.returned()
+    producers, users, returned = producers_in(function), function.users(), function.returned()
+    positions = {node: position for position, node in enumerate(function.nodes)}
     groups: dict[Node, list[Node]] = {}
-    replaced: dict[Node, Node] = {}
-    for nest in nests_of(function):
-        if not isinstance(nest, Nest) or not (attention := Attention.of(nest, producers)):
-            continue
-        members = set(attention.operations)
-        if any(t in returned or not members.issuperset(users[t]) for node in attention.nodes for t in node.results):
+    replaced: dict[Node, Node | None] = {}
+    for attention in attentions:
+        members, last = set(attention.operations), attention.operations[-1]
+        made = (tensor for node in attention.nodes for tensor in node.results)
+        needed = [tensor for tensor in made if tensor in returned or not members.issuperset(users[tensor])]
+        # With few queries, the kernel can also give each row's peak and total to what follows it.
+        offered = {load.tensor for load in attention.statistics.values() if attention.has_few_queries}
+        readers = (user for tensor in needed for user in users[tensor] if user not in members)
+        if not offered.issuperset(needed) or any(positions[reader] < positions[last] for reader in readers):
             continue
         group = _with_cheap_masks(attention, producers)
         read = Function("attention", nodes=group).captured()
-        stand_in = Opaque("attention", tuple(View(tensor, tensor.shape) for tensor in read), group[-1].results)
-        groups[stand_in], replaced[group[-1]] = group, stand_in
-    function.nodes = [replaced.get(node, node) for node in function.nodes]
+        stand_in = Opaque("attention", tuple(View(tensor, tensor.shape) for tensor in read), (*last.results, *needed))
+        groups[stand_in] = group
+        replaced |= dict.fromkeys(members) | {last: stand_in}
+    function.nodes = [kept for node in function.nodes if (kept := replaced.get(node, node))]
     function.drop_dead_nodes()
     return groups
-
-
-def _is_maximum(node: Generic) -> bool:
-    return node.is_reduction and isinstance(node.body[0], Apply) and node.body[0].name == "arith.maximumf"
 
 
 def _with_cheap_masks(attention: Attention, producers: dict[Tensor, Generic]) -> list[Node]:
     """An attention's operations, rewritten to compute its masks if the schedule will still recognise them so."""
     nest, members = attention.nest, set(attention.operations)
-    square = poly.estimate(nest.sizes[attention.query_loop] * nest.sizes[-1])
+    square = poly.estimate(attention.query_count * nest.sizes[-1])
     masks = {t: node for t, node in producers.items() if node not in members and poly.estimate(t.count) >= square}
     rewritten: list[Node] = [*(_with_masks(node, masks) for node in attention.nodes), *nest.sources]
     if rewritten == attention.operations or Attention.in_kernel(Function("attention", nodes=rewritten)):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from stepwell.graph.group_attention import group_attention
+from stepwell.graph.merge_products import merge_products
 from stepwell.graph.preferences import Preferences, has_cpu_schedules
 from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import expr, poly
@@ -19,6 +20,7 @@ class Grouping:
 
     groups: list[list[Node]]  # in an order in which they can run
     attentions: frozenset[Node] = frozenset()  # the last operation of each group that is an attention
+    stored: frozenset[Tensor] = frozenset()  # what a kernel must write to memory, even if only it reads that
 
     @staticmethod
     def apart(function: Function) -> "Grouping":
@@ -44,11 +46,13 @@ def group_kernels(function: Function, preferences: Preferences) -> Grouping:
                 group = [*source, *group]
         groups[id(group)] = group
         growing.update(dict.fromkeys(_stored(group), group))
+    merged = merge_products(list(groups.values())) if has_cpu_schedules(preferences) else list(groups.values())
+    stored = frozenset(tensor for group in merged if id(group) not in groups for tensor in _stored(group))
     ordered = [
         [node for item in group for node in (item.sources if isinstance(item, Nest) else attention.get(item, [item]))]
-        for group in groups.values()
+        for group in merged
     ]
-    return Grouping(ordered, frozenset(group[-1] for group in attention.values()))
+    return Grouping(ordered, frozenset(group[-1] for group in attention.values()), stored)
 
 
 def _stored(group: list[Nest | Opaque]) -> list[Tensor]:

@@ -8,6 +8,7 @@ from torch_mlir import ir
 
 from stepwell.graph.group_kernels import Grouping
 from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.side_by_side import chains_of
 from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Tensor
@@ -60,10 +61,14 @@ class Outliner:
         self._earlier = sum(map(is_kernel, functions(module)))
         self._names: dict[bytes, str] = {}
 
-    def outline(self, function: Function, grouping: Grouping) -> None:
-        """Replace each group of a function's operations by a launch, except those that the host itself runs."""
+    def outline(self, function: Function, grouping: Grouping) -> dict[Node, list[Node]]:
+        """Replace each group of a function's operations by a launch, except those that the host itself runs.
+
+        Returns the group of each launch.
+        """
+        launched: dict[Node, list[Node]] = {}
         function.nodes = [node for group in grouping.groups for node in group]
-        users, returned = function.users(), function.returned()
+        users, returned = function.users(), function.returned() | grouping.stored
         function.nodes = []
         for group in grouping.groups:
             made = [result for node in group for result in node.results]
@@ -73,6 +78,8 @@ class Outliner:
             else:
                 family = "attention" if group[-1] in grouping.attentions else _family(group)
                 function.nodes.append(self.launch(group, outputs, family))
+                launched[function.nodes[-1]] = group
+        return launched
 
     def launch(self, group: Sequence[Node], outputs: list[Tensor], family: str) -> Opaque:
         """Define a kernel for a group, unless an equal one exists, and return its launch. `family` starts its name."""
@@ -92,7 +99,7 @@ class Outliner:
         local = {tensor: Tensor(tensor.type, _substitute(shape, binding)) for tensor, shape in shapes.items()}
         kernel = Function("kernel", symbols, [local[tensor] for tensor in inputs], is_kernel=True)
         kernel.attributes = {DEVICE: self._device} if self._is_beside else {}
-        kernel.nodes = [_localize(node, local, binding) for node in group]
+        kernel.nodes = [with_shapes(node, local, binding) for node in group]
         kernel.outputs = [View(local[tensor], local[tensor].shape) for tensor in outputs]
 
         heaviest = max(
@@ -136,7 +143,8 @@ def _substitute(shape: Shape, binding: poly.Binding) -> Shape:
     return tuple(poly.substitute(size, binding) for size in shape)
 
 
-def _localize(node: Node, local: dict[Tensor, Tensor], binding: poly.Binding) -> Node:
+def with_shapes(node: Node, local: dict[Tensor, Tensor], binding: poly.Binding) -> Node:
+    """An operation on other tensors, which all its results must have, and with some of its sizes replaced."""
     node = with_tensors(node, local)
     node = replace(
         node, sizes=_substitute(node.sizes, binding), results=tuple(local[result] for result in node.results)
@@ -161,7 +169,8 @@ def _family(group: Sequence[Node]) -> str:
     first = reductions[0]
     if len(generics) > 2 or generics[0] is not first or len(reductions) > 1:
         kernel = Function("", nodes=[*group])
-        return "contraction" if len(with_two_levels(kernel, nests_of(kernel))) == 1 else "rows"
+        nests = with_two_levels(kernel, nests_of(kernel))
+        return "contraction" if len(nests) == 1 or chains_of(nests) else "rows"
     if idioms.factors(first.body):
         return "contraction"
     return "window" if any(idioms.sliding_loops(load, first.parallel) for load in first.loads) else "reduction"

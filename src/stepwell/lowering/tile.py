@@ -17,6 +17,7 @@ from stepwell.lowering.emit.kernel import write_scheduled
 from stepwell.lowering.emit.register_tiles import RegisterSchedule
 from stepwell.lowering.schedules.attribute import APPLIED, SCHEDULE, checksum, schedule_of, untiled_name
 from stepwell.lowering.schedules.families import checked_schedule, family_of
+from stepwell.lowering.schedules.side_by_side import SideBySideSchedule
 
 
 def tile(module: ir.Module, core: Core | None) -> None:
@@ -27,7 +28,7 @@ def tile(module: ir.Module, core: Core | None) -> None:
 def tile_kernel(func: Any, core: Core | None) -> None:
     kernel = read(func)
     schedule = checked_schedule(family_of(kernel, core), schedule_of(func))
-    if isinstance(schedule, RegisterSchedule):
+    if isinstance(schedule, RegisterSchedule | SideBySideSchedule):
         with ir.InsertionPoint(func), func.location:
             write_scheduled(kernel, schedule, {APPLIED: checksum(func)})
         func.attributes["sym_name"] = ir.StringAttr.get(untiled_name(func))

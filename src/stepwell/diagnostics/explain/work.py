@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.attention import PEAK, Attention
 from stepwell.ir.analysis.dots import dot_types
+from stepwell.ir.analysis.masks import NEVER, is_hidden
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Apply, Const, Expr, Index, Tensor
 from stepwell.ir.loops.function import DOT, IN_PLACE, Function, Generic, Opaque
-from stepwell.lowering.emit.masks import NEVER, is_hidden
 from stepwell.lowering.memory.arena import bytes_of
 from stepwell.lowering.schedules.attention import MOST_DEFAULT_KEYS
 
@@ -76,12 +76,15 @@ def work_of(launch: Opaque, kernel: Function, sizes: poly.Binding, unread: Colle
 def _visible_share(attention: Attention, sizes: poly.Binding) -> float | None:
     """The share of an attention's scores that it must compute, from a sample. It is None if that depends on data."""
     counts = [value_of(size, sizes) for size in attention.nest.sizes]
-    if counts[-1] <= MOST_DEFAULT_KEYS or is_hidden(attention.score, PEAK) is NEVER:  # a lone block is never skipped
-        return 1
     query, key, hidden = attention.query_loop, len(counts) - 1, 0
+    is_one_block = query is not None and counts[-1] <= MOST_DEFAULT_KEYS  # which is never skipped
+    if is_one_block or is_hidden(attention.score, PEAK) is NEVER:
+        return 1
     for sample in range(_SAMPLES):
         point = [int(count * (sample * math.sqrt(2) % 1)) for count in counts]
-        point[query], point[key] = counts[query] * sample // _SAMPLES, int(counts[key] * (sample * _GOLDEN % 1))
+        point[key] = int(counts[key] * (sample * _GOLDEN % 1))
+        if query is not None:
+            point[query] = counts[query] * sample // _SAMPLES
         (score,) = expr.rewrite(expr.substitute([attention.score], {**sizes, **poly.bind_loops(point)}), _folded)
         if not isinstance(answer := is_hidden(score, expr.const(0, "f32")), Const):
             return None

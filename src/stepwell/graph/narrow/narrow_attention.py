@@ -2,19 +2,17 @@
 
 from stepwell.graph.operands import mapped
 from stepwell.ir.analysis import idioms
-from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.analysis.attention import attentions_in
 from stepwell.ir.analysis.dots import nearly_rounded
 from stepwell.ir.loops import expr
 from stepwell.ir.loops.expr import Expr, Load, as_float
 from stepwell.ir.loops.function import Function, Generic, Node
-from stepwell.ir.loops.nest import Nest, nests_of
 
 
 def narrow_attention(function: Function) -> None:
-    producers = {n.results[0]: n for n in function.nodes if isinstance(n, Generic) and len(n.results) == 1}
     operands: dict[Node, list[Load]] = {}
-    for nest in nests_of(function):
-        if isinstance(nest, Nest) and (attention := Attention.of(nest, producers)):
+    for attention in attentions_in(function):
+        if not attention.has_few_queries:  # which would spend longer on rounding its keys than on multiplying them
             inner = {result for node in attention.nodes for result in node.results}
             for member in attention.operations:
                 factors = (load for load in idioms.factors(member.body) if load.tensor not in inner)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from stepwell.ir.analysis import idioms
@@ -10,11 +10,13 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor, is_op
 from stepwell.ir.loops.function import Function, Generic
 from stepwell.ir.loops.nest import Nest, nests_of
+from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.reindex import Split, reshaped
 
 # Placeholders in an `Attention`'s expressions: the weighted values, query times key, the top score, the weights' sum.
 MIXED, DOT, PEAK, TOTAL = (Accumulator(number, "f32") for number in range(4))
-LEAST_QUERIES = 12  # the queries lie along the lanes of the schedule's vectors
+LEAST_QUERIES = 12  # to lie along the lanes of a vector. With fewer, the features do.
+LEAST_FEATURES = 8  # for that
 _LEAST_OPERATIONS = 5  # two contractions, a maximum, a sum, and the weights that they give
 _MOST_STEPS = 12  # the most operations between the two contractions
 _MOST_PARTS = 100  # the most expressions in a score
@@ -31,7 +33,9 @@ class Attention:
 
     nest: Nest
     nodes: tuple[Generic, ...]  # all the operations that come before `nest`
-    query_loop: int
+    # The loops along which the keys and the values stay the same: the longest, or with few queries all of fixed size.
+    row_loops: tuple[int, ...]
+    has_few_queries: bool
     value_loop: int
     features: int
     query: Expr
@@ -40,11 +44,21 @@ class Attention:
     score: Expr  # a function of DOT
     shift: Expr  # what is subtracted before `exp`: a function of PEAK, the largest score
     result: Expr  # a function of MIXED and TOTAL: the sums over keys of `exp` times the value, and of `exp` alone
+    statistics: Mapping[Expr, Load]  # where the operations keep each row's PEAK and TOTAL
+
+    @property
+    def query_loop(self) -> int | None:
+        """The loop over the queries, unless they are few."""
+        return None if self.has_few_queries else self.row_loops[0]
+
+    @property
+    def query_count(self) -> Size:
+        return poly.product(self.nest.sizes[number] for number in self.row_loops)
 
     @property
     def batch_loops(self) -> list[int]:
         """The parallel loops that tell one head from another."""
-        return [number for number in range(self.nest.parallel) if number not in (self.query_loop, self.value_loop)]
+        return [number for number in range(self.nest.parallel) if number not in (*self.row_loops, self.value_loop)]
 
     @property
     def is_in_bf16(self) -> bool:
@@ -79,6 +93,17 @@ class Attention:
                 if is_candidate and (attention := _match(nest, side, chain, first)):
                     return attention if len(attention.operations) >= _LEAST_OPERATIONS else None
         return None
+
+
+def attentions_in(function: Function) -> Iterator[Attention]:
+    producers = producers_in(function)
+    if any(node.is_reduction and is_op(node.body[0], "arith.maximumf") for node in producers.values()):
+        found = (Attention.of(nest, producers) for nest in nests_of(function) if isinstance(nest, Nest))
+        yield from filter(None, found)
+
+
+def producers_in(function: Function) -> dict[Tensor, Generic]:
+    return {node.results[0]: node for node in function.nodes if isinstance(node, Generic) and len(node.results) == 1}
 
 
 class _Mismatch(Exception):
@@ -190,21 +215,31 @@ class _Matcher:
         parallel = list(map(poly.loop, range(nest.parallel)))
         rows = [loop for loop in parallel if loop not in keys.loops | value.loops and loop in query.loops]
         columns = [loop for loop in parallel if loop not in weight.loops]
-        _require(rows and len(columns) == 1 and key not in query.loops)
-        row = max(rows, key=lambda loop: poly.estimate(nest.sizes[loop.number])).number
+        _require(len(columns) == 1 and key not in query.loops)
         features = first.sizes[-1]
         _require(isinstance(features, int) and isinstance(nest.sizes[columns[0].number], int))
-        _require(poly.estimate(nest.sizes[row]) >= LEAST_QUERIES)
+        longest = max(rows, key=lambda loop: poly.estimate(nest.sizes[loop.number]), default=None)
+        is_few = longest is None or poly.estimate(nest.sizes[longest.number]) < LEAST_QUERIES
+        if is_few:
+            _require(poly.estimate(features) >= LEAST_FEATURES and keys.type == "f32" and columns[0] in value.loops)
+            _require(_lies_along(keys, self._feature) and _lies_along(value, columns[0]))
+        row_loops = [n for n, loop in enumerate(parallel) if loop in rows and isinstance(nest.sizes[n], int)]
         _require(not any(load.tensor in self._chain for load in expr.loads([value, *nest.values])))
         score = expr.as_float(score)
-        parts = query, keys, value, score, shift, result
-        return Attention(nest, tuple(self._chain.values()), row, columns[0].number, poly.estimate(features), *parts)
+        loops = tuple(row_loops if is_few or longest is None else [longest.number]), is_few, columns[0].number
+        parts = query, keys, value, score, shift, result, {role: named[role] for role in (PEAK, TOTAL)}
+        return Attention(nest, tuple(self._chain.values()), *loops, poly.estimate(features), *parts)
 
     def _role(self, node: Generic, first: Generic) -> Expr | None:
         if _is_sum(node.body, node.init):
             return DOT if node is first else TOTAL
         is_maximum = is_op(node.body[0], "arith.maximumf") and node.init[0] is expr.const(-float("inf"), "f32")
         return PEAK if is_maximum else None
+
+
+def _lies_along(operand: Expr, loop: poly.Atom) -> bool:
+    load = idioms.plain_factor(operand)
+    return load is not None and not load.padding and load.stride(loop) == 1
 
 
 def _uncast(value: Expr) -> Expr:

@@ -260,13 +260,14 @@ def nests_of(function: Function) -> list[Nest | Opaque]:
     return list(found.values())
 
 
-def shared_rows(nests: Sequence[Nest], of_tables: bool = False) -> Size | None:
+def shared_rows(nests: Sequence[Nest], for_cpu: bool = False) -> Size | None:
     """The number of rows, if the nests can run one row at a time: each reads only its own row of the others.
 
-    A row is what a reduction reduces. With `of_tables` it may also be what lies inside two nests' `table_loop`s.
+    A row is what the first reduction reduces. A later one may reduce fixed parts of it, as to scale each block of a
+    norm's result. That, and rows that lie inside two nests' `table_loop`s, only the CPU's schedule takes: `for_cpu`.
     """
     reductions = [nest for nest in nests if nest.update]
-    tables = [nest.sizes[: nest.table_loop] for nest in nests if of_tables and nest.table_loop]
+    tables = [nest.sizes[: nest.table_loop] for nest in nests if for_cpu and nest.table_loop]
     if not all(nest.reduces_along_memory for nest in reductions) or (not reductions and len(tables) < 2):
         return None
     shortest = min(tables, key=len, default=())
@@ -274,9 +275,12 @@ def shared_rows(nests: Sequence[Nest], of_tables: bool = False) -> Size | None:
     made = {store.tensor for nest in nests for store in nest.stores}
     for whole in nests:
         split = whole.with_boundary(rows)
-        if split is None or (whole.update and split[0].parallel != split[1]):
+        if split is None:
             return None
         nest, outer = split
+        has_parts = nest.update and nest.parallel != outer
+        if has_parts and not (for_cpu and all(isinstance(size, int) for size in nest.sizes[outer:])):
+            return None
         row = poly.linearize(poly.counters(outer), nest.sizes[:outer])
         for load in (load for load in nest.loads if load.tensor in made):
             length = poly.exact_quotient(load.tensor.count, rows)

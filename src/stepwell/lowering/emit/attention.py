@@ -22,6 +22,7 @@ from typing import Any
 
 from stepwell.ir.analysis.attention import DOT, MIXED, PEAK, TOTAL, Attention
 from stepwell.ir.analysis.dots import BF16
+from stepwell.ir.analysis.masks import MODERATE_BITS, NEVER, finite_peak, is_hidden
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Load, Tensor, apply, compare, select
 from stepwell.ir.loops.nest import Nest, Store
@@ -33,7 +34,6 @@ from stepwell.lowering.emit import vector_math
 from stepwell.lowering.emit.attention_words import LANE, ROW, Floats, Summand, Words, at, store_of
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
-from stepwell.lowering.emit.masks import MODERATE_BITS, NEVER, is_hidden
 from stepwell.lowering.emit.rows import reduce_row
 from stepwell.lowering.emit.tile_reduction import RegisterTile, TileReduction
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
@@ -60,6 +60,7 @@ class AttentionSchedule:
         self._attention, nest = attention, attention.nest
         self._core, self._multiplier = replace(core, vector_bytes=4 * tiles.lanes), tiles.multiplier
         query, value = attention.query_loop, attention.value_loop
+        assert query is not None
         self._queries, self._values, self._keys = (nest.sizes[n] for n in (query, value, -1))
         self._loops = [poly.loop(n) for n in (query, value, nest.parallel, nest.parallel + 1)]
         self._batch = attention.batch_loops
@@ -229,7 +230,7 @@ class AttentionSchedule:
         is_kept = len(expr.walk([score])) > 3  # a mere scale is applied again instead
         # A NaN does not become the peak, but its power makes the total one.
         peaks = over_keys(peak, select(compare("gt", score, first), score, first), score if is_kept else None)
-        shifts = across(_finite(first), peaks)
+        shifts = across(finite_peak(first), peaks)
         scales = across(vector_math.exp_at_most_one(peak - first), shifts)
         power = vector_math.exp_at_most_one((scores if is_kept else score) - second)
         keep(total, across(total * first + second, scales, over_keys(first.like(0), first + power, power, shifts)))
@@ -273,7 +274,7 @@ class AttentionSchedule:
         peak, total, sums = at(self._state, 0), at(self._state, 1), at(self._sums)
         shift, result = expr.substitute([attention.shift, attention.result], fixed | {query: top + LANE})
         # The source subtracts its own function of the peak. Where that is minus infinity, this makes its NaNs.
-        correction = apply("math.exp", _finite(peak) - expr.replace([shift], {PEAK: peak})[0])
+        correction = apply("math.exp", finite_peak(peak) - expr.replace([shift], {PEAK: peak})[0])
         self._lines(
             code,
             (1, queries),
@@ -308,11 +309,6 @@ def _replaced(value: Expr, loads: Mapping[Any, Expr]) -> Expr:
     if value in loads or not isinstance(value, Apply):
         return loads.get(value, value)
     return Apply(value.name, value.type, tuple(_replaced(arg, loads) for arg in value.args), value.attributes)
-
-
-def _finite(peak: Expr) -> Expr:
-    """What to subtract from a row's scores: its peak, or 0 if all of it is masked so far, which gives powers of 0."""
-    return select(compare("eq", peak, -math.inf), 0, peak)
 
 
 def _length(code: Code, size: Size, block: int, number: Size) -> Size:

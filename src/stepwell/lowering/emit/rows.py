@@ -107,7 +107,7 @@ class RowSchedule:
             for whole, outer in self._nests:
                 nest = whole.inside([code.name(index) for index in poly.delinearize(number, whole.sizes[:outer])])
                 if nest.update:
-                    reduce_row(code, nest, self._core)
+                    code.each(nest.sizes[: nest.parallel], lambda part: reduce_row(code, nest.inside(part), self._core))
                 else:
                     Lines.of(nest, self._core).emit(code)
 

@@ -41,7 +41,7 @@ class AttentionFamily:
     def choose(self) -> dict[str, Field]:
         attention, lanes = self.attention, self.core.lanes("f32")
         sizes = attention.nest.sizes
-        query_count, key_count = sizes[attention.query_loop], sizes[-1]
+        query_count, key_count = attention.query_count, sizes[-1]
         height, vectors = register_tile(self.core, MOST_DEFAULT_KEYS, query_count, "f32", False)
         multiplier = next(iter(self._multipliers(lanes).values()))
         if multiplier and multiplier.tile:

@@ -21,6 +21,7 @@ LEAST_TILES_PER_UNPACKING = 64  # the same for narrow weights, which must not be
 LEAST_ROWS_PER_FETCH = 48  # that must share each weight which comes from L3, for the product to hide the wait
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
+WORK_PER_BYTE = 16  # the scalar operations that take as long as a byte of weights from memory, where no tile reuses it
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 UNROLLED_UPDATES = 100  # in one loop body, so that the code stays in the decoded-instruction cache
@@ -202,6 +203,8 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     by_lines = tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
     lines = max(1, poly.estimate(tiling.per_period)) if by_lines else 1
     tile_work = tiling.height * tiling.width * (depth + len(nest.parts))
+    if row_tiles == 1 and tiling.shared:
+        tile_work = max(tile_work, panel_bytes * WORK_PER_BYTE)
     while (pieces := outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block)) < ENOUGH_PIECES:
         if row_block * column_block * tile_work < 4 * core.least_tile_work:
             break

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from stepwell.errors import CompileError
 from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.analysis.side_by_side import chains_of
 from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.function import Function, Opaque
@@ -13,9 +14,11 @@ from stepwell.lowering.description import SCALAR, Core
 from stepwell.lowering.emit.kernel import Schedule
 from stepwell.lowering.emit.vector_math import with_vector_math
 from stepwell.lowering.schedules.attention import AttentionFamily
+from stepwell.lowering.schedules.few_queries import FewQueryFamily
 from stepwell.lowering.schedules.fields import Field, Fields
 from stepwell.lowering.schedules.lines import ElementwiseFamily, RowFamily, opaque_family
 from stepwell.lowering.schedules.register_tiles import RegisterFamily
+from stepwell.lowering.schedules.side_by_side import SideBySideFamily
 
 
 class Family(Protocol):
@@ -51,11 +54,15 @@ def family_of(kernel: Function, core: Core | None) -> Family:
     if core is None:
         return PlainFamily()
     if attention := Attention.in_kernel(kernel):
+        if attention.has_few_queries:
+            return FewQueryFamily(attention, kernel.returned(), core)
         return AttentionFamily(attention, core)
     nests = kernel_nests(kernel)
-    if (rows := shared_rows(nests, of_tables=True)) is not None:
+    if (rows := shared_rows(nests, for_cpu=True)) is not None:
         return RowFamily([with_vector_math(nest, core) for nest in nests], rows, kernel.returned(), core)
     whole, *others = with_two_levels(kernel, nests)
+    if chains := chains_of([whole, *others]):
+        return SideBySideFamily(chains, core)
     if others or not isinstance(whole, Nest):
         raise CompileError(f"no schedule fits kernel {kernel.name}: its operations do not share their rows")
     nest = whole.coalesced()

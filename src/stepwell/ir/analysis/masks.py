@@ -36,6 +36,11 @@ def is_hidden(score: Expr, peak: Expr) -> Expr:
     return hidden(score)
 
 
+def finite_peak(peak: Expr) -> Expr:
+    """What to subtract from some scores: their peak, or 0 if all of them are hidden, which gives powers of 0."""
+    return expr.select(expr.compare("eq", peak, -math.inf), 0, peak)
+
+
 def _scale_of_product(part: Expr) -> float:
     """A bound on how many times larger than the product an expression is. It is infinite if none is known."""
     if isinstance(part, Accumulator):

@@ -1,0 +1,96 @@
+"""Give a product or an attention with an open number of rows a second version, for when there is just one.
+
+%y = stepwell.launch @contraction_0(%n, %x, %w)        %y = scf.if (%n == 1) { stepwell.launch @contraction_7(%x, %w) }
+                                                            else { stepwell.launch @contraction_0(%n, %x, %w) }
+
+No one schedule suits both: many rows want a tall register tile, and one row only to stream its other operand. Both
+versions read the same packed weights, since this comes after `prepare` is split off.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from stepwell.graph.outline import Outliner, with_shapes
+from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.function import IF, REGION, Function, Generic, Node, Opaque, View, elementwise, with_tensors
+from stepwell.ir.loops.poly import Atom, Size
+
+LEAST_ELEMENTS = 4096  # of the operand that all rows share: a smaller product is over before a tall tile costs anything
+
+
+def add_versions(
+    function: Function, groups: Mapping[Node, Sequence[Node]], outliner: Outliner, finish: Callable[[Function], None]
+) -> None:
+    """`groups` has the operations of each launch in an outlined function. `finish` optimizes and outlines a version."""
+    flags: dict[Size, Tensor] = {}
+    nodes: list[Node] = []
+    # Neighbours share one branch, in which they may become one kernel.
+    for rows, run in itertools.groupby(function.nodes, lambda node: _open_rows(groups.get(node, ()))):
+        launches = list(run)
+        if rows is None:
+            nodes += launches
+            continue
+        location, results = launches[0].location, tuple(result for launch in launches for result in launch.results)
+        if rows not in flags:
+            test = elementwise((), expr.equal(rows, 1), location)
+            nodes.append(outliner.launch([test], [*test.results], "elementwise"))
+            flags[rows] = test.results[0]
+        operations = [node for launch in launches for node in groups[launch]]
+        for_one_row = _specialized(operations, results, dict.fromkeys(_factors(rows), 1))
+        finish(for_one_row)
+        for_any = Function(REGION, nodes=launches, outputs=[View(result, result.shape) for result in results])
+        branches = tuple(_as_branch(version, results) for version in (for_one_row, for_any))
+        nodes.append(Opaque(IF, (View(flags[rows], ()),), results, location=location, regions=branches))
+    function.nodes = nodes
+
+
+def _factors(size: Size) -> tuple[Atom, ...]:
+    """The open sizes of which a size is the product, if it is no more than that and each of them may be 1."""
+    (monomial, scale), *others = poly.terms(size).items() or [((), 0)]
+    may_be_one = all(atom.kind in ("symbol", "min", "max") and 0 <= atom.low <= 1 <= atom.high for atom in monomial)
+    return monomial if may_be_one and scale == 1 and not others else ()
+
+
+def _open_rows(group: Sequence[Node]) -> Size | None:
+    """The rows of a group that is worth a version for one of them, or None."""
+    products = [node for node in group if isinstance(node, Generic) and node.parallel and idioms.factors(node.body)]
+    if not products or all(isinstance(size, int) for size in products[0].shape):
+        return None
+    if attention := Attention.in_kernel(Function("kernel", nodes=[*group])):
+        rows = attention.query_count
+        keys = poly.substitute(attention.nest.sizes[-1], dict.fromkeys(_factors(rows), 1))
+        return rows if _factors(rows) and keys != 1 else None
+    product = products[0]
+    operands, column = idioms.factors(product.body), poly.loop(product.parallel - 1)
+    shared, *others = [load for load in operands if column in load.loops] or [None]
+    if not shared or others or any(idioms.sliding_loops(load, product.parallel) for load in operands):
+        return None
+    rows = poly.product(size for number, size in enumerate(product.shape) if poly.loop(number) not in shared.loops)
+    is_large = isinstance(shared.tensor.count, int) and shared.tensor.count >= LEAST_ELEMENTS
+    return rows if is_large and _factors(rows) else None
+
+
+def _specialized(group: Sequence[Node], results: Sequence[Tensor], binding: poly.Binding) -> Function:
+    """A group's operations for some values of its sizes. They read the same tensors, and make new ones."""
+    made = {
+        old: Tensor(old.type, tuple(poly.substitute(size, binding) for size in old.shape))
+        for node in group
+        for old in node.results
+    }
+    outputs = [View(made[result], made[result].shape) for result in results]
+    return Function(REGION, nodes=[with_shapes(node, made, binding) for node in group], outputs=outputs)
+
+
+def _as_branch(version: Function, results: Sequence[Tensor]) -> Function:
+    """Launches as a branch whose outputs have the open shapes of some results, so that they can share their memory."""
+    renamed = {view.tensor: Tensor(result.type, result.shape) for view, result in zip(version.outputs, results)}
+    nodes: list[Node] = [
+        replace(with_tensors(node, renamed), results=tuple(renamed.get(result, result) for result in node.results))
+        for node in version.nodes
+    ]
+    outputs = [View(tensor, tensor.shape) for tensor in renamed.values()]
+    return Function(REGION, nodes=nodes, outputs=outputs, is_branch=True)

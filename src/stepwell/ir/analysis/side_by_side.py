@@ -1,0 +1,66 @@
+"""Recognise several products of one row with different weights, which one kernel can compute side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.function import Opaque
+from stepwell.ir.loops.nest import Nest
+from stepwell.ir.loops.poly import Size
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A product of rows with a weight that is packed in panels."""
+
+    nest: Nest
+    rows: Size
+    kind: tuple[object, ...]  # equal for products of the same input that one schedule suits
+
+    @classmethod
+    def of(cls, nest: Nest) -> Self | None:
+        operands, column = idioms.factors(nest.update), poly.loop(max(nest.parallel - 1, 0))
+        left, *_ = [load for load in operands if column not in load.loops] or [None]
+        right, *_ = [load for load in operands if idioms.panel_of(load, column)] or [None]
+        if not nest.parallel or not left or not right or right.args or idioms.sliding_loops(left, nest.parallel):
+            return None
+        if any(loop.number < column.number for loop in right.loops):  # a batch of weights
+            return None
+        rows, term = poly.product(nest.sizes[: column.number]), idioms.reduced_term(nest.update)
+        assert isinstance(term, expr.Apply)
+        multiplication = term.name, term.attributes, [arg.type for arg in term.args], bool(nest.outer_level)
+        depth = poly.product(nest.sizes[nest.parallel :])
+        return cls(nest, rows, (left.tensor, rows, depth, idioms.panel_of(right, column), repr(multiplication)))
+
+
+def chains_of(items: Sequence[Nest | Opaque]) -> list[list[Nest]] | None:
+    """Some nests as chains that are independent of each other, or None unless all are projections of the same one row.
+
+    Within a chain they have the same columns, and each reads an earlier one's result only in its own column.
+    """
+    projections = [Projection.of(item) if isinstance(item, Nest) else None for item in items]
+    if len(items) < 2 or any(not each or each.rows != 1 for each in projections):
+        return None
+    if len({each.kind for each in projections if each}) > 1:
+        return None
+    chains: list[list[Nest]] = []
+    for nest in (each.nest for each in projections if each):
+        sources = [chain for chain in chains if any(_reads(nest, earlier) for earlier in chain)]
+        if len(sources) > 1 or (sources and not all(_stays_in_column(nest, earlier) for earlier in sources[0])):
+            return None
+        chains += [] if sources else [[]]
+        (sources or chains)[-1].append(nest)
+    return chains
+
+
+def _reads(nest: Nest, earlier: Nest) -> bool:
+    return any(load.tensor is store.tensor for load in nest.loads for store in earlier.stores)
+
+
+def _stays_in_column(nest: Nest, earlier: Nest) -> bool:
+    offsets = {store.tensor: store.offset for store in earlier.stores}
+    reads = [load for load in nest.loads if load.tensor in offsets]
+    is_same = nest.sizes[: nest.parallel] == earlier.sizes[: earlier.parallel]
+    return is_same and all(load.offset == offsets[load.tensor] and not load.padding for load in reads)
