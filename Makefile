@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models fuzz conformance example-target check gpu-check bench bench-others bench-shipping bench-kernels profile clean
+.PHONY: demo test test-models fuzz conformance example-target check gpu-check bench bench-others bench-generation bench-shipping bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
@@ -43,6 +43,9 @@ bench: .venv/.bench
 bench-others: .venv/.bench
 	$(BIN)/python -m benchmarks.compare --models others --out build/others $(ARGS) \
 		--engines inductor onnxruntime openvino stepwell_compile
+
+bench-generation: .venv/.bench-generation
+	$(BIN)/python -m benchmarks.generation $(ARGS)
 
 bench-shipping: .venv/.bench
 	$(BIN)/python -m benchmarks.shipping $(ARGS)

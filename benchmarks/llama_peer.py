@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: write a Llama of transformers as a GGUF file, quantize it, and run it through the C interface."""
+"""llama.cpp as a peer: write a Llama of transformers as a GGUF file, quantize it, and run it by the C interface."""
 
 import ctypes
 

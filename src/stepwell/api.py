@@ -39,11 +39,17 @@ def compile_generator(
     model: Any, target: str = "cpu", *, context: int | None = None, tokenizer: Any = None, **options: Any
 ) -> Generator:
     """Compile a causal language model of transformers, or its name or folder. `docs/generation.md` has the rest."""
-    parsed = Options.parse(options)
+    return generator_of(model, target, context, tokenizer, Options.parse(options), compilation.Progress())
+
+
+def generator_of(
+    model: Any, target: str, context: int | None, tokenizer: Any, options: Options, progress: compilation.Progress
+) -> Generator:
+    """`compile_generator` for the command, which shows the progress."""
     find_target(target)
     with needing_extra("generation"):
         from stepwell.generation.compiling import build_generator
-    return build_generator(model, target, context, tokenizer, parsed, compilation.Progress())
+    return build_generator(model, target, context, tokenizer, options, progress)
 
 
 def lower(source: Any, example_inputs: Any = None, target: str = "cpu", to: str = "linalg", **options: Any) -> Lowered:

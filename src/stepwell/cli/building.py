@@ -4,17 +4,21 @@ import enum
 import time
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from stepwell.cli import display
+from stepwell.cli import display, language
 from stepwell.cli import parameters as p
 from stepwell.cli.shared_options import COMPILING, DUMPING, with_subject
 from stepwell.cli.subject import Subject
+from stepwell.errors import InputError
 from stepwell.overwriting import protect_sources
 from stepwell.runtime.files import read_source, replacing
 from stepwell.runtime.program import Program
+
+if TYPE_CHECKING:
+    from stepwell.driver.compilation import Progress
 
 
 class Emit(enum.StrEnum):
@@ -29,25 +33,19 @@ def compile(
     emit: Annotated[
         Emit, Option(help="A .stepwell file, or an object file with a C header and weights.")
     ] = Emit.PROGRAM,
+    context: p.Context = None,
     time_passes: p.TimePasses = False,
     json: p.Json = False,
 ) -> None:
-    """Compile a model and save it. Example inputs fix its shapes."""
-    from stepwell.driver.compilation import compile_model
-    from stepwell.driver.objects import OBJECT_MARK, check_object_files, write_object
-
+    """Compile a model and save it. Example inputs fix its shapes. A language model becomes a generator."""
     start = time.perf_counter()
-    default = subject.path.absolute().stem + (".o" if emit is Emit.OBJECT else ".stepwell")
-    path = output / default if output and output.is_dir() else output or Path(default)
-    subject.check_output(path, OBJECT_MARK if emit is Emit.OBJECT and path != output else None)
-    if emit is Emit.OBJECT:
-        check_object_files(subject.model, path)  # before the settings, which write to the folder of dumps
     with display.progress_bar() as progress:
-        if emit is Emit.OBJECT:
-            files = write_object(subject.model, subject.settings, path, progress)
+        if language.is_language_model(subject.path):
+            files = [_save_generator(subject, output, emit, context, progress)]
+        elif context:
+            raise InputError("--context is for a language model's folder or name")
         else:
-            Program(compile_model(subject.model, subject.settings, progress), None).save(path)
-            files = [path]
+            files = _save_program(subject, output, emit, progress)
     seconds, written = time.perf_counter() - start, {str(file): file.stat().st_size for file in files}
     if json:
         counts = {"cached": progress.is_cached, "parts": progress.parts, "parts_compiled": progress.parts_compiled}
@@ -57,6 +55,36 @@ def compile(
         display.print_pass_times(progress)
     listed = ", ".join(f"{file} ({display.size(size)})" for file, size in written.items())
     print(f"Wrote {listed} in {seconds:.1f} s{', from the cache' * progress.is_cached}")
+
+
+def _output_path(output: Path | None, default: str) -> Path:
+    return output / default if output and output.is_dir() else output or Path(default)
+
+
+def _save_program(subject: Subject, output: Path | None, emit: Emit, progress: "Progress") -> list[Path]:
+    from stepwell.driver.compilation import compile_model
+    from stepwell.driver.objects import OBJECT_MARK, check_object_files, write_object
+
+    path = _output_path(output, subject.path.absolute().stem + (".o" if emit is Emit.OBJECT else ".stepwell"))
+    subject.check_output(path, OBJECT_MARK if emit is Emit.OBJECT and path != output else None)
+    if emit is Emit.OBJECT:
+        check_object_files(subject.model, path)  # before the settings, which write to the folder of dumps
+        return write_object(subject.model, subject.settings, path, progress)
+    Program(compile_model(subject.model, subject.settings, progress), None).save(path)
+    return [path]
+
+
+def _save_generator(
+    subject: Subject, output: Path | None, emit: Emit, context: int | None, progress: "Progress"
+) -> Path:
+    if subject.given or emit is Emit.OBJECT:
+        raise InputError("a language model becomes a generator, which takes no example inputs and is no object file")
+    path = _output_path(output, f"{subject.path.resolve().name}.stepwell")
+    own_files = [file for file in subject.path.glob("*") if file.suffix.lower() != ".stepwell"]
+    protect_sources(path, own_files)
+    subject.check_output(path, has_model=False)
+    language.compiled(str(subject.path), subject.target, context, subject.options, progress).save(path)
+    return path
 
 
 @with_subject("target", *COMPILING, *DUMPING)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from stepwell.cli import building, reports, running, system
+from stepwell.cli import building, language, reports, running, system
 from stepwell.errors import StepwellError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(building.compile, running.run, building.lower, building.schedules, building.opt, running.bench),
+    *(building.compile, running.run, language.chat, building.lower, building.schedules, building.opt, running.bench),
     *(running.profile, reports.explain, reports.check, reports.inspect, system.targets, system.cache),
 ):
     app.command()(command)

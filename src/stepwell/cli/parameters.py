@@ -31,6 +31,9 @@ OptLevel = Annotated[
     int, Option("--opt-level", "-O", min=0, max=3, help="0 gives plain loops; 3 trades exact zeros for speed.")
 ]
 Precision = Annotated[str, Option(help="source, or bf16, int8 or int4 for weights and their products.")]
+Context = Annotated[
+    int | None, Option(min=2, help="For a language model: the most tokens in a conversation. By default up to 2048.")
+]
 Schedules = Annotated[Path | None, Option(help="A JSON file of fields by kernel, as `stepwell schedules` prints.")]
 Transform = Annotated[
     Path | None, Option(help="A script in MLIR's transform dialect, which schedules what it matches.")

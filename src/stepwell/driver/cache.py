@@ -14,7 +14,6 @@ from typing import Any
 
 import platformdirs
 
-import stepwell
 from stepwell.errors import InputError
 from stepwell.runtime import container
 from stepwell.runtime.arrays import Bytes
@@ -49,7 +48,7 @@ def limit() -> int:
 
 def source_files() -> list[Path]:
     """Every Python file of the whole package, since any of them can change the generated code."""
-    return sorted(Path(stepwell.__file__).parent.rglob("*.py"))
+    return sorted(Path(__file__).parents[1].rglob("*.py"))
 
 
 @functools.cache

@@ -31,6 +31,7 @@ _BY_SUFFIX = {
     ".tflite": _TFLITE,
     ".keras": _TENSORFLOW,
 }
+SUFFIXES = tuple(_BY_SUFFIX)
 
 
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:

@@ -1,5 +1,6 @@
 """Compile a language model to a `Generator`."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -30,15 +31,17 @@ def build_generator(
         if getattr(options, name) is not None:
             raise InputError(f"option {name!r} does not apply to a generator")
     model = pretrained.load_model(source)
-    tokenizer = pretrained.load_tokenizer(model, tokenizer)
     with for_inference(model):
         tracer = StepTracer(model, context and int(context), options)
         step = _remembered(tracer) or _traced(tracer)
-    parts = compilation.compile_model(step, compilation.settings_for(step, target, options), progress)
+    with ThreadPoolExecutor(1) as meanwhile:  # this thread only waits for the workers and for `prepare`
+        loading = meanwhile.submit(pretrained.load_tokenizer, model, tokenizer)
+        parts = compilation.compile_model(step, compilation.settings_for(step, target, options), progress)
+        program, tokenizer = Program(parts, options.threads), loading.result()
     is_recurrent = tracer.is_recurrent or bool(step.state)
     limits = Limits(tracer.context, tracer.chunk, tracer.vocabulary, tracer.windows, is_recurrent)
     stop = [token for token in pretrained.stop_tokens(model, tokenizer) if 0 <= token < tracer.vocabulary]
-    return Generator(Program(parts, options.threads), limits, stop, _text_of(tokenizer))
+    return Generator(program, limits, stop, _text_of(tokenizer))
 
 
 def _text_of(tokenizer: Any) -> Text | None:

@@ -123,12 +123,10 @@ class Generator:
     def logits(self, ids: Iterable[int]) -> npt.NDArray[np.float32]:
         """The logits after each of some tokens, read from an empty cache."""
         tokens, claim = self._prompt(ids), Claim()
-        rows = np.empty((len(tokens), self._limits.vocabulary), np.float32)
         try:
-            self._caches.take(claim, ()).read(tokens, rows)
+            return self._caches.take(claim, ()).read_all(tokens)
         finally:
             self._caches.put_back(claim, is_done=True)
-        return rows
 
     def _continuation(
         self, tokens: list[int], most: float, stop: frozenset[int], sampler: Sampler

@@ -1,6 +1,7 @@
 """Draw a token from a row of logits."""
 
 import math
+import random
 from numbers import Integral, Real
 from typing import Any
 
@@ -25,7 +26,7 @@ class Sampler:
         require("seed", seed, Integral, lambda value: value >= 0, "an integer from 0")
         self.is_greedy = temperature == 0 or top_k == 1 or (temperature is None and top_k is None and top_p is None)
         self._temperature, self._top_k, self._top_p = float(temperature or 1), top_k, float(top_p or 1)
-        self._random = np.random.default_rng(seed)
+        self._random = random.Random(seed if seed is None else int(seed))
 
     def draw(self, logits: Any) -> int:
         peak, tokens = logits.max(), np.arange(len(logits))

@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from stepwell.errors import RunError
 from stepwell.runtime import arrays
-from stepwell.runtime.executable import abilities_of
+from stepwell.runtime.executable import Sizes, abilities_of
 from stepwell.runtime.formula import extend
 from stepwell.runtime.program import Program, caller_of
+
+PLANNED_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,10 @@ class Cache:
         self._program, self._limits, self._signature = program, limits, program.signature
         self._executable, self._weights = caller.executable, caller.weights
         self._is_torn = False  # whether a step was cut short
-        self._ids, self._rows = (np.zeros(limits.chunk, np.int64) for _ in range(2))
-        self._likeliest, self._past = np.zeros(limits.chunk, np.int32), np.zeros(limits.context, np.int8)
+        ids, rows, likeliest = (np.zeros(limits.chunk, type) for type in (np.int64, np.int64, np.int32))
+        self._ids, self._rows, self._likeliest = ids.data, rows.data, likeliest.data  # which are quicker to index
+        self._past = np.zeros(limits.context, np.int8)
+        self._planned: dict[int, Sizes] = {}  # by position
 
         signature, first = self._signature, 3 + len(limits.windows)
         specs = [*signature.inputs, *signature.state]
@@ -50,9 +55,9 @@ class Cache:
         in_place = set(abilities_of(self._executable).overwrites)
         moving = {old: new for new, old in enumerate(signature.updated, 2) if (new, old) not in in_place}
         blocks = arrays.allocate_together([*sizes, *(sizes[old - first] for old in moving)])
-        inputs = [self._ids, self._rows, *[self._past] * (first - 2), *blocks[: len(sizes)]]
+        inputs = [ids, rows, *[self._past] * (first - 2), *blocks[: len(sizes)]]
         spares = dict(zip(moving, blocks[len(sizes) :]))
-        outputs = [self.logits, self._likeliest, *(spares.get(old, inputs[old]) for old in signature.updated)]
+        outputs = [self.logits, likeliest, *(spares.get(old, inputs[old]) for old in signature.updated)]
         self._addresses = [array.ctypes.data for array in inputs + outputs]
         self._logits_place = len(inputs)
         self._turns = [(old, len(inputs) + new) for old, new in moving.items()]
@@ -86,33 +91,58 @@ class Cache:
                 block[:] = value
             self._is_torn = False
 
-    def read(self, tokens: Sequence[int], every_row: Any = None) -> int:
-        """Read further tokens, and return the likeliest after them. `every_row` gets the logits after each."""
-        steps = -(-len(tokens) // self._limits.chunk)
-        for number in range(steps):  # in equal chunks, so that none is too short to be worth its weights
-            start, stop = len(tokens) * number // steps, len(tokens) * (number + 1) // steps
-            if every_row is not None:
-                self._rows[: stop - start] = range(stop - start)
-                self._step(tokens[start:stop], stop - start, every_row[start:].ctypes.data)
-            else:
-                self._rows[0] = stop - start - 1
-                self._step(tokens[start:stop], int(number == steps - 1), None)
-        return int(self._likeliest[0])
+    def read(self, tokens: Sequence[int]) -> int:
+        """Read further tokens, and return the likeliest after them."""
+        if len(tokens) > self._limits.chunk:
+            *earlier, tokens = self._chunks(tokens)
+            for chunk in earlier:
+                self._step(chunk, 0, self._addresses)
+        self._rows[0] = len(tokens) - 1
+        self._step(tokens, 1, self._addresses)
+        return self._likeliest[0]
 
-    def _step(self, tokens: Sequence[int], rows: int, logits_address: int | None) -> None:
-        position, addresses, signature = len(self.tokens), self._addresses, self._signature
-        self._ids[: len(tokens)] = tokens
-        lengths = [len(tokens), rows, position, *[min(position, window - 1) for window in self._limits.windows]]
-        symbols = extend([lengths[symbol.input] for symbol in signature.symbols], signature.computed)
-        if logits_address:
-            addresses = [*addresses[: self._logits_place], logits_address, *addresses[self._logits_place + 1 :]]
+    def read_all(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
+        """Read further tokens, and return the logits after each."""
+        logits, done = np.empty((len(tokens), self._limits.vocabulary), np.float32), 0
+        for chunk in self._chunks(tokens):
+            addresses = self._addresses.copy()
+            addresses[self._logits_place] = logits[done:].ctypes.data
+            for row in range(len(chunk)):
+                self._rows[row] = row
+            self._step(chunk, len(chunk), addresses)
+            done += len(chunk)
+        return logits
+
+    def _chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
+        """Equal parts of some tokens, so that none is too short to be worth reading the weights for."""
+        count = math.ceil(len(tokens) / self._limits.chunk)
+        return [tokens[len(tokens) * number // count : len(tokens) * (number + 1) // count] for number in range(count)]
+
+    def _step(self, tokens: Sequence[int], rows: int, addresses: list[int]) -> None:
+        """Run the program once. Python finds the caches cold here, so every line shows in the time of a step."""
+        for place, token in enumerate(tokens):
+            self._ids[place] = token
+        sizes = self._sizes(len(tokens), rows) if len(tokens) > 1 or not rows else self._sizes_of_step()
         self._is_torn = self._limits.is_recurrent
-        executable = self._executable
-        executable.run(executable.sizes(symbols), addresses, _no_other_shape, self._weights, self._program.threads)
+        self._executable.run(sizes, addresses, _no_other_shape, self._weights, self._program.threads)
         for old, new in self._turns:
             self._addresses[old], self._addresses[new] = self._addresses[new], self._addresses[old]
         self.tokens += tokens
         self._is_torn = False
+
+    def _sizes(self, count: int, rows: int, ahead: int = 0) -> Sizes:
+        position = len(self.tokens) + ahead
+        lengths = [count, rows, position, *(min(position, window - 1) for window in self._limits.windows)]
+        symbols = [lengths[symbol.input] for symbol in self._signature.symbols]
+        return self._executable.sizes(extend(symbols, self._signature.computed))
+
+    def _sizes_of_step(self) -> Sizes:
+        """The sizes for one token. Those of the next steps are worked out with them, while that code is warm."""
+        position = len(self.tokens)
+        if position not in self._planned:
+            steps = range(min(PLANNED_STEPS, self._limits.context - position))
+            self._planned = {position + ahead: self._sizes(1, 1, ahead) for ahead in steps}
+        return self._planned[position]
 
 
 def _no_other_shape(number: int, shape: tuple[int, ...]) -> int:

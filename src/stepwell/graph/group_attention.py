@@ -32,7 +32,7 @@ def group_attention(function: Function) -> dict[Node, list[Node]]:
         read = Function("attention", nodes=group).captured()
         stand_in = Opaque("attention", tuple(View(tensor, tensor.shape) for tensor in read), (*last.results, *needed))
         groups[stand_in] = group
-        replaced |= dict.fromkeys(members) | {last: stand_in}
+        replaced.update((member, stand_in if member is last else None) for member in members)
     function.nodes = [kept for node in function.nodes if (kept := replaced.get(node, node))]
     function.drop_dead_nodes()
     return groups

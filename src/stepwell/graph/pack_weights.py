@@ -11,7 +11,7 @@ from stepwell.ir.analysis.contraction import Contraction
 from stepwell.ir.analysis.dots import dot_types
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Apply, Load
-from stepwell.ir.loops.function import DOT, Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.function import DOT, Function, Generic, Node, elementwise
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.writer import has_indexing_map
 
@@ -28,7 +28,7 @@ def pack_weights(function: Function, preferences: Preferences) -> None:
             if len(weights) == 1 and (packing := _pack(node, weights[0], preferences)):
                 pack, index = packing
                 pack = packs.setdefault((pack.sizes, pack.body), pack)
-                packed = View(pack.results[0], pack.shape).at(index)
+                packed = Load(pack.results[0], pack.shape, index, None, weights[0].args)
                 if is_whole(weights[0], node.sizes):
                     moved.append(Moved(weights[0], packed))
                 node = node.with_expressions(lambda roots: expr.replace(roots, {weights[0]: packed}))
@@ -43,12 +43,21 @@ def pack_weights(function: Function, preferences: Preferences) -> None:
 def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generic, poly.Shape] | None:
     """The operation that packs a weight, and the index into its result."""
     column = poly.loop(node.parallel - 1)
-    others = sorted(weight.loops - {column})
-    sizes = [node.sizes[loop.number] for loop in (*others, column)]
     if idioms.panel_of(weight, column):
         return None  # `keep_narrow` has packed it
-    if weight.padding or not has_indexing_map(weight) or idioms.sliding_loops(weight, node.parallel):
+    # A dimension that is indexed by data, as a mixture's experts are, is packed whole and stays first.
+    chosen = {
+        atom: size
+        for i, size in zip(weight.index, weight.shape)
+        if (atom := poly.as_atom(i)) and atom.kind == "operand"
+    }
+    plain = Load(weight.tensor, weight.shape, tuple(i for i in weight.index if poly.as_atom(i) not in chosen), None, ())
+    if len(chosen) != len(weight.args) or any(loop.number >= column.number for e in weight.args for loop in e.loops):
         return None
+    if weight.padding or not has_indexing_map(plain) or idioms.sliding_loops(weight, node.parallel):
+        return None
+    loops = sorted(plain.loops - {column})
+    others, sizes = [*chosen, *loops], [*chosen.values(), *(node.sizes[loop.number] for loop in (*loops, column))]
     if not all(isinstance(size, int) for size in (*sizes, *weight.shape, poly.split_constant(weight.offset)[0])):
         return None
     rows = [size for number, size in enumerate(node.shape) if poly.loop(number) not in weight.loops]
@@ -58,14 +67,16 @@ def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generi
     )
     if width is None:
         return None
-    panels = sum(loop.number < node.parallel for loop in others)  # the position of the loop over panels
+    panels = len(chosen) + sum(loop.number < node.parallel for loop in loops)  # the position of the loop over panels
     shape = [*sizes[:panels], poly.ceil_div(sizes[-1], width), *sizes[panels:-1], width]
     new = poly.counters(len(shape))
     binding = dict(zip(others, new[:panels] + new[panels + 1 : -1])) | {column: new[panels] * width + new[-1]}
     overruns = [
         dim for dim, index in enumerate(weight.index) if column in poly.variables(index) and sizes[-1] % width != 0
     ]
-    (value,) = expr.substitute([weight.with_padding(overruns)], binding)
+    (value,) = expr.substitute(
+        [Load(weight.tensor, weight.shape, weight.index, None, ()).with_padding(overruns)], binding
+    )
     kept = [loop.poly for loop in others]
     return elementwise(shape, value, node.location), (
         *kept[:panels],

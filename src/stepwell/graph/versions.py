@@ -66,8 +66,12 @@ def _open_rows(group: Sequence[Node]) -> Size | None:
         return rows if _factors(rows) and keys != 1 else None
     product = products[0]
     operands, column = idioms.factors(product.body), poly.loop(product.parallel - 1)
-    shared, *others = [load for load in operands if column in load.loops] or [None]
-    if not shared or others or any(idioms.sliding_loops(load, product.parallel) for load in operands):
+    other, shared = sorted(operands, key=lambda load: column in load.loops)
+    if (
+        column in other.loops
+        or column not in shared.loops
+        or any(idioms.sliding_loops(load, product.parallel) for load in operands)
+    ):
         return None
     rows = poly.product(size for number, size in enumerate(product.shape) if poly.loop(number) not in shared.loops)
     is_large = isinstance(shared.tensor.count, int) and shared.tensor.count >= LEAST_ELEMENTS

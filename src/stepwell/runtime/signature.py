@@ -81,24 +81,42 @@ class Signature:
         return f"({inputs}) -> {', '.join(map(str, self.outputs))}"
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The tensor inputs of a call, in order."""
+        """The tensor inputs of a call, in order. A nested argument may come as its tensors, by their own names."""
         if len(args) > len(self):
             raise InputError(f"expected {len(self)} inputs ({', '.join(self)}), but got {len(args)}")
-        given = dict(zip(self.parameters, args))
+        given, flat = dict(zip(self.parameters, args)), {}
+        numbers = {} if kwargs.keys() <= self.parameters.keys() else {s.name: n for n, s in enumerate(self.inputs)}
         for name, value in kwargs.items():
+            if name not in self.parameters and name in numbers:
+                flat[numbers[name]] = value
+                continue
             if name not in self.parameters or name in given:
                 problem = f"input {name!r} is given twice" if name in given else f"unknown input {name!r}"
                 raise InputError(f"{problem}; the inputs are {', '.join(self)}")
             given[name] = value
         tensors: list[Any] = [None] * len(self.inputs)
         for name, parameter in self.parameters.items():
-            if name in given:
+            if flat and not flat.keys().isdisjoint(tensors_in(parameter)):
+                self._collect_flat(name, flat, name in given, tensors)
+            elif name in given:
                 collect(parameter, given[name], name, tensors)
             elif tensors_in(parameter):
                 raise InputError(
                     f"input {name!r} is missing: expected {len(self)} inputs ({', '.join(self)}), but got {len(given)}"
                 )
         return tensors
+
+    def _collect_flat(self, name: str, flat: Mapping[int, Any], is_given: bool, tensors: list[Any]) -> None:
+        """Put in their places the tensors of a nested parameter, which must all be among those given by number."""
+        for number in tensors_in(self.parameters[name]):
+            own = self.inputs[number].name
+            if is_given and number in flat:
+                raise InputError(f"input {own!r} is given twice: by its own name, and within {name!r}")
+            if not is_given and number not in flat:
+                raise InputError(
+                    f"input {own!r} is missing: give all the tensors of {name!r} by name, or {name!r} whole"
+                )
+            tensors[number] = flat.get(number)
 
     def solve(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         """Check the shapes of a call, and return the values of the symbols and of the sizes computed from them."""

@@ -76,7 +76,8 @@ def _cut(start: Node, region: list[Node], calls: list[Node], weights: Collection
         if node not in set(body)
     }
     # What follows from the sizes alone, as a causal mask does, is computed again inside, where it can be fused.
-    aliases, recomputed = {}, {}
+    aliases: dict[Node, Node] = {}
+    recomputed: dict[Node, None] = {}
     for node, (first, *others) in list(passed.items()):
         if all(other is first for other in others) and (ancestors := _ancestors_from_sizes(first)):
             aliases[node] = first

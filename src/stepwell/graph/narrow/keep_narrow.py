@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from stepwell.graph.narrow.block_products import MOST_BLOCK, BlockProduct, line_of
 from stepwell.graph.narrow.codes import Coded, coded
-from stepwell.graph.narrow.matrices import Matrices, elementwise_producers, formula_of, weights_read
+from stepwell.graph.narrow.matrices import Matrices, elementwise_producers, formula_of, output_heads, weights_read
 from stepwell.graph.narrow.quantize_weights import BLOCK
 from stepwell.graph.narrow.storage import Layout, Place, Storage, fields_per_byte
 from stepwell.graph.preferences import Preferences
@@ -44,12 +44,19 @@ def keep_narrow(function: Function, preferences: Preferences, block_dots: Collec
     weight_only = function.weight_only()
     producers = elementwise_producers(function, weight_only)
     readings: dict[Node, list[_Reading]] = {}
-    for reader in (node for node in function.nodes if isinstance(node, Generic)):
-        for matrices in weights_read(reader, weight_only):
+    every = {node: weights_read(node, weight_only) for node in function.nodes if isinstance(node, Generic)}
+    heads = output_heads([matrices for each in every.values() for matrices in each])
+    picked = {node.results[0] for node in every if isinstance(node.body[0], Load) and node.body[0].args}
+    for reader, weights in every.items():
+        for matrices in weights:
+            # Rounding an output head's input to bytes makes a fifth of a language model's error. Where only a few
+            # rows are picked for it, it takes as long as reading its weights does, even in f32.
+            wants_floats = matrices.load.tensor in heads and not picked.isdisjoint(reader.inputs)
+            dots = [types for types in block_dots if types.lhs != "i8" or not wants_floats]
             is_column_last = matrices.is_table or matrices.index[-1] == poly.loop(reader.parallel - 1).poly
             is_computed = matrices.load.tensor in producers
             if is_column_last and is_computed and (codes := coded(matrices, formula_of(matrices, producers))):
-                readings.setdefault(reader, []).append(_reading(reader, matrices, codes, preferences, block_dots))
+                readings.setdefault(reader, []).append(_reading(reader, matrices, codes, preferences, dots))
     products = {r.weight: r.layout for each in readings.values() for r in each if not r.matrices.is_table}
     new = SharedNodes()
     for node in function.nodes:

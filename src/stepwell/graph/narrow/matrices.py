@@ -60,6 +60,12 @@ def weights_read(node: Generic, weight_only: set[Tensor]) -> list[Matrices]:
     return [matrices for matrices in found if matrices and matrices.count >= LEAST_ELEMENTS]
 
 
+def output_heads(weights: Sequence[Matrices]) -> set[Tensor]:
+    """The weights of products that have the shape of an embedding, as a language model's last one has."""
+    vocabularies = {matrices.sizes for matrices in weights if matrices.is_table}
+    return {matrices.load.tensor for matrices in weights if matrices.sizes in vocabularies and not matrices.is_table}
+
+
 def _multiplied(node: Generic, load: Load, factors: Sequence[Load]) -> Matrices | None:
     (other,) = (factor for factor in factors if factor is not load)
     own = [loop for loop in _loops_of_index(load) if loop.number < node.parallel]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stepwell.graph.narrow.codes import LEAST_BLOCK, stored_bits
 from stepwell.graph.narrow.lookups import least_bits
-from stepwell.graph.narrow.matrices import Matrices, elementwise_producers, weights_read
+from stepwell.graph.narrow.matrices import Matrices, elementwise_producers, output_heads, weights_read
 from stepwell.graph.narrow.quantize_weights import quantized_weight
 from stepwell.graph.shared_nodes import SharedNodes
 from stepwell.ir.loops import expr, poly
@@ -53,8 +53,7 @@ def _sensitive(weights: Sequence[Matrices]) -> set[Matrices]:
     One is a language model's output head, whose errors no later layer averages out. The others are the smallest
     matrices: rounding adds as much error to a small layer's results as to a large one's.
     """
-    vocabularies = {matrices.sizes for matrices in weights if matrices.is_table}
-    heads = {matrices.load.tensor for matrices in weights if matrices.sizes in vocabularies and not matrices.is_table}
+    heads = output_heads(weights)
     totals: Counter[int] = Counter()
     for count in {matrices.load.tensor: matrices.count for matrices in weights}.values():
         totals[count] += count

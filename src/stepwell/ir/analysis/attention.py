@@ -227,7 +227,8 @@ class _Matcher:
         _require(not any(load.tensor in self._chain for load in expr.loads([value, *nest.values])))
         score = expr.as_float(score)
         loops = tuple(row_loops if is_few or longest is None else [longest.number]), is_few, columns[0].number
-        parts = query, keys, value, score, shift, result, {role: named[role] for role in (PEAK, TOTAL)}
+        statistics: dict[Expr, Load] = {role: named[role] for role in (PEAK, TOTAL)}
+        parts = query, keys, value, score, shift, result, statistics
         return Attention(nest, tuple(self._chain.values()), *loops, poly.estimate(features), *parts)
 
     def _role(self, node: Generic, first: Generic) -> Expr | None:

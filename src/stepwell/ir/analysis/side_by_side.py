@@ -22,8 +22,8 @@ class Projection:
     @classmethod
     def of(cls, nest: Nest) -> Self | None:
         operands, column = idioms.factors(nest.update), poly.loop(max(nest.parallel - 1, 0))
-        left, *_ = [load for load in operands if column not in load.loops] or [None]
-        right, *_ = [load for load in operands if idioms.panel_of(load, column)] or [None]
+        left = next((load for load in operands if column not in load.loops), None)
+        right = next((load for load in operands if idioms.panel_of(load, column)), None)
         if not nest.parallel or not left or not right or right.args or idioms.sliding_loops(left, nest.parallel):
             return None
         if any(loop.number < column.number for loop in right.loops):  # a batch of weights

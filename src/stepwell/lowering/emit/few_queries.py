@@ -218,7 +218,8 @@ class FewQuerySchedule:
                 code.prefetch(load.tensor, poly.substitute(load.offset, counters | {along: first}), level=2)
 
     def _finish(self, code: Code, row: Size, counters: dict[Atom, Size]) -> None:
-        nest, kept = self._attention.nest, {PEAK: _at(self._statistics, row, 0), TOTAL: _at(self._statistics, row, 1)}
+        nest = self._attention.nest
+        kept: dict[Expr, expr.Load] = {PEAK: _at(self._statistics, row, 0), TOTAL: _at(self._statistics, row, 1)}
         counters = counters | {self._column: _LINE}
         (result,) = expr.substitute([self._attention.result], counters)
         (result,) = expr.replace([result], {MIXED: _at(self._sums, row, _LINE), **kept})

@@ -14,6 +14,7 @@ from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.vectorizer import Point
 
 LEAST_DEPTH = 32  # a shallower tile ends before a fetch from L3 would
+PAGE_BYTES = 4096  # the hardware's prefetchers stop at the end of each
 
 
 class Prefetch(NamedTuple):
@@ -87,3 +88,10 @@ def panel_prefetches(
             at(corner, part * share + lane) + poly.linearize(first, steps.merged) for lane in range(min(share, 4))
         ]
     return [Prefetch(source.tensor, offset, level=2) for offset in offsets]
+
+
+def stream_prefetches(code: Code, line_bytes: int, source: Load, here: Point, steps: Steps) -> list[Prefetch]:
+    """What keeps a run of packed weights coming, a page ahead of the steps that read it."""
+    distance = PAGE_BYTES // expr.byte_width(source.type)
+    own = panel_prefetches(code, line_bytes, source, here, steps, 0, 1)
+    return [prefetch._replace(offset=prefetch.offset + distance) for prefetch in own]

@@ -22,14 +22,14 @@ from stepwell.ir.mlir.build import Value
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.accumulate import steps_per_body
 from stepwell.lowering.emit.code import Code
-from stepwell.lowering.emit.prefetch import Prefetch, Steps, panel_prefetches, prefetch_epilogue
+from stepwell.lowering.emit.prefetch import Prefetch, Steps, panel_prefetches, prefetch_epilogue, stream_prefetches
 from stepwell.lowering.emit.staging import StagedPanels, StagedWindow
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.tile_frame import TileFrame
 from stepwell.lowering.emit.tile_operations import TileOperations
 from stepwell.lowering.emit.tile_reduction import words_per_step
 from stepwell.lowering.emit.vector_math import fused
-from stepwell.lowering.emit.vectorizer import Lanes, Point
+from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer, all_of
 from stepwell.lowering.schedules.tiling import Tiling
 
 FEW_TILES = 3  # with open rows, the first tiles of a block do all its prefetching, since there may be no others
@@ -51,6 +51,7 @@ class RegisterSchedule:
     def __init__(self, nest: Nest, tiling: Tiling, core: Core) -> None:
         self._nest, self._tiling, self._line_bytes, self._has_fma = nest, tiling, core.line_bytes, core.has_fma
         self._column = poly.loop(nest.parallel - 1)
+        self._row_mask = _row_mask(nest, tiling)
         self._sweep = Sweep(self._column, nest.sizes[nest.parallel - 1], tiling.lanes, tiling.vectors)
         self._blocks = (
             *(nest.sizes[number] for number in tiling.outer),
@@ -211,7 +212,29 @@ class RegisterSchedule:
         return tuple(starts), tuple(counts)
 
     def _rows(self, code: Code, block: Pass, last_tile: Size) -> None:
-        code.repeat(block.first_tile, last_tile, lambda tile: self._row_tile(code, block, tile))
+        emit = self._row_tile if self._row_mask is None else self._row_tile_unless_masked
+        code.repeat(block.first_tile, last_tile, lambda tile: emit(code, block, tile))
+
+    def _row_tile_unless_masked(self, code: Code, block: Pass, tile: Size) -> None:
+        """Where the epilogue uses none of a tile's sums, run it alone."""
+        assert self._row_mask
+        tiling, (period, _, top) = self._tiling, map(code.name, self._locate(tile))
+
+        def counters_at(row: Size) -> dict[Atom, Size]:
+            return block.outer | self._row(period, poly.minimum(top + row, tiling.period - 1))
+
+        vectorizer = Vectorizer(code)
+        masked = [
+            vectorizer.scalar(~self._row_mask, Point(counters_at(row), Lanes(self._column, 0, 1)))
+            for row in range(tiling.height)
+        ]
+
+        def finish(row: Size) -> None:
+            self._finish_row(code, block, expr.const(0, self._partial.type), counters_at(row))
+
+        code.when(
+            all_of(masked), lambda: code.repeat(0, tiling.height, finish), lambda: self._row_tile(code, block, tile)
+        )
 
     def _row_tile(self, code: Code, block: Pass, tile: Size) -> None:
         tiling = self._tiling
@@ -260,8 +283,8 @@ class RegisterSchedule:
             self._partial, self._partial.shape, [tile - block.first_tile if self._tiling.passes > 1 else 0, row, column]
         )
 
-    def _finish_row(self, code: Code, block: Pass, held: Load, counters: dict[Atom, Size]) -> None:
-        """Run the epilogue on one row of totals that wait in scratch."""
+    def _finish_row(self, code: Code, block: Pass, held: Expr, counters: dict[Atom, Size]) -> None:
+        """Run the epilogue on one row of totals, such as wait in scratch."""
         values = expr.replace(self._nest.values, {Accumulator(0, held.type): held})
         stores = [replace(store, value=value) for store, value in zip(self._nest.stores, values)]
         counters = {loop: code.name(index) for loop, index in counters.items()}
@@ -316,27 +339,47 @@ class RegisterSchedule:
             self._in_last_pass(code, block, lambda: operations.store(frame.stores(nest.stores), totals), hold)
 
     def _prefetches(self, code: Code, block: Pass, tile: Size, lanes: Lanes, position: Shape) -> list[Prefetch]:
-        """What a tile fetches of the next block's panels, at a position of its reduction loops."""
+        """What a tile fetches of the panels to come, at a position of its reduction loops."""
         tiling, nest, reduction = self._tiling, self._nest, block.reduction
         sizes = reduction.sizes[reduction.first_inner_loop :]
         words = max(1, words_per_step(tiling.multiplier, sizes))
         count = words * steps_per_body((*sizes[:-1], *(size // words for size in sizes[-1:])), tiling.unroll)
-        if not tiling.prefetch or not tiling.shared or tiling.shared.args:
+        if (
+            not tiling.prefetch
+            or not tiling.shared
+            or any(not arg.loops <= set(block.outer) for arg in tiling.shared.args)
+        ):
             return []
         if self._blocks[-1] == tiling.passes == 1 or count <= 1:
             return []
-        if tiling.row_tiles == 1 and idioms.panel_of(tiling.shared, self._column):
-            return []  # it reads its weights in one run, as in decoding, and the hardware streams that faster unaided
-        blocks_ahead, next_pass = poly.divide(block.number + 1, tiling.passes)
+        # With one row tile, as in decoding, packed weights are one run of memory that is read once.
+        is_stream = tiling.row_tiles == 1 and idioms.panel_of(tiling.shared, self._column)
+        blocks_ahead, next_pass = (0, block.number) if is_stream else poly.divide(block.number + 1, tiling.passes)
         column = (lanes.start // tiling.width + blocks_ahead * tiling.column_block) * tiling.width
         ahead = Point(block.outer, Lanes(self._column, column, tiling.width))
         steps = Steps(self._pass_sizes[nest.parallel :], reduction.sizes[nest.parallel :], position, count)
         (source,) = expr.substitute([tiling.shared], self._pass_counters(next_pass))
         assert isinstance(source, Load)
+        if source.args:  # they choose one of several matrices, such as an expert
+            values = (code.variable(Vectorizer(code).scalar(arg, ahead)) for arg in source.args)
+            chosen = {poly.operand(number): value for number, value in enumerate(values)}
+            source = expr.load(source.tensor, source.shape, [poly.substitute(i, chosen) for i in source.index])
+        if is_stream:
+            return stream_prefetches(code, self._line_bytes, source, ahead, steps)
         if tiling.columns_outermost and tiling.passes == 1 and isinstance(tiling.row_tiles, int):
             tiles = tiling.row_tiles
         else:
             tiles = tiling.row_block if isinstance(tiling.row_tiles, int) else min(tiling.row_block, FEW_TILES)
+            tiles = min(tiles, FEW_TILES - 1) if self._row_mask else tiles  # the last ones are often skipped
             tile -= block.first_tile
         tile, tiles = tile // self._together, math.ceil(tiles / self._together)
         return panel_prefetches(code, self._line_bytes, source, ahead, steps, tile, tiles)
+
+
+def _row_mask(nest: Nest, tiling: Tiling) -> Expr | None:
+    """For a product with gathered weights: the condition on a row without which its epilogue ignores its sums."""
+    value, column = nest.values[0], poly.loop(nest.parallel - 1)
+    if not tiling.shared or not tiling.shared.args or len(nest.stores) > 1 or not expr.is_op(value, "arith.select"):
+        return None
+    condition, _, other = value.args
+    return None if condition.accumulates or other.accumulates or column in condition.loops else condition

@@ -1,5 +1,6 @@
 """Plan where in one arena each intermediate tensor lives, so that those alive at the same time do not overlap."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,16 +31,22 @@ class Plan:
         starts: dict[Tensor, Size] = {}
         ends: dict[Tensor, Size] = {}
 
-        def highest(tensors: list[Tensor]) -> Size:
+        # Equal layers are placed alike, so most of these questions have been asked before.
+        @functools.cache
+        def highest(candidates: tuple[Size, ...]) -> Size:
             top: Size = 0
-            for tensor in tensors:
-                top = name(poly.maximum(top, ends[tensor]))
+            for end in candidates:
+                top = name(poly.maximum(top, end))
             return top
 
+        @functools.cache
+        def end_of(start: Size, size: Size) -> Size:
+            return name(start + aligned(size))
+
         for tensor, lower in self.below.items():
-            starts[tensor] = highest(lower)
-            ends[tensor] = name(starts[tensor] + aligned(bytes_of(tensor)))
-        return starts, highest(list(ends))
+            starts[tensor] = highest(tuple(dict.fromkeys(ends[other] for other in lower)))
+            ends[tensor] = end_of(starts[tensor], bytes_of(tensor))
+        return starts, highest(tuple(dict.fromkeys(ends.values())))
 
 
 def plan_arena(lifetimes: Lifetimes) -> Plan:

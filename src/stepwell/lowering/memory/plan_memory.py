@@ -41,6 +41,11 @@ def _memref(view: View) -> Any:
     return build.shaped_type("memref", view.shape, view.tensor.type)
 
 
+def _offsets(plan: Plan, code: Code) -> tuple[dict[Tensor, Size], Size]:
+    """Compute a plan's offsets. Even a lone extremum gets a name, or they would nest as deep as the model is long."""
+    return plan.offsets(lambda size: size if isinstance(size, int) else code.variable(code.index(size)))
+
+
 def _write_host(function: Function, lifetimes: Lifetimes, plan: Plan) -> None:
     unit, count = ir.UnitAttr.get(), len(function.symbols)
     views = [View(tensor, tensor.shape) for tensor in function.inputs] + function.outputs
@@ -55,7 +60,7 @@ def _write_host(function: Function, lifetimes: Lifetimes, plan: Plan) -> None:
     func = build.function(function.name, types, [], **attributes)
     with build.block(func.regions[0], types) as arguments:
         code = Code(arguments[:count], {}, {})
-        offsets, _ = plan.offsets(code.name)
+        offsets, _ = _offsets(plan, code)
         buffers: dict[Any, Value] = {view.tensor: argument for view, argument in zip(views, arguments[count:])}
         for tensor, offset in offsets.items():
             operands = [arguments[-1], code.index(offset), *code.index.dynamic(tensor.shape)]
@@ -119,4 +124,4 @@ def _write_sizes(function: Function, plan: Plan) -> None:
     func = build.function(f"{function.name}_sizes", [index] * len(symbols), [index] * (1 + len(dims)))
     with build.block(func.regions[0], [index] * len(symbols)) as arguments:
         code = Code(arguments, {}, {})
-        build.operation("func.return", [code.index(size) for size in (plan.offsets(code.name)[1], *dims)])
+        build.operation("func.return", [code.index(size) for size in (_offsets(plan, code)[1], *dims)])

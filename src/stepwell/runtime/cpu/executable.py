@@ -45,6 +45,7 @@ class _Workspace:
         self.sizes: Sizes | None = None
         self.width = 0
         self._memory = arrays.allocate(0)
+        self._arena: int = self._memory.ctypes.data
 
     def fit(self, sizes: Sizes, width: int, kept: int) -> None:
         """Set the frame up for some sizes and threads. The first `kept` bytes of the arena stay as they were."""
@@ -52,10 +53,44 @@ class _Workspace:
         if (needed := sizes.arena_bytes + width * sizes.scratch_bytes) > len(self._memory):
             old, self._memory = self._memory, arrays.allocate(needed)
             self._memory[:kept] = old[:kept]
-        arena = self._memory.ctypes.data
-        self.frame[abi.ARENA : abi.SCRATCH_STRIDE + 1] = arena, arena + sizes.arena_bytes, sizes.scratch_bytes
-        self.frame[abi.ARGUMENTS : abi.ARGUMENTS + len(sizes.symbols)] = sizes.symbols
+            self._arena = self._memory.ctypes.data
+        words = self.words
+        words[abi.ARENA], words[abi.SCRATCH] = self._arena, self._arena + sizes.arena_bytes
+        words[abi.SCRATCH_STRIDE] = sizes.scratch_bytes
+        for slot, symbol in enumerate(sizes.symbols, abi.ARGUMENTS):
+            words[slot] = symbol
         self.sizes, self.width = sizes, width
+
+
+class _QueriedSizes(Sizes):
+    """Sizes whose shapes are read from a query's answers only if they are asked for.
+
+    A step of a language model has new sizes each time, and over a hundred tensors whose shapes nothing needs.
+    """
+
+    _entry: Entry
+    _answers: Any
+
+    @classmethod
+    def of(cls, entry: Entry, symbols: tuple[int, ...], answers: Any) -> Sizes:
+        sizes, (tiles, scratch, arena) = object.__new__(cls), answers[:3]
+        scratch += -scratch % abi.SCRATCH_ALIGNMENT
+        vars(sizes).update(
+            symbols=symbols, arena_bytes=arena, scratch_bytes=scratch, most_tiles=tiles, _entry=entry, _answers=answers
+        )
+        return sizes
+
+    @functools.cached_property
+    def inputs(self) -> tuple[tuple[int, ...], ...]:
+        return self._shapes(3, self._entry.input_ranks)
+
+    @functools.cached_property
+    def outputs(self) -> tuple[tuple[int, ...], ...]:
+        return self._shapes(3 + sum(self._entry.input_ranks), self._entry.output_ranks)
+
+    def _shapes(self, first: int, ranks: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+        dims = (max(size, 0) for size in self._answers[first:])  # a check in the call refuses a negative size
+        return tuple(tuple(itertools.islice(dims, rank)) for rank in ranks)
 
 
 class HostFunction:
@@ -65,6 +100,8 @@ class HostFunction:
         self._library, self._entry, self._address = library, entry, library[name]
         self._query = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library[f"{name}_query"])
         self._known_sizes: dict[tuple[int, ...], Sizes] = {}
+        self._given = struct.Struct(f"{len(entry.symbols)}q")
+        self._answers = ctypes.c_int64 * (3 + sum(entry.input_ranks + entry.output_ranks))
 
     def sizes(self, symbols: tuple[int, ...]) -> Sizes:
         """The sizes that follow from the symbols' values.
@@ -100,15 +137,9 @@ class HostFunction:
     def _query_sizes(self, symbols: tuple[int, ...]) -> Sizes:
         entry = self._entry
         symbols += entry.symbols[len(symbols) :]
-        answers = (ctypes.c_int64 * (3 + sum(entry.input_ranks + entry.output_ranks)))()
-        self._query((ctypes.c_int64 * len(symbols))(*symbols), answers)
-        tiles, scratch, arena, *rest = answers
-        dims = (max(size, 0) for size in rest)  # a check in the call refuses a negative size
-        inputs, outputs = (
-            tuple(tuple(itertools.islice(dims, rank)) for rank in ranks)
-            for ranks in (entry.input_ranks, entry.output_ranks)
-        )
-        return Sizes(symbols, inputs, outputs, arena, scratch + -scratch % abi.SCRATCH_ALIGNMENT, tiles)
+        answers = self._answers()
+        self._query(self._given.pack(*symbols), answers)
+        return _QueriedSizes.of(entry, symbols, answers)
 
 
 def link_host(artifact: Artifact, objects: Sequence[bytes], functions: Callable[[str], int | None]) -> Any:

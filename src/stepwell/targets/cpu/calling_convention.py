@@ -263,12 +263,21 @@ class Host:
                         f"{name}_{what}", [indices(argument) for argument in arguments], ["index"]
                     )
                     maxima[what] = build.value("arith.maxsi", [maxima[what], size], "index")
-            store_words(
-                answers,
-                [
-                    *maxima.values(),
-                    *_call(f"{self._name}_sizes", symbols, planned.attributes["function_type"].value.results),
-                ],
-            )
+            store_words(answers, [*maxima.values(), *_inlined(planned, symbols)])
             build.operation("func.return")
-        planned.attributes["llvm.linkage"] = build.parse_attribute("#llvm.linkage<internal>")
+
+
+def _inlined(func: Any, arguments: Sequence[Value]) -> list[Value]:
+    """Move the body of a function here, and return its results.
+
+    A call would give them as one struct, whose long type LLVM's text repeats for each of hundreds of dimensions.
+    """
+    body = func.regions[0].blocks[0]
+    for old, new in zip(body.arguments, arguments):
+        old.replace_all_uses_with(new)
+    *operations, end = body.operations
+    for op in operations:
+        ir.InsertionPoint.current.insert(op.detach_from_parent())
+    results = list(end.operands)
+    func.erase()
+    return results

@@ -29,7 +29,7 @@ write_positions.register_fake(lambda cache, new, start: torch.empty_like(cache))
 read_positions.register_fake(lambda cache, start, count: cache.new_empty(*cache.shape[:-2], count, cache.shape[-1]))
 
 
-class _AttentionLayer(cache_utils.DynamicLayer):
+class _AttentionLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def __init__(self, owner: "StepCache", window: int | None) -> None:
         cache_utils.DynamicLayer.__init__(self)
         self.owner, self.sliding_window, self.is_sliding, self.is_initialized = owner, window, window is not None, True
@@ -58,7 +58,7 @@ class _AttentionLayer(cache_utils.DynamicLayer):
         return self.owner.position
 
 
-class _RecurrentLayer(cache_utils.LinearAttentionLayer):
+class _RecurrentLayer(cache_utils.LinearAttentionLayer):  # type: ignore[misc]
     def __init__(self, owner: "StepCache", states: int) -> None:
         cache_utils.LinearAttentionLayer.__init__(self, number_of_states=states)
         self.owner = owner
@@ -82,7 +82,7 @@ class _HybridLayer(_RecurrentLayer, _AttentionLayer):
         _RecurrentLayer.__init__(self, owner, states)
 
 
-class StepCache(cache_utils.Cache):
+class StepCache(cache_utils.Cache):  # type: ignore[misc]
     """A cache of `length` positions, whose keys and values have the type `dtype`. Its first use allocates it."""
 
     def __init__(self, config: Any, length: int, dtype: torch.dtype) -> None:

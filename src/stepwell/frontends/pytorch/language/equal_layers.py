@@ -7,7 +7,7 @@ anything beside computing its results and updating the cache is traced as it sta
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,7 +63,7 @@ def _wrapping(layers: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
             vars(layer).update({"forward": forward} if forward else {})
 
 
-def _tensors(leaves: list[Any]) -> list[Tensor]:
+def _tensors(leaves: Iterable[Any]) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
@@ -117,7 +117,7 @@ class LayerFinder:
         return {layer: SharedLayer(kinds[key], *described[layer][1:]) for layer, key in keys.items() if counts[key] > 1}
 
     def _describe(self, span: _Span, last_read: dict[int, int]) -> tuple[str, list[str], list[str]] | None:
-        """A layer's calls with its tensors numbered afresh, its weights and its state; None if it uses anything else."""
+        """A layer's calls with its tensors numbered anew, its weights and its state; None if it uses more."""
         local = {number: place for place, number in enumerate(dict.fromkeys(span.inputs))}
         weights, state = [], []
         lines: list[Any] = [span.interface, [local[number] for number in span.inputs]]
@@ -128,7 +128,7 @@ class LayerFinder:
                 if number in span.state:
                     state.append(span.state[number])
                     lines.append(self._cache.kind_of(state[-1]))
-                elif (name := self._recording.origins.get(number)) in self._weights:
+                elif (name := self._recording.origins.get(number, "")) in self._weights:
                     weights.append(name)
                 else:
                     return None

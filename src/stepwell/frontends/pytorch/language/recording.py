@@ -76,7 +76,7 @@ def is_plain(value: Any) -> bool:
 
 
 def settings_of(module: torch.nn.Module, without: str = "") -> str:
-    """The classes and the plain attributes of a module and all inside it. They may steer what it does at other sizes."""
+    """The classes and the plain attributes of a module and all in it, which may steer what it does at other sizes."""
     return repr(
         [
             (type(part), [item for item in vars(part).items() if item[0] != without and is_plain(item[1])])
