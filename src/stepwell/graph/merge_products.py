@@ -20,26 +20,38 @@ MOST_PRODUCTS = 4  # in one kernel, which bounds the time to compile it
 def merge_products(groups: Sequence[Group]) -> list[Group]:
     """Products of many rows stay as they are. Those of an open number become neighbours, for `add_versions`."""
     runs: list[list[Group]] = []
-    made_by: dict[Tensor, int] = {}  # the number of the run
-    first_of: dict[object, int] = {}  # by input: the latest run that starts with a product of it
-    barrier = 0  # a check or a measurement may give sizes their meaning, so nothing moves in front of one
+    latest: dict[object, int] = {}  # by input: the number of the last run of its products
     for group in groups:
-        item, place = group[0], len(runs)
+        item = group[0]
         projection = Projection.of(item) if len(group) == 1 and isinstance(item, Nest) else None
-        if projection and (projection.rows == 1 or not isinstance(projection.rows, int)):
-            earlier = first_of.get(projection.kind, -1)
-            is_ready = all(made_by.get(load.tensor, -1) <= earlier for load in projection.nest.loads)
-            if is_ready and earlier >= barrier and len(runs[earlier]) < MOST_PRODUCTS:
-                place = earlier
-            first_of[projection.kind] = place
-        if place == len(runs):
-            runs.append([])
-        runs[place].append(group)
-        barrier = len(runs) if isinstance(item, Opaque) and not item.results else barrier
-        for member in group:
-            made = member.results if isinstance(member, Opaque) else [store.tensor for store in member.stores]
-            made_by.update(dict.fromkeys(made, place))
+        if not projection or (isinstance(projection.rows, int) and projection.rows != 1):
+            runs.append([group])
+            continue
+        earlier = latest.get(projection.kind, len(runs))
+        run = runs[earlier] if earlier < len(runs) and len(runs[earlier]) < MOST_PRODUCTS else []
+        between = [other for each in runs[earlier + 1 :] for other in each]
+        if run and not _depends([group], between) and all(map(_made, between)):  # nothing moves in front of a check
+            run.append(group)
+            continue
+        if run and not _depends(between, run):  # the earlier ones can wait
+            runs[earlier] = []
+            runs.append([*run, group])
+        else:
+            runs.append([group])
+        latest[projection.kind] = len(runs) - 1
     return [group for run in runs for group in _merged(run)]
+
+
+def _made(group: Group) -> list[Tensor]:
+    return [
+        t for item in group for t in (item.results if isinstance(item, Opaque) else (s.tensor for s in item.stores))
+    ]
+
+
+def _depends(later: Sequence[Group], earlier: Sequence[Group]) -> bool:
+    made = {tensor for group in earlier for tensor in _made(group)}
+    items = (item for group in later for item in group)
+    return any(not made.isdisjoint(i.inputs if isinstance(i, Opaque) else (e.tensor for e in i.loads)) for i in items)
 
 
 def _merged(run: list[Group]) -> list[Group]:

@@ -226,10 +226,11 @@ class _Matcher:
         row_loops = [n for n, loop in enumerate(parallel) if loop in rows and isinstance(nest.sizes[n], int)]
         _require(not any(load.tensor in self._chain for load in expr.loads([value, *nest.values])))
         score = expr.as_float(score)
-        loops = tuple(row_loops if is_few or longest is None else [longest.number]), is_few, columns[0].number
+        row_loops = row_loops if is_few or longest is None else [longest.number]
         statistics: dict[Expr, Load] = {role: named[role] for role in (PEAK, TOTAL)}
-        parts = query, keys, value, score, shift, result, statistics
-        return Attention(nest, tuple(self._chain.values()), *loops, poly.estimate(features), *parts)
+        loops = tuple(row_loops), is_few, columns[0].number, poly.estimate(features)
+        nodes = tuple(self._chain.values())
+        return Attention(nest, nodes, *loops, query, keys, value, score, shift, result, statistics)
 
     def _role(self, node: Generic, first: Generic) -> Expr | None:
         if _is_sum(node.body, node.init):
