@@ -40,10 +40,10 @@ class Draw:
         """Let the operands that follow be f32, or now and then of another type."""
         self.dtype = self.choice(*others) if self.chance(0.3) else torch.float32
 
-    def _operand(self, shape, dtype, is_weight, is_data, is_shared_scale=False, limit=None):
-        """It may be stored in any order of its dimensions, or as part of a wider tensor."""
+    def _operand(self, shape, dtype, is_weight, is_data, is_shared_scale=False, limit=None, is_in_order=False):
+        """It may be stored in any order of its dimensions, unless `is_in_order`, or as part of a wider tensor."""
         order = list(range(len(shape)))
-        if self.chance(0.4):
+        if self.chance(0.4) and not is_in_order:
             self._random.shuffle(order)
         margin = self.choice(0, 0, 0, 0, 1) if shape else 0
         stored = [shape[dim] for dim in order]

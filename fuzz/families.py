@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401  (registers its operator)
 
 NARROW = (torch.bfloat16, torch.float16)
 # However little it would gain, so that sizes from 1 take it.
 ALWAYS_WINOGRAD = {"stepwell.graph.winograd.MOST_COST": math.inf}
-ALWAYS_NARROW = {"stepwell.graph.narrow.matrices.LEAST_ELEMENTS": 0}
+ALWAYS_VERSIONS = {"stepwell.graph.versions.LEAST_ELEMENTS": 0}
+ALWAYS_NARROW = {"stepwell.graph.narrow.matrices.LEAST_ELEMENTS": 0} | ALWAYS_VERSIONS
+SHORT_BLOCKS = {"stepwell.graph.split_attention.BLOCK": 5}
 ALWAYS_BF16 = {"stepwell.lowering.schedules.attention.LEAST_SPEED": 0}
 FEW = ("batch", "heads")  # dimensions that stay small while another is swept
 
@@ -43,7 +46,7 @@ def family(**fields):
     return register
 
 
-@family(open_dimensions=("batch", "rows", "depth", "columns"))
+@family(constants=ALWAYS_VERSIONS, open_dimensions=("batch", "rows", "depth", "columns"))
 def product(draw, batch, rows, depth, columns):
     draw.float_type(*NARROW, torch.float64)
     left, right = draw.data(batch, rows, depth), draw.choice(draw.weight, draw.weight, draw.data)
@@ -163,6 +166,49 @@ def coded_weights_as_integers(draw, rows, blocks, columns):
     return _with_coded_weight(draw, rows, blocks, columns, is_shared_scale=True)
 
 
+def _projections(draw, rows, depth, columns, **properties):
+    """Products that share their input, which is often one row. They are independent, or one gates another."""
+    x = draw.data(draw.choice(1, rows), depth, **properties)
+
+    def projected(count):
+        return x @ draw.weight(depth, count, is_frozen=True, **properties)
+
+    uses = (
+        lambda: (draw.epilogue(projected(columns)), projected(columns + 70), draw.epilogue(projected(columns))),
+        lambda: projected(columns + 60).tanh() * projected(columns + 60),
+        lambda: (first := projected(columns), projected(columns) + first.flip(1), projected(columns) + first),
+    )
+    return draw.choice(*uses)()
+
+
+@family(constants=ALWAYS_VERSIONS, open_dimensions=("rows",))
+def projections(draw, rows, depth, columns):
+    return _projections(draw, rows, depth, columns)
+
+
+@family(options={"precision": "int4"}, constants=ALWAYS_NARROW, share=1 / 8, open_dimensions=("rows",))
+def projections_in_int4(draw, rows, depth, columns):
+    draw.patterns_left_out.add("NaN")
+    return _projections(draw, rows, 4 * depth + 28, columns, is_shared_scale=True)
+
+
+def _experts(draw, rows, groups, depth, columns, **properties):
+    ends = draw.indices(groups, limit=rows + 1).sort().values.to(torch.int32)
+    weights = draw.weight(groups, depth, columns, **properties)
+    return torch.ops.transformers.grouped_mm_fallback(draw.data(rows, depth, **properties), weights, ends)
+
+
+@family(constants=ALWAYS_VERSIONS, open_dimensions=("rows",))
+def experts(draw, rows, groups, depth, columns):
+    return _experts(draw, rows, groups, depth, columns)
+
+
+@family(options={"precision": "int8"}, constants=ALWAYS_NARROW, share=1 / 127, open_dimensions=("rows",))
+def experts_in_int8(draw, rows, groups, depth, columns):
+    draw.patterns_left_out.add("NaN")
+    return _experts(draw, rows, groups, depth + 31, columns, is_shared_scale=True)
+
+
 def _window(draw, height, width):
     """A window's size, its other arguments, and the sides of an image that it fits into at `height` and `width` 1."""
     size, dilation = (draw.choice(1, 2, 3, 3, 5), draw.choice(1, 2, 3, 3, 5)), draw.choice(1, 1, 1, 2)
@@ -265,23 +311,42 @@ def pooling(draw, channels, height, width):
     return draw.epilogue(F.avg_pool2d(image, size, arguments["stride"], arguments["padding"], False, counts_padding), 1)
 
 
-@family(open_dimensions=("heads", "keys"))
-def attention(draw, heads, queries, keys, features, values):
-    """Fewer than 12 queries are not fused, and more than 128 keys take several blocks."""
-    queries, keys, group = queries + draw.choice(0, 11, 11, 11), keys + draw.choice(0, 0, 125), draw.choice(1, 1, 3)
-    query = draw.data(heads, group, queries, features)
-    key, value = draw.data(heads, 1, keys, features), draw.data(heads, 1, keys, values)
+def _attend(draw, query, key, value, may_be_few):
     scores = query @ key.mT * 0.3
-    position = torch.arange(queries)[:, None] - torch.arange(scores.shape[-1])
-    masks = (
-        lambda: scores,
-        lambda: scores.tanh() * 5,
-        lambda: scores + draw.weight(queries, keys),
+    queries, keys = scores.shape[-2:]
+    position = torch.arange(queries)[:, None] - torch.arange(keys)
+    plain = (lambda: scores, lambda: scores.tanh() * 5, lambda: scores + draw.weight(queries, keys))
+    hiding = (
         lambda: scores.masked_fill(position < 0, -math.inf),
         lambda: scores + torch.where(position < 0, -math.inf, 0),
         lambda: scores.masked_fill(~draw.data(queries, keys, dtype=torch.bool), torch.finfo(torch.float32).min),
+        lambda: scores.masked_fill((position + draw.indices(1, limit=9)).abs() > 3, -math.inf),
     )
-    return draw.epilogue(draw.choice(*masks)().softmax(-1) @ value)
+    mask = draw.choice(*plain, *hiding)
+    if may_be_few and mask in hiding:
+        draw.patterns_left_out.add("NaN")  # a hidden key is not read, where eager multiplies its NaN by 0
+    return draw.epilogue(mask().softmax(-1) @ value)
+
+
+@family(open_dimensions=("heads", "keys"))
+def attention(draw, heads, queries, keys, features, values):
+    """From 12 queries on they lie along the lanes, and more than 128 keys take several blocks."""
+    more, keys, group = draw.choice(0, 11, 11, 11), keys + draw.choice(0, 0, 125), draw.choice(1, 1, 3)
+    query = draw.data(heads, group, queries + more, features)
+    key, value = draw.data(heads, 1, keys, features), draw.data(heads, 1, keys, values)
+    return _attend(draw, query, key, value, may_be_few=not more)
+
+
+@family(constants=SHORT_BLOCKS, open_dimensions=("heads", "queries", "keys"))
+def decoding(draw, heads, queries, keys, features, values):
+    """A few queries, or an open number that may be 1, and the filled part of a cache that may have 16 bits."""
+    group, dtype = draw.choice(1, 3, 5), draw.choice(torch.float32, *NARROW)
+    query = draw.data(heads, group, draw.choice(1, queries, queries), features + 7)
+    key, value = (
+        draw.widened(draw.data(heads, 1, keys + 2, size, dtype=dtype, is_in_order=True)[:, :, 1:-1], torch.float32)
+        for size in (features + 7, values)
+    )
+    return _attend(draw, query, key, value, may_be_few=True)
 
 
 @family(options={"precision": "bf16"}, constants=ALWAYS_BF16, share=2**-7, open_dimensions=("keys",))
@@ -300,6 +365,7 @@ def rows_and_norms(draw, rows, length):
         lambda: F.layer_norm(x, x.shape[2:], draw.weight(length)),
         lambda: F.rms_norm(x, x.shape[1:], eps=1e-5),
         lambda: x - x.amax(-1, keepdim=True),
+        lambda: F.rms_norm(torch.cat([x, x * 2, -x], -1), [3 * x.shape[-1]], eps=1e-5).unflatten(-1, (-1, 3)).amax(-1),
     )
     return draw.epilogue(draw.choice(*steps)())
 

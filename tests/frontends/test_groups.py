@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers.integrations.moe  # noqa: F401  (registers its operator)
-from helpers import check
+from helpers import assert_same, check
 
 import stepwell
 
@@ -69,3 +69,20 @@ def test_grouped_product_of_no_rows():
         dynamic_shapes=shapes,
     )
     assert program(torch.empty(0, 8), weights, ends * 0).shape == (0, 8)
+
+
+def test_a_mixture_with_open_rows_packs_its_experts_and_has_a_version_for_few_rows():
+    weights = torch.randn(16, 70, 40)
+
+    def mixture(x, ends):
+        return torch.ops.transformers.grouped_mm_fallback(x, weights.mT, ends)
+
+    def routed(rows):
+        experts = torch.randint(16, (rows,)).minimum(torch.randint(16, (rows,)))
+        return torch.randn(rows, 40), experts.bincount(minlength=16).cumsum(0).int()
+
+    program = check(mixture, *routed(9), levels=(2,), dynamic_shapes=({0: torch.export.Dim("rows")}, None))
+    for rows in (1, 4, 5, 64, 65, 700, 2000):
+        assert_same(program(*(given := routed(rows))), mixture(*given))
+    assert program._artifact.main.kept == ()
+    assert sorted(fields["rows"] == 1 for name, fields in program.schedules.items() if "contraction" in name) == [0, 1]

@@ -106,3 +106,21 @@ def test_calling_and_compiling_after_a_fork(tmp_path):
         print(os.wait()[1], np.allclose(stepwell.compile(model, (x,))(x.numpy()), expected, atol=1e-4))
     """
     assert run_script(script, tmp_path) == "0 True\n"
+
+
+def test_a_nested_input_by_the_names_of_its_tensors():
+    def function(x, state):
+        return x + state["layers"][0]["keys"] - state["layers"][1]["keys"] * state["scale"]
+
+    x, a, b = torch.randn(3, 4)
+    state = {"layers": [{"keys": a}, {"keys": b}], "scale": 2}
+    program = stepwell.compile(function, (x, state))
+    flat = {"state.layers.0.keys": a, "state.layers.1.keys": b}
+    assert [spec.name for spec in program.signature.inputs] == ["x", *flat]
+    assert_same(program(x, **flat), function(x, state))
+    with pytest.raises(stepwell.InputError, match=r"'state\.layers\.1\.keys' is missing"):
+        program(x, **{"state.layers.0.keys": a})
+    with pytest.raises(stepwell.InputError, match=r"'state\.layers\.0\.keys' is given twice"):
+        program(x, state, **flat)
+    with pytest.raises(stepwell.InputError, match=r"unknown input 'state\.layers'"):
+        program(x, **{"state.layers": state["layers"]})

@@ -17,6 +17,7 @@ from stepwell.runtime.executable import Simulation
 from stepwell.runtime.files import replacing
 
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 200, 1.0
+NEVER_RAN = 1e-9  # the seconds of a launch that took none, so that they can be divided by
 
 
 def launch_seconds(count: int, call: Callable[[Any], Any]) -> list[float]:
@@ -26,7 +27,7 @@ def launch_seconds(count: int, call: Callable[[Any], Any]) -> list[float]:
     while len(samples) < LEAST_CALLS or (len(samples) < MOST_CALLS and time.perf_counter() < end):
         samples.append(np.zeros(count, np.int64))
         call(samples[-1])
-    return [max(float(nanoseconds), 1) * 1e-9 for nanoseconds in np.median(samples, axis=0)]
+    return [max(float(nanoseconds) * 1e-9, NEVER_RAN) for nanoseconds in np.median(samples, axis=0)]
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Profile:
     ) -> "Profile":
         grouped: dict[str, list[tuple[Launch, float]]] = {}
         for launch, seconds in zip(launches, launch_seconds(len(launches), call)):
-            grouped.setdefault(launch.kernel, []).append((launch, seconds))
+            if seconds > NEVER_RAN:  # as a kernel's other version does not, or a branch that is not taken
+                grouped.setdefault(launch.kernel, []).append((launch, seconds))
         simulated = {launches[number].kernel for number in simulation.seconds} if simulation else set()
         kernels = [
             KernelTime(times[0][0], len(times), sum(seconds for _, seconds in times), name in simulated)

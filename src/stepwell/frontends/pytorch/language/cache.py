@@ -112,6 +112,11 @@ class StepCache(cache_utils.Cache):  # type: ignore[misc]
     def is_recurrent(self) -> bool:
         return any(".conv_states." in name or ".recurrent_states." in name for name in self.tensors())
 
+    @property
+    def has_recurrent_states(self) -> bool:
+        """Whether any state is more than the last few inputs of a convolution."""
+        return any(".recurrent_states." in name for name in self.tensors())
+
     def _slots(self) -> dict[str, tuple[dict[Any, Tensor], Any]]:
         """For each tensor by name, the dictionary that holds it and its key there."""
         return {

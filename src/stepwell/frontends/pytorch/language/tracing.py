@@ -42,9 +42,9 @@ class StepTracer:
         cache = self._step.cache
         self.vocabulary = self._eagerly(self._step, [0], 0).shape[-1]  # which allocates the cache
         self.context = self._checked_context(context)
-        # transformers' recurrent layers go on from their state, at an open length, only one token at a time.
         self.is_recurrent, self.windows = cache.is_recurrent, cache.windows
-        self.chunk = 1 if self.is_recurrent else CHUNK
+        # For several tokens, transformers' recurrent layers loop in Python, forget their state or pad to a long chunk.
+        self.chunk = 1 if cache.has_recurrent_states else CHUNK
 
         recording, fingerprint = Recording(self.weights | cache.tensors()), Fingerprint()
         self._finder = LayerFinder(model, cache, recording, self.weights)
@@ -97,11 +97,14 @@ class StepTracer:
 
     def _require_state_in_cache(self) -> None:
         """Check that the cache carries all that one token leaves for the next, even while another cache is in use."""
-        ids = [number * (self.vocabulary - 1) // 4 for number in (1, 2, 3)]
+        ids = [number * (self.vocabulary - 1) // 6 for number in range(1, 6)]
         own, other = (self._new_step(_SAMPLE, torch.float32) for _ in range(2))
         self._eagerly(own, ids[:2], 0)
         self._eagerly(other, ids[:1], 0)
-        stepped = self._eagerly(own, ids[2:], 2)
+        count = min(self.chunk, 2)
+        for position in range(2, len(ids) - count):
+            self._eagerly(own, ids[position : position + 1], position)
+        stepped = self._eagerly(own, ids[-count:], len(ids) - count)
         with InFloat32(self._model):
             whole = self._model(input_ids=torch.tensor([ids]), use_cache=False)[0][0, -1:].float()
         finite = whole.isfinite()
