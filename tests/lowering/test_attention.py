@@ -95,8 +95,9 @@ def test_memory_does_not_grow_with_an_open_length():
         return sdpa(*x, is_causal=True)
 
     queries, keys = {2: Dim("queries")}, {2: Dim("keys")}
-    program = fused(attend, *operands(20, 30), dynamic_shapes=((queries, keys, keys),))
-    for sizes in ((1, 1), (130, 7), (65, 700)):
+    program = check(attend, *operands(20, 30), levels=[2], dynamic_shapes=((queries, keys, keys),))
+    assert [kernel.launch.kernel for kernel in program.profile(*operands(20, 30)).kernels] == ["attention_0"]
+    for sizes in ((1, 1), (1, 300), (130, 7), (65, 700)):
         assert_same(program(*(given := operands(*sizes))), attend(*given))
     assert program.memory(*operands(4096, 4096)) == program.memory(*operands(512, 512))
 

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import stepwell
 
 
-def operands(queries, keys, heads=(6, 2), features=(24, 19)):
+def operands(queries, keys, heads=(6, 2), features=(24, 24)):
     shapes = (heads[0], queries, features[0]), (heads[1], keys, features[0]), (heads[1], keys, features[1])
     return [torch.randn(1, *shape) for shape in shapes]
 
@@ -28,6 +28,11 @@ def test_a_short_cache_takes_one_kernel(queries, heads):
     assert families(program) == ["few-queries"]
 
 
+def test_queries_and_keys_that_are_scaled_apart():
+    """PyTorch spells it so for values of another size than the keys, and so does its exporter for ONNX."""
+    assert families(check(sdpa, *operands(1, 37, (3, 3), (24, 19)), levels=[2])) == ["few-queries"]
+
+
 @pytest.mark.parametrize("hidden", [-math.inf, torch.finfo().min])
 def test_only_the_visible_part_of_a_long_cache_is_read(hidden):
     def step(q, k, v, first, last):
@@ -39,7 +44,7 @@ def test_only_the_visible_part_of_a_long_cache_is_read(hidden):
     q, k, v = operands(1, 700)
     given = q, k.half(), v.half()
     program = check(step, *given, torch.tensor(0), torch.tensor(699), levels=[2])
-    assert "few-queries" in families(program) and program.memory(*given, 0, 0).arena < 700 * 19
+    assert "few-queries" in families(program) and program.memory(*given, 0, 0).arena < 700 * 24
     for first, last in ((0, 0), (3, 127), (128, 129), (250, 698), (699, 699), (5, 4)):
         expected, spoilt = step(*given, first, last), [tensor.clone() for tensor in given[1:]]
         for tensor in spoilt if first <= last else ():

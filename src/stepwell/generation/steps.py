@@ -42,7 +42,7 @@ class Cache:
         self.logits = np.zeros(limits.vocabulary, np.float32)  # after the last token that was read
         self._program, self._limits, self._signature = program, limits, program.signature
         self._executable, self._weights = caller.executable, caller.weights
-        self._is_torn = False  # whether a step was cut short
+        self._is_torn = False  # whether a step was cut short or met a NaN, so that nothing can be reused
         ids, rows, likeliest = (np.zeros(limits.chunk, type) for type in (np.int64, np.int64, np.int32))
         self._ids, self._rows, self._likeliest = ids.data, rows.data, likeliest.data  # which are quicker to index
         self._past = np.zeros(limits.context, np.int8)
@@ -128,7 +128,8 @@ class Cache:
         for old, new in self._turns:
             self._addresses[old], self._addresses[new] = self._addresses[new], self._addresses[old]
         self.tokens += tokens
-        self._is_torn = False
+        # A NaN spoils the earlier tokens of its chunk too, since attention multiplies it by 0 for them.
+        self._is_torn = rows > 0 and self._likeliest[rows - 1] == self._limits.vocabulary
 
     def _sizes(self, count: int, rows: int, ahead: int = 0) -> Sizes:
         position = len(self.tokens) + ahead

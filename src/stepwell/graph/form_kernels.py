@@ -184,6 +184,6 @@ def _outline(module: ir.Module, device: str, group: Callable[[Function], Groupin
                 outline(region, hands_on or writes or region.is_loop_body)
         launched = outliner.outline(function, group(function))
         if has_versions:
-            add_versions(function, launched, outliner, finish_version)
+            add_versions(function, launched, finish_version)
 
     rewrite_hosts(module, outline)

@@ -11,22 +11,19 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from stepwell.graph.outline import Outliner, with_shapes
+from stepwell.graph.outline import with_shapes
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.attention import Attention
-from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.function import IF, REGION, Function, Generic, Node, Opaque, View, elementwise, with_tensors
+from stepwell.ir.loops.function import IF, REGION, Function, Generic, Node, Opaque, View
 from stepwell.ir.loops.poly import Atom, Size
 
 LEAST_ELEMENTS = 4096  # of the operand that all rows share: a smaller product is over before a tall tile costs anything
 
 
-def add_versions(
-    function: Function, groups: Mapping[Node, Sequence[Node]], outliner: Outliner, finish: Callable[[Function], None]
-) -> None:
+def add_versions(function: Function, groups: Mapping[Node, Sequence[Node]], finish: Callable[[Function], None]) -> None:
     """`groups` has the operations of each launch in an outlined function. `finish` optimizes and outlines a version."""
-    flags: dict[Size, Tensor] = {}
     nodes: list[Node] = []
     # Neighbours share one branch, in which they may become one kernel.
     for rows, run in itertools.groupby(function.nodes, lambda node: _open_rows(groups.get(node, ()))):
@@ -35,16 +32,12 @@ def add_versions(
             nodes += launches
             continue
         location, results = launches[0].location, tuple(result for launch in launches for result in launch.results)
-        if rows not in flags:
-            test = elementwise((), expr.equal(rows, 1), location)
-            nodes.append(outliner.launch([test], [*test.results], "elementwise"))
-            flags[rows] = test.results[0]
         operations = [node for launch in launches for node in groups[launch]]
         for_one_row = _specialized(operations, results, dict.fromkeys(_factors(rows), 1))
         finish(for_one_row)
         for_any = Function(REGION, nodes=launches, outputs=[View(result, result.shape) for result in results])
-        branches = tuple(_as_branch(version, results) for version in (for_one_row, for_any))
-        nodes.append(Opaque(IF, (View(flags[rows], ()),), results, location=location, regions=branches))
+        branches = tuple(_as_branch(version, results, rows) for version in (for_one_row, for_any))
+        nodes.append(Opaque(IF, (), results, (rows,), location=location, regions=branches))
     function.nodes = nodes
 
 
@@ -89,12 +82,21 @@ def _specialized(group: Sequence[Node], results: Sequence[Tensor], binding: poly
     return Function(REGION, nodes=[with_shapes(node, made, binding) for node in group], outputs=outputs)
 
 
-def _as_branch(version: Function, results: Sequence[Tensor]) -> Function:
-    """Launches as a branch whose outputs have the open shapes of some results, so that they can share their memory."""
-    renamed = {view.tensor: Tensor(result.type, result.shape) for view, result in zip(version.outputs, results)}
-    nodes: list[Node] = [
-        replace(with_tensors(node, renamed), results=tuple(renamed.get(result, result) for result in node.results))
-        for node in version.nodes
-    ]
-    outputs = [View(tensor, tensor.shape) for tensor in renamed.values()]
-    return Function(REGION, nodes=nodes, outputs=outputs, is_branch=True)
+def _as_branch(version: Function, results: Sequence[Tensor], rows: Size) -> Function:
+    """Launches as a branch whose outputs have the open shapes of some results, so that they can share their memory.
+
+    Only the version for one row has other tensors. They are empty if there are more rows, and so take no memory.
+    """
+    outputs = {view.tensor: Tensor(result.type, result.shape) for view, result in zip(version.outputs, results)}
+    is_taken = poly.minimum(poly.maximum(2 - rows, 0), 1)
+    renamed = {tensor: Tensor(tensor.type, (is_taken, *tensor.shape)) for tensor in version.made()} | outputs
+    nodes: list[Node] = []
+    for launch in version.nodes:
+        assert isinstance(launch, Opaque)
+        operands = (
+            View(renamed[v.tensor], renamed[v.tensor].shape) if v.tensor in renamed else v for v in launch.operands
+        )
+        nodes.append(replace(launch, operands=tuple(operands), results=tuple(map(renamed.__getitem__, launch.results))))
+    return Function(
+        REGION, nodes=nodes, outputs=[View(tensor, tensor.shape) for tensor in outputs.values()], is_branch=True
+    )

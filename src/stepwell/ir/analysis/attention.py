@@ -114,11 +114,24 @@ def _is_sum(update: tuple[Expr, ...], init: tuple[Expr, ...]) -> bool:
     return is_op(update[0], "arith.addf") and init[0] is expr.const(0, "f32") and bool(idioms.reduced_term(update))
 
 
+def stored_operand(factor: Expr) -> Load | None:
+    """The load in a factor that may be widened, and scaled by one number, as some spellings scale queries and keys."""
+    if is_op(factor, "arith.mulf", "arith.divf") and not factor.args[1].loops:
+        return idioms.plain_factor(factor.args[0])
+    return idioms.plain_factor(factor.args[1] if is_op(factor, "arith.mulf") and not factor.args[0].loops else factor)
+
+
+def _is_product(node: Generic) -> bool:
+    term = idioms.reduced_term(node.body) if idioms.is_sum(node.body) else None
+    loads = list(map(stored_operand, term.args)) if term and is_op(term, "arith.mulf") else []
+    return bool(idioms.factors(node.body)) or (len(set(loads)) == 2 and all(load and load.loops for load in loads))
+
+
 def _contractions_before(tensor: Tensor, producers: Mapping[Tensor, Generic]) -> list[Generic]:
     contractions, seen, layer = [], {tensor}, [tensor]
     for _ in range(_MOST_STEPS):
         nodes = [producers[tensor] for tensor in layer if tensor in producers]
-        contractions += [node for node in nodes if idioms.factors(node.body)]
+        contractions += [node for node in nodes if _is_product(node)]
         layer = list(
             dict.fromkeys(t for node in nodes if node not in contractions for t in node.inputs if t not in seen)
         )
@@ -134,7 +147,7 @@ def _chain(tensor: Tensor, first: Generic, producers: Mapping[Tensor, Generic], 
     def visit(tensor: Tensor, steps: int) -> bool:
         if tensor not in reaches:
             node = producers.get(tensor)
-            is_open = node is not None and steps > 0 and not idioms.factors(node.body)
+            is_open = node is not None and steps > 0 and not _is_product(node)
             inputs = [visit(other, steps - 1) for other in node.inputs] if node and is_open else []
             reaches[tensor] = node is first or any(inputs)
             if node and reaches[tensor]:
@@ -240,7 +253,7 @@ class _Matcher:
 
 
 def _lies_along(operand: Expr, loop: poly.Atom) -> bool:
-    load = idioms.plain_factor(operand)
+    load = stored_operand(operand)
     return load is not None and not load.padding and load.stride(loop) == 1
 
 

@@ -17,6 +17,7 @@ class Projection:
 
     nest: Nest
     rows: Size
+    width: int  # of a panel
     kind: tuple[object, ...]  # equal for products of the same input that one schedule suits
 
     @classmethod
@@ -31,27 +32,29 @@ class Projection:
         rows, term = poly.product(nest.sizes[: column.number]), idioms.reduced_term(nest.update)
         assert isinstance(term, expr.Apply)
         multiplication = term.name, term.attributes, [arg.type for arg in term.args], bool(nest.outer_level)
-        depth = poly.product(nest.sizes[nest.parallel :])
-        return cls(nest, rows, (left.tensor, rows, depth, idioms.panel_of(right, column), repr(multiplication)))
+        depth, width = poly.product(nest.sizes[nest.parallel :]), idioms.panel_of(right, column) or 1
+        return cls(nest, rows, width, (left.tensor, rows, depth, repr(multiplication)))
 
 
-def chains_of(items: Sequence[Nest | Opaque]) -> list[list[Nest]] | None:
+def chains_of(items: Sequence[Nest | Opaque]) -> list[list[Projection]] | None:
     """Some nests as chains that are independent of each other, or None unless all are projections of the same one row.
 
-    Within a chain they have the same columns, and each reads an earlier one's result only in its own column.
+    Within a chain they have the same columns and panels, and each reads an earlier one's result only in its own column.
     """
-    projections = [Projection.of(item) if isinstance(item, Nest) else None for item in items]
-    if len(items) < 2 or any(not each or each.rows != 1 for each in projections):
+    projections = [
+        each for item in items if isinstance(item, Nest) and (each := Projection.of(item)) and each.rows == 1
+    ]
+    if len(items) < 2 or len(projections) < len(items) or len({each.kind for each in projections}) > 1:
         return None
-    if len({each.kind for each in projections if each}) > 1:
-        return None
-    chains: list[list[Nest]] = []
-    for nest in (each.nest for each in projections if each):
-        sources = [chain for chain in chains if any(_reads(nest, earlier) for earlier in chain)]
-        if len(sources) > 1 or (sources and not all(_stays_in_column(nest, earlier) for earlier in sources[0])):
+    chains: list[list[Projection]] = []
+    for each in projections:
+        sources = [chain for chain in chains if any(_reads(each.nest, earlier.nest) for earlier in chain)]
+        if not sources:
+            chains.append([each])
+        elif len(sources) == 1 and all(_stays_in_column(each, earlier) for earlier in sources[0]):
+            sources[0].append(each)
+        else:
             return None
-        chains += [] if sources else [[]]
-        (sources or chains)[-1].append(nest)
     return chains
 
 
@@ -59,8 +62,8 @@ def _reads(nest: Nest, earlier: Nest) -> bool:
     return any(load.tensor is store.tensor for load in nest.loads for store in earlier.stores)
 
 
-def _stays_in_column(nest: Nest, earlier: Nest) -> bool:
-    offsets = {store.tensor: store.offset for store in earlier.stores}
-    reads = [load for load in nest.loads if load.tensor in offsets]
-    is_same = nest.sizes[: nest.parallel] == earlier.sizes[: earlier.parallel]
-    return is_same and all(load.offset == offsets[load.tensor] and not load.padding for load in reads)
+def _stays_in_column(later: Projection, earlier: Projection) -> bool:
+    offsets = {store.tensor: store.offset for store in earlier.nest.stores}
+    reads = [load for load in later.nest.loads if load.tensor in offsets]
+    own, other = ((each.width, each.nest.sizes[: each.nest.parallel]) for each in (later, earlier))
+    return own == other and all(load.offset == offsets[load.tensor] and not load.padding for load in reads)

@@ -135,6 +135,7 @@ DOT = "stepwell.dot"  # in a body: the sum of the products of the parts of two w
 # By the left parts, the type of the right ones and of the sum. Two words of 32 bits may also both hold i16.
 DOTS = {"i16": ("i8", "i32"), "u8": ("i8", "i32"), "i8": ("i8", "i32"), "bf16": ("bf16", "f32")}
 IF = "scf.if"  # the outputs of its first region if its operand, one boolean, is true, and else of its second
+VERSIONS = "stepwell.versions"  # on an `IF` that has a size for its operand, and takes its first region if that is 1
 WHILE = "scf.while"  # its operands, passed through its second region for as long as its first gives true for them
 STOPS = (CHECK, MEASURE, WHILE)  # where a call can end early: a loop can be interrupted
 PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs

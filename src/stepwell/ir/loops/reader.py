@@ -9,7 +9,19 @@ from torch_mlir.dialects import tensor as _  # noqa: F401  (names the operands o
 from stepwell.errors import UnsupportedError
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Expr, Index, Load, Tensor
-from stepwell.ir.loops.function import AS_WRITTEN, DOT, IF, REGION, WHILE, Function, Generic, Opaque, View, elementwise
+from stepwell.ir.loops.function import (
+    AS_WRITTEN,
+    DOT,
+    IF,
+    REGION,
+    VERSIONS,
+    WHILE,
+    Function,
+    Generic,
+    Opaque,
+    View,
+    elementwise,
+)
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.mlir import affine
@@ -80,12 +92,15 @@ class _Reader:
             self.tensors[op.result] = self._lazy(op)
 
     def _control(self, op: Any) -> None:
-        operands = (self._flag(op.operands[0]),) if op.name == IF else tuple(map(self._view, op.operands))
+        sizes = (self.sizes(op.operands[0].owner.operands[0]),) if VERSIONS in op.attributes else ()
+        operands = (
+            () if sizes else (self._flag(op.operands[0]),) if op.name == IF else tuple(map(self._view, op.operands))
+        )
         regions = tuple(self._region(region.blocks[0], operands) for region in op.regions)
         regions[1].is_loop_body = op.name == WHILE
         regions[0].is_branch = regions[1].is_branch = op.name == IF
         results = tuple(Tensor(view.tensor.type, view.shape) for view in regions[1].outputs)
-        self.function.nodes.append(Opaque(op.name, operands, results, location=op.location, regions=regions))
+        self.function.nodes.append(Opaque(op.name, operands, results, sizes, location=op.location, regions=regions))
         self.tensors.update((value, _whole(tensor, tensor.shape)) for value, tensor in zip(op.results, results))
 
     def _region(self, block: Any, arguments: tuple[View, ...]) -> Function:

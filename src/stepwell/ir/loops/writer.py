@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Index, Load, Tensor
-from stepwell.ir.loops.function import IF, Function, Generic, Opaque, View
+from stepwell.ir.loops.function import IF, VERSIONS, Function, Generic, Opaque, View
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.ir.loops.sizes import shape_attributes, symbol_attributes
 from stepwell.ir.mlir import affine, build
@@ -55,6 +55,11 @@ def _type(shape: Sequence[Size], element: str) -> Any:
 
 def _flag(tensor: Value) -> Value:
     return build.value("tensor.extract", [tensor], "i1")
+
+
+def is_one(indices: build.Indices, size: Size) -> Value:
+    """The condition that chooses between a kernel's versions."""
+    return build.value("arith.cmpi", [indices(size), indices(1)], "i1", predicate=0)
 
 
 class _Writer:
@@ -251,7 +256,10 @@ class _Writer:
         shapes = [result.shape for result in node.results]
         types = [_type(result.shape, result.type) for result in node.results]
         operands = list(map(self.view, node.operands))
-        op = build.operation(node.name, [_flag(*operands)] if node.name == IF else operands, types, 2)
+        if node.sizes:
+            op = build.operation(IF, [is_one(self._indices, *node.sizes)], types, 2, **{VERSIONS: ir.UnitAttr.get()})
+        else:
+            op = build.operation(node.name, [_flag(*operands)] if node.name == IF else operands, types, 2)
         for number, (region, function) in enumerate(zip(op.regions, node.regions)):
             outer = self._values, self._shared
             self._values, self._shared = {t: dict(known) for t, known in self._values.items()}, dict(self._shared)

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from stepwell.ir.analysis import idioms
-from stepwell.ir.analysis.attention import DOT, MIXED, PEAK, TOTAL, Attention
+from stepwell.ir.analysis.attention import DOT, MIXED, PEAK, TOTAL, Attention, stored_operand
 from stepwell.ir.analysis.masks import NEVER, is_hidden
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Expr, Index, Tensor, apply, select
@@ -212,7 +212,7 @@ class FewQuerySchedule:
 
     def _prefetch(self, code: Code, operand: Expr, counters: dict[Atom, Size], along: Atom, count: Size) -> None:
         """Fetch one key or value, so that memory stays busy with the one kind while the other is multiplied."""
-        load = idioms.plain_factor(operand)
+        load = stored_operand(operand)
         if self._tiles.prefetch and load and not load.args:
             for first in range(0, poly.estimate(count), self._core.line_bytes // expr.byte_width(load.type)):
                 code.prefetch(load.tensor, poly.substitute(load.offset, counters | {along: first}), level=2)

@@ -16,6 +16,7 @@ from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.loops.sizes import shape_attributes, symbol_attributes
+from stepwell.ir.loops.writer import is_one
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.lowering.emit.code import Code
@@ -104,7 +105,9 @@ class _Body:
         """Write a branch or a loop on buffers. The values that a loop carries live in the buffers of its results."""
         if node.name == WHILE:
             self._copy(node.operands, node.results)
-        op = build.operation(node.name, [self._test(*node.operands)] if node.name == IF else [], [], 2)
+        conditions = [is_one(self.code.index, size) for size in node.sizes]
+        conditions += [self._test(flag) for flag in node.operands if node.name == IF]
+        op = build.operation(node.name, conditions, [], 2)
         for region, function in zip(op.regions, node.regions):
             with build.block(region), self.code.index.scope():
                 self.write(function)

@@ -1,7 +1,8 @@
 """A schedule as data: named fields, which are integers, flags or names, and the checks of their values."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, TypeAlias
 
 from torch_mlir import ir
@@ -29,6 +30,18 @@ class Fields:
         """Any other kind of attribute becomes its text, which no field allows."""
         kinds = ir.BoolAttr | ir.IntegerAttr | ir.StringAttr
         return cls(kernel, {name: a.value if isinstance(a, kinds) else str(a) for name, a in attributes.items()})
+
+    @contextmanager
+    def fixing(self, name: str, value: Field) -> Iterator[None]:
+        """Let a field that the schedule does not have read as a given value. One that it was given is still refused."""
+        given = {name: self.values[name]} if name in self.values else {}
+        self.values[name] = value
+        try:
+            yield
+        finally:
+            del self.values[name]
+            self.values.update(given)
+            self._read.discard(name)
 
     def _get(self, name: str) -> Field | None:
         self._read.add(name)

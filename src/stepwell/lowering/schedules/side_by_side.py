@@ -1,12 +1,15 @@
-"""The schedule of several products of one row in one kernel. All have the same fields, those of register tiles."""
+"""The schedule of several products of one row in one kernel.
+
+All have the same fields: those of register tiles, but for `columns`. Each product's tile is as wide as its panels.
+"""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stepwell.ir.analysis.side_by_side import Projection
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
@@ -38,17 +41,22 @@ class SideBySideSchedule:
 
 @dataclass(frozen=True)
 class SideBySideFamily:
-    chains: Sequence[Sequence[Nest]]
+    chains: Sequence[Sequence[Projection]]
     core: Core
-    name = RegisterFamily.name
+    name = "side-by-side"
 
-    def _families(self) -> list[list[RegisterFamily]]:
-        return [[RegisterFamily(nest.coalesced(), self.core) for nest in chain] for chain in self.chains]
+    def _family(self, product: Projection) -> RegisterFamily:
+        return RegisterFamily(product.nest.coalesced(), self.core)
 
     def choose(self) -> dict[str, Field]:
         """The fields of the product whose blocks are the smallest."""
-        choices = (family.choose() for chain in self._families() for family in chain)
-        return min(choices, key=lambda fields: fields["block_columns"])
+        choices = (self._family(product).choose() for chain in self.chains for product in chain)
+        smallest = min(choices, key=lambda fields: fields["block_columns"])
+        return {name: value for name, value in smallest.items() if name != "columns"}
 
     def schedule(self, fields: Fields) -> SideBySideSchedule:
-        return SideBySideSchedule([[family.schedule(fields) for family in chain] for chain in self._families()])
+        def scheduled(product: Projection) -> RegisterSchedule:
+            with fields.fixing("columns", product.width):
+                return self._family(product).schedule(fields)
+
+        return SideBySideSchedule([list(map(scheduled, chain)) for chain in self.chains])
