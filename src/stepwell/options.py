@@ -12,6 +12,12 @@ PRECISION_BITS = {"bf16": 16, "int8": 8, "int4": 4}  # for each element of a wei
 DUMPS = ("stages", "passes", "changes", "failure")
 
 
+def require_number(name: str, value: Any, kind: type, holds: Callable[[Any], bool], expected: str) -> None:
+    """Refuse an argument unless it is None, or a number of some kind for which a function holds."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not holds(value)):
+        raise InputError(f"{name} must be {expected}, not {value!r}")
+
+
 @dataclass(frozen=True)
 class Options:
     threads: int | None = None

@@ -94,6 +94,23 @@ def test_state_outside_the_cache_is_refused():
         stepwell.compile_generator(model)
 
 
+def test_python_that_depends_on_the_sizes_is_refused():
+    def marking_the_start(module, arguments, named):
+        (x, *others), cache = arguments, named.get("cache")
+        is_start = cache is None or cache.get_seq_length() == 0
+        return (torch.cat([x[:, :1] * 0 + 1, x[:, 1:]], 1) if is_start else x, *others), named
+
+    model = small_model("llama")
+    with (
+        model.model.layers[0].register_forward_pre_hook(marking_the_start, with_kwargs=True),
+        pytest.raises(stepwell.UnsupportedError, match="differs from the model for 1 tokens at position 0"),
+    ):
+        stepwell.compile_generator(model, context=32)
+    model.model.norm.register_forward_hook(lambda module, inputs, x: x * 2 if x.shape[1] > 5 else x)
+    with pytest.raises(stepwell.UnsupportedError, match="branches on the number of its tokens"):
+        stepwell.compile_generator(model, context=32)
+
+
 def test_options_that_cannot_be_honoured():
     model = small_model("gpt2")
     for options, message in (

@@ -6,18 +6,24 @@ import pickle
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from helpers import run_script
 from language_models import VOCABULARY, assert_greedy, byte_tokenizer, small_model, some_ids
 
 import stepwell
-from stepwell.generation.caches import MOST_PAUSED
+from stepwell.generation.lending import MOST_PAUSED
 from stepwell.generation.sampling import Sampler
-from stepwell.generation.steps import Cache
+from stepwell.generation.steps import ModelCache
+from stepwell.generation.text import Text
+from stepwell.runtime import container
+from stepwell.runtime.cpu import linker
+from stepwell.runtime.saved import Saved
 
 CONTEXT = 96
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -41,8 +47,8 @@ def generator(compiled):
 
 @pytest.fixture
 def tokens_read(monkeypatch):
-    counts, read = [], Cache.read
-    monkeypatch.setattr(Cache, "read", lambda self, tokens: counts.append(len(tokens)) or read(self, tokens))
+    counts, read = [], ModelCache.read
+    monkeypatch.setattr(ModelCache, "read", lambda self, tokens: counts.append(len(tokens)) or read(self, tokens))
     return counts
 
 
@@ -182,8 +188,28 @@ def test_streaming_never_splits_a_character(compiled):
     assert list(compiled._text.pieces(tokens[:-1])) == ["a", "€", "😀", "b"]
 
 
+def test_a_stray_byte_after_a_whole_character_of_bytes():
+    names = ["a", "<0xE2>", "<0x82>", "<0xAC>", "<0xF0>"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({name: n for n, name in enumerate(names)}, []))
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    text = Text(tokenizer.to_str().encode(), None, {})
+    assert "".join(text.pieces([0, 1, 2, 3, 4, 0, 1, 2, 3, 0])) == "a€\ufffda€a"
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).with_name("formats").iterdir()), ids=lambda path: path.stem)
+def test_saved_generators_of_every_format_open(path):
+    """These files are never written again. A processor that lacks what one needs must refuse it."""
+    if linker.missing(Saved.of_step(*container.read(path)).artifact.requirements):
+        with pytest.raises(stepwell.StepwellError, match="needs a processor with"):
+            stepwell.load(path)
+        return
+    generator = stepwell.load(path)
+    assert list(generator.generate(range(9), 6)) == [203, 63, 115, 173, 83, 86]
+    assert "".join(generator.chat(HELLO, 6)) == '{\ufffdw\x01"'
+
+
 def test_a_template_cannot_leave_its_sandbox(generator):
-    generator._text = type(generator._text)(generator._text.definition, "{{ messages.__class__.__mro__ }}", {})
+    generator._text = Text(generator._text.definition, "{{ messages.__class__.__mro__ }}", {})
     with pytest.raises(stepwell.InputError, match="unsafe"):
         generator.chat(HELLO)
 

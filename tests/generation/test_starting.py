@@ -1,9 +1,11 @@
 """Equal layers are traced once, and a model that was traced before is not traced again, unless anything has changed."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
-from helpers import assert_same, file_check
+from helpers import assert_same, file_check, run_script
 from language_models import eager_logits, small_model, some_ids
 
 import stepwell
@@ -12,6 +14,10 @@ from stepwell.frontends.pytorch.language.tracing import StepTracer
 from stepwell.options import Options
 
 LONGEST_PLAIN = 5
+
+
+class Settings:
+    margin = 1
 
 
 def tracer_of(model, context=32, precision="source"):
@@ -61,7 +67,7 @@ def test_a_second_start_does_not_trace_and_takes_the_new_weights(monkeypatch):
 
 
 def doubled_if_long(module, inputs, output):
-    return output * 2 if output.shape[1] > LONGEST_PLAIN else output
+    return output * 2 if output.shape[1] > LONGEST_PLAIN + Settings.margin else output
 
 
 def test_the_key_changes_with_all_that_a_trace_depends_on(monkeypatch):
@@ -82,6 +88,8 @@ def test_the_key_changes_with_all_that_a_trace_depends_on(monkeypatch):
     note()
     monkeypatch.setitem(globals(), "LONGEST_PLAIN", 6)
     note()
+    monkeypatch.setattr(Settings, "margin", 2)
+    note()
     rotated = transformers.models.llama.modeling_llama.rotate_half
     monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: -rotated(x))
     note()
@@ -95,7 +103,21 @@ def test_the_key_changes_with_all_that_a_trace_depends_on(monkeypatch):
     assert None not in keys and len(set(keys)) == len(keys)
 
 
+def test_the_key_is_the_same_in_another_process(tmp_path):
+    script = f"""
+        import sys
+        sys.path.append({str(Path(__file__).parents[1])!r})
+        from language_models import small_model
+        from stepwell.frontends.pytorch.language.step import for_inference
+        from stepwell.frontends.pytorch.language.tracing import StepTracer
+        from stepwell.options import Options
+        with for_inference(model := small_model("mixtral")):
+            print(StepTracer(model, 32, Options()).key.hex())
+    """
+    assert run_script(script, tmp_path).strip() == tracer_of(small_model("mixtral")).key.hex()
+
+
 def test_a_context_past_the_trained_one_is_warned_of():
     with pytest.warns(UserWarning, match="beyond the 512"):
-        assert tracer_of(small_model("llama"), context=600).context == 600
-    assert tracer_of(small_model("llama"), context=None).context == 512
+        assert tracer_of(small_model("llama"), context=600).limits.context == 600
+    assert tracer_of(small_model("llama"), context=None).limits.context == 512

@@ -109,3 +109,9 @@ def test_open_rows_have_a_version_for_one_on_the_same_weights():
         stepwell.lower(model, (x,), to="kernels", dynamic_shapes=shapes),
         "CHECK: scf.if\nCHECK: kernel = @\nCHECK-NOT: kernel = @\nCHECK: else\nCHECK-COUNT-3: kernel = @",
     )
+
+
+def test_versions_take_no_more_memory():
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8))), torch.randn(999, 64)
+    program = check(model, x, levels=[2], dynamic_shapes=({0: Dim("rows")},))
+    assert program.memory(x).arena == 2 * x.nbytes

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from stepwell.cli import display
 from stepwell.cli import parameters as p
 from stepwell.errors import InputError
-from stepwell.generation.generator import Generator
+from stepwell.generation.generator import FULL_CONTEXT, Generator
 from stepwell.generation.sampling import Sampler
 from stepwell.loading import load
 from stepwell.options import Options
@@ -97,5 +97,5 @@ def _reply(generator: Generator, messages: list[dict[str, str]], most: int | Non
             raise
     print(flush=True)
     if reply.finish_reason == "context":
-        print(f"The reply ends here, since it has filled the context of {generator.context} tokens.", file=sys.stderr)
+        print(FULL_CONTEXT.format(generator.context), file=sys.stderr)
     return "".join(pieces)

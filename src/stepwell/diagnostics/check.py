@@ -83,7 +83,8 @@ def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any],
         return Verdict(True, error, None, strays, unchecked)
 
     settings = replace(settings, dump_dir=None)
-    fused, separate = run_jobs([ExposeJob(model.bytecode, each) for each in (settings, plain)])
+    symbols = tuned.signature.solve([value.shape for value in inputs])
+    fused, separate = run_jobs([ExposeJob(model.bytecode, each, symbols) for each in (settings, plain)])
     values = rebuilt(fused.bytecode, settings, fused.outputs)
     # The same kernels as plain loops show a fault in a schedule.
     pairs = list(zip(values, rebuilt(fused.bytecode, plain, fused.outputs)))

@@ -12,7 +12,7 @@ from stepwell.export.windows import margins
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply
-from stepwell.ir.loops.function import CHECK, IF, MEASURE, SCAN, SCATTER, SORT, WHILE, Function, Generic, Opaque
+from stepwell.ir.loops.function import CALL, CHECK, IF, MEASURE, SCAN, SCATTER, SORT, WHILE, Function, Generic, Opaque
 from stepwell.ir.mlir.context import source_line
 
 
@@ -118,4 +118,8 @@ def _measure(code: Code, node: Opaque) -> list[Array]:
     raise UnsupportedError(f"cannot export a size that depends on data as StableHLO, at {where}")
 
 
-_OPAQUE = {IF: _if, WHILE: _while, SCAN: _scan, SCATTER: _scatter, SORT: _sort, MEASURE: _measure}
+def _call(code: Code, node: Opaque) -> list[Array]:
+    raise UnsupportedError("cannot export a generator's step as StableHLO")
+
+
+_OPAQUE = {CALL: _call, IF: _if, WHILE: _while, SCAN: _scan, SCATTER: _scatter, SORT: _sort, MEASURE: _measure}

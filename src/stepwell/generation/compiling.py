@@ -1,6 +1,8 @@
 """Compile a language model to a `Generator`."""
 
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -8,17 +10,15 @@ from typing import Any
 from stepwell.driver import compilation
 from stepwell.driver.cache import Cache
 from stepwell.driver.workers.pool import MOST_WORKERS, warm_up
-from stepwell.errors import InputError
+from stepwell.errors import InputError, RunError, UnsupportedError
 from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import nodes
 from stepwell.frontends.pytorch.language import pretrained
 from stepwell.frontends.pytorch.language.step import for_inference
 from stepwell.frontends.pytorch.language.tracing import StepTracer
 from stepwell.generation.generator import Generator
-from stepwell.generation.sampling import require
-from stepwell.generation.steps import Limits
 from stepwell.generation.text import Text
-from stepwell.options import Options
+from stepwell.options import Options, require_number
 from stepwell.runtime import manifest
 from stepwell.runtime.program import Program
 
@@ -26,22 +26,45 @@ from stepwell.runtime.program import Program
 def build_generator(
     source: Any, target: str, context: int | None, tokenizer: Any, options: Options, progress: compilation.Progress
 ) -> Generator:
-    require("option 'context'", context, Integral, lambda count: count > 1, "an integer from 2")
+    require_number("option 'context'", context, Integral, lambda count: count > 1, "an integer from 2")
     for name in ("dynamic_shapes", "transform"):
         if getattr(options, name) is not None:
             raise InputError(f"option {name!r} does not apply to a generator")
+    tokenizer = None if tokenizer is None else pretrained.load_tokenizer(tokenizer)
     model = pretrained.load_model(source)
     with for_inference(model):
-        tracer = StepTracer(model, context and int(context), options)
-        step = _remembered(tracer) or _traced(tracer)
-    with ThreadPoolExecutor(1) as meanwhile:  # this thread only waits for the workers and for `prepare`
-        loading = meanwhile.submit(pretrained.load_tokenizer, model, tokenizer)
+        tracer, check = StepTracer(model, context and int(context), options), None
+        if (step := _remembered(tracer)) is None:
+            warm_up(MOST_WORKERS)
+            step, check = tracer.trace()
+
+    def meanwhile() -> Any:
+        if check:
+            with for_inference(model):
+                check()
+        return pretrained.tokenizer_beside(model) if tokenizer is None else tokenizer
+
+    with ThreadPoolExecutor(1) as helper:  # this thread only waits for the workers and for `prepare`
+        checking = helper.submit(meanwhile)
         parts = compilation.compile_model(step, compilation.settings_for(step, target, options), progress)
-        program, tokenizer = Program(parts, options.threads), loading.result()
-    is_recurrent = tracer.is_recurrent or bool(step.state)
-    limits = Limits(tracer.context, tracer.chunk, tracer.vocabulary, tracer.windows, is_recurrent)
-    stop = [token for token in pretrained.stop_tokens(model, tokenizer) if 0 <= token < tracer.vocabulary]
-    return Generator(program, limits, stop, _text_of(tokenizer))
+        program, own_tokenizer = Program(parts, options.threads), checking.result()
+    limits = replace(tracer.limits, is_recurrent=tracer.limits.is_recurrent or bool(step.state))
+    stop = [token for token in pretrained.stop_tokens(model, own_tokenizer) if 0 <= token < limits.vocabulary]
+    generator = Generator(program, limits, stop, _text_of(own_tokenizer))
+    if check:
+        _require_sizes_fit(generator)
+        _remember(tracer, step)
+    return generator
+
+
+def _require_sizes_fit(generator: Generator) -> None:
+    """Take the shortest steps once, since those are where what tracing assumed of the sizes can fail."""
+    try:
+        with warnings.catch_warnings(action="ignore"), suppress(RunError):  # as on a target that cannot run here
+            for prompt in ([0], [0, 0]):
+                list(generator.generate(prompt, 2, stop=()))
+    except InputError as error:
+        raise UnsupportedError(f"the model's trace does not hold for every number of tokens: {error}") from None
 
 
 def _text_of(tokenizer: Any) -> Text | None:
@@ -55,16 +78,13 @@ def _text_of(tokenizer: Any) -> Text | None:
 _TRACES = Cache("trace", "")
 
 
-def _traced(tracer: StepTracer) -> Model:
-    """Trace a step, and keep it in the cache without the weights that the model holds."""
-    warm_up(MOST_WORKERS)
-    step = tracer.trace()
+def _remember(tracer: StepTracer, step: Model) -> None:
+    """Keep a trace in the cache, without the weights that the model holds."""
     assert step.signature
     if tracer.key and not step.state:
-        constants = [data for name, data in zip(step.weight_names, step.weights) if name not in tracer.traced_weights]
+        constants = [data for name, data in zip(step.weight_names, step.weights) if name not in tracer.weights]
         contents = {"signature": manifest.write_signature(step.signature), "weights": step.weight_names}
         _TRACES.put(tracer.key, contents, [step.bytecode, *constants])
-    return replace(step, signature=replace(step.signature, assemble=None))
 
 
 def _remembered(tracer: StepTracer) -> Model | None:
@@ -72,7 +92,7 @@ def _remembered(tracer: StepTracer) -> Model | None:
     if not tracer.key or not (entry := _TRACES.get(tracer.key)):
         return None
     contents, (bytecode, *blocks) = entry
-    own, constants, names = tracer.traced_weights, iter(blocks), tuple(contents["weights"])
+    own, constants, names = tracer.weights, iter(blocks), tuple(contents["weights"])
     weights = [nodes.as_bytes(own[name], name) if name in own else next(constants) for name in names]
     signature = manifest.read_signature(contents["signature"])
     return Model(bytes(bytecode), weights, [], signature, is_whole=True, weight_names=names)

@@ -16,16 +16,19 @@ import numpy as np
 import numpy.typing as npt
 
 from stepwell.errors import InputError, RunError
-from stepwell.generation.caches import Caches, Claim
-from stepwell.generation.sampling import Sampler, require
-from stepwell.generation.steps import Cache, Limits
+from stepwell.generation.lending import Claim, Lender
+from stepwell.generation.limits import Limits
+from stepwell.generation.sampling import Sampler
+from stepwell.generation.steps import ModelCache
 from stepwell.generation.text import Text
+from stepwell.options import require_number
 from stepwell.runtime import container
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.program import Program
 from stepwell.runtime.saved import GENERATOR, Saved
 
 Item = TypeVar("Item")
+FULL_CONTEXT = "The reply ends here, since it has filled the context of {} tokens."
 
 
 class Reply(Generic[Item]):
@@ -59,7 +62,7 @@ class Generator:
     def __init__(self, program: Program, limits: Limits, stop: Sequence[int], text: Text | None) -> None:
         self.context, self.stop = limits.context, tuple(stop)
         self._program, self._limits, self._text = program, limits, text
-        self._caches = Caches(functools.partial(Cache, program, limits))
+        self._caches = Lender(functools.partial(ModelCache, program, limits))
 
     @property
     def threads(self) -> int:
@@ -90,7 +93,7 @@ class Generator:
         seed: int | None = None,
     ) -> Reply[int]:
         """The tokens that follow some, up to and with the first that is in `stop`, which is by default the model's."""
-        require("max_new_tokens", max_new_tokens, Integral, lambda count: count >= 0, "an integer from 0")
+        require_number("max_new_tokens", max_new_tokens, Integral, lambda count: count >= 0, "an integer from 0")
         endings = self.stop if stop is None else self._tokens("stop", stop)
         sampler, most = Sampler(temperature, top_k, top_p, seed), math.inf if max_new_tokens is None else max_new_tokens
         return Reply(self._continuation(self._prompt(ids), most, frozenset(endings), sampler))
@@ -107,9 +110,9 @@ class Generator:
         seed: int | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> Reply[str]:
-        """The assistant's next message, in pieces of text. `variables` are for the template, as `tools` may be."""
+        """The assistant's next message, in pieces of text. `variables` are for the template."""
         text, endings = self._required_text(), self.stop if stop is None else self._tokens("stop", stop)
-        prompt = text.prompt(messages, variables or {})
+        prompt = text.prompt(messages, {} if variables is None else variables)
         tokens = self.generate(
             prompt, max_new_tokens, stop=endings, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
         )
@@ -148,7 +151,7 @@ class Generator:
                 return "stop"
         if len(tokens) == end:
             return "length"
-        warnings.warn(f"The reply ends here, since it has filled the context of {self.context} tokens.", stacklevel=3)
+        warnings.warn(FULL_CONTEXT.format(self.context), stacklevel=3)
         return "context"
 
     def _prompt(self, ids: Iterable[int]) -> list[int]:

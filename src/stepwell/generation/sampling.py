@@ -7,23 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.errors import InputError
-
-
-def require(name: str, value: Any, kind: type, holds: Any, expected: str) -> None:
-    """Refuse an argument unless it is None, or a number of some kind for which a function holds."""
-    if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not holds(value)):
-        raise InputError(f"{name} must be {expected}, not {value!r}")
+from stepwell.options import require_number
 
 
 class Sampler:
     """Divides the logits by the temperature, keeps the `top_k` likeliest tokens, and of those the `top_p` nucleus."""
 
     def __init__(self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None) -> None:
-        require("temperature", temperature, Real, lambda value: 0 <= value < math.inf, "a number from 0")
-        require("top_k", top_k, Integral, lambda value: value > 0, "a positive integer")
-        require("top_p", top_p, Real, lambda value: 0 < value <= 1, "above 0 and at most 1")
-        require("seed", seed, Integral, lambda value: value >= 0, "an integer from 0")
+        require_number("temperature", temperature, Real, lambda value: 0 <= value < math.inf, "a number from 0")
+        require_number("top_k", top_k, Integral, lambda value: value > 0, "a positive integer")
+        require_number("top_p", top_p, Real, lambda value: 0 < value <= 1, "above 0 and at most 1")
+        require_number("seed", seed, Integral, lambda value: value >= 0, "an integer from 0")
         self.is_greedy = temperature == 0 or top_k == 1 or (temperature is None and top_k is None and top_p is None)
         self._temperature, self._top_k, self._top_p = float(temperature or 1), top_k, float(top_p or 1)
         self._random = random.Random(seed if seed is None else int(seed))

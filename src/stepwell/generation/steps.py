@@ -7,13 +7,13 @@ every tensor of the cache in every step, so this module owns them all, and calls
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from stepwell.errors import RunError
+from stepwell.generation.limits import Limits, holds_positions
 from stepwell.runtime import arrays
 from stepwell.runtime.executable import Sizes, abilities_of
 from stepwell.runtime.formula import extend
@@ -22,18 +22,7 @@ from stepwell.runtime.program import Program, caller_of
 PLANNED_STEPS = 32
 
 
-@dataclass(frozen=True)
-class Limits:
-    """What a step was compiled for."""
-
-    context: int  # the positions in a cache
-    chunk: int  # the most tokens in one step
-    vocabulary: int
-    windows: Sequence[int]  # of the layers that see only so many positions; each has an input in `past`
-    is_recurrent: bool  # whether the state cannot go back to an earlier position
-
-
-class Cache:
+class ModelCache:
     """One conversation's state, and the tokens that it has read. Only one thread may use it at a time."""
 
     def __init__(self, program: Program, limits: Limits) -> None:
@@ -63,7 +52,7 @@ class Cache:
         self._turns = [(old, len(inputs) + new) for old, new in moving.items()]
 
         # Keys and values need no clearing, since a step reads only positions that have been written.
-        cleared = [n for n in range(first, len(signature.inputs)) if not specs[n].name.endswith((".keys", ".values"))]
+        cleared = [n for n in range(first, len(signature.inputs)) if not holds_positions(specs[n].name)]
         starts = [array.reshape(-1).view(np.uint8) for array in program.state().values()]
         initial: dict[int, Any] = dict.fromkeys(cleared, 0) | dict(enumerate(starts, len(signature.inputs)))
         self._initial = [
@@ -132,8 +121,7 @@ class Cache:
         self._is_torn = rows > 0 and self._likeliest[rows - 1] == self._limits.vocabulary
 
     def _sizes(self, count: int, rows: int, ahead: int = 0) -> Sizes:
-        position = len(self.tokens) + ahead
-        lengths = [count, rows, position, *(min(position, window - 1) for window in self._limits.windows)]
+        lengths = [count, rows, *self._limits.lengths_at(len(self.tokens) + ahead)]
         symbols = [lengths[symbol.input] for symbol in self._signature.symbols]
         return self._executable.sizes(extend(symbols, self._signature.computed))
 

@@ -56,6 +56,8 @@ class Text:
                 or not {"content", "tool_calls"} & set(message)
             ):
                 raise InputError(f"message {number} must be a mapping with a 'role' and a 'content', not {message!r}")
+        if not isinstance(variables, Mapping):
+            raise InputError(f"variables must be a mapping by name, not a {type(variables).__name__}")
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **self.special_tokens, **variables}
         try:
             text = self._compiled_template.render(given, messages=messages)
@@ -68,13 +70,19 @@ class Text:
         """The text of some tokens, as soon as its characters are whole. A last one that never is, is left out."""
         from tokenizers.decoders import DecodeStream
 
-        stream, seen, length = DecodeStream(skip_special_tokens=True), [], 0
+        stream = DecodeStream(skip_special_tokens=True)
+        waiting: list[int] = []  # the tokens since the last piece
         for token in tokens:
-            seen.append(token)
-            if piece := stream.step(self.tokenizer, token):
-                length += len(piece)
+            waiting.append(token)
+            try:
+                piece = stream.step(self.tokenizer, token)
+            except Exception:  # a stray byte has spoilt the characters before it, which are out already
+                stream, piece = DecodeStream(skip_special_tokens=True), self.tokenizer.decode(waiting)
+                stream.step(self.tokenizer, token)
+            if piece:
+                waiting.clear()
                 yield piece
-        if rest := self.tokenizer.decode(seen)[length:].rstrip(_UNFINISHED):
+        if rest := self.tokenizer.decode(waiting).rstrip(_UNFINISHED):
             yield rest
 
 

@@ -21,8 +21,7 @@ def group_attention(function: Function) -> dict[Node, list[Node]]:
     replaced: dict[Node, Node | None] = {}
     for attention in attentions:
         members, last = set(attention.operations), attention.operations[-1]
-        made = (tensor for node in attention.nodes for tensor in node.results)
-        needed = [tensor for tensor in made if tensor in returned or not members.issuperset(users[tensor])]
+        needed = attention.needed_elsewhere(users, returned)
         # With few queries, the kernel can also give each row's peak and total to what follows it.
         offered = {load.tensor for load in attention.statistics.values() if attention.has_few_queries}
         readers = (user for tensor in needed for user in users[tensor] if user not in members)

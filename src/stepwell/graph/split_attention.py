@@ -21,10 +21,12 @@ BLOCK = 128  # keys: a few microseconds of reading, beside which the block's own
 
 
 def split_attention(function: Function) -> None:
+    users, returned = function.users(), function.returned()
     long: dict[Node, Attention] = {
         attention.operations[-1]: attention
         for attention in attentions_in(function)
         if attention.has_few_queries
+        and not attention.needed_elsewhere(users, returned)
         and not poly.at_most(attention.nest.sizes[-1], 2 * BLOCK)
         and not any(load.padding for load in expr.loads([attention.score]))
     }

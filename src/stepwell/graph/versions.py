@@ -25,12 +25,13 @@ LEAST_ELEMENTS = 4096  # of the operand that all rows share: a smaller product i
 def add_versions(function: Function, groups: Mapping[Node, Sequence[Node]], finish: Callable[[Function], None]) -> None:
     """`groups` has the operations of each launch in an outlined function. `finish` optimizes and outlines a version."""
     nodes: list[Node] = []
-    # Neighbours share one branch, in which they may become one kernel.
-    for rows, run in itertools.groupby(function.nodes, lambda node: _open_rows(groups.get(node, ()))):
+    # Neighbours with one input share a branch, in which they may become one kernel.
+    for key, run in itertools.groupby(function.nodes, lambda node: _open_rows(groups.get(node, ()))):
         launches = list(run)
-        if rows is None:
+        if key is None:
             nodes += launches
             continue
+        rows, _ = key
         location, results = launches[0].location, tuple(result for launch in launches for result in launch.results)
         operations = [node for launch in launches for node in groups[launch]]
         for_one_row = _specialized(operations, results, dict.fromkeys(_factors(rows), 1))
@@ -48,15 +49,15 @@ def _factors(size: Size) -> tuple[Atom, ...]:
     return monomial if may_be_one and scale == 1 and not others else ()
 
 
-def _open_rows(group: Sequence[Node]) -> Size | None:
-    """The rows of a group that is worth a version for one of them, or None."""
+def _open_rows(group: Sequence[Node]) -> tuple[Size, Tensor] | None:
+    """For a group that is worth a version for one row: its rows, and the tensor that holds them. Otherwise None."""
     products = [node for node in group if isinstance(node, Generic) and node.parallel and idioms.factors(node.body)]
     if not products or all(isinstance(size, int) for size in products[0].shape):
         return None
     if attention := Attention.in_kernel(Function("kernel", nodes=[*group])):
         rows = attention.query_count
         keys = poly.substitute(attention.nest.sizes[-1], dict.fromkeys(_factors(rows), 1))
-        return rows if _factors(rows) and keys != 1 else None
+        return (rows, products[0].results[0]) if _factors(rows) and keys != 1 else None
     product = products[0]
     operands, column = idioms.factors(product.body), poly.loop(product.parallel - 1)
     other, shared = sorted(operands, key=lambda load: column in load.loops)
@@ -68,7 +69,7 @@ def _open_rows(group: Sequence[Node]) -> Size | None:
         return None
     rows = poly.product(size for number, size in enumerate(product.shape) if poly.loop(number) not in shared.loops)
     is_large = isinstance(shared.tensor.count, int) and shared.tensor.count >= LEAST_ELEMENTS
-    return rows if is_large and _factors(rows) else None
+    return (rows, other.tensor) if is_large and _factors(rows) else None
 
 
 def _specialized(group: Sequence[Node], results: Sequence[Tensor], binding: poly.Binding) -> Function:

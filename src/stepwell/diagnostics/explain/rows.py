@@ -13,8 +13,7 @@ from stepwell.diagnostics.explain.limits import Limits
 from stepwell.diagnostics.explain.source import excerpts
 from stepwell.diagnostics.explain.survey import Kernel, KernelLaunch
 from stepwell.ir.mlir.context import Origin
-
-_NOT_RUN = 1.5e-9  # a launch that a call never reached is given one nanosecond
+from stepwell.runtime.profile import NEVER_RAN
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def _speed(
 ) -> tuple[float | None, str]:
     """A launch's share of its limit, if its work is known, and sentences about its speed."""
     took, work = f"It takes {words.duration(seconds)}", launch.work
-    if seconds < _NOT_RUN:
+    if seconds <= NEVER_RAN:
         return None, "It did not run for these inputs."
     if launch.is_repeated:
         return None, f"{took}. It is inside a loop whose steps are not counted, so it has no limit here."

@@ -15,7 +15,7 @@ from stepwell.diagnostics.explain.work import Work, work_of
 from stepwell.driver.workers.job import parse_module
 from stepwell.driver.workers.lowering import Announce, Lowering, Settings
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.function import AS_WRITTEN, LAUNCH, WHILE, Function, Opaque
+from stepwell.ir.loops.function import AS_WRITTEN, LAUNCH, WHILE, Function, Opaque, chosen_version
 from stepwell.ir.loops.reader import is_kernel, read
 from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.mlir.context import (
@@ -128,6 +128,15 @@ def _launches(
 ) -> list[KernelLaunch]:
     nodes: Sequence[Opaque] = [node for node in main.walk() if isinstance(node, Opaque)]
     repeated = {inner for node in nodes if node.name == WHILE for region in node.regions for inner in region.walk()}
+    versions = ((node, chosen_version(node, sizes)) for node in nodes)
+    idle = {
+        inner
+        for node, chosen in versions
+        if chosen
+        for each in node.regions
+        if each is not chosen
+        for inner in each.nodes
+    }
     readers, unread = defaultdict(list), set(main.inputs)
     for node in nodes:
         for view in node.operands:
@@ -137,7 +146,7 @@ def _launches(
         name = launch.attributes["kernel"].value
         kernel = kernels.get(name)  # one that runs as written has no loop form
         work = work_of(launch, kernel, sizes, unread) if kernel else None
-        unread.difference_update(launch.inputs)
+        unread.difference_update(() if launch in idle else launch.inputs)
         consumers = [reader for result in launch.results for reader in readers[result]]
         return KernelLaunch(
             name,

@@ -7,7 +7,7 @@ from torch_mlir import ir
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.source import Source
 from stepwell.ir.loops.function import CONSTANTS, MEASURE, PORTS
-from stepwell.ir.loops.rewriting import hosts
+from stepwell.ir.loops.rewriting import hosts, layers
 from stepwell.ir.loops.sizes import argument_attributes
 from stepwell.ir.mlir import build, marks
 from stepwell.ir.mlir.context import all_operations, name_of
@@ -37,6 +37,8 @@ def resume_dump(source: Source, module: ir.Module) -> None:
     weights = [argument for argument in arguments if _WEIGHT in argument]
     missing = weights[: len(weights) - len(attributes.get(CONSTANTS, ()))]
     if missing and not source.has_weights and stage != "kernels" and not step and marks.WEIGHTS not in attributes:
+        if layers(module):
+            raise InputError(f"{source.name} is the dump of a generator's step, which needs its weights beside it")
         for argument in missing:
             del argument[_WEIGHT]
         by_name["main"].attributes["arg_attrs"] = build.attribute(arguments)

@@ -29,9 +29,14 @@ from stepwell.runtime.signature import Signature, Symbol, TensorSpec
 _DEQUANTIZE = "quantized_decomposed.dequantize_per_channel.default"
 
 
-def import_model(source: Any, example_inputs: Any, options: Options, writes_early: bool = False) -> Model:
-    """With `writes_early`, a call that fails may leave the inputs that it updates half written."""
-    program, names = trace(source, example_inputs, options)
+def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
+    return import_exported(*trace(source, example_inputs, options), options)
+
+
+def import_exported(
+    program: ExportedProgram, names: list[str] | None, options: Options, writes_early: bool = False
+) -> Model:
+    """Import what `trace` gives. With `writes_early`, a call that fails may leave its updated inputs half written."""
     placeholders = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs))
     results = list(zip(program.graph.output_node().args[0], program.graph_signature.output_specs))
     given = [node for node, spec in placeholders.items() if spec.kind == InputKind.USER_INPUT]

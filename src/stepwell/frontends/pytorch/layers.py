@@ -1,7 +1,7 @@
 """Trace only the first of several equal layers, and import it as a function that all of them call.
 
 The first is traced between `enter_layer` and `call_layer`. Each of the others is a `call_layer` alone, on its own
-inputs and weights. Neither operator ever runs.
+inputs and weights. Neither operator has an implementation, except in `LayerInterpreter`.
 """
 
 import itertools
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from stepwell.frontends.pytorch import nodes
 from stepwell.frontends.pytorch.importer import Port, Subgraph
@@ -53,13 +53,18 @@ def cut_layers(
     for start in graph.find_nodes(op="call_function", target=ENTER_LAYER):
         name = str(start.args[0])
         calls = [call for call in graph.find_nodes(op="call_function", target=CALL_LAYER) if call.args[0] == name]
-        following = itertools.dropwhile(lambda node: node is not start, graph.nodes)
-        region = list(itertools.takewhile(lambda node: node is not calls[0], following))
+        region = _region(start)
         if not set(symbols).issuperset(nodes.symbols_in([nodes.value_of(node) for node in region])):
             raise UnshareableLayerError
         layers[name] = _cut(start, region, calls, weights)
         taken.update(region)
     return layers, taken
+
+
+def _region(start: Node) -> list[Node]:
+    """The nodes from an `enter_layer` up to the first call of its layer."""
+    following = itertools.dropwhile(lambda node: node is not start, start.graph.nodes)
+    return list(itertools.takewhile(lambda node: node.target is not CALL_LAYER, following))
 
 
 def _cut(start: Node, region: list[Node], calls: list[Node], weights: Collection[Node]) -> Subgraph:
@@ -115,3 +120,33 @@ def _ancestors_from_sizes(node: Node) -> dict[Node, None]:
             return {}
         ancestors |= own
     return ancestors | {node: None}
+
+
+class LayerInterpreter(Interpreter):
+    """Runs a graph whose layers have not been cut out yet, and each later call of a layer on the first one's nodes."""
+
+    def __init__(self, module: GraphModule, graph: Graph) -> None:
+        super().__init__(module, graph=graph)
+        self._regions = {
+            start.args[0]: _region(start) for start in graph.find_nodes(op="call_function", target=ENTER_LAYER)
+        }
+        needed = {source for region in self._regions.values() for node in region for source in node.all_input_nodes}
+        for dropped in self.user_to_last_uses.values():
+            dropped[:] = [node for node in dropped if node not in needed]
+
+    def run_node(self, node: Node) -> Any:
+        if node.target is ENTER_LAYER:
+            return self.fetch_args_kwargs_from_env(node)[0][1]
+        if node.target is not CALL_LAYER:
+            return super().run_node(node)
+        name, operands, *_ = self.fetch_args_kwargs_from_env(node)[0]
+        start, *body = self._regions[name]
+        first: Any = body[-1].next
+        _, parameters, returned, *_ = first.args
+        if node is first:
+            return [self.env[result] for result in returned]
+        outer, self.env = self.env, self.env | dict(zip(parameters, operands)) | {start: operands}
+        for inner in body:
+            self.env[inner] = super().run_node(inner)
+        results, self.env = [self.env[result] for result in returned], outer
+        return results

@@ -36,7 +36,7 @@ def quantized_weight(matrices: Matrices, bits: int, nodes: SharedNodes) -> Load:
     # With the sign moved to the lowest bit, the largest integer is the element of the largest magnitude.
     keys = nodes.reduce(shape, [block], "maxui", _rotated(bits_of(source(within)), 1))
     extreme = float_from(_rotated(element_of(keys), 31))
-    scale = (_best_scale_of_bytes if bits == 8 else _best_scale)(source, extreme, shape, block, nodes)
+    scale = (_best_scale_of_bytes if bits == 8 else _best_scale_of_4_bits)(source, extreme, shape, block, nodes)
     scales = nodes.map(shape, as_float(scale, "bf16"))
     value = source(within)
     codes = _code(value, 1 / as_float(element_of(scales, outer)), bits)
@@ -78,7 +78,7 @@ def _best_scale_of_bytes(
     return best_scale
 
 
-def _best_scale(
+def _best_scale_of_4_bits(
     source: Callable[[poly.Size], Expr], extreme: Expr, shape: Shape, block: int, nodes: SharedNodes
 ) -> Expr:
     """The scale that gives a block of 4-bit codes the least squared error, of a few that are tried.

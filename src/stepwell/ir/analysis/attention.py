@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, Load, Tensor, is_op
-from stepwell.ir.loops.function import Function, Generic
+from stepwell.ir.loops.function import Function, Generic, Node
 from stepwell.ir.loops.nest import Nest, nests_of
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.reindex import Split, reshaped
@@ -16,7 +16,7 @@ from stepwell.ir.loops.reindex import Split, reshaped
 # Placeholders in an `Attention`'s expressions: the weighted values, query times key, the top score, the weights' sum.
 MIXED, DOT, PEAK, TOTAL = (Accumulator(number, "f32") for number in range(4))
 LEAST_QUERIES = 12  # to lie along the lanes of a vector. With fewer, the features do.
-LEAST_FEATURES = 8  # for that
+LEAST_FEATURES = 8  # so that they fill enough lanes
 _LEAST_OPERATIONS = 5  # two contractions, a maximum, a sum, and the weights that they give
 _MOST_STEPS = 12  # the most operations between the two contractions
 _MOST_PARTS = 100  # the most expressions in a score
@@ -71,10 +71,15 @@ class Attention:
         """All the operations of the attention, in an order in which they can run."""
         return [*self.nodes, *self.nest.sources]
 
+    def needed_elsewhere(self, users: Mapping[Tensor, Sequence[Node]], returned: set[Tensor]) -> list[Tensor]:
+        """The tensors between the two contractions that something outside the attention reads."""
+        members, made = set(self.operations), (tensor for node in self.nodes for tensor in node.results)
+        return [tensor for tensor in made if tensor in returned or not members.issuperset(users[tensor])]
+
     @staticmethod
     def in_kernel(kernel: Function) -> Attention | None:
         """The kernel as one attention, or None if it computes anything else."""
-        producers = {node.results[0]: node for node in kernel.nodes if isinstance(node, Generic)}
+        producers = producers_in(kernel)
         last = nests_of(kernel)[-1] if len(kernel.nodes) >= _LEAST_OPERATIONS else None
         attention = Attention.of(last, producers) if isinstance(last, Nest) else None
         return attention if attention and len(attention.operations) == len(kernel.nodes) else None
@@ -241,9 +246,22 @@ class _Matcher:
         score = expr.as_float(score)
         row_loops = row_loops if is_few or longest is None else [longest.number]
         statistics: dict[Expr, Load] = {role: named[role] for role in (PEAK, TOTAL)}
-        loops = tuple(row_loops), is_few, columns[0].number, poly.estimate(features)
         nodes = tuple(self._chain.values())
-        return Attention(nest, nodes, *loops, query, keys, value, score, shift, result, statistics)
+        return Attention(
+            nest,
+            nodes,
+            tuple(row_loops),
+            is_few,
+            columns[0].number,
+            poly.estimate(features),
+            query,
+            keys,
+            value,
+            score,
+            shift,
+            result,
+            statistics,
+        )
 
     def _role(self, node: Generic, first: Generic) -> Expr | None:
         if _is_sum(node.body, node.init):

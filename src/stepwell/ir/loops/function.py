@@ -247,6 +247,11 @@ def regions_of(node: Node) -> tuple[Function, ...]:
     return node.regions if isinstance(node, Opaque) else ()
 
 
+def chosen_version(node: Opaque, sizes: poly.Binding) -> Function | None:
+    """For a branch between a kernel's versions, the region that runs for some values of the symbols."""
+    return node.regions[poly.substitute(node.sizes[0], sizes) != 1] if node.name == IF and node.sizes else None
+
+
 def in_place_count(node: Opaque) -> int:
     """How many of an operation's first results are written over as many of its first operands."""
     mark = node.attributes.get(IN_PLACE, 0)

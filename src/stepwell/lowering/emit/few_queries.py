@@ -30,6 +30,7 @@ from stepwell.ir.mlir.vectors import extract, shuffle
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit import vector_math
 from stepwell.lowering.emit.accumulate import Accumulation
+from stepwell.lowering.emit.attention_words import at
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
 from stepwell.lowering.emit.rows import reduce_row
@@ -119,7 +120,7 @@ class FewQuerySchedule:
         (query,) = expr.substitute([self._attention.query], counters | {self._feature: _LINE})
         self._line(code, features, _store(self._queries, row, _LINE, query))
         self._line(code, width - features, _store(self._queries, row, features + _LINE, query.like(0)))
-        code.write(self._scores, _at(self._scores, row, 0).offset, code.constant(0, "f32"))
+        code.write(self._scores, at(self._scores, row, 0).offset, code.constant(0, "f32"))
 
     def _visible_keys(self, code: Code, counters_at: Callable[[Size], dict[Atom, Size]]) -> tuple[Size, Size]:
         """The first key that any row can see, and how many there are up to the last. With none, both are 0."""
@@ -146,7 +147,7 @@ class FewQuerySchedule:
         attention, lanes, together = self._attention, self._tiles.lanes, self._tiles.keys
         whole, rest = divmod(attention.features, lanes)
         updates = [
-            vector_math.fused(_SUM + _at(self._queries, row, self._feature.poly) * attention.key, self._core.has_fma)
+            vector_math.fused(_SUM + at(self._queries, row, self._feature.poly) * attention.key, self._core.has_fma)
             for row in rows
         ]
 
@@ -176,13 +177,13 @@ class FewQuerySchedule:
             totals = add([Lanes(self._feature, whole * lanes, lanes, rest)] if rest else [], totals)
             for place, row in enumerate(rows):
                 sums = _lane_sums(totals[place * together : (place + 1) * together], lanes)
-                code.write(self._scores, _at(self._scores, row, first).offset, sums, together)
+                code.write(self._scores, at(self._scores, row, first).offset, sums, together)
 
         code.repeat(0, poly.ceil_div(count, together), group)
 
     def _weigh(self, code: Code, start: Size, count: Size, row: Size, counters: dict[Atom, Size]) -> None:
         """Turn a row's products into its weights, not yet divided by their total, and keep its peak and its total."""
-        scores, (peak, total) = _at(self._scores, row, _LINE), (_at(self._statistics, row, slot) for slot in range(2))
+        scores, (peak, total) = at(self._scores, row, _LINE), (at(self._statistics, row, slot) for slot in range(2))
         moved = expr.substitute([self._attention.score, self._attention.shift], counters | {self._key: start + _LINE})
         score, shift = expr.replace(moved, {DOT: scores, PEAK: peak})
         self._line(code, count, _store(self._scores, row, _LINE, score))
@@ -194,7 +195,7 @@ class FewQuerySchedule:
         """Store the sums of the visible values, each times its weight in each of some rows."""
         attention, key, row = self._attention, self._key, self._feature  # that loop is free to count the rows
         (value,) = expr.substitute([attention.value], {key: start + key.poly})
-        update = _SUM + _at(self._scores, row.poly, key.poly) * value
+        update = _SUM + at(self._scores, row.poly, key.poly) * value
         fuse = partial(vector_math.fused, has_fma=self._core.has_fma)
 
         def fetch_next_keys(steps: Sequence[dict[Atom, Size]]) -> None:
@@ -219,10 +220,10 @@ class FewQuerySchedule:
 
     def _finish(self, code: Code, row: Size, counters: dict[Atom, Size]) -> None:
         nest = self._attention.nest
-        kept: dict[Expr, expr.Load] = {PEAK: _at(self._statistics, row, 0), TOTAL: _at(self._statistics, row, 1)}
+        kept: dict[Expr, expr.Load] = {PEAK: at(self._statistics, row, 0), TOTAL: at(self._statistics, row, 1)}
         counters = counters | {self._column: _LINE}
         (result,) = expr.substitute([self._attention.result], counters)
-        (result,) = expr.replace([result], {MIXED: _at(self._sums, row, _LINE), **kept})
+        (result,) = expr.replace([result], {MIXED: at(self._sums, row, _LINE), **kept})
         values = expr.replace(
             expr.substitute(nest.values, counters), {MIXED: select(expr.before(0, self._keys), result, 0)}
         )
@@ -234,12 +235,8 @@ class FewQuerySchedule:
             )
 
 
-def _at(tensor: Tensor, row: Size, column: Size) -> expr.Load:
-    return expr.load(tensor, tensor.shape, [row, column])
-
-
 def _store(tensor: Tensor, row: Size, column: Size, value: Expr) -> Store:
-    return Store(tensor, _at(tensor, row, column).offset, value)
+    return Store(tensor, at(tensor, row, column).offset, value)
 
 
 def _lane_sums(vectors: list[Value], lanes: int) -> Value:

@@ -51,9 +51,9 @@ class _Workspace:
         """Set the frame up for some sizes and threads. The first `kept` bytes of the arena stay as they were."""
         self.sizes = None
         if (needed := sizes.arena_bytes + width * sizes.scratch_bytes) > len(self._memory):
-            old, self._memory = self._memory, arrays.allocate(needed)
-            self._memory[:kept] = old[:kept]
-            self._arena = self._memory.ctypes.data
+            memory = arrays.allocate(needed)
+            memory[:kept] = self._memory[:kept]
+            self._memory, self._arena = memory, memory.ctypes.data  # together, since Ctrl-C may come between lines
         words = self.words
         words[abi.ARENA], words[abi.SCRATCH] = self._arena, self._arena + sizes.arena_bytes
         words[abi.SCRATCH_STRIDE] = sizes.scratch_bytes

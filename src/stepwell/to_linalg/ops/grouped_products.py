@@ -12,8 +12,8 @@ from stepwell.to_linalg.builder.op import Array, Op, scalar
 from stepwell.to_linalg.ops.lowering import lowers
 from stepwell.to_linalg.ops.views import never_empty
 
-ROWS_PER_STEP = 6  # a block has one row, or a multiple of these, which is the height of most register tiles
-MOST_STEPS = 16  # so many rows reuse each weight enough to hide its way from memory
+TILE_ROWS = 6  # a block has one row, or a multiple of these, which is the height of most register tiles
+MOST_TILES = 16  # so many rows reuse each weight enough to hide its way from memory
 
 
 def _as_index(value: Expr, size: Size) -> Expr:
@@ -22,9 +22,9 @@ def _as_index(value: Expr, size: Size) -> Expr:
 
 def _block_height(rows: Size, groups: Size) -> Size:
     """One row while hardly any group has more, and then enough for most runs to be one block."""
-    few, per_step = poly.maximum(groups // 4, 2), ROWS_PER_STEP * poly.maximum(groups, 1)
-    steps = poly.minimum(poly.minimum(poly.ceil_div(3 * rows, 2 * per_step), rows - few), MOST_STEPS)
-    return poly.maximum(steps * ROWS_PER_STEP, 1)
+    few, per_tile = poly.maximum(groups // 4, 2), TILE_ROWS * poly.maximum(groups, 1)
+    tiles = poly.minimum(poly.minimum(poly.ceil_div(3 * rows, 2 * per_tile), rows - few), MOST_TILES)
+    return poly.maximum(tiles * TILE_ROWS, 1)
 
 
 @lowers("_grouped_mm", "transformers.grouped_mm_fallback")

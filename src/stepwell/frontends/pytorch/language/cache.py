@@ -109,10 +109,6 @@ class StepCache(cache_utils.Cache):  # type: ignore[misc]
         return sorted({layer.sliding_window for layer in self.layers if getattr(layer, "is_sliding", False)})
 
     @property
-    def is_recurrent(self) -> bool:
-        return any(".conv_states." in name or ".recurrent_states." in name for name in self.tensors())
-
-    @property
     def has_recurrent_states(self) -> bool:
         """Whether any state is more than the last few inputs of a convolution."""
         return any(".recurrent_states." in name for name in self.tensors())

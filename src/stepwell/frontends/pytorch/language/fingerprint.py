@@ -1,10 +1,12 @@
 """Tell whether a model would be traced as it was before, without tracing it.
 
 A recording shows what the model does at one size. What it does at others follows from the code that ran, the plain
-values that this code can see, and the settings of the modules. The values of weights of floats are no part of a trace.
+values and attributes that this code names, and the settings of the modules. The values of weights of floats are no
+part of a trace.
 """
 
 import hashlib
+import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -17,7 +19,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from stepwell.frontends.pytorch.language.recording import Recording, digest_of, is_plain, settings_of
+from stepwell.frontends.pytorch.language.recording import Recording, digest_of, plain_text, settings_of
 
 # The code in these is known by its version. The cache's keys hold a hash of Stepwell's own.
 _VERSIONED = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[3]))
@@ -51,19 +53,18 @@ class Fingerprint:
         file = code.co_filename
         is_standard = file.startswith((_STANDARD, "<frozen")) and "-packages" not in file
         if not is_standard and not file.startswith(_VERSIONED):
-            visible = [(name, frame.f_globals[name]) for name in code.co_names if name in frame.f_globals]
-            visible += [(name, frame.f_locals.get(name)) for name in code.co_freevars]
-            constants = [value for value in (*code.co_consts, *visible) if is_plain(value)]
+            visible = [
+                *(frame.f_globals[name] for name in code.co_names if name in frame.f_globals),
+                *frame.f_locals.values(),
+            ]
+            attributes = [inspect.getattr_static(value, name, None) for value in visible for name in code.co_names]
+            constants = list(map(plain_text, (*code.co_consts, *visible, *attributes)))
             self._lines.append(repr((file, code.co_firstlineno, code.co_code, code.co_names, constants)))
             self._files.add(file)
 
     def key(self, model: Any, weights: Mapping[str, Tensor], recording: Recording, *choices: Any) -> bytes | None:
         """A hash of all that the trace depends on, with the caller's `choices`, or None if not all of it is known."""
-        configs = {id(config): config for module in model.modules() if (config := getattr(module, "config", None))}
-        settings = [
-            [item for item in getattr(each, "__dict__", {}).items() if is_plain(item)] for each in configs.values()
-        ]
-        parts = torch.__version__, transformers.__version__, choices, settings_of(model), settings, sorted(self._lines)
+        parts = torch.__version__, transformers.__version__, choices, settings_of(model), sorted(self._lines)
         if not self._is_complete or any(
             type(weight) not in (Tensor, torch.nn.Parameter) for weight in weights.values()
         ):

@@ -1,6 +1,7 @@
 """Read a language model, its tokenizer and its stop tokens with transformers."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,9 +22,10 @@ def load_model(source: Any) -> Any:
                     os.fspath(source), trust_remote_code=False, output_loading_info=True
                 )
         except Exception as error:
-            raise InputError(f"cannot load {os.fspath(source)} as a causal language model: {error}") from error
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{source.name_or_path} lacks {len(missing)} of its model's weights, such as {missing[0]}")
+            missing = "" if os.path.exists(source) else ", and no such file or folder exists"
+            raise InputError(f"cannot load {os.fspath(source)} as a causal language model{missing}: {error}") from error
+        if absent := sorted(report["missing_keys"]):
+            raise InputError(f"{source.name_or_path} lacks {len(absent)} of its model's weights, such as {absent[0]}")
     model = getattr(source, "_orig_mod", source)
     if (
         not isinstance(model, transformers.PreTrainedModel)
@@ -37,23 +39,26 @@ def load_model(source: Any) -> Any:
     return model
 
 
-def load_tokenizer(model: Any, given: Any) -> Any:
-    """The tokenizer that is given or named, or else the one beside the model's files. Without either, None."""
-    if given is None and not _has_tokenizer(model.name_or_path):
-        return None
-    tokenizer = model.name_or_path if given is None else given
-    if isinstance(tokenizer, str | os.PathLike):
+def load_tokenizer(source: Any) -> Any:
+    """A tokenizer of transformers, from itself, its folder or its name on the hub."""
+    if isinstance(source, str | os.PathLike):
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(os.fspath(tokenizer), trust_remote_code=False)
+            source = transformers.AutoTokenizer.from_pretrained(os.fspath(source), trust_remote_code=False)
         except Exception as error:
-            raise InputError(f"cannot load the tokenizer of {os.fspath(tokenizer)}: {error}") from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        if given is None:
-            return None
-        raise InputError(
-            f"a generator's tokenizer must rest on the package `tokenizers`, unlike a {type(given).__name__}"
-        )
-    return tokenizer
+            raise InputError(f"cannot load the tokenizer of {os.fspath(source)}: {error}") from error
+    if not hasattr(source, "backend_tokenizer"):
+        kind = f"{type(source).__module__}.{type(source).__name__}"
+        raise InputError(f"a generator needs one of transformers' fast tokenizers, and not a {kind}")
+    return source
+
+
+def tokenizer_beside(model: Any) -> Any:
+    """The tokenizer among a model's files, or None. Only a chat needs it, so one that fails is just a warning."""
+    try:
+        return load_tokenizer(model.name_or_path) if _has_tokenizer(model.name_or_path) else None
+    except InputError as error:
+        warnings.warn(f"This generator will not chat: {error}", stacklevel=1)
+        return None
 
 
 def _has_tokenizer(name: str) -> bool:

@@ -4,6 +4,7 @@ That takes a small fraction of the time of tracing. It shows which layers are eq
 one that an earlier trace was made of.
 """
 
+import enum
 import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -68,18 +69,30 @@ def digest_of(tensor: Tensor) -> str:
         return f"{tensor.dtype}{tensor.shape} {hashlib.sha256(nodes.as_bytes(tensor, 'a constant').data).hexdigest()}"
 
 
-def is_plain(value: Any) -> bool:
-    """Whether a value is a number, a string, or lists and dictionaries of those, so that its `repr` says all of it."""
-    if isinstance(value, dict):
-        return all(map(is_plain, value.items()))
-    return all(map(is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, PLAIN)
+def plain_text(value: Any) -> str | None:
+    """All of a number, a string, a named constant or a collection of those, as text. None for anything else."""
+    if isinstance(value, (*PLAIN, enum.Enum, torch.dtype)):
+        return repr(value)
+    if not isinstance(value, tuple | list | dict | set | frozenset):
+        return None
+    items = list(map(plain_text, value.items() if isinstance(value, dict) else value))
+    texts = [item for item in items if item is not None]
+    return repr(sorted(texts) if isinstance(value, set | frozenset) else texts) if len(texts) == len(items) else None
 
 
 def settings_of(module: torch.nn.Module, without: str = "") -> str:
-    """The classes and the plain attributes of a module and all in it, which may steer what it does at other sizes."""
+    """What may steer a module at other sizes: the classes and plain attributes of its parts and what those hold."""
+    parts = list(module.modules())
+    # The settings for `generate` steer no step, and hold a hash that differs in each process.
+    held = (value for part in parts for name, value in vars(part).items() if name != "generation_config")
+    others = {
+        id(each): each
+        for each in held
+        if hasattr(each, "__dict__") and not callable(each) and not torch.is_tensor(each)
+    }
     return repr(
         [
-            (type(part), [item for item in vars(part).items() if item[0] != without and is_plain(item[1])])
-            for part in module.modules()
+            (type(each), [(name, plain_text(value)) for name, value in vars(each).items() if name != without])
+            for each in (*parts, *others.values())
         ]
     )

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stepwell.errors import UnsupportedError
+from stepwell.errors import CompileError, UnsupportedError
 from stepwell.frontends.pytorch.language.cache import StepCache
+from stepwell.frontends.pytorch.language.recording import Recording
+from stepwell.generation.limits import past_lengths
 
 _CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
 
@@ -32,7 +34,7 @@ class Step(torch.nn.Module):
     def forward(self, ids: Tensor, rows: Tensor, past: list[Tensor], state: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return the logits after the tokens that `rows` picks from `ids`, and the likeliest token of each row.
 
-        Only the lengths of `past` count: the position, and for each window how many earlier positions lie inside it.
+        Only the lengths of `past` count, which `past_lengths` gives.
         """
         self.cache.assign(state)
         with InFloat32(self.model):
@@ -42,10 +44,17 @@ class Step(torch.nn.Module):
                 state[name].copy_(new)
         return logits, _likeliest(logits)
 
-    def read(self, ids: Sequence[int], position: int) -> Tensor:
+    def read(self, ids: Sequence[int], position: int, recording: Recording | None = None) -> Tensor:
         """Run in eager PyTorch on the cache as it stands, and return the logits after the last of some tokens."""
-        lengths = [position, *(min(position, window - 1) for window in self.cache.windows)]
-        return self._logits(torch.tensor([ids]), torch.tensor([len(ids) - 1]), lengths)
+        try:
+            with InFloat32(self.model), recording or nullcontext():  # the inner one sees the weights as they are
+                return self._logits(torch.tensor([ids]), torch.tensor([len(ids) - 1]), self.lengths_at(position))
+        except Exception as error:
+            name, cause = type(self.model).__name__, f"{type(error).__name__}: {error}"
+            raise CompileError(f"{name} does not run on a generator's cache: {cause}") from error
+
+    def lengths_at(self, position: int) -> list[int]:
+        return past_lengths(position, self.cache.windows)
 
     def _logits(self, ids: Tensor, rows: Tensor, lengths: list[Any]) -> Tensor:
         cache = self.cache

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stepwell.generation.steps import Cache
+from stepwell.generation.steps import ModelCache
 from stepwell.locks import fork_safe_lock
 
 MOST_PAUSED = 8  # replies that keep their caches while nobody is reading them
@@ -22,17 +22,17 @@ class Claim:
 
 @dataclass(eq=False)
 class _Loan:
-    cache: Cache
+    cache: ModelCache
     claim: Callable[[], Claim | None]
     is_busy: bool = True
 
 
-class Caches:
-    def __init__(self, make: Callable[[], Cache]) -> None:
+class Lender:
+    def __init__(self, make: Callable[[], ModelCache]) -> None:
         self._make, self._lock = make, fork_safe_lock(patience=1)
         self._loans: list[_Loan] = []  # the one that was lent longest ago comes first
 
-    def take(self, claim: Claim, tokens: Sequence[int]) -> Cache:
+    def take(self, claim: Claim, tokens: Sequence[int]) -> ModelCache:
         """Return a cache that has read a beginning of some tokens. `put_back` must follow."""
         with self._lock:
             if (loan := claim.loan) and loan.claim() is claim:
