@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.runtime import container
+from stepwell.runtime.footprint import release_unused_memory
 from stepwell.runtime.program import Program, caller_of
 from stepwell.runtime.saved import GENERATOR, Saved
 
@@ -21,4 +22,5 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Any:
         return program
     from stepwell.generation.generator import unpack_generator
 
+    release_unused_memory()
     return unpack_generator(program, contents, blocks)

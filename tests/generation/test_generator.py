@@ -214,6 +214,18 @@ def test_a_template_cannot_leave_its_sandbox(generator):
         generator.chat(HELLO)
 
 
+def test_a_loaded_generator_holds_few_pages_of_llvm_and_can_link_again(compiled, tmp_path):
+    compiled.save(tmp_path / "chat.stepwell")
+    script = f"""
+        import re, stepwell
+        first, second = (stepwell.load({str(tmp_path / "chat.stepwell")!r}) for _ in range(2))
+        mappings = re.findall(r"libllvmlite.so\\n(?:.*\\n)*?Rss: +(\\d+)", open("/proc/self/smaps").read())
+        assert 0 < sum(map(int, mappings)) < 20_000, mappings  # in kB
+        print(list(first.generate([1, 2], 3)), list(second.generate([1, 2], 3)))
+    """
+    assert run_script(script, tmp_path).strip() == "{0} {0}".format(list(compiled.generate([1, 2], 3)))
+
+
 def test_a_saved_generator_chats_with_no_framework(compiled, tmp_path):
     compiled.save(tmp_path / "chat.stepwell")
     script = f"""

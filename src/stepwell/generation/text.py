@@ -12,6 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from stepwell.errors import InputError
+from stepwell.runtime.footprint import release_unused_memory
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 
@@ -31,6 +32,7 @@ class Text:
         tokenizer = tokenizers.Tokenizer.from_buffer(bytes(self.definition))
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        release_unused_memory()
         return tokenizer
 
     @functools.cached_property
