@@ -104,6 +104,15 @@ def test_embeddings_and_experts_are_narrowed_and_a_tied_weight_is_held_once(
     assert relative_error(program(ids), model(ids)) < most_error
 
 
+def test_a_tied_weight_is_held_once_where_bf16_is_multiplied():
+    model, ids = nn.Sequential(nn.Embedding(960, 64), nn.Linear(64, 960, bias=False)), torch.randint(960, (19,))
+    model[1].weight = model[0].weight
+    with compiling_as("x86-64-v4-dot") as selected:
+        program = stepwell.compile(model, (ids,), precision="bf16")
+    assert selected and program.memory(ids).weights == 960 * 64 * 2
+    assert relative_error(program(ids), model(ids)) < 0.01
+
+
 def test_the_output_head_and_the_smallest_matrices_keep_8_bits():
     model = nn.Sequential(
         nn.Embedding(256, 64), nn.Linear(64, 1024), nn.Linear(1024, 192), nn.Linear(192, 64), nn.Linear(64, 256)

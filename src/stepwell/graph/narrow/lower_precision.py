@@ -11,8 +11,9 @@ from functools import partial
 from stepwell.graph.form_dots import bf16_speed
 from stepwell.graph.initial_value import add_initial_value
 from stepwell.graph.narrow.codes import stored_bits
+from stepwell.graph.narrow.lookups import least_bits
 from stepwell.graph.narrow.matrices import elementwise_producers, weights_read
-from stepwell.graph.narrow.narrow_weights import takes_blocks
+from stepwell.graph.narrow.narrow_weights import in_bf16, takes_blocks
 from stepwell.graph.narrow.steps import clamped, float_from, magnitude_bits, nearest_step
 from stepwell.graph.operands import mapped
 from stepwell.graph.preferences import Preferences
@@ -41,9 +42,12 @@ def lower_precision(function: Function, precision: str, dots: Sequence[str], pre
     weight_only = function.weight_only()
     left_alone = _left_alone(function, precision, is_coarse="i16" not in dots)
     unsigned = never_negative(function.nodes)
-    new = SharedNodes()
+    new, tied = SharedNodes(), _tied_tables(function) if precision == "bf16" else {}
     for node in function.nodes:
         new.location = node.location
+        if isinstance(node, Generic) and node in tied:
+            rounded = {table: as_float(in_bf16(table, new), table.type) for table in tied[node]}
+            node = node.with_expressions(lambda roots: expr.replace(roots, rounded))
         contraction = Contraction.of(Nest.of(node)) if isinstance(node, Generic) and node not in left_alone else None
         if contraction and contraction.right.tensor not in weight_only:
             contraction = contraction.swapped()
@@ -78,6 +82,18 @@ def _left_alone(function: Function, precision: str, is_coarse: bool) -> set[Node
         if stored_bits(matrices, producers) <= 8 or (wants_blocks and takes_blocks(matrices)):
             chosen.add(node)
     return chosen
+
+
+def _tied_tables(function: Function) -> dict[Node, list[Load]]:
+    """The lookups in weights that a product reads too. Rounded together with the product's, they share one copy."""
+    weight_only, users = function.weight_only(), function.users()
+    readings = {node: weights_read(node, weight_only) for node in function.nodes if isinstance(node, Generic)}
+    multiplied = {matrices.load.tensor for each in readings.values() for matrices in each if not matrices.is_table}
+    tied = {
+        node: [m.load for m in each if m.is_table and m.load.tensor in multiplied and m.load.type == "f32"]
+        for node, each in readings.items()
+    }
+    return {node: tables for node, tables in tied.items() if tables and least_bits(node, users) <= 16}
 
 
 def _slides(node: Generic) -> bool:

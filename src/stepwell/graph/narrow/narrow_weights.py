@@ -30,7 +30,7 @@ def narrow_weights(function: Function, precision: str) -> None:
                 wanted = 16 if not takes_blocks(matrices) else max(bits, 8) if matrices in sensitive else bits
                 wanted = max(wanted, least_bits(node, users)) if matrices.is_table else wanted
                 if wanted < stored_bits(matrices, producers) <= 32:
-                    load = _in_bf16(matrices.load, new) if wanted == 16 else quantized_weight(matrices, wanted, new)
+                    load = in_bf16(matrices.load, new) if wanted == 16 else quantized_weight(matrices, wanted, new)
                     narrowed[matrices.load] = as_float(load, matrices.load.type)
             node = node.with_expressions(lambda roots: expr.replace(roots, narrowed)) if narrowed else node
         new.nodes.append(node)
@@ -42,7 +42,7 @@ def takes_blocks(matrices: Matrices) -> bool:
     return matrices.sizes[-2] >= LEAST_BLOCK
 
 
-def _in_bf16(load: Load, new: SharedNodes) -> Load:
+def in_bf16(load: Load, new: SharedNodes) -> Load:
     whole = View(load.tensor, load.shape).at(poly.counters(len(load.shape)))
     return Load(new.map(load.shape, as_float(whole, "bf16")), load.shape, load.index, None, load.args)
 
