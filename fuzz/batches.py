@@ -15,10 +15,11 @@ from fuzz.draw import Draw
 from fuzz.edits import editing_schedules
 from fuzz.families import FAMILIES, FEW
 from fuzz.patterns import PATTERNS, fill
-from fuzz.variants import VARIANTS, compiling_as
+from fuzz.variants import VARIANTS, compiling_as, with_cores
 
 MOST_CASES = 12  # in one compilation
 EDITED_SHARE = 0.3
+MANY_THREADS = 7
 EXAMPLE = 7  # the size at which an open dimension is traced
 # PyTorch takes an open dimension to be at least 2, also one that is a slice of another. It says so in two ways.
 _RULED_OUT_BY_TRACING = re.compile(r"the model was traced for Ne\(|with s\d+ at least")
@@ -146,7 +147,7 @@ def _compile(batch, model, inputs, findings, **options):
             patches.enter_context(patch(name, value))
         if batch.is_edited:
             patches.enter_context(editing_schedules(choose))
-        program = stepwell.compile(model, (inputs,), threads=2, **family.options, **options)
+        program = stepwell.compile(model, (inputs,), threads=1, **family.options, **options)
     findings.reached += selected
     findings.reached.update(launch.kernel.rpartition("_")[0] for launch in program._artifact.main.launches)
     return program
@@ -156,7 +157,15 @@ def _judge(program, singles, cases, weights, findings):
     faults = {}
     for pattern in PATTERNS:
         inputs = [_inputs(case, compiled_in, pattern) for case, compiled_in in zip(cases, weights)]
-        for single, case, compiled_in, given, results in zip(singles, cases, weights, inputs, program(inputs)):
+        # One thread takes blocks, and a number that shares few counts evenly takes fine pieces.
+        program.threads = MANY_THREADS if pattern == "noise" else 1
+        with with_cores(MANY_THREADS):
+            outputs = program(inputs)
+        program.threads = 1
+        alone = program(inputs) if pattern == "noise" else outputs
+        for single, case, compiled_in, given, results, same in zip(singles, cases, weights, inputs, outputs, alone):
+            if any(not torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(results, same)):
+                faults.setdefault(single, f"{single} {case.sizes}: the results depend on the number of threads")
             if fault := first_fault(results, case.results, case.operands, _merged(compiled_in, given), case.share):
                 faults.setdefault(single, f"{single} {case.sizes}, with {pattern}: {fault}")
     findings.faults += faults.values()

@@ -18,6 +18,7 @@ ALWAYS_WINOGRAD = {"stepwell.graph.winograd.MOST_COST": math.inf}
 ALWAYS_VERSIONS = {"stepwell.graph.versions.LEAST_ELEMENTS": 0}
 ALWAYS_NARROW = {"stepwell.graph.narrow.matrices.LEAST_ELEMENTS": 0} | ALWAYS_VERSIONS
 SHORT_BLOCKS = {"stepwell.graph.split_attention.BLOCK": 5}
+SHORT_PARTS = {"stepwell.graph.split_depth.LEAST_DEPTH": 1, "stepwell.graph.split_depth.LEAST_TERMS": 1}
 ALWAYS_BF16 = {"stepwell.lowering.schedules.attention.LEAST_SPEED": 0}
 FEW = ("batch", "heads")  # dimensions that stay small while another is swept
 
@@ -66,6 +67,18 @@ def scaled_blocks(draw, rows, blocks, depth, columns):
     left, right = draw.data(blocks, rows, depth), draw.choice(draw.weight, draw.data)(blocks, depth, columns)
     scales = draw.weight(blocks, rows if draw.chance(0.3) else 1, columns)
     return draw.epilogue((left @ right * scales).sum(0))
+
+
+@family(constants=SHORT_PARTS)
+def split_depth(draw, rows, depth, columns):
+    draw.float_type(torch.float64)
+    x = draw.data(rows, draw.choice(1, 2), 4 * depth)
+    steps = (
+        lambda: draw.epilogue(x @ draw.weight(4 * depth, columns)),
+        lambda: draw.choice(torch.sum, torch.amax)(x, draw.choice((2,), (0, 2), (0, 1, 2))),
+        lambda: draw.epilogue(draw.data(4 * depth, columns).sum(0)),
+    )
+    return draw.choice(*steps)()
 
 
 def _integer_operand(draw, make, *shape, type):

@@ -26,6 +26,7 @@ VARIANTS = {
     "host": find_machine(""),
 }
 # Caches so small that tiny operands are cut into blocks and passes, as large ones are on a real core.
+SMALL_PIECE = 200
 SMALL_CACHES = {"l1_bytes": 256, "l2_bytes": 4096}
 
 # For each instruction, as its maker's manual defines it: how the left and the right operand are widened.
@@ -111,8 +112,15 @@ def compiling_as(variant, has_small_caches=False):
         "stepwell.driver.compilation.warm_up": lambda *count: None,
         "stepwell.api.warm_up": lambda *count: None,
     }
+    if has_small_caches:  # then small work is also cut into many pieces
+        replacements["stepwell.lowering.description.Core.least_tile_work"] = SMALL_PIECE
     with ExitStack() as patches:
         patches.enter_context(patch.dict(os.environ, STEPWELL_CACHE_MB="0"))
         for name, replacement in replacements.items():
             patches.enter_context(patch(name, replacement))
         yield selected
+
+
+def with_cores(count):
+    """While this is entered, a call in this process really uses up to that many threads, whatever the machine has."""
+    return patch("stepwell.runtime.cpu.team._cpus", count)

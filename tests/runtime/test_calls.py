@@ -10,6 +10,13 @@ from helpers import assert_same, run_script
 from torch import nn
 
 import stepwell
+from fuzz.variants import with_cores
+
+
+@pytest.fixture(autouse=True)
+def many_cores():
+    with with_cores(64):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +28,7 @@ def compiled():
 
 
 @pytest.mark.parametrize("openmp", [True, False])
-@pytest.mark.parametrize("threads", [2, 3, 7])
+@pytest.mark.parametrize("threads", [2, 3, 7, 9, 21])
 def test_any_team_gives_the_same_bits(compiled, threads, openmp, monkeypatch):
     (_, program), x = compiled, torch.randn(301, 64)
     monkeypatch.setattr(program, "threads", 1)

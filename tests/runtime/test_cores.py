@@ -72,7 +72,8 @@ def test_openmp_pins_the_main_thread_alone(tmp_path):
         pinned, x = os.sched_getaffinity(0), torch.ones(512, 512)
         program = stepwell.compile(torch.nn.Linear(512, 512), (x,))
         assert len(pinned) == 1 and program.threads == usual
-        program.threads, before = torch.get_num_threads() + 1, set(os.listdir("/proc/self/task"))
+        torch.set_num_threads(1)
+        program.threads, before = 2, set(os.listdir("/proc/self/task"))
         program(x)
         started = [*map(int, set(os.listdir("/proc/self/task")) - before), *(w._process.pid for w in pool._idle)]
         print(len(started) > 1, all(os.sched_getaffinity(n) == everywhere for n in started))

@@ -36,9 +36,14 @@ FAULTS = {
     """,
     "every count of threads": """
         program, before = stepwell.load(path), len(os.listdir("/proc/self/task"))
+        stepwell.runtime.cpu.team._cpus = 32
         for program.threads in range(1, 33):
             assert right(program)
         print(len(os.listdir("/proc/self/task")) - before == 31)
+    """,
+    "more threads than cores": """
+        program, before = stepwell.load(path, threads=len(os.sched_getaffinity(0)) + 9), os.listdir("/proc/self/task")
+        print(right(program) and len(os.listdir("/proc/self/task")) - len(before) == program.threads - 10)
     """,
     "awkward inputs": """
         program, mapped = stepwell.load(path), np.load(path + ".x.npy", mmap_mode="r")

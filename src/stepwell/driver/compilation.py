@@ -22,6 +22,7 @@ from stepwell.frontends.weights_file import save_weights
 from stepwell.options import Options
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact, Schedules
+from stepwell.runtime.cpu import abi
 from stepwell.runtime.description import Description
 from stepwell.runtime.saved import Saved
 from stepwell.targets import find_target, fingerprint, full_name
@@ -88,7 +89,9 @@ def build(model: Model, settings: Settings, progress: Progress | None = None) ->
             manifest = description.to_data() | {"code": len(code), "schedules": schedules}
             programs.put(model.bytecode, manifest, [*code, *constants])
     chosen, main = find_target(target), description.main
-    imports = tuple(name for name in chosen.runtime_functions if any(name.encode() in piece for piece in code))
+    # A plug-in that was written for the first version of the launch gets today's from the CPU's stages.
+    known = dict.fromkeys([*chosen.runtime_functions, *[abi.LAUNCH] * (abi.COARSE_LAUNCH in chosen.runtime_functions)])
+    imports = tuple(name for name in known if any(name.encode() in piece for piece in code))
     launched = {launch.kernel: schedules[launch.kernel] for launch in main.launches if launch.kernel in schedules}
     artifact = Artifact(
         chosen.device,

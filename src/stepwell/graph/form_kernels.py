@@ -39,6 +39,7 @@ from stepwell.graph.scatter_in_place import scatter_in_place
 from stepwell.graph.select_ranks import select_ranks
 from stepwell.graph.simplify import simplify
 from stepwell.graph.split_attention import split_attention
+from stepwell.graph.split_depth import split_depth
 from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.versions import add_versions
 from stepwell.graph.widen_sums import widen_sums
@@ -113,6 +114,7 @@ def tuned_passes(
         ),
         ("narrow-activations", narrow_activations, is_cpu and precision != "source"),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
+        ("split-depth", partial(split_depth, preferences=preferences), is_cpu and lays_out and precision == "source"),
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
         ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),
         ("form-dots", partial(form_dots, dots=dots, preferences=preferences), is_cpu and lays_out),

@@ -51,8 +51,8 @@ def _tile_edited_kernels_again(module: ir.Module, core: Core | None) -> None:
         name, untiled = name_of(func), by_name[untiled_name(func)]
         untiled.attributes["sym_name"], untiled.attributes[KERNEL] = ir.StringAttr.get(name), ir.UnitAttr.get()
         set_schedule(untiled, schedule_of(func).values)
-        if query := by_name.get(f"{name}_tiles"):
-            query.erase()
+        for query in by_name.keys() & {f"{name}_tiles", f"{name}_fine"}:
+            by_name[query].erase()
         func.erase()
         choose_schedule(untiled, core)
         tile_kernel(untiled, core)

@@ -27,7 +27,11 @@ def default_threads() -> int:
 
 def available_cpus() -> int:
     """Return how many logical processors affinity and CPU quotas allow. Compiling gains from SMT siblings too."""
-    return _within_quota(len(_allowed_cpus()))
+    return _within_quota(allowed_cpu_count())
+
+
+def allowed_cpu_count() -> int:
+    return len(_allowed_cpus())
 
 
 @contextmanager

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from importlib.metadata import entry_points
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
+
+import numpy as np
 
 from stepwell.errors import RunError
 from stepwell.runtime.arrays import Bytes
@@ -22,6 +24,18 @@ class Sizes:
     arena_bytes: int
     scratch_bytes: int  # for each thread
     most_tiles: int
+
+
+class LaunchTimes(np.ndarray[Any, np.dtype[np.int64]]):
+    """The nanoseconds of each launch, for a call to add to. The CPU's runtime also fills in each launch's `tiles`."""
+
+    tiles: Any
+
+    @classmethod
+    def zeros(cls, count: int) -> Self:
+        times = np.zeros(count, np.int64).view(cls)
+        times.tiles = np.zeros(count, np.int64)
+        return times
 
 
 Allocate: TypeAlias = Callable[[int, tuple[int, ...]], int]  # from an output's number and shape to its address

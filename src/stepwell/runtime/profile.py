@@ -13,7 +13,7 @@ import numpy as np
 
 from stepwell.errors import InputError
 from stepwell.runtime.artifact import Launch
-from stepwell.runtime.executable import Simulation
+from stepwell.runtime.executable import LaunchTimes, Simulation
 from stepwell.runtime.files import replacing
 
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 200, 1.0
@@ -22,12 +22,18 @@ NEVER_RAN = 1e-9  # the seconds of a launch that took none, so that they can be 
 
 def launch_seconds(count: int, call: Callable[[Any], Any]) -> list[float]:
     """The median seconds of each launch, over several calls. `call` fills an array with each launch's nanoseconds."""
-    samples: list[Any] = []
+    return _measure(count, call)[0]
+
+
+def _measure(count: int, call: Callable[[Any], Any]) -> tuple[list[float], list[int]]:
+    """Each launch's median seconds, and its tiles."""
+    samples: list[LaunchTimes] = []
     end = time.perf_counter() + SECONDS
     while len(samples) < LEAST_CALLS or (len(samples) < MOST_CALLS and time.perf_counter() < end):
-        samples.append(np.zeros(count, np.int64))
+        samples.append(LaunchTimes.zeros(count))
         call(samples[-1])
-    return [max(float(nanoseconds) * 1e-9, NEVER_RAN) for nanoseconds in np.median(samples, axis=0)]
+    seconds = [max(float(nanoseconds) * 1e-9, NEVER_RAN) for nanoseconds in np.median(samples, axis=0)]
+    return seconds, samples[-1].tiles.tolist()
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class KernelTime:
     launches: int
     seconds: float  # of all its launches in one call
     is_simulated: bool = False
+    tiles: int = 1  # the most independent pieces that its slowest launch has for the CPU's threads
 
     @property
     def gflops(self) -> float | None:
@@ -54,14 +61,15 @@ class Profile:
     def measure(
         launches: Sequence[Launch], call: Callable[[Any], Any], simulation: Simulation | None = None
     ) -> "Profile":
-        grouped: dict[str, list[tuple[Launch, float]]] = {}
-        for launch, seconds in zip(launches, launch_seconds(len(launches), call)):
+        grouped: dict[str, list[tuple[Launch, float, int]]] = {}
+        for launch, seconds, tiles in zip(launches, *_measure(len(launches), call)):
             if seconds > NEVER_RAN:  # as a kernel's other version does not, or a branch that is not taken
-                grouped.setdefault(launch.kernel, []).append((launch, seconds))
+                grouped.setdefault(launch.kernel, []).append((launch, seconds, max(tiles, 1)))
         simulated = {launches[number].kernel for number in simulation.seconds} if simulation else set()
         kernels = [
-            KernelTime(times[0][0], len(times), sum(seconds for _, seconds in times), name in simulated)
-            for name, times in grouped.items()
+            KernelTime(own[0], len(own), sum(seconds), name in simulated, tiles[seconds.index(max(seconds))])
+            for name, rows in grouped.items()
+            for own, seconds, tiles in [zip(*rows)]
         ]
         return Profile(tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)), simulation)
 
@@ -77,16 +85,15 @@ class Profile:
         return sum(kernel.seconds for kernel in self.kernels)
 
     def __str__(self) -> str:
-        lines = [f"{'kernel':<20}{'loops':<24}{'launches':>8}{'ms':>9}{'share':>7}{'GFLOP/s':>9}  source"]
+        lines = [f"{'kernel':<20}{'loops':<24}{'launches':>8}{'tiles':>8}{'ms':>9}{'share':>7}{'GFLOP/s':>9}  source"]
         for kernel in self.kernels:
             rate = f"{kernel.gflops:.0f}" if kernel.gflops else ""
             lines.append(
-                f"{kernel.launch.kernel:<20}{kernel.launch.loops:<24}{kernel.launches:>8}{kernel.seconds * 1e3:>9.3f}"
-                f"{kernel.seconds / self.seconds:>7.1%}{rate:>9}  {PurePath(kernel.launch.source).name}"
-                + " (simulated)"
-                * kernel.is_simulated
+                f"{kernel.launch.kernel:<20}{kernel.launch.loops:<24}{kernel.launches:>8}{kernel.tiles:>8}"
+                f"{kernel.seconds * 1e3:>9.3f}{kernel.seconds / self.seconds:>7.1%}{rate:>9}  "
+                f"{PurePath(kernel.launch.source).name}{' (simulated)' * kernel.is_simulated}"
             )
-        total = f"{'total':<52}{self.seconds * 1e3:>9.3f}"
+        total = f"{'total':<60}{self.seconds * 1e3:>9.3f}"
         return "\n".join(
             [*lines, *([f"{total} (partly simulated)", str(self.simulation)] if self.simulation else [total])]
         )

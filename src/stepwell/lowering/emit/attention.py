@@ -34,6 +34,8 @@ from stepwell.lowering.emit import vector_math
 from stepwell.lowering.emit.attention_words import LANE, ROW, Floats, Summand, Words, at, store_of
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
+from stepwell.lowering.emit.kernel import FinelyCut
+from stepwell.lowering.emit.pieces import Block, Grid
 from stepwell.lowering.emit.rows import reduce_row
 from stepwell.lowering.emit.tile_reduction import RegisterTile, TileReduction
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
@@ -55,7 +57,7 @@ class AttentionTiles:
     multiplier: Multiplier | None
 
 
-class AttentionSchedule:
+class AttentionSchedule(FinelyCut):
     def __init__(self, attention: Attention, tiles: AttentionTiles, core: Core) -> None:
         self._attention, nest = attention, attention.nest
         self._core, self._multiplier = replace(core, vector_bytes=4 * tiles.lanes), tiles.multiplier
@@ -67,8 +69,9 @@ class AttentionSchedule:
         self._height, self._lanes, self._vectors = tiles.height, tiles.lanes, tiles.vectors
         self._width = self._lanes * self._vectors
         self._query_block, self._key_block = tiles.query_block, tiles.key_block
-        self._grid = (*(nest.sizes[n] for n in self._batch), poly.ceil_div(self._queries, self._query_block))
-        self.tiles = poly.product(self._grid)
+        heads, panels = tuple(nest.sizes[n] for n in self._batch), poly.ceil_div(self._queries, self._width)
+        self._grid = Grid(heads, panels, 1, block=(self._query_block // self._width, 1), piece=(1, 1))
+        self.tiles, self.fine_tiles = self._grid.tiles, self._grid.fine_tiles
 
         line = core.line_bytes // 4  # rows are a line longer than they need be, so that they fall in other sets
         across = self._query_block + line
@@ -98,19 +101,25 @@ class AttentionSchedule:
         return {"rows": self._height, "columns": self._width, "queries": self._query_block, "keys": self._key_block}
 
     def emit(self, code: Code, first: Size, last: Size) -> None:
-        code.repeat(first, last, lambda number: self._tile(code, number))
+        self._grid.emit(code, first, last, lambda block: self._tile(code, block))
 
     def _lines(self, code: Code, sizes: Shape, *stores: Store) -> None:
         nest = Nest(sizes, len(sizes), stores)
         Lines.of(nest.with_expressions(vector_math.expand(nest.values, self._core)), self._core).emit(code)
 
-    def _tile(self, code: Code, number: Size) -> None:
+    def _queries_in(self, code: Code, block: Block) -> Size:
+        if self._query_block == self._width:
+            return _length(code, self._queries, self._width, block.first_row)
+        count = block.last_row - block.first_row
+        if self._queries % self._width == 0:
+            return code.variable(code.index(count), 1, self._query_block // self._width) * self._width
+        length = poly.minimum(count * self._width, self._queries - block.first_row * self._width)
+        return code.variable(code.index(length), 1, self._query_block)
+
+    def _tile(self, code: Code, block: Block) -> None:
         attention, (query, column, key, feature) = self._attention, self._loops
-        *heads, block = (
-            0 if n == 1 else code.name(i) for i, n in zip(poly.delinearize(number, self._grid), self._grid)
-        )
-        top, queries = block * self._query_block, _length(code, self._queries, self._query_block, block)
-        fixed = dict(zip(map(poly.loop, self._batch), heads))
+        top, queries = block.first_row * self._width, self._queries_in(code, block)
+        fixed = dict(zip(map(poly.loop, self._batch), block.outer))
 
         def moved(value: Expr, counters: dict[Atom, Size]) -> Expr:
             return expr.substitute([value], fixed | counters)[0]

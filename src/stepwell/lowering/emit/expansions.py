@@ -13,7 +13,8 @@ from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
-from stepwell.lowering.emit.rows import units_per_piece
+from stepwell.lowering.emit.kernel import FinelyCut
+from stepwell.lowering.emit.pieces import Runs
 
 MOST_PARTS = 16  # of a scatter's result: each part's thread reads all the positions
 UPDATE_COST = 64  # of finding a row and missing it in the cache, in elements that could be copied meanwhile
@@ -67,7 +68,7 @@ class ScanSchedule(_Expansion):
         code.repeat(first, last, scan)
 
 
-class ScatterSchedule(_Expansion):
+class ScatterSchedule(_Expansion, FinelyCut):
     """A piece owns some shares of the result's rows: it copies them if need be, and applies their updates in order."""
 
     def __init__(self, node: Opaque, core: Core, work_per_piece: int) -> None:
@@ -78,9 +79,9 @@ class ScatterSchedule(_Expansion):
         most_rows = count if copied == 0 and isinstance(count, int) else self.length
         work = poly.estimate(most_rows * self.inner) // work_per_piece
         self._parts = max(1, min(MOST_PARTS // max(1, poly.estimate(self.outer)), work)) if by_rows else 1
-        self._shares = self.outer * self._parts
-        self._per_piece = units_per_piece(work_per_piece, count * lanes * UPDATE_COST + (count + copied) * self.inner)
-        self.tiles = poly.ceil_div(self._shares, self._per_piece)
+        cost = count * lanes * UPDATE_COST + (count + copied) * self.inner
+        self._runs = Runs(self.outer * self._parts, cost, work_per_piece)
+        self.tiles, self.fine_tiles = self._runs.tiles, self._runs.fine_tiles
 
     def emit(self, code: Code, first: Size, last: Size) -> None:
         _, where, updates = self.node.operands
@@ -112,5 +113,4 @@ class ScatterSchedule(_Expansion):
 
             code.each((count, lanes), update)
 
-        per_piece = code.name(self._per_piece)
-        code.repeat(first * per_piece, poly.minimum(last * per_piece, self._shares), own_share)
+        self._runs.emit(code, first, last, own_share)

@@ -2,6 +2,7 @@
 
 @name(symbols..., first piece, last piece, inputs..., outputs...)
 @name_tiles(symbols...) -> index      how many pieces there are; any thread may run any range of them
+@name_fine(symbols...) -> index       if it exists, how many further pieces hold the same work again, cut smaller
 @name_scratch(symbols...) -> index    the bytes that a thread needs, from the `buffers` stage on
 """
 
@@ -40,6 +41,15 @@ class Schedule(Protocol):
         """Write the code for the pieces from `first` up to `last`."""
 
 
+class FinelyCut:
+    """A schedule that also cuts its work for many threads, into `fine_tiles` pieces whose numbers follow its `tiles`.
+
+    A launch runs the pieces of one kind or of the other, and both give the same results.
+    """
+
+    fine_tiles: Size = 0
+
+
 def write_query(name: str, symbols: Sequence[Atom], answers: Sequence[Size]) -> None:
     """Write a function from the symbols to some sizes."""
     index = build.parse_type("index")
@@ -66,6 +76,7 @@ def write_scheduled(kernel: Function, schedule: Schedule, attributes: dict[str, 
     """Write a kernel that takes a range of pieces, with further `attributes`, and the query that counts the pieces."""
     unit, index, count = ir.UnitAttr.get(), build.parse_type("index"), len(kernel.symbols)
     outputs = [view.tensor for view in kernel.outputs]
+    fine_tiles = schedule.fine_tiles if isinstance(schedule, FinelyCut) else 0
     types = [index] * (count + 2) + [flat_type(tensor) for tensor in kernel.inputs + outputs]
     marks: list[dict[str, Any]] = [
         *map(symbol_attributes, kernel.symbols),
@@ -85,10 +96,14 @@ def write_scheduled(kernel: Function, schedule: Schedule, attributes: dict[str, 
         )
         for tensor in schedule.scratch:
             code.add_scratch(tensor)
-        if schedule.tiles != 0:
-            schedule.emit(code, *((0, 1) if schedule.tiles == 1 else (code.variable(first), code.variable(last))))
+        if schedule.tiles == 1 and fine_tiles == 0:
+            schedule.emit(code, 0, 1)
+        elif schedule.tiles != 0:
+            schedule.emit(code, code.variable(first), code.variable(last))
         build.operation("func.return", [code.written[tensor] for tensor in outputs])
     write_query(f"{kernel.name}_tiles", kernel.symbols, [schedule.tiles])
+    if fine_tiles != 0:
+        write_query(f"{kernel.name}_fine", kernel.symbols, [fine_tiles])
     return func
 
 

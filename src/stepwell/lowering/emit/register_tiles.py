@@ -1,6 +1,6 @@
 """Tile a reduction for the registers: contractions, windows, and any other reduction across its columns.
 
-for block in first..last:                 # a piece, which is what a thread takes
+for block in first..last:                 # or a part of one, where there are many threads
     copy the block's window               # if the schedule says so
     for pass:                             # one, unless the reduction is deep
         copy the pass's panels            # if the schedule says so
@@ -22,6 +22,8 @@ from stepwell.ir.mlir.build import Value
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.accumulate import steps_per_body
 from stepwell.lowering.emit.code import Code
+from stepwell.lowering.emit.kernel import FinelyCut
+from stepwell.lowering.emit.pieces import Block, Grid
 from stepwell.lowering.emit.prefetch import Prefetch, Steps, panel_prefetches, prefetch_epilogue, stream_prefetches
 from stepwell.lowering.emit.staging import StagedPanels, StagedWindow
 from stepwell.lowering.emit.sweep import Sweep
@@ -43,22 +45,27 @@ class Pass:
     first_tile: Size
     first_panel: Size
     last_panel: Size
+    panels_ahead: Size  # from its own to those that are fetched meanwhile
     number: Size
     reduction: Nest  # this pass's part of it, which reads the copies of the operands
 
 
-class RegisterSchedule:
+class RegisterSchedule(FinelyCut):
     def __init__(self, nest: Nest, tiling: Tiling, core: Core) -> None:
         self._nest, self._tiling, self._line_bytes, self._has_fma = nest, tiling, core.line_bytes, core.has_fma
         self._column = poly.loop(nest.parallel - 1)
         self._row_mask = _row_mask(nest, tiling)
         self._sweep = Sweep(self._column, nest.sizes[nest.parallel - 1], tiling.lanes, tiling.vectors)
-        self._blocks = (
-            *(nest.sizes[number] for number in tiling.outer),
-            poly.ceil_div(tiling.row_tiles, tiling.row_block),
-            poly.ceil_div(self._sweep.groups, tiling.column_block),
+        self._grid = Grid(
+            tuple(nest.sizes[number] for number in tiling.outer),
+            tiling.row_tiles,
+            self._sweep.groups,
+            (tiling.row_block, tiling.column_block),
+            tiling.piece,
+            tiling.columns_outermost,
+            math.ceil(2 * core.least_tile_work / (math.prod(tiling.piece) * tiling.tile_work(nest))),
         )
-        self.tiles = poly.product(self._blocks)
+        self.tiles, self.fine_tiles = self._grid.tiles, self._grid.fine_tiles
         self._window = tiling.window and StagedWindow(tiling.window, nest.update, self._largest_block(), self._column)
         self._pass_sizes = tuple(
             size // tiling.passes if n == tiling.deep else size for n, size in enumerate(nest.sizes)
@@ -136,38 +143,18 @@ class RegisterSchedule:
         return {poly.loop(number): position for number, position in zip(tiling.rows, index)}
 
     def emit(self, code: Code, first: Size, last: Size) -> None:
-        code.repeat(first, last, lambda number: self._block(code, number, first))
+        self._grid.emit(code, first, last, lambda block: self._block(code, block))
 
-    def _block(self, code: Code, number: Size, first: Size) -> None:
+    def _block(self, code: Code, block: Block) -> None:
         tiling, nest = self._tiling, self._nest
-        step = -1 if tiling.columns_outermost else 1
-        sizes = (*self._blocks[:-2], *self._blocks[-2:][::step])
-        index = [code.name(at) if size != 1 else 0 for at, size in zip(poly.delinearize(number, sizes), sizes)]
-        row_block, column_block = index[-2:][::step]
-        outer = {poly.loop(loop): position for loop, position in zip(tiling.outer, index)}
-        first_tile, first_panel = row_block * tiling.row_block, column_block * tiling.column_block
-        last_tile, last_panel = first_tile + tiling.row_block, first_panel + tiling.column_block
-        last_tile = (
-            last_tile
-            if tiling.row_tiles % tiling.row_block == 0
-            else code.name(poly.minimum(last_tile, tiling.row_tiles))
-        )
-
-        def unless_kept(copy: Callable[[], None], is_kept: bool, counter: Size) -> None:
-            """Make a copy, unless `is_kept` and the previous block left the same one: then `counter` is not 0."""
-            if is_kept:
-                code.when_less(poly.minimum(counter, number - first), 1, copy)
-            else:
-                copy()
+        outer = {poly.loop(loop): position for loop, position in zip(tiling.outer, block.outer)}
+        first_panel, last_panel = block.first_column, block.last_column
 
         staged: dict[Expr, Load] = {}
         if (window := self._window) and tiling.window:
-            starts, counts = self._ranges(code, outer, first_tile, last_tile, first_panel)
-            unless_kept(
-                lambda: window.copy(code, tiling.lanes, starts, counts),
-                self._column not in tiling.window.loops and not tiling.columns_outermost,
-                column_block,
-            )
+            starts, counts = self._ranges(code, outer, block)
+            is_kept = 0 if self._column in tiling.window.loops else block.keeps_rows
+            code.when_less(is_kept, 1, lambda: window.copy(code, tiling.lanes, starts, counts))
             staged[window.operand] = window.load(starts)
 
         def run_pass(counter: Size) -> None:
@@ -175,14 +162,15 @@ class RegisterSchedule:
             update = expr.substitute(update, moved)
             if (panels := self._panels) and tiling.panel:
                 (source,) = expr.substitute([tiling.panel], moved)
-                is_kept = tiling.passes == 1 and (self._blocks[-1] == 1 or tiling.columns_outermost)
-                unless_kept(lambda: panels.copy(code, source, outer, first_panel, last_panel), is_kept, row_block)
+                is_kept = block.keeps_columns if tiling.passes == 1 else 0
+                code.when_less(is_kept, 1, lambda: panels.copy(code, source, outer, first_panel, last_panel))
                 update = expr.replace(update, {source: panels.load(first_panel)})
             # With several passes each starts from zero, and the initial value is added afterwards.
             init = nest.init if tiling.passes == 1 else (nest.init[0].like(0),)
             reduction = replace(nest, sizes=self._pass_sizes, stores=(), update=update, init=init)
-            block = Pass(outer, first_tile, first_panel, last_panel, counter, reduction.coalesced(nest.parallel))
-            self._rows(code, block, last_tile)
+            reduction = reduction.coalesced(nest.parallel)
+            own = Pass(outer, block.first_row, first_panel, last_panel, block.columns_ahead, counter, reduction)
+            self._rows(code, own, block.last_row)
 
         code.repeat(0, tiling.passes, run_pass)
 
@@ -191,20 +179,19 @@ class RegisterSchedule:
         deep = self._tiling.deep
         return {} if deep is None else {poly.loop(deep): poly.loop(deep).poly + number * self._pass_sizes[deep]}
 
-    def _ranges(
-        self, code: Code, outer: dict[Atom, Size], first_tile: Size, last_tile: Size, first_panel: Size
-    ) -> tuple[Shape, Shape]:
+    def _ranges(self, code: Code, outer: dict[Atom, Size], block: Block) -> tuple[Shape, Shape]:
         """Where each loop starts in a block, and how often it runs."""
         tiling, counts = self._tiling, list(self._largest_block())
         starts = [outer.get(poly.loop(number), 0) for number in range(len(counts))]
         column = self._column.number
-        starts[column] = first_panel * tiling.width
-        if self._sweep.count % (tiling.column_block * tiling.width) != 0 and self._blocks[-1] != 1:
-            counts[column] = code.name(
-                poly.maximum(poly.minimum(counts[column], self._sweep.count - starts[column]), 0)
-            )
-        if tiling.rows and self._blocks[-2] != 1:
-            (top_period, _, top), (bottom_period, _, bottom) = self._locate(first_tile), self._locate(last_tile - 1)
+        starts[column] = block.first_column * tiling.width
+        panels = block.last_column - block.first_column
+        is_even = self._sweep.count % (tiling.column_block * tiling.width) == 0 or self._grid.blocks[-1] == 1
+        if panels != tiling.column_block or not is_even:
+            own = poly.minimum(poly.minimum(counts[column], panels * tiling.width), self._sweep.count - starts[column])
+            counts[column] = code.name(poly.maximum(own, 0))
+        if tiling.rows and not self._grid.has_all_rows:
+            (top_period, _, top), (bottom_period, _, bottom) = map(self._locate, (block.first_row, block.last_row - 1))
             bottom = poly.minimum(bottom + tiling.height, tiling.period) - 1
             loop = poly.loop(tiling.rows[0])
             starts[loop.number] = code.name(self._row(top_period, top)[loop])
@@ -350,12 +337,12 @@ class RegisterSchedule:
             or any(not arg.loops <= set(block.outer) for arg in tiling.shared.args)
         ):
             return []
-        if self._blocks[-1] == tiling.passes == 1 or count <= 1:
+        if self._grid.blocks[-1] == tiling.passes == 1 or count <= 1:
             return []
         # With one row tile, as in decoding, packed weights are one run of memory that is read once.
         is_stream = tiling.row_tiles == 1 and idioms.panel_of(tiling.shared, self._column)
         blocks_ahead, next_pass = (0, block.number) if is_stream else poly.divide(block.number + 1, tiling.passes)
-        column = (lanes.start // tiling.width + blocks_ahead * tiling.column_block) * tiling.width
+        column = (lanes.start // tiling.width + blocks_ahead * block.panels_ahead) * tiling.width
         ahead = Point(block.outer, Lanes(self._column, column, tiling.width))
         steps = Steps(self._pass_sizes[nest.parallel :], reduction.sizes[nest.parallel :], position, count)
         (source,) = expr.substitute([tiling.shared], self._pass_counters(next_pass))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import poly
@@ -16,49 +16,31 @@ from stepwell.lowering.description import Core
 from stepwell.lowering.emit.accumulate import Accumulation, blocking_for
 from stepwell.lowering.emit.code import Code, vector_type
 from stepwell.lowering.emit.elementwise import Lines
+from stepwell.lowering.emit.kernel import FinelyCut
+from stepwell.lowering.emit.pieces import FINE_PER_PIECE, Runs
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer
-
-
-def units_per_piece(work_per_piece: int, cost: Size) -> Size:
-    """How many units, each of which costs some scalar operations, make a piece for a thread."""
-    return poly.ceil_div(work_per_piece, poly.maximum(cost, 1))
 
 
 def _cost(nest: Nest) -> Size:
     return poly.product(nest.sizes) * (len(nest.parts) + 2)
 
 
-@dataclass(frozen=True)
-class ElementwiseSchedule:
+class ElementwiseSchedule(FinelyCut):
     """Deal out a nest with no reduction: several short lines make a piece, and a long one is cut into several."""
 
-    lines: Lines
-    work_per_piece: int
     scratch = ()
 
-    @functools.cached_property
-    def _groups(self) -> int | None:
-        """How many groups of vectors make a piece of a line, if lines are long enough to be shared among threads."""
-        (nest, sweep), *others = self.lines.segments
-        groups = max(1, self.work_per_piece // (sweep.span * (len(nest.parts) + 2)))
-        return None if others or poly.at_most(sweep.groups, groups) else groups
-
-    @property
-    def _units(self) -> Shape:
-        return self.lines.outer + (
-            (poly.ceil_div(self.lines.segments[0][1].groups, self._groups),) if self._groups else ()
-        )
-
-    @property
-    def _per_piece(self) -> Size:
-        nest = self.lines.nest
-        return units_per_piece(self.work_per_piece, nest.sizes[-1] * (len(nest.parts) + 2))
-
-    @property
-    def tiles(self) -> Size:
-        return poly.ceil_div(poly.product(self._units), self._per_piece)
+    def __init__(self, lines: Lines, work_per_piece: int) -> None:
+        self.lines, (nest, sweep), *others = lines, *lines.segments
+        groups = max(1, work_per_piece // FINE_PER_PIECE // (sweep.span * (len(nest.parts) + 2)))
+        # How many groups of vectors make a unit of a line, if lines are long enough to be shared among threads.
+        self._groups = None if others or poly.at_most(sweep.groups, groups) else groups
+        self._units = lines.outer + ((poly.ceil_div(sweep.groups, groups),) if self._groups else ())
+        length = poly.minimum(lines.nest.sizes[-1], groups * sweep.span) if self._groups else lines.nest.sizes[-1]
+        self._runs = Runs(poly.product(self._units), length * (len(lines.nest.parts) + 2), work_per_piece)
+        self.tiles, self.fine_tiles = self._runs.tiles, self._runs.fine_tiles
 
     def describe(self) -> dict[str, int]:
         return {"lanes": self.lines.width}
@@ -71,17 +53,16 @@ class ElementwiseSchedule:
             else:
                 self.lines.emit_line(code, index)
 
-        per_piece = code.name(self._per_piece)
-        code.repeat(first * per_piece, poly.minimum(last * per_piece, poly.product(self._units)), unit)
+        self._runs.emit(code, first, last, unit)
 
 
-class RowSchedule:
+class RowSchedule(FinelyCut):
     """Run each nest in turn on one row, with what passes between them in a row of scratch."""
 
     def __init__(
         self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], core: Core, work_per_piece: int
     ) -> None:
-        self._rows, self._core = rows, core
+        self._core = core
         self._nests: list[tuple[Nest, int]] = []
         local: dict[Tensor, Tensor] = {}
         for whole in nests:
@@ -96,8 +77,8 @@ class RowSchedule:
             self._nests.append((merged, outer - (len(nest.sizes) - len(merged.sizes))))
         self.scratch = tuple(local.values())
         costs = (_cost(replace(nest, sizes=nest.sizes[outer:])) + 16 * core.lanes("f32") for nest, outer in self._nests)
-        self._per_piece = units_per_piece(work_per_piece, sum(costs))
-        self.tiles = poly.ceil_div(rows, self._per_piece)
+        self._runs = Runs(rows, sum(costs), work_per_piece)
+        self.tiles, self.fine_tiles = self._runs.tiles, self._runs.fine_tiles
 
     def describe(self) -> dict[str, int]:
         return {"lanes": self._core.lanes(self._nests[0][0].stores[0].tensor.type)}
@@ -111,8 +92,7 @@ class RowSchedule:
                 else:
                     Lines.of(nest, self._core).emit(code)
 
-        per_piece = code.name(self._per_piece)
-        code.repeat(first * per_piece, poly.minimum(last * per_piece, self._rows), row)
+        self._runs.emit(code, first, last, row)
 
 
 def _within_scratch(nest: Nest, outer: int, local: dict[Tensor, Tensor]) -> Nest:

@@ -9,6 +9,7 @@ from stepwell.ir.loops.expr import Load
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
+from stepwell.lowering.emit.pieces import FINE_PER_PIECE
 from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import placeholder
 from stepwell.lowering.multipliers.multiplier import Multiplier
@@ -21,7 +22,7 @@ LEAST_TILES_PER_UNPACKING = 64  # the same for narrow weights, which must not be
 LEAST_ROWS_PER_FETCH = 48  # that must share each weight which comes from L3, for the product to hide the wait
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
-WORK_PER_BYTE = 16  # the scalar operations that take as long as a byte of weights from memory, where no tile reuses it
+ENOUGH_FINE_PIECES = 512  # eight for each of 64 threads
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
 UNROLLED_UPDATES = 100  # in one loop body, so that the code stays in the decoded-instruction cache
@@ -202,9 +203,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     # A block of a window that is copied is made of whole lines.
     by_lines = tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
     lines = max(1, poly.estimate(tiling.per_period)) if by_lines else 1
-    tile_work = tiling.height * tiling.width * (depth + len(nest.parts))
-    if row_tiles == 1 and tiling.shared:
-        tile_work = max(tile_work, panel_bytes * WORK_PER_BYTE)
+    tile_work = tiling.tile_work(nest)
     while (pieces := outer * math.ceil(row_tiles / row_block) * math.ceil(panels / column_block)) < ENOUGH_PIECES:
         if row_block * column_block * tile_work < 4 * core.least_tile_work:
             break
@@ -225,10 +224,17 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     is_heavy = panels * panel_bytes > max(2 * panel_budget, row_tiles * tiling.height * row_bytes)
     is_short = row_block < row_tiles and row_block * tiling.height < LEAST_ROWS_PER_FETCH
     is_fixed_product = tiling.shared is not None and isinstance(tiling.row_tiles, int)
+    row_block = max(lines, row_block // lines * lines)
+    # A fine piece is as wide as leaves enough of them, unless each thread would then copy more panels.
+    least_tiles = math.ceil(core.least_tile_work / FINE_PER_PIECE / tile_work)
+    widest = 1 if tiling.panel else outer * row_tiles * panels // ENOUGH_FINE_PIECES
+    widths = [count for count in range(1, column_block + 1) if panels % count == 0]
+    piece_columns = max(count for count in widths if count <= max(widest, math.ceil(least_tiles / row_block)))
     return replace(
         tiling,
-        row_block=max(lines, row_block // lines * lines),
+        row_block=row_block,
         column_block=column_block,
+        piece=(min(row_block, math.ceil(least_tiles / piece_columns)), piece_columns),
         columns_outermost=is_fixed_product and is_heavy and is_short and column_block < panels,
     )
 

@@ -32,16 +32,17 @@ class Fields:
         return cls(kernel, {name: a.value if isinstance(a, kinds) else str(a) for name, a in attributes.items()})
 
     @contextmanager
-    def fixing(self, name: str, value: Field) -> Iterator[None]:
-        """Let a field that the schedule does not have read as a given value. One that it was given is still refused."""
-        given = {name: self.values[name]} if name in self.values else {}
-        self.values[name] = value
+    def fixing(self, **fixed: Field) -> Iterator[None]:
+        """Let fields that the schedule does not have read as given values. Any that it was given are still refused."""
+        given = {name: self.values[name] for name in fixed if name in self.values}
+        self.values.update(fixed)
         try:
             yield
         finally:
-            del self.values[name]
+            for name in fixed:
+                del self.values[name]
             self.values.update(given)
-            self._read.discard(name)
+            self._read -= fixed.keys()
 
     def _get(self, name: str) -> Field | None:
         self._read.add(name)

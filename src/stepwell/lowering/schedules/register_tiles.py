@@ -72,6 +72,8 @@ class RegisterFamily:
             "lanes": tiling.lanes,
             "block_rows": min(tiling.height * tiling.row_block, max_rows),
             "block_columns": min(tiling.width * tiling.column_block, max_columns),
+            "piece_rows": tiling.height * tiling.piece[0],
+            "piece_columns": tiling.width * tiling.piece[1],
             "columns_outermost": tiling.columns_outermost,
             "passes": tiling.passes,
             "unroll": tiling.unroll,
@@ -112,10 +114,17 @@ class RegisterFamily:
             fields.integer(name, 1, largest)
             for name, largest in zip(("block_rows", "block_columns"), self._largest_block(tiling, passes))
         )
+        row_block = _whole_tiles(block_rows, tiling.height, tiling.row_tiles)
+        column_block = _whole_tiles(block_columns, tiling.width, panels)
+        piece_rows, piece_columns = (fields.integer(name, 1, MOST_BLOCK) for name in ("piece_rows", "piece_columns"))
         tiling = replace(
             tiling,
-            row_block=_whole_tiles(block_rows, tiling.height, tiling.row_tiles),
-            column_block=_whole_tiles(block_columns, tiling.width, panels),
+            row_block=row_block,
+            column_block=column_block,
+            piece=(
+                _whole_tiles(piece_rows, tiling.height, row_block),
+                _whole_tiles(piece_columns, tiling.width, column_block),
+            ),
             columns_outermost=fields.flag("columns_outermost"),
             deep=roles.deepest if passes > 1 else None,
             passes=passes,

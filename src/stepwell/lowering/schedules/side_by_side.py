@@ -1,6 +1,7 @@
 """The schedule of several products of one row in one kernel.
 
-All have the same fields: those of register tiles, but for `columns`. Each product's tile is as wide as its panels.
+All have the same fields: those of register tiles, but for `columns` and the fine pieces. Each product's tile is as wide
+as its panels.
 """
 
 import itertools
@@ -15,7 +16,9 @@ from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.register_tiles import RegisterSchedule
 from stepwell.lowering.schedules.fields import Field, Fields
-from stepwell.lowering.schedules.register_tiles import RegisterFamily
+from stepwell.lowering.schedules.register_tiles import MOST_BLOCK, RegisterFamily
+
+_NO_PIECES = {"piece_rows": MOST_BLOCK, "piece_columns": MOST_BLOCK}
 
 
 class SideBySideSchedule:
@@ -52,11 +55,11 @@ class SideBySideFamily:
         """The fields of the product whose blocks are the smallest."""
         choices = (self._family(product).choose() for chain in self.chains for product in chain)
         smallest = min(choices, key=lambda fields: fields["block_columns"])
-        return {name: value for name, value in smallest.items() if name != "columns"}
+        return {name: value for name, value in smallest.items() if name not in ("columns", *_NO_PIECES)}
 
     def schedule(self, fields: Fields) -> SideBySideSchedule:
         def scheduled(product: Projection) -> RegisterSchedule:
-            with fields.fixing("columns", product.width):
+            with fields.fixing(columns=product.width, **_NO_PIECES):
                 return self._family(product).schedule(fields)
 
         return SideBySideSchedule([list(map(scheduled, chain)) for chain in self.chains])

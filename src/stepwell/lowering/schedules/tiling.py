@@ -11,6 +11,7 @@ from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER, Multiplier
 
+WORK_PER_BYTE = 16  # the scalar operations that take as long as a byte of weights from memory, where no tile reuses it
 MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
 
 
@@ -103,7 +104,7 @@ class Tiling:
 
     Register tiles are laid along each `period` of rows, the first `tall` of them `height` rows high, and the others
     one less. If all are tall, the last overlaps the one before. A thread takes a block of `row_block` by
-    `column_block` register tiles at a time.
+    `column_block` register tiles at a time, or where there are many threads a run of fine pieces of one.
     """
 
     outer: tuple[int, ...]
@@ -115,6 +116,7 @@ class Tiling:
     vectors: int
     row_block: int = 1
     column_block: int = 1
+    piece: tuple[int, int] = (1, 1)  # the row tiles and the panels of a fine piece
     columns_outermost: bool = False  # whether blocks go down the rows first, and so share their panels
     deep: int | None = None  # a reduction loop that a block goes through in `passes` equal parts
     passes: int = 1
@@ -178,3 +180,11 @@ class Tiling:
     @property
     def width(self) -> int:
         return self.lanes * self.vectors
+
+    def tile_work(self, nest: Nest) -> int:
+        """About how many scalar operations take as long as one register tile."""
+        depth = max(1, poly.estimate(poly.product(nest.sizes[nest.parallel :])))
+        work = self.height * self.width * (depth + len(nest.parts))
+        if self.shared and self.row_tiles == 1:
+            return max(work, depth * self.width * expr.byte_width(nest.update[0].type) * WORK_PER_BYTE)
+        return work

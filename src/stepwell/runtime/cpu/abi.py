@@ -10,6 +10,7 @@ A measurement writes some symbols into the frame and stops the call. The caller 
 what the arena holds, and calls again with the same status: everything up to that measurement is then skipped.
 """
 
+COUNTS = -8  # read only with `TIMES`: where each launch writes the most tiles that it has, or 0
 ENTRY = 0  # the host function
 TEAM = 1  # the threads, or 0 to run on the caller's alone
 WEIGHTS = 2  # a table of addresses
@@ -22,16 +23,18 @@ STATUS = 7  # 0, or the number of the check or measurement that stopped the call
 ARGUMENTS = 8  # the symbols, and the addresses of the inputs and of the outputs
 
 # A change in what one of these does gets a new version, so that code compiled earlier keeps running.
-LAUNCH = "stepwell_launch_v1"  # (frame, kernel, words, tiles, number of the launch)
+LAUNCH = "stepwell_launch_v2"  # (frame, kernel, words, tiles, fine tiles, number of the launch)
+COARSE_LAUNCH = "stepwell_launch_v1"  # the same without fine tiles
 CHECK = "stepwell_check_v1"  # (frame, i8 whether it holds, number of the check)
 MEASURE = "stepwell_measure_v1"  # (frame, values, first word of the frame to write, count, number of the measurement)
 COPY = "stepwell_copy_v1"  # (frame, bytes, source, destination)
 TEST = "stepwell_test_v1"  # (frame, i8 flag) -> i1: whether the flag is set and the call has not stopped
-FUNCTIONS = (LAUNCH, CHECK, MEASURE, COPY, TEST)
+FUNCTIONS = (COARSE_LAUNCH, LAUNCH, CHECK, MEASURE, COPY, TEST)
 
-# A team is groups of words: some of its own, and then one for each seat. `threads.ll` has the fields.
+# A team is groups of words: some of its own, and then some for each seat. `threads.ll` has the fields.
 GROUP_WORDS = 16
 HEADER_GROUPS = 4
+SEAT_GROUPS = 2
 SCRATCH_ALIGNMENT = 4096  # between threads' scratch, so that no prefetcher strays from one into the next
 
 # The number of Linux's futex system call, on each architecture.

@@ -15,7 +15,7 @@ from stepwell.runtime.artifact import Artifact, Entry
 from stepwell.runtime.cpu import abi, linker, team
 from stepwell.runtime.cpu.frame import Frame
 from stepwell.runtime.cpu.interrupts import INTERRUPTED, WATCH_WORDS, Watch, diverting_interrupts
-from stepwell.runtime.executable import Allocate, Sizes
+from stepwell.runtime.executable import Allocate, LaunchTimes, Sizes
 
 MOST_KNOWN_SIZES = 256
 
@@ -36,9 +36,10 @@ class _Workspace:
     """The frame, the arena and the scratch, which one call needs to itself."""
 
     def __init__(self, words: int, addresses: int) -> None:
-        memory = (ctypes.c_int64 * (WATCH_WORDS + words))()
-        self.watch = Watch(memoryview(memory).cast("B").cast("q"))
-        self.frame: Any = (ctypes.c_int64 * words).from_buffer(memory, 8 * WATCH_WORDS)
+        memory = (ctypes.c_int64 * (words - abi.COUNTS))()
+        self.before = memoryview(memory).cast("B").cast("q")[: -abi.COUNTS]  # the words before the frame
+        self.watch = Watch(self.before[-WATCH_WORDS:])
+        self.frame: Any = (ctypes.c_int64 * words).from_buffer(memory, -8 * abi.COUNTS)
         self.words = memoryview(self.frame).cast("B").cast("q")  # quicker to index
         start = 8 * (words - addresses)
         self.set_addresses = functools.partial(struct.Struct(f"{addresses}q").pack_into, self.frame, start)
@@ -197,14 +198,17 @@ class _HostFunction(HostFunction):
             workspace.words[abi.ENTRY] = self._address
         words, kept = workspace.words, 0
         words[abi.WEIGHTS] = weights.address
-        words[abi.TIMES] = 0 if times is None else times.ctypes.data
+        words[abi.TIMES] = 0
+        if times is not None:
+            words[abi.TIMES] = times.ctypes.data
+            workspace.before[abi.COUNTS] = times.tiles.ctypes.data if isinstance(times, LaunchTimes) else 0
         words[abi.STATUS] = 0
         if self._may_loop:
             workspace.watch.start()
         crew = None
         try:
             while True:
-                width = threads if sizes.most_tiles > 1 else 1
+                width = team.usable(threads) if sizes.most_tiles > 1 else 1
                 if workspace.sizes is not sizes or workspace.width != width:
                     workspace.fit(sizes, width, kept)
                 workspace.set_addresses(*addresses)

@@ -14,7 +14,7 @@ serve:
   %seen = load atomic i32, ptr %mailbox acquire, align 4
   %seat = load atomic ptr, ptr %seat.field acquire, align 8
   call ptr @stepwell_help(ptr %seat)
-  %team.field = getelementptr %seat, ptr %seat, i32 0, i32 1
+  %team.field = getelementptr %seat, ptr %seat, i32 0, i32 0, i32 1
   %team = load ptr, ptr %team.field
   call void @await(ptr %team, ptr %mailbox, i32 %seen)
   br label %serve
@@ -22,7 +22,7 @@ serve:
 
 ; Give a thread a seat in a team, which may have been dismissed before. A thread has the same number in every team.
 define void @stepwell_seat(ptr %mailbox, ptr %team, i64 %number) {
-  %dismissed = getelementptr %team, ptr %team, i32 0, i32 1, i32 3
+  %dismissed = getelementptr %team, ptr %team, i32 0, i32 3
   store atomic i64 0, ptr %dismissed release, align 8
   %seat = getelementptr %team, ptr %team, i32 0, i32 4, i64 %number
   %seat.field = getelementptr %mailbox, ptr %mailbox, i32 0, i32 1

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepwell.runtime.arrays import allocate
-from stepwell.runtime.cores import unpinned
-from stepwell.runtime.cpu.abi import FUTEX_CALLS, GROUP_WORDS, HEADER_GROUPS
+from stepwell.runtime.cores import allowed_cpu_count, unpinned
+from stepwell.runtime.cpu.abi import FUTEX_CALLS, GROUP_WORDS, HEADER_GROUPS, SEAT_GROUPS
 from stepwell.runtime.cpu.linker import architecture, immortal, runtime_library
 
 _FORKED_WITHOUT_EXEC = 0x40
 _MAILBOX_GROUPS = 2
+_RECOUNT_SECONDS = 1.0
 
 
 class _OpenMP(NamedTuple):
@@ -36,10 +38,10 @@ class _Team:
     """The memory through which some number of threads share out tiles, laid out as `threads.ll` expects."""
 
     def __init__(self, threads: int, fork: int = 0, thread_number: int = 0) -> None:
-        words = _groups(HEADER_GROUPS + threads)
+        words = _groups(HEADER_GROUPS + SEAT_GROUPS * threads)
         self.address: int = words.ctypes.data
         words[0, :4] = threads, fork, thread_number, FUTEX_CALLS[architecture()]
-        seats = words[HEADER_GROUPS:]
+        seats = words[HEADER_GROUPS::SEAT_GROUPS]
         seats[:, 1], seats[:, 2] = self.address, range(threads)
 
 
@@ -91,6 +93,15 @@ def _function(name: str, words: int) -> Any:
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * words)(runtime_library()[name])
 
 
+def usable(threads: int) -> int:
+    """How many of some threads can run at once. Any more would only take turns, and wait for each other."""
+    global _cpus, _cpus_expire
+    if threads > _cpus and (now := time.monotonic()) > _cpus_expire:
+        _cpus, _cpus_expire = max(_cpus, allowed_cpu_count()), now + _RECOUNT_SECONDS
+    return min(threads, _cpus)
+
+
+_cpus, _cpus_expire = 1, 0.0  # the most processors that a caller could use, and when they may be counted again
 _free: list[Crew] = []
 
 

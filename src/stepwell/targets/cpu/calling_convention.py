@@ -15,6 +15,7 @@ from stepwell.ir.loops.sizes import Sizes, argument_attributes
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations, functions, name_of
+from stepwell.lowering.emit.kernel import write_query
 from stepwell.lowering.memory.plan_memory import COPY, TEST
 from stepwell.runtime.cpu import abi
 
@@ -27,8 +28,12 @@ def apply_calling_convention(module: ir.Module, host: type["Host"], launchers: M
 
     `launchers` names, for an accelerator, the runtime's function `(frame, kernel, words, number)` that runs a kernel.
     """
-    for func in filter(is_kernel, functions(module)):
+    names = set(map(name_of, functions(module)))
+    for func in list(filter(is_kernel, functions(module))):
         with func.location:
+            if (query := f"{name_of(func)}_fine") not in names:
+                with ir.InsertionPoint(func):
+                    write_query(query, Sizes(func).symbols, [0])
             _unpack_kernel_arguments(func)
     host.lower_all(module, launchers)
 
@@ -236,8 +241,8 @@ class Host:
 
     def _start(self, op: Any, symbols: list[Value], number: Value) -> None:
         kernel = op.attributes["kernel"].value
-        (tiles,) = self._linker.call(f"{kernel}_tiles", symbols, ["index"])
-        self._runtime(abi.LAUNCH, self._linker.kernel(kernel), self._words, tiles, number)
+        counts = [self._linker.call(f"{kernel}_{what}", symbols, ["index"])[0] for what in ("tiles", "fine")]
+        self._runtime(abi.LAUNCH, self._linker.kernel(kernel), self._words, *counts, number)
 
     def _on_threads(self) -> list[Any]:
         """The launches that need the host's threads and scratch."""
@@ -258,9 +263,9 @@ class Host:
             indices = build.Indices(lambda atom: symbols[atom.number])
             maxima = {"tiles": indices(0), "scratch": indices(0)}
             for name, *arguments in launched:
-                for what in maxima:
+                for asked, what in (("tiles", "tiles"), ("fine", "tiles"), ("scratch", "scratch")):
                     (size,) = self._linker.call(
-                        f"{name}_{what}", [indices(argument) for argument in arguments], ["index"]
+                        f"{name}_{asked}", [indices(argument) for argument in arguments], ["index"]
                     )
                     maxima[what] = build.value("arith.maxsi", [maxima[what], size], "index")
             store_words(answers, [*maxima.values(), *_inlined(planned, symbols)])

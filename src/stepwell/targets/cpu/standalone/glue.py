@@ -51,7 +51,8 @@ def _state(module: Any, interface: Interface) -> None:
 
 
 def _seat(code: Words, team: Word, number: Word) -> Word:
-    return code.at(team, code.apply("mul", code.apply("add", number, abi.HEADER_GROUPS), abi.GROUP_WORDS))
+    groups = code.apply("add", code.apply("mul", number, abi.SEAT_GROUPS), abi.HEADER_GROUPS)
+    return code.at(team, code.apply("mul", groups, abi.GROUP_WORDS))
 
 
 def _close(module: Any, interface: Interface) -> None:

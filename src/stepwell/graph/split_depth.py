@@ -1,0 +1,97 @@
+"""Cut the depth of a long reduction that has too few results for many threads to share.
+
+%y = sum over k of %x[k]        %parts[p] = sum over k of %x[p, k]
+                                %y = sum over p of %parts[p]
+
+The parts are the same for any number of threads. They are equal, so a depth with no fitting divisor stays whole.
+"""
+
+import math
+from dataclasses import replace
+
+from stepwell.graph.preferences import Preferences
+from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.attention import attentions_in
+from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops.expr import Apply, Expr, Load, Tensor
+from stepwell.ir.loops.function import Function, Generic, Node, View
+from stepwell.ir.loops.nest import Nest
+
+FEW_PIECES, ENOUGH_PIECES = 32, 128  # below the first a reduction is cut, into no more than the second
+LEAST_DEPTH = 2048  # of a part, so that storing and adding up the parts costs about a hundredth
+LEAST_TERMS = 1 << 15  # in a part of one piece, which take a few microseconds to read
+LEAST_PARTS = 4
+TILE_ROWS, TILE_VECTORS = 6, 4  # of a typical register tile
+
+
+def split_depth(function: Function, preferences: Preferences) -> None:
+    weight_only = function.weight_only()
+    computed = weight_only.difference(function.weights)  # which may be codes that must stay narrow
+    candidates = (n for n in function.nodes if isinstance(n, Generic) and computed.isdisjoint([*n.inputs, *n.results]))
+    cuts: dict[Node, list[Generic]] = {node: cut for node in candidates if (cut := _cut(node, preferences))}
+    if cuts:
+        fused = {node for attention in attentions_in(function) for node in attention.operations}
+        function.nodes = [new for node in function.nodes for new in (node not in fused and cuts.get(node)) or [node]]
+
+
+def _cut(node: Generic, preferences: Preferences) -> list[Generic]:
+    """The reduction of each part and that of the parts, or nothing if the node is to stay as it is."""
+    term, depths = idioms.reduced_term(node.body) if node.is_reduction else None, node.sizes[node.parallel :]
+    if not term or term.type not in ("f32", "f64", "i32", "i64") or not all(isinstance(n, int) for n in node.sizes):
+        return []
+    depth, results = (poly.estimate(poly.product(sizes)) for sizes in (depths, node.shape))
+    if depth < LEAST_PARTS * LEAST_DEPTH or not 0 < (pieces := _pieces(node, preferences)) < FEW_PIECES:
+        return []
+    most = min(ENOUGH_PIECES // pieces, depth // LEAST_DEPTH, depth * results // pieces // LEAST_TERMS)
+    for number in range(node.parallel, len(node.sizes)):
+        size = poly.estimate(node.sizes[number])
+        parts = next((count for count in range(most, LEAST_PARTS - 1, -1) if size % count == 0), 0)
+        if parts and (moved := _in_parts(term, node, number, parts)):
+            return _both_levels(node, moved, number, parts)
+    return []
+
+
+def _pieces(node: Generic, preferences: Preferences) -> int:
+    """About how many pieces the schedules could make of a reduction's results."""
+    if Nest.of(node).reduces_along_memory or not node.shape:
+        return poly.estimate(poly.product(node.shape))
+    *rows, columns = map(poly.estimate, node.shape)
+    height = TILE_ROWS if idioms.factors(node.body) else 1
+    width = preferences.lanes(node.body[0].type) * TILE_VECTORS
+    return math.ceil(math.prod(rows) / height) * math.ceil(columns / width)
+
+
+def _in_parts(term: Expr, node: Generic, number: int, parts: int) -> Expr | None:
+    """A term with a first loop over the parts of one loop, or None unless that loop has a dimension in each load."""
+    loop, part, length = poly.loop(number), poly.loop(len(node.sizes)).poly, node.sizes[number] // parts
+    if any(not isinstance(each, Load) and each.indices for each in expr.walk([term])):
+        return None
+    changed: dict[Expr, Expr] = {}
+    for load in (load for load in expr.loads([term]) if loop in load.loops):
+        dims = [dim for dim, index in enumerate(load.index) if loop in poly.variables(index)]
+        if load.args or load.padding or len(dims) != 1:
+            return None
+        dim, shape, index = dims[0], load.shape, load.index
+        if (index[dim], shape[dim]) != (loop.poly, node.sizes[number]):
+            return None
+        view = View(load.tensor, (*shape[:dim], parts, length, *shape[dim + 1 :]))
+        changed[load] = view.at([*index[:dim], part, *index[dim:]])
+    order = poly.bind_loops([*poly.counters(len(node.sizes), 1), poly.loop(0).poly])
+    return expr.substitute(expr.replace([term], changed), order)[0]
+
+
+def _both_levels(node: Generic, term: Expr, number: int, parts: int) -> list[Generic]:
+    (combiner,) = node.body
+    assert isinstance(combiner, Apply)
+    neutral = idioms.identity(combiner)
+    assert neutral is not None
+
+    def combining(value: Expr) -> tuple[Expr]:
+        return (expr.apply(combiner.name, expr.Accumulator(0, value.type), value),)
+
+    partial = Tensor(term.type, (parts, *node.shape))
+    sizes = (parts, *(size // parts if n == number else size for n, size in enumerate(node.sizes)))
+    first = Generic(sizes, node.parallel + 1, (partial,), combining(term), (neutral,), node.location)
+    *position, part = poly.counters(node.parallel + 1)
+    body = combining(View(partial, partial.shape).at([part, *position]))
+    return [first, replace(node, sizes=(*node.shape, parts), body=body)]
