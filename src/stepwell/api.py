@@ -1,10 +1,13 @@
 """`compile`, `compile_generator` and `lower`."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stepwell.driver import compilation
+from stepwell.driver.workers.lowering import Settings
 from stepwell.driver.workers.pool import warm_up
+from stepwell.frontends.model import Model
 from stepwell.frontends.sources import import_model, needing_extra
 from stepwell.generation.generator import Generator
 from stepwell.options import Options
@@ -32,7 +35,19 @@ def compile(source: Any, example_inputs: Any = None, target: str = "cpu", **opti
     find_target(target)
     warm_up()
     model = import_model(source, example_inputs, parsed)
-    return Program(compilation.compile_model(model, compilation.settings_for(model, target, parsed)), parsed.threads)
+    return Program(compilation.compile_model(model, _settings(model, example_inputs, target, parsed)), parsed.threads)
+
+
+def _settings(model: Model, example_inputs: Any, target: str, options: Options) -> Settings:
+    settings = compilation.settings_for(model, target, options)
+    if options.tune is None:
+        return settings
+    from stepwell.driver.progress_bar import progress_bar
+    from stepwell.driver.tuning.tune import example_calls, schedules_for
+
+    with progress_bar() as progress:
+        calls = functools.partial(example_calls, example_inputs)
+        return replace(settings, schedules=schedules_for(model, target, options, calls, progress))
 
 
 def compile_generator(
@@ -58,4 +73,4 @@ def lower(source: Any, example_inputs: Any = None, target: str = "cpu", to: str 
     compilation.check_stage(target, to)
     warm_up()
     model = import_model(source, example_inputs, parsed)
-    return Lowered(to, compilation.stage_text(model, compilation.settings_for(model, target, parsed), to))
+    return Lowered(to, compilation.stage_text(model, _settings(model, example_inputs, target, parsed), to))

@@ -16,6 +16,8 @@ from torch.utils import _pytree as pytree
 
 from stepwell.driver import compilation
 from stepwell.driver.overrides import read_overrides
+from stepwell.driver.progress_bar import progress_bar
+from stepwell.driver.tuning.tune import tuned_schedules
 from stepwell.driver.workers.pool import warm_up
 from stepwell.errors import StepwellError
 from stepwell.frontends.model import Model
@@ -28,6 +30,7 @@ from stepwell.frontends.pytorch.partition import HOST, Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
 from stepwell.options import BackendOptions
 from stepwell.runtime.artifact import Artifact
+from stepwell.runtime.workload import Workload
 from stepwell.targets import find_target, full_name
 
 _dumps = itertools.count()
@@ -127,11 +130,16 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
             replace(options, dump_dir=Path(options.dump_dir) / f"graph_{next(_dumps)}") if options.dump_dir else options
         )
 
-        def build(bytecode: bytes) -> Artifact:
+        def build(bytecode: bytes, workload: Callable[[], Workload]) -> Artifact:
             model = Model(bytecode)
             settings = replace(compilation.settings_for(model, target, own), has_other_kernels=True)
+            given = settings.schedules
+            if options.tune is not None:
+                with progress_bar() as progress:
+                    found = tuned_schedules(bytecode, settings, options.tune, workload(), progress)
+                settings = replace(settings, schedules=found)
             artifact = compilation.build(model, settings).artifact
-            if unknown := ", ".join(name for name in settings.schedules if name not in artifact.schedules):
+            if unknown := ", ".join(name for name in given if name not in artifact.schedules):
                 warnings.warn(
                     f"Stepwell's option `schedules` names {unknown}, which one graph of this model does not have; "
                     f"its kernels are {', '.join(artifact.schedules)}.",

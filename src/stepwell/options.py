@@ -1,7 +1,9 @@
 """The options of a compilation."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +32,7 @@ class Options:
     verify_each: bool = False
     schedules: Mapping[str, Mapping[str, Any]] | str | Path | None = None
     transform: str | Path | None = None
+    tune: float | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -56,6 +59,7 @@ class Options:
             "schedules", isinstance(self.schedules, Mapping | str | Path | None), "a mapping by kernel, or a JSON file"
         )
         self._require("transform", isinstance(self.transform, str | Path | None), "the path of a script")
+        require_number("option 'tune'", self.tune, Real, lambda seconds: 0 <= seconds < math.inf, "a number of seconds")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

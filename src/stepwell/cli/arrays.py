@@ -1,8 +1,6 @@
 """Inputs and results in NumPy's files, and inputs that are made up."""
 
-import math
 import re
-import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,8 +10,9 @@ import numpy as np
 
 from stepwell.errors import InputError
 from stepwell.runtime.arrays import NUMPY, kind_of, numpy_dtype
+from stepwell.runtime.examples import random_inputs, within_ranges
 from stepwell.runtime.files import open_source, replacing
-from stepwell.runtime.signature import Signature, TensorSpec
+from stepwell.runtime.signature import Signature
 
 Arrays = dict[int | str, Any]  # by position or by name
 
@@ -100,32 +99,16 @@ def _typed(array: Any, name: str) -> Any:
 
 
 def made_up(signature: Signature, given: Sequence[str]) -> list[Any]:
-    """Make random inputs. Floats are normal, booleans true, and integers 0 or 1, which fit most tables."""
-    sizes = {symbol.name: int(min(max(symbol.low, 1), symbol.high)) for symbol in signature.symbols}
+    """Make random inputs, for the open sizes that the arguments `NAME=N` give. Any other is 1."""
+    sizes = {symbol.name: 1 for symbol in signature.symbols}
+    chosen = {}
     for name, _, number in (text.rpartition("=") for text in given):
         if name not in sizes or not number.isdecimal():
             raise InputError(
                 f"--size must be NAME=N, with one of the open sizes: {', '.join(sizes) or 'there are none'}"
             )
-        sizes[name] = int(number)
-    random = np.random.default_rng(0)
-
-    def make(number: int, spec: TensorSpec) -> Any:
-        own = {s.dim: s.scale * sizes[s.name] + s.offset for s in signature.symbols if s.input == number}
-        shape = [
-            size if isinstance(size, int) else own.get(dim, sizes.get(size)) for dim, size in enumerate(spec.shape)
-        ]
-        if None in shape:
-            raise InputError(f"input {spec.name!r}, {spec}, cannot be made up: give the inputs in files")
-        dims: Any = shape
-        if math.prod(size or 1 for size in dims) > sys.maxsize // 8:
-            raise InputError(f"input {spec.name!r} is too large to make up, with shape {shape}")
-        values = (
-            random.standard_normal(dims) if "float" in spec.dtype else random.integers(spec.dtype == "bool", 2, dims)
-        )
-        return np.array(values).astype(numpy_dtype(spec.dtype))
-
-    return [make(number, spec) for number, spec in enumerate(signature.inputs)]
+        chosen[name] = int(number)
+    return random_inputs(signature, within_ranges(signature, sizes) | chosen)
 
 
 def named_results(result: Any, signature: Signature) -> dict[str, Any]:

@@ -1,7 +1,9 @@
-"""The commands that compile: `compile`, `lower`, `schedules` and `opt`."""
+"""The commands that compile: `compile`, `lower`, `schedules`, `tune` and `opt`."""
 
 import enum
+import sys
 import time
+from dataclasses import replace
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,6 +42,7 @@ def compile(
     """Compile a model and save it. Example inputs fix its shapes. A language model becomes a generator."""
     start = time.perf_counter()
     with display.progress_bar() as progress:
+        subject.progress = progress
         if language.is_language_model(subject.path):
             files = [_save_generator(subject, output, emit, context, progress)]
         elif context:
@@ -103,10 +106,9 @@ def lower(
     subject.check_output(output)
     needs_weights = to not in (STABLEHLO, *find_target(subject.target).listings)
     with display.progress_bar() as progress:
-        settings = compilation.settings_for(
-            subject.model, subject.target, subject.options, output.parent if output and needs_weights else None
-        )
-        text = compilation.stage_text(subject.model, settings, to, progress)
+        subject.progress, folder = progress, output.parent if output and needs_weights else None
+        settings = compilation.settings_for(subject.model, subject.target, subject.options, folder)
+        text = compilation.stage_text(subject.model, replace(settings, schedules=subject.schedules), to, progress)
     _write(text, output)
     if time_passes:
         display.print_pass_times(progress)
@@ -117,6 +119,28 @@ def schedules(subject: Subject, output: p.Output = None) -> None:
     """Print each kernel's schedule as JSON, which --schedules takes back."""
     subject.check_output(output)
     _write(dumps(subject.parts.artifact.schedules, indent=2) + "\n", output)
+
+
+@with_subject("sizes", "target", "threads", *(name for name in COMPILING if name != "tune"))
+def tune(
+    subject: Subject,
+    seconds: Annotated[float, Option("--seconds", "--tune", min=0, help="How long to search for.")] = 60,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A .stepwell file for the program, or another for the JSON.")
+    ] = None,
+) -> None:
+    """Search for faster schedules on this machine, and print them as JSON. Ctrl-C keeps the best so far."""
+    subject.check_output(output)
+    subject.options = replace(subject.options, tune=seconds)
+    parts, progress = subject.parts, subject.progress
+    assert progress and progress.tuned
+    if output and output.suffix.lower() == ".stepwell":
+        Program(parts, None).save(output)
+    else:
+        _write(dumps(parts.artifact.schedules, indent=2) + "\n", output)
+    took, _, candidates, share = progress.tuned
+    outcome = f"{1 / share:.2f}x as fast" if share < 1 else "nothing is faster than the defaults beyond the noise"
+    print(f"{candidates} candidates in {took:.0f} s: {outcome}.", file=sys.stderr)
 
 
 def opt(

@@ -2,14 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.progress import Progress as Bar
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
@@ -49,22 +47,10 @@ def size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count} bytes"
 
 
-@contextmanager
-def progress_bar() -> Iterator["Progress"]:
-    """Yield a `Progress` that draws a bar while a model compiles, if the output is a terminal."""
-    from stepwell.driver.compilation import Progress
+def progress_bar() -> AbstractContextManager["Progress"]:
+    from stepwell.driver.progress_bar import progress_bar  # which loads the compiler
 
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    console = _console(stderr=True)
-    with Bar(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
-        task = bar.add_task("Importing the model", total=None)
-
-        def changed(progress: Progress) -> None:
-            done = progress.parts_cached + progress.parts_compiled
-            text = f"Generating code, {done} of {progress.parts}" if progress.parts else f"At {progress.step}"
-            bar.update(task, description=text, completed=done, total=progress.parts or None)
-
-        yield Progress(changed)
+    return progress_bar()
 
 
 def pass_times(progress: "Progress") -> list[dict[str, Any]]:

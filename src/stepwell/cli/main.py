@@ -15,8 +15,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(building.compile, running.run, language.chat, building.lower, building.schedules, building.opt, running.bench),
-    *(running.profile, reports.explain, reports.check, reports.inspect, system.targets, system.cache),
+    *(building.compile, running.run, language.chat, building.lower, building.schedules, building.tune, building.opt),
+    *(running.bench, running.profile, reports.explain, reports.check, reports.inspect, system.targets, system.cache),
 ):
     app.command()(command)
 

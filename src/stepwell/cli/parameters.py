@@ -38,6 +38,7 @@ Schedules = Annotated[Path | None, Option(help="A JSON file of fields by kernel,
 Transform = Annotated[
     Path | None, Option(help="A script in MLIR's transform dialect, which schedules what it matches.")
 ]
+Tune = Annotated[float | None, Option(min=0, metavar="SECONDS", help="Search for faster schedules on this machine.")]
 Threads = Annotated[int | None, Option(min=1, help="By default, OMP_NUM_THREADS or the usable cores.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="The file to write.")]

@@ -15,8 +15,8 @@ from stepwell.runtime import container, manifest
 from stepwell.runtime.files import replacing
 
 
-@with_subject("target", "threads", *COMPILING)
-def explain(subject: Subject, sizes: p.Sizes = None, output: p.Output = None) -> None:
+@with_subject("sizes", "target", "threads", *COMPILING)
+def explain(subject: Subject, output: p.Output = None) -> None:
     """Write one HTML page that follows each source line to its kernel, and that through every stage."""
     from stepwell.diagnostics.explain.graphs import whole_graph
     from stepwell.diagnostics.explain.page import PAGE_MARK, page
@@ -28,7 +28,8 @@ def explain(subject: Subject, sizes: p.Sizes = None, output: p.Output = None) ->
     try:
         model = subject.model
     except CompileError as refusal:
-        if subject.options.transform or "torch" not in sys.modules or not is_pytorch(*subject.source):
+        needs_whole = subject.options.transform or subject.options.tune is not None
+        if needs_whole or "torch" not in sys.modules or not is_pytorch(*subject.source):
             raise
         from stepwell.diagnostics.explain.fallback import partial_graphs
 
@@ -47,7 +48,7 @@ def explain(subject: Subject, sizes: p.Sizes = None, output: p.Output = None) ->
             raise refusal from None
     else:
         subject.check_output(path, mark)
-        graph = whole_graph(model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
+        graph = whole_graph(model, subject.settings, subject.parts, subject.inputs(), subject.threads)
         graphs, fallbacks = [graph], []
     text = page(subject.name, subject.target, subject.threads, graphs, fallbacks)
     with replacing(path) as file:
@@ -55,12 +56,12 @@ def explain(subject: Subject, sizes: p.Sizes = None, output: p.Output = None) ->
     print(f"Wrote {path}")
 
 
-@with_subject("target", "threads", "opt_level", "transform")
-def check(subject: Subject, sizes: p.Sizes = None, json: p.Json = False) -> None:
+@with_subject("sizes", "target", "threads", "opt_level", "transform")
+def check(subject: Subject, json: p.Json = False) -> None:
     """Compare the tuned program with the plain path, and name the first kernel that differs. Fails if one does."""
     from stepwell.diagnostics.check import check
 
-    verdict = check(subject.model, subject.settings, subject.parts, subject.inputs(sizes), subject.threads)
+    verdict = check(subject.model, subject.settings, subject.parts, subject.inputs(), subject.threads)
     if json:
         display.print_json(asdict(verdict))
     else:

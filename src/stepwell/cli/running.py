@@ -40,10 +40,9 @@ def run(
         print(f"{name}: {array.dtype.name}{list(array.shape)}" + ("" if output else f"\n{array}"))
 
 
-@with_subject("target", "threads", *COMPILING)
+@with_subject("sizes", "target", "threads", *COMPILING)
 def bench(
     subject: Subject,
-    sizes: p.Sizes = None,
     ablate: Annotated[bool, Option("--ablate", help="Also time it without each technique in turn.")] = False,
     rounds: Annotated[int, Option(min=1)] = 5,
     seconds: Annotated[float, Option(min=0, help="How long to time each program for.")] = 2.0,
@@ -59,7 +58,7 @@ def bench(
         programs["threads"] = subject.program(threads=1)
         if names := ", ".join(written_names(subject.parts.artifact)):
             print(f"Of the techniques, only threads changes what runs as written: {names}.", file=sys.stderr)
-    values = subject.inputs(sizes)
+    values = subject.inputs()
     times = time_calls(
         {name: functools.partial(program, *values) for name, program in programs.items()}, rounds, seconds
     )
@@ -78,16 +77,15 @@ def bench(
         display.print_table(["Without", ">ms", ">It contributes"], rows)
 
 
-@with_subject("target", "threads", *COMPILING)
+@with_subject("sizes", "target", "threads", *COMPILING)
 def profile(
     subject: Subject,
-    sizes: p.Sizes = None,
     json: p.Json = False,
     timeline: Annotated[Path | None, Option(help="Write a simulated device's timeline, for Perfetto.")] = None,
 ) -> None:
     """Time each kernel. Inputs that are not given are made up."""
     subject.check_output(timeline)
-    measured = subject.program().profile(*subject.inputs(sizes))
+    measured = subject.program().profile(*subject.inputs())
     if timeline:
         measured.save_timeline(timeline)
     if not json:
@@ -95,7 +93,7 @@ def profile(
         return
     kernels = [
         asdict(kernel.launch)
-        | {"launches": kernel.launches, "ms": kernel.seconds * 1e3, "gflops": kernel.gflops}
+        | {"launches": kernel.launches, "tiles": kernel.tiles, "ms": kernel.seconds * 1e3, "gflops": kernel.gflops}
         | ({"simulated": True} if kernel.is_simulated else {})
         for kernel in measured.kernels
     ]

@@ -8,7 +8,7 @@ from typing import Any
 from stepwell.cli import parameters as p
 from stepwell.cli.subject import Subject
 
-COMPILING = ("opt_level", "precision", "schedules", "transform")
+COMPILING = ("opt_level", "precision", "schedules", "transform", "tune")
 DUMPING = ("dump_dir", "dump", "verify_each")
 # The annotation and the default of each, by the name that `Subject` takes it under.
 _SHARED: dict[str, tuple[Any, Any]] = {
@@ -20,6 +20,8 @@ _SHARED: dict[str, tuple[Any, Any]] = {
     "precision": (p.Precision, "source"),
     "schedules": (p.Schedules, None),
     "transform": (p.Transform, None),
+    "tune": (p.Tune, None),
+    "sizes": (p.Sizes, None),
     "dump_dir": (p.DumpDir, None),
     "dump": (p.Dump, p.AFTER_STAGES),
     "verify_each": (p.VerifyEach, False),

@@ -8,19 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from stepwell.cli import arrays, display
 from stepwell.cli.python_source import call_function
 from stepwell.errors import InputError
 from stepwell.options import Options
 from stepwell.overwriting import has_mark, protect_foreign, protect_sources
 from stepwell.runtime import container
-from stepwell.runtime.arrays import TORCH, kind_of, numpy_dtype
+from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.cores import default_threads
+from stepwell.runtime.examples import flat_examples
 from stepwell.runtime.files import open_source
 from stepwell.runtime.program import Program
 from stepwell.runtime.saved import Saved
+from stepwell.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from stepwell.driver.compilation import Progress
@@ -29,9 +29,17 @@ if TYPE_CHECKING:
 
 
 class Subject:
-    def __init__(self, source: str, inputs: Sequence[str] | None, target: str = "cpu", **options: Any) -> None:
+    def __init__(
+        self,
+        source: str,
+        inputs: Sequence[str] | None,
+        target: str = "cpu",
+        sizes: Sequence[str] | None = None,
+        **options: Any,
+    ) -> None:
         self.target, self.options = target, Options(**options)
         self.threads = self.options.threads or default_threads()
+        self._sizes = sizes or ()
         self.given = arrays.read_inputs(inputs or ())
         file, _, function = source.rpartition(":")
         self._function = function if file.lower().endswith(".py") else ""
@@ -88,14 +96,25 @@ class Subject:
     def settings(self) -> "Settings":
         from stepwell.driver.compilation import settings_for
 
-        return settings_for(self.model, self.target, self.options)
+        return replace(settings_for(self.model, self.target, self.options), schedules=self.schedules)
+
+    @cached_property
+    def schedules(self) -> Schedules:
+        """The fields that override the defaults: those that were given, and those that tuning finds."""
+        from stepwell.driver.compilation import Progress
+        from stepwell.driver.tuning.tune import schedules_for
+
+        def calls(signature: Signature) -> list[list[Any]]:
+            return [self._inputs_for(signature)]
+
+        return schedules_for(self.model, self.target, self.options, calls, self.progress or Progress())
 
     @cached_property
     def parts(self) -> Saved:
         if self.is_saved:
             if self.target != "cpu" or self.options.opt_level != Options().opt_level:
                 raise InputError(f"{self.path} is compiled already, so --target and --opt-level cannot change it")
-            for name in ("precision", "schedules", "transform"):
+            for name in ("precision", "schedules", "transform", "tune"):
                 if getattr(self.options, name) != getattr(Options(), name):
                     raise InputError(f"{self.path} is compiled already, so --{name} cannot change it")
             return Saved.unpack(*container.read(self.path), str(self.path))
@@ -111,23 +130,16 @@ class Subject:
         signature = replace(parts.signature, parameters=dict(flat), assemble=None)
         return Program(replace(parts, signature=signature), threads or self.threads)
 
-    def inputs(self, sizes: Sequence[str] | None = None, may_make_up: bool = True) -> list[Any]:
+    def inputs(self, may_make_up: bool = True) -> list[Any]:
         """Return a flat list of inputs: those that were given, or else the model's examples, or else made-up ones."""
-        signature, examples = self.parts.signature, None if self.is_saved else self.source[1]
-        if sizes and self.given:
+        return self._inputs_for(self.parts.signature, may_make_up)
+
+    def _inputs_for(self, signature: Signature, may_make_up: bool = True) -> list[Any]:
+        if self._sizes and self.given:
             raise InputError("--size is for inputs that are made up, so it does not go with inputs from files")
-        if not self.given and not sizes and examples is not None:
-            args = () if hasattr(examples, "keys") else (examples,) if kind_of(examples) else examples
-            values = signature.flatten(args, examples if hasattr(examples, "keys") else {})
-            if all(map(kind_of, values)):
-                return [_as_numpy(value, spec.dtype) for value, spec in zip(values, signature.inputs)]
+        has_examples = not self.given and not self._sizes and not self.is_saved
+        if has_examples and (values := flat_examples(signature, self.source[1])) is not None:
+            return values
         if self.given or not may_make_up:
             return arrays.flat_inputs(signature, self.given)
-        return arrays.made_up(signature, sizes or ())
-
-
-def _as_numpy(value: Any, dtype: str) -> Any:
-    if kind_of(value) is not TORCH:
-        return np.array(value)
-    data = value.detach().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
-    return data.view(numpy_dtype(dtype)).reshape(value.shape).copy()
+        return arrays.made_up(signature, self._sizes)

@@ -2,9 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from stepwell.driver import pipeline
 from stepwell.driver.cache import Cache
@@ -19,6 +20,7 @@ from stepwell.errors import InputError, UnsupportedError
 from stepwell.export.module import STABLEHLO, Interface
 from stepwell.frontends.model import Model
 from stepwell.frontends.weights_file import save_weights
+from stepwell.graph.choices import GRAPH
 from stepwell.options import Options
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Artifact, Schedules
@@ -26,6 +28,15 @@ from stepwell.runtime.cpu import abi
 from stepwell.runtime.description import Description
 from stepwell.runtime.saved import Saved
 from stepwell.targets import find_target, fingerprint, full_name
+
+
+class Tuned(NamedTuple):
+    """How far a search for schedules is."""
+
+    seconds: float
+    most_seconds: float
+    candidates: int
+    share: float  # of the untuned program's time, that the best so far takes
 
 
 @dataclass
@@ -39,6 +50,11 @@ class Progress:
     parts_cached: int = 0
     parts_compiled: int = 0
     seconds: Counter[Step] = field(default_factory=Counter)  # summed over workers
+    tuned: Tuned | None = None
+
+    def tell(self, tuned: Tuned) -> None:
+        self.tuned = tuned
+        self.changed(self)
 
     def start(self, step: Step) -> None:
         self.step = step
@@ -68,13 +84,10 @@ def settings_for(model: Model, target: str, options: Options, text_folder: Path 
 
 
 def build(model: Model, settings: Settings, progress: Progress | None = None) -> Built:
-    progress, target = progress or Progress(), settings.target
-    is_watched = bool(settings.dump_dir or settings.verify_each)
-    # A kernel's own key is a hash of its IR, which holds any fields that override its schedule.
-    salt = f"{fingerprint(target)} {settings.opt_level} {settings.without}"
+    progress = progress or Progress()
     choices = json.dumps([settings.precision, settings.schedules, settings.has_other_kernels], sort_keys=True)
-    programs, parts = Cache("program", f"{salt} {choices}"), Cache("kernel", salt)
-    if not is_watched and (entry := programs.get(model.bytecode)):
+    programs = _cache("program", settings, choices)
+    if programs and (entry := programs.get(model.bytecode)):
         manifest, blocks = entry
         description, count, progress.is_cached = Description.from_data(manifest), manifest["code"], True
         code, constants, schedules = list(map(bytes, blocks[:count])), blocks[count:], manifest["schedules"]
@@ -84,27 +97,41 @@ def build(model: Model, settings: Settings, progress: Progress | None = None) ->
         assert whole.description
         description, constants, code, schedules = whole.description, whole.constants, [whole.code], whole.schedules
         if whole.parts:
-            code, schedules = _compile(whole.parts, settings, None if is_watched else parts, progress)
-        if not is_watched:
+            code, schedules = compile_parts(whole.parts, settings, progress)
+        if chosen := {
+            name: value for name, value in settings.schedules.get(GRAPH, {}).items() if name in whole.offered
+        }:
+            schedules[GRAPH] = chosen
+        if programs:
             manifest = description.to_data() | {"code": len(code), "schedules": schedules}
             programs.put(model.bytecode, manifest, [*code, *constants])
+    warn_of_wide_weights(description.wide_weights, model.weight_names, settings.precision)
+    return Built(artifact_of(settings.target, description, code, schedules), description, constants)
+
+
+def _cache(kind: str, settings: Settings, choices: str = "") -> Cache | None:
+    """The cache for some settings, or None if they ask to watch the compiler at work."""
+    is_watched = settings.dump_dir or settings.verify_each
+    salt = f"{fingerprint(settings.target)} {settings.opt_level} {settings.without} {choices}"
+    return None if is_watched else Cache(kind, salt)
+
+
+def artifact_of(target: str, description: Description, code: Sequence[bytes], schedules: Schedules) -> Artifact:
     chosen, main = find_target(target), description.main
     # A plug-in that was written for the first version of the launch gets today's from the CPU's stages.
     known = dict.fromkeys([*chosen.runtime_functions, *[abi.LAUNCH] * (abi.COARSE_LAUNCH in chosen.runtime_functions)])
     imports = tuple(name for name in known if any(name.encode() in piece for piece in code))
-    launched = {launch.kernel: schedules[launch.kernel] for launch in main.launches if launch.kernel in schedules}
-    artifact = Artifact(
+    names = (GRAPH, *(launch.kernel for launch in main.launches))
+    return Artifact(
         chosen.device,
         chosen.requirements,
         imports,
         tuple(code),
         main,
         description.prepare,
-        launched,
+        {name: schedules[name] for name in names if name in schedules},
         description.weight_types,
     )
-    warn_of_wide_weights(description.wide_weights, model.weight_names, settings.precision)
-    return Built(artifact, description, constants)
 
 
 def compile_model(model: Model, settings: Settings, progress: Progress | None = None) -> Saved:
@@ -120,10 +147,9 @@ def run(job: Job, progress: Progress) -> Outcome:
     return outcome
 
 
-def _compile(
-    parts: list[Part], settings: Settings, cache: Cache | None, progress: Progress
-) -> tuple[list[bytes], Schedules]:
+def compile_parts(parts: list[Part], settings: Settings, progress: Progress) -> tuple[list[bytes], Schedules]:
     """Compile the parts that the cache lacks. Return all their code, and the schedules by the kernels' old names."""
+    cache = _cache("kernel", settings)  # a part's key is a hash of its IR, with any fields that override its schedule
     entries = {part.key: entry for part in parts if cache and (entry := cache.get(part.key))}
     code = {key: bytes(blocks[0]) for key, (_, blocks) in entries.items()}
     schedules = {name: fields for manifest, _ in entries.values() for name, fields in manifest["schedules"].items()}

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from stepwell.errors import InputError
+from stepwell.graph.choices import Choices
 from stepwell.graph.form_kernels import Tuning, plain_passes, tuned_passes
 from stepwell.graph.preferences import has_cpu_schedules
 from stepwell.ir.stage import ModulePass, Stage, opened
@@ -15,12 +16,14 @@ from stepwell.to_linalg.convert import convert_to_linalg
 _ON_TENSORS = ("func", "linalg", "tensor", "arith", "math", "scf", "stepwell")
 
 
-def stages(target: Target, opt_level: int, without: str = "", precision: str = "source") -> list[Stage]:
+def stages(
+    target: Target, opt_level: int, without: str = "", precision: str = "source", choices: Choices | None = None
+) -> list[Stage]:
     """List a target's stages and passes. `without` names one technique to leave out, to measure what it gives."""
     target = target.without(without) if without else target
     accelerator = Abilities.of(target).accelerator
     device = "cpu" if accelerator else target.device
-    tuning = Tuning(opt_level, precision, without)
+    tuning = Tuning(opt_level, precision, without, choices or Choices())
     graph_passes = tuned_passes(device, target.preferences, tuning, accelerator) if opt_level else plain_passes(device)
     rounds_factors = bool(accelerator) or not has_cpu_schedules(target.preferences)
     to_linalg = [

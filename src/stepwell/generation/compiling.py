@@ -1,5 +1,6 @@
 """Compile a language model to a `Generator`."""
 
+import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -7,8 +8,11 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from stepwell.driver import compilation
 from stepwell.driver.cache import Cache
+from stepwell.driver.tuning.tune import schedules_for
 from stepwell.driver.workers.pool import MOST_WORKERS, warm_up
 from stepwell.errors import InputError, RunError, UnsupportedError
 from stepwell.frontends.model import Model
@@ -17,10 +21,15 @@ from stepwell.frontends.pytorch.language import pretrained
 from stepwell.frontends.pytorch.language.step import for_inference
 from stepwell.frontends.pytorch.language.tracing import StepTracer
 from stepwell.generation.generator import Generator
+from stepwell.generation.limits import Limits
 from stepwell.generation.text import Text
 from stepwell.options import Options, require_number
 from stepwell.runtime import manifest
+from stepwell.runtime.arrays import numpy_dtype
 from stepwell.runtime.program import Program
+from stepwell.runtime.signature import Signature
+
+TUNED_PROMPT, TUNED_STEPS = 32, 2  # which take about equally long
 
 
 def build_generator(
@@ -46,7 +55,12 @@ def build_generator(
 
     with ThreadPoolExecutor(1) as helper:  # this thread only waits for the workers and for `prepare`
         checking = helper.submit(meanwhile)
-        parts = compilation.compile_model(step, compilation.settings_for(step, target, options), progress)
+        settings = compilation.settings_for(step, target, options)
+        if options.tune is not None:
+            checking.result()  # which would disturb the timings
+            calls = functools.partial(_typical_steps, tracer.limits)
+            settings = replace(settings, schedules=schedules_for(step, target, options, calls, progress))
+        parts = compilation.compile_model(step, settings, progress)
         program, own_tokenizer = Program(parts, options.threads), checking.result()
     limits = replace(tracer.limits, is_recurrent=tracer.limits.is_recurrent or bool(step.state))
     stop = [token for token in pretrained.stop_tokens(model, own_tokenizer) if 0 <= token < limits.vocabulary]
@@ -55,6 +69,20 @@ def build_generator(
         _require_sizes_fit(generator)
         _remember(tracer, step)
     return generator
+
+
+def _typical_steps(limits: Limits, signature: Signature) -> list[list[Any]]:
+    """The inputs of a short prompt and of a few steps after it, to tune on."""
+    state = [
+        np.zeros(tuple(map(int, s.shape)), numpy_dtype(s.dtype)) for s in signature.inputs[3 + len(limits.windows) :]
+    ]
+    prompt = min(limits.chunk, limits.context - 1, TUNED_PROMPT)
+
+    def step(count: int, position: int) -> list[Any]:
+        past = (np.zeros(length, np.int8) for length in limits.lengths_at(position))
+        return [np.arange(count)[None] % limits.vocabulary, np.array([count - 1]), *past, *state]
+
+    return [step(prompt, 0), *[step(1, prompt)] * TUNED_STEPS]
 
 
 def _require_sizes_fit(generator: Generator) -> None:

@@ -1,7 +1,7 @@
 """The `kernels` stage: the shared passes, in order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -9,6 +9,7 @@ from torch_mlir import ir
 
 from stepwell.errors import UnsupportedError
 from stepwell.graph.accelerator import Accelerator
+from stepwell.graph.choices import Choices
 from stepwell.graph.form_dots import form_dots
 from stepwell.graph.fuse_elementwise import fuse_elementwise
 from stepwell.graph.group_kernels import Grouping, group_kernels
@@ -61,6 +62,7 @@ class Tuning:
     opt_level: int = 2
     precision: str = "source"
     without: str = ""  # a technique to leave out, to measure what it gives
+    choices: Choices = field(default_factory=Choices)
 
 
 def tuned_passes(
@@ -81,7 +83,9 @@ def tuned_passes(
             write_through_views(function)
         simplify(function)
 
-    use_winograd = partial(winograd, preferences=preferences, allows_large_tiles=tuning.opt_level > 2)
+    use_winograd = partial(
+        winograd, preferences=preferences, choices=tuning.choices, allows_large_tiles=tuning.opt_level > 2
+    )
     lays_out = without != "layout"
     byte = next((left for left in dots if left != "bf16"), "i8")
     # An accelerator takes bytes on both sides, so beside one `precision` makes no wider integers.
@@ -118,7 +122,7 @@ def tuned_passes(
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
         ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),
         ("form-dots", partial(form_dots, dots=dots, preferences=preferences), is_cpu and lays_out),
-        ("pack-weights", partial(pack_weights, preferences=preferences), lays_out),
+        ("pack-weights", partial(pack_weights, preferences=preferences, choices=tuning.choices), lays_out),
         ("windows-in-floats", windows_in_floats, is_cpu and lays_out),
         ("split-attention", split_attention, is_cpu and without != "fusion"),
     ]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
+from stepwell.graph.choices import loops_text
 from stepwell.graph.group_kernels import Grouping
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.side_by_side import chains_of
@@ -109,7 +110,7 @@ class Outliner:
             "kernel": ir.FlatSymbolRefAttr.get(self._define(kernel, family, heaviest)),
             "device": self._device,
         }
-        attributes["loops"] = "x".join(str(size) if isinstance(size, int) else "?" for size in heaviest.sizes)
+        attributes["loops"] = loops_text(heaviest)
         if isinstance(heaviest, Opaque) and IN_PLACE in heaviest.attributes:
             attributes[IN_PLACE] = True
         operands = tuple(View(tensor, tensor.shape) for tensor in inputs)

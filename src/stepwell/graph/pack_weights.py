@@ -4,7 +4,8 @@ contraction(%x[m, k], %w[n, k])        %p = pack(%w)
                                        contraction(%x[m, k], %p[n floordiv 16, k, n mod 16])
 """
 
-from stepwell.graph.preferences import Preferences, declared_dot_plan
+from stepwell.graph.choices import PANEL, Choices
+from stepwell.graph.preferences import Preferences, declared_dot_plan, has_cpu_schedules
 from stepwell.graph.tied_tables import Moved, is_whole, looking_up_in
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.contraction import Contraction
@@ -15,8 +16,10 @@ from stepwell.ir.loops.function import DOT, Function, Generic, Node, elementwise
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.writer import has_indexing_map
 
+MOST_VECTORS = 8  # in a panel
 
-def pack_weights(function: Function, preferences: Preferences) -> None:
+
+def pack_weights(function: Function, preferences: Preferences, choices: Choices | None = None) -> None:
     weight_only = function.weight_only()
     packs: dict[object, Generic] = {}
     moved: list[Moved] = []
@@ -25,7 +28,7 @@ def pack_weights(function: Function, preferences: Preferences) -> None:
         if isinstance(node, Generic) and node.parallel and weight_only.isdisjoint(node.results):
             column = poly.loop(node.parallel - 1)
             weights = [e for e in idioms.factors(node.body) if e.tensor in weight_only and column in e.loops]
-            if len(weights) == 1 and (packing := _pack(node, weights[0], preferences)):
+            if len(weights) == 1 and (packing := _pack(node, weights[0], preferences, choices or Choices())):
                 pack, index = packing
                 pack = packs.setdefault((pack.sizes, pack.body), pack)
                 packed = Load(pack.results[0], pack.shape, index, None, weights[0].args)
@@ -40,7 +43,7 @@ def pack_weights(function: Function, preferences: Preferences) -> None:
         function.nodes += [pack for pack in packs.values() if pack.inputs[0] in node.results]
 
 
-def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generic, poly.Shape] | None:
+def _pack(node: Generic, weight: Load, preferences: Preferences, choices: Choices) -> tuple[Generic, poly.Shape] | None:
     """The operation that packs a weight, and the index into its result."""
     column = poly.loop(node.parallel - 1)
     if idioms.panel_of(weight, column):
@@ -60,11 +63,7 @@ def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generi
     others, sizes = [*chosen, *loops], [*chosen.values(), *(node.sizes[loop.number] for loop in (*loops, column))]
     if not all(isinstance(size, int) for size in (*sizes, *weight.shape, poly.split_constant(weight.offset)[0])):
         return None
-    rows = [size for number, size in enumerate(node.shape) if poly.loop(number) not in weight.loops]
-    is_window = all(column in load.loops for load in idioms.factors(node.body))
-    width = _panel_of_words(node, preferences) or preferences.panel(
-        poly.product(rows[-1:] if is_window else rows), sizes[-1], node.results[0].type, is_window
-    )
+    width = _panel_of_words(node, preferences) or _panel(node, weight, preferences, choices)
     if width is None:
         return None
     panels = len(chosen) + sum(loop.number < node.parallel for loop in loops)  # the position of the loop over panels
@@ -83,6 +82,21 @@ def _pack(node: Generic, weight: Load, preferences: Preferences) -> tuple[Generi
         column.poly // width,
         *kept[panels:],
         column.poly % width,
+    )
+
+
+def _panel(node: Generic, weight: Load, preferences: Preferences, choices: Choices) -> int | None:
+    """The width that the target prefers, unless another is chosen. Those that leave no short last panel come first."""
+    column, columns, type = poly.loop(node.parallel - 1), poly.estimate(node.shape[-1]), node.results[0].type
+    rows = [size for number, size in enumerate(node.shape) if poly.loop(number) not in weight.loops]
+    is_window = all(column in load.loops for load in idioms.factors(node.body))
+    usual = preferences.panel(poly.product(rows[-1:] if is_window else rows), columns, type, is_window)
+    if not usual or not has_cpu_schedules(preferences):
+        return usual
+    lanes = preferences.lanes(type)
+    widths = range(lanes, min(MOST_VECTORS * lanes + 1, columns + lanes), lanes)
+    return choices.choose(
+        PANEL, node, usual, sorted(widths, key=lambda n: (columns % n > 0, max(n / usual, usual / n)))
     )
 
 

@@ -7,6 +7,7 @@ The parts are the same for any number of threads. They are equal, so a depth wit
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from stepwell.graph.preferences import Preferences
@@ -28,7 +29,7 @@ def split_depth(function: Function, preferences: Preferences) -> None:
     weight_only = function.weight_only()
     computed = weight_only.difference(function.weights)  # which may be codes that must stay narrow
     candidates = (n for n in function.nodes if isinstance(n, Generic) and computed.isdisjoint([*n.inputs, *n.results]))
-    cuts: dict[Node, list[Generic]] = {node: cut for node in candidates if (cut := _cut(node, preferences))}
+    cuts: dict[Node, Sequence[Node]] = {node: cut for node in candidates if (cut := _cut(node, preferences))}
     if cuts:
         fused = {node for attention in attentions_in(function) for node in attention.operations}
         function.nodes = [new for node in function.nodes for new in (node not in fused and cuts.get(node)) or [node]]

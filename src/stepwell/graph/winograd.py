@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepwell.graph.choices import WINOGRAD, Choices
 from stepwell.graph.initial_value import add_initial_value
 from stepwell.graph.inline import inline
 from stepwell.graph.narrow.codes import stored_bits
@@ -42,7 +43,7 @@ INTEGER_GROWTH = 4
 MOST_COST = 0.85  # as a share of the direct method's cost: a smaller gain is not worth the memory
 
 
-def winograd(function: Function, preferences: Preferences, allows_large_tiles: bool = False) -> None:
+def winograd(function: Function, preferences: Preferences, choices: Choices, allows_large_tiles: bool = False) -> None:
     weight_only, lanes = function.weight_only(), preferences.lanes("f32")
     producers = {node.results[0]: node for node in function.nodes if isinstance(node, Generic)}
     of_weights = elementwise_producers(function, weight_only)
@@ -63,7 +64,11 @@ def winograd(function: Function, preferences: Preferences, allows_large_tiles: b
         sizes = sizes if allows_large_tiles else sizes[:1]
         if sizes and any(stored_bits(weight, of_weights) <= 8 for weight in weights_read(node, weight_only)):
             sizes = ()  # transformed weights could not stay that narrow
-        if convolution and (size := _best_size(convolution, sizes, convolution.right.tensor in weight_only, lanes)):
+        size = 0
+        if convolution and sizes:
+            best = _best_size(convolution, sizes, convolution.right.tensor in weight_only, lanes)
+            size = choices.choose(WINOGRAD, node, best, [0, *sizes])
+        if convolution and size:
             nodes += (parts := _Rewriter(node, convolution, size).nodes)
             cropped[node.results[0]] = parts[-1]
         else:
@@ -101,9 +106,8 @@ def _sizes_for(convolution: Contraction, producer: Generic | None) -> tuple[int,
     return (2,) if bound < 2**15 and bound * 128 * poly.interval(convolution.extents[2])[1] < 2**31 else ()
 
 
-def _best_size(convolution: Contraction, sizes: Sequence[int], is_prepared: bool, lanes: int) -> int | None:
-    if not sizes:
-        return None
+def _best_size(convolution: Contraction, sizes: Sequence[int], is_prepared: bool, lanes: int) -> int:
+    """The side of the tiles that are the least work, or 0 for the direct method."""
     pixels, filters, depth = map(poly.estimate, convolution.extents)
     sides, channels = [poly.estimate(convolution.sizes[slide.position]) for slide in convolution.slides], depth // 9
     weight = lanes * (STREAM if is_prepared else STREAM + REPACK)
@@ -114,7 +118,7 @@ def _best_size(convolution: Contraction, sizes: Sequence[int], is_prepared: bool
         return (size + 2) ** 2 * (channels * filters * (tiles + weight) + moved)
 
     best = min(sizes, key=cost)
-    return best if cost(best) <= MOST_COST * depth * filters * (pixels + lanes * STREAM) else None
+    return best if cost(best) <= MOST_COST * depth * filters * (pixels + lanes * STREAM) else 0
 
 
 @dataclass(frozen=True)

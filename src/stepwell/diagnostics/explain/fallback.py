@@ -34,7 +34,7 @@ def partial_graphs(source: Any, inputs: Any, settings: Settings, threads: int) -
     calls: dict[CompiledSegment, Sequence[Any]] = {}
     fallbacks: dict[Fallback, None] = {}
 
-    def build(bytecode: bytes) -> Any:
+    def build(bytecode: bytes, workload: Any) -> Any:
         return compilation.build(Model(bytecode), settings).artifact
 
     def compile_segment(segment: Segment) -> Any:

@@ -41,6 +41,7 @@ class Outcome:
     signature: Signature = field(default_factory=Signature.flat)
     constants: list[Bytes] = field(default_factory=list)
     schedules: Schedules = field(default_factory=dict)
+    offered: dict[str, list[int]] = field(default_factory=dict)  # the graph's choices, as `Choices` has them
     seconds: dict[Step, float] = field(default_factory=dict)
 
 
@@ -92,7 +93,7 @@ class Job:
                 return Outcome()
             outcome = self._lower(lowering)
             outcome.description, outcome.schedules = lowering.description, lowering.schedules
-            return replace(outcome, seconds=lowering.seconds)
+            return replace(outcome, offered=lowering.choices.offered, seconds=lowering.seconds)
 
     def _lower(self, lowering: Lowering) -> Outcome:
         module, dumps = lowering.module, self.settings.dump_dir

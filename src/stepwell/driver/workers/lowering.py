@@ -16,6 +16,7 @@ from stepwell.driver.workers.entries import describe
 from stepwell.driver.written import admitting_written, check_written, place_script, refuse_overrides
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.dumps import number_ports
+from stepwell.graph.choices import GRAPH, Choices
 from stepwell.ir.editor import Editor
 from stepwell.ir.loops.function import DEVICE
 from stepwell.ir.loops.reader import is_kernel
@@ -71,7 +72,8 @@ class Lowering:
         place_script(module, settings.without)
         self._start = mark(module, marks.STAGE) or "input"
         self._opt_level = self._resume(mark(module, marks.PASS))
-        self._every = pipeline.stages(self.target, self._opt_level, settings.without, settings.precision)
+        self.choices = Choices(settings.schedules.get(GRAPH, {}))
+        self._every = pipeline.stages(self.target, self._opt_level, settings.without, settings.precision, self.choices)
         self.stages = pipeline.remaining(self._every, self._start, mark(module, marks.PASS))
         self._mark(marks.TARGET, settings.target)
         self._mark(marks.OPT_LEVEL, self._opt_level)
@@ -85,7 +87,9 @@ class Lowering:
 
     def _override_schedules(self) -> None:
         refuse_overrides(self.module, self._settings.schedules)
-        unknown = override_schedules(self.module, self._settings.schedules)
+        unknown = [name for name in override_schedules(self.module, self._settings.schedules) if name != GRAPH]
+        if not self._settings.has_other_kernels:
+            self.choices.require_all_used()
         if unknown and not self._settings.has_other_kernels:
             names = ", ".join(name_of(op) for op in self.module.body.operations if is_kernel(op))
             raise InputError(f"option 'schedules' names the kernel {unknown[0]}, but the kernels are {names or 'none'}")

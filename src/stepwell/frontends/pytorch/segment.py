@@ -1,5 +1,6 @@
 """Call one compiled segment of a graph on PyTorch tensors."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from stepwell.runtime.executable import Executable, Sizes, abilities_of, load_ex
 from stepwell.runtime.formula import extend
 from stepwell.runtime.overlaps import overlap
 from stepwell.runtime.torch_memory import address_of, dense_tensor
+from stepwell.runtime.workload import Call, Workload
 
 
 def _port(node: Node) -> Port:
@@ -38,7 +40,7 @@ class CompiledSegment:
         self,
         segment: Segment,
         frozen: Collection[Node],
-        build: Callable[[bytes], Artifact],
+        build: Callable[[bytes, Callable[[], Workload]], Artifact],
         threads: int | None,
         names_layers: bool = False,
     ) -> None:
@@ -69,15 +71,25 @@ class CompiledSegment:
         self._executable: Executable | None = None
         self._frozen = FrozenWeights(self._prepare)
 
-    def _load(self) -> Executable:
+    def _load(self, args: Sequence[Any]) -> Executable:
         with self._lock:
             if self._executable is None:
-                executable = self._on_device(self._build(self.bytecode))
+                executable = self._on_device(self._build(self.bytecode, functools.partial(self._workload, args)))
                 self._no_weights = None if self._fixed else executable.prepare([], snapshot=False, threads=1)
                 self._static_sizes = None if self._symbols else executable.sizes(())
                 self._overwrites = [pair for pair in self._updates if pair in abilities_of(executable).overwrites]
                 self._executable = executable
             return self._executable
+
+    def _workload(self, args: Sequence[Any]) -> Workload:
+        """One call, to tune on."""
+        inputs, weights = (
+            [nodes.as_bytes(args[number], name, order) for number, name, order in ports]
+            for ports in (self._live, self._fixed)
+        )
+        call = Call(extend(args[: self._symbols], self._computed.sizes), inputs)
+        types = [str(dtype).removeprefix("torch.") for dtype, _, _ in self._outputs]
+        return Workload([call], types, weights, self._threads or torch.get_num_threads())
 
     def _on_device(self, artifact: Artifact) -> Executable:
         if self._device == HOST:
@@ -89,7 +101,8 @@ class CompiledSegment:
 
     def _prepare(self, weights: Sequence[torch.Tensor]) -> Any:
         blocks = [nodes.as_bytes(weight, name, order) for weight, (_, name, order) in zip(weights, self._fixed)]
-        return self._load().prepare(blocks, snapshot=False, threads=self._threads or torch.get_num_threads())
+        assert self._executable
+        return self._executable.prepare(blocks, snapshot=False, threads=self._threads or torch.get_num_threads())
 
     def _dense_inputs(self, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[int]]:
         """Return the tensors whose memory holds the live inputs, and their addresses.
@@ -120,7 +133,7 @@ class CompiledSegment:
         return [(new, tensor) for new, tensor, start in given if tensor.data_ptr() == start]  # else it was not dense
 
     def __call__(self, *args: Any, times: Any = None) -> list[torch.Tensor]:
-        executable = self._executable or self._load()
+        executable = self._executable or self._load(args)
         weights = self._no_weights or self._frozen.prepared([args[number] for number, _, _ in self._fixed])
         sizes = self._static_sizes or executable.sizes(extend(args[: self._symbols], self._computed.sizes))
         inputs, addresses = self._dense_inputs(args)

@@ -157,7 +157,7 @@ class Grid:
             body(self._block(values))
 
         bounds = _either(code, tiles - first, lambda: [first, last], lambda: [part_at(start), part_at(stop - 1) + 1])
-        code.repeat(*bounds, run)
+        code.repeat(bounds[0], bounds[1], run)
 
     def _coarse(self, code: Code, number: Size, first: Size) -> list[Size]:
         """The fields of the block `number`, in a range that starts at `first`."""

@@ -1,0 +1,1 @@
+"""Search for faster schedules by timing them on this machine."""

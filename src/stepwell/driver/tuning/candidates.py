@@ -1,0 +1,61 @@
+"""The schedules that are worth trying next to one, as changes to its fields, with the likeliest gains first."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from stepwell.lowering.description import Core
+from stepwell.lowering.schedules.fields import Field
+
+Changes: TypeAlias = dict[str, Field]
+_FLAGS = ("prefetch", "columns_outermost", "copy_panels", "copy_window", "separate_epilogue")
+
+
+def neighbours(schedule: Mapping[str, Any], core: Core) -> Iterator[Changes]:
+    """Some may be illegal, or give the same code. One field's far values come after the near ones of all the others."""
+    groups = [*_tiles(schedule, core), *_blocks(schedule)]
+    groups += [[{name: not schedule[name]}] for name in _FLAGS if name in schedule]
+    if "multiplier" in schedule:
+        names = dict.fromkeys(multiplier.name for multiplier in core.multipliers)
+        groups.insert(0, [{"multiplier": name} for name in names if schedule["multiplier"] in names])
+    for changes in filter(None, itertools.chain(*itertools.zip_longest(*groups))):
+        if any(schedule[name] != value for name, value in changes.items()):
+            yield changes
+
+
+def _each(name: str, values: Sequence[int]) -> list[Changes]:
+    return [{name: value} for value in dict.fromkeys(values) if value > 0]
+
+
+def _tiles(schedule: Mapping[str, Any], core: Core) -> Iterator[list[Changes]]:
+    if "rows" not in schedule:
+        return
+    rows, lanes = schedule["rows"], schedule["lanes"]
+    vectors = schedule.get("columns", lanes) // lanes
+    tallest = core.registers // vectors - 1
+    yield _each(
+        "rows", [height for height in (rows + 1, rows - 1, tallest - 1, rows - 2, rows // 2) if height <= tallest]
+    )
+    if "columns" in schedule:
+        widths = (count for count in (vectors // 2, 2 * vectors, vectors - 1, vectors + 1) if count > 0)
+        yield [
+            {"columns": count * lanes, "rows": max(1, min(14, (core.registers - 1) // count - 1))} for count in widths
+        ]
+    if "unroll" in schedule:
+        yield _each("unroll", [2 * schedule["unroll"], schedule["unroll"] // 2, 1])
+
+
+def _blocks(schedule: Mapping[str, Any]) -> Iterator[list[Changes]]:
+    def scaled(name: str) -> list[Changes]:
+        return _each(name, [2 * schedule[name], schedule[name] // 2, 8 * schedule[name], schedule[name] // 4])
+
+    yield from map(scaled, (name for name in ("block_rows", "block_columns", "queries", "keys") if name in schedule))
+    if "block_rows" in schedule:
+        rows, columns, passes = (schedule[name] for name in ("block_rows", "block_columns", "passes"))
+        yield _each("passes", [passes // 2, 2 * passes, 1, 3 * passes, 4 * passes])
+        yield [
+            {"block_rows": 4 * rows, "block_columns": max(1, columns // 4)},
+            {"block_rows": max(1, rows // 4), "block_columns": 4 * columns},
+        ]
+    if "work_per_piece" in schedule:
+        yield _each("work_per_piece", [schedule["work_per_piece"] // 4, schedule["work_per_piece"] * 4])
