@@ -19,6 +19,7 @@ ALWAYS_VERSIONS = {"stepwell.graph.versions.LEAST_ELEMENTS": 0}
 ALWAYS_NARROW = {"stepwell.graph.narrow.matrices.LEAST_ELEMENTS": 0} | ALWAYS_VERSIONS
 SHORT_BLOCKS = {"stepwell.graph.split_attention.BLOCK": 5}
 SHORT_PARTS = {"stepwell.graph.split_depth.LEAST_DEPTH": 1, "stepwell.graph.split_depth.LEAST_TERMS": 1}
+ALWAYS_PIPELINES = {"stepwell.graph.fuse_producers._pays": lambda *sizes: True}
 ALWAYS_BF16 = {"stepwell.lowering.schedules.attention.LEAST_SPEED": 0}
 FEW = ("batch", "heads")  # dimensions that stay small while another is swept
 
@@ -311,6 +312,22 @@ def depthwise(draw, channels, height, width):
     size, arguments, sides = _window(draw, height, width)
     image, weights = draw.data(1, channels, *sides), _filters(draw, channels * draw.choice(1, 1, 2), 1, *size)
     return draw.epilogue(F.conv2d(image, weights, groups=channels, **arguments), 1)
+
+
+@family(constants=ALWAYS_PIPELINES, open_dimensions=("batch",))
+def fed_window(draw, batch, depth, channels, height, width):
+    size, arguments, sides = _window(draw, height, width)
+    taps, channels = draw.choice(1, 1, 2), channels * draw.choice(1, 1, 16) + 1
+    image = draw.data(batch, depth + 1, *(side + taps - 1 for side in sides))
+    wide = F.conv2d(image, _filters(draw, channels, depth + 1, taps, taps)) + draw.weight(channels, 1, 1)
+    if draw.chance(0.3):
+        return F.max_pool2d(wide, min(3, *sides), draw.choice(1, 2, 4), min(3, *sides) // 2)
+    return draw.epilogue(F.conv2d(wide, _filters(draw, channels, 1, *size), groups=channels, **arguments), 1)
+
+
+@family(constants=ALWAYS_WINOGRAD | ALWAYS_PIPELINES, open_dimensions=("batch", "height", "width"))
+def winograd_in_one_kernel(draw, batch, channels, filters, height, width):
+    return _three_by_three(draw, batch, channels, filters, 2 * height, width)
 
 
 @family(open_dimensions=("channels",))

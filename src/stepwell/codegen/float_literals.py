@@ -10,13 +10,14 @@ _FORMATS = {"half": (5, 10, "0xH"), "bfloat": (8, 7, "0xR"), "float": (8, 23, "0
 _TOKEN = re.compile(
     r"(?<![\w.%@])(?:(half|bfloat|float|double)\b|f0x[0-9A-F]+|[+-](?:inf|qnan|s?nan\(0x\w+\))|-?\d+\.\d*e[+-]\d+)"
 )
+_MARKS = ("f0x", "inf", "nan", "e+", "e-")  # each literal has one, and they are far quicker to look for
 
 
 def as_hexadecimal(text: str) -> str:
     type = "double"
 
     def rewrite(token: re.Match[str]) -> str:
-        nonlocal type  # a literal has the last float type that was named before it
+        nonlocal type  # a literal has the last float type that was named before it in its line
         if token[1]:
             type = token[1]
             return token[0]
@@ -25,7 +26,10 @@ def as_hexadecimal(text: str) -> str:
             bits = _widened(bits)
         return f"{_FORMATS[type][2]}{bits:0{4 if type in ('half', 'bfloat') else 16}X}"
 
-    return _TOKEN.sub(rewrite, text)
+    lines = text.split("\n")
+    for number in {number for mark in _MARKS if mark in text for number, line in enumerate(lines) if mark in line}:
+        lines[number] = _TOKEN.sub(rewrite, lines[number])
+    return "\n".join(lines)
 
 
 def _bits(literal: str, type: str) -> int:

@@ -80,13 +80,19 @@ def text_of(module: Any) -> str:
     return as_hexadecimal(translate_module_to_llvmir(module.operation))
 
 
-def optimize(text: str, processor: Processor, level: int = 1) -> Any:
+def optimize(text: str, processor: Processor, level: int = 1, is_lean: bool = False) -> Any:
+    """Parse a module and run LLVM's usual pipeline on it, or if `is_lean` only what tidies well-formed loops."""
     module = llvm.parse_assembly(text)
     # The schedule has already vectorized and unrolled, and the plain path is meant to stay plain.
     tuning = llvm.create_pipeline_tuning_options(speed_level=level)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
     builder = llvm.create_pass_builder(_machine(processor), tuning)
-    builder.getModulePassManager().run(module, builder)
+    passes = llvm.create_new_module_pass_manager() if is_lean else builder.getModulePassManager()
+    if is_lean:
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_instruction_combine_pass()
+    passes.run(module, builder)
     return module
 
 

@@ -13,9 +13,10 @@ from stepwell.driver.dumps import check_dump_folder, make_folder
 from stepwell.driver.overrides import read_overrides
 from stepwell.driver.wide_weights import warn_of_wide_weights
 from stepwell.driver.workers.job import DESCRIBED, PART, PROGRAM, UNTUNED, Job, Outcome
-from stepwell.driver.workers.lowering import Settings, Step
+from stepwell.driver.workers.lowering import Settings
 from stepwell.driver.workers.parts import Part
 from stepwell.driver.workers.pool import MOST_WORKERS, run_jobs, warm_up
+from stepwell.driver.workers.step import Step
 from stepwell.errors import InputError, UnsupportedError
 from stepwell.export.module import STABLEHLO, Interface
 from stepwell.frontends.model import Model

@@ -12,7 +12,7 @@ from stepwell.errors import InputError
 from stepwell.ir.loops.function import Node
 
 GRAPH = "graph"  # their entry among the kernels' schedules
-PANEL, WINOGRAD = "panel", "winograd"
+PANEL, PIPELINE, WINOGRAD = "panel", "pipeline", "winograd"
 
 
 def loops_text(node: Node) -> str:

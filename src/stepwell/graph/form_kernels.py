@@ -133,7 +133,9 @@ def tuned_passes(
         optimizing = _everywhere(_LIFT, choosing_types + arranging)
 
     def group(function: Function) -> Grouping:
-        grouping = Grouping.apart(function) if without == "fusion" else group_kernels(function, preferences)
+        grouping = (
+            Grouping.apart(function) if without == "fusion" else group_kernels(function, preferences, tuning.choices)
+        )
         return replace(grouping, groups=scatter_in_place(function, grouping.groups, over_inputs=device == "cpu"))
 
     return [

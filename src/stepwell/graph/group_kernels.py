@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from stepwell.graph.choices import Choices
+from stepwell.graph.fuse_producers import fuse_producers
 from stepwell.graph.group_attention import group_attention
 from stepwell.graph.merge_products import merge_products
 from stepwell.graph.preferences import Preferences, has_cpu_schedules
@@ -28,7 +30,7 @@ class Grouping:
         return Grouping([[node] for node in function.nodes])
 
 
-def group_kernels(function: Function, preferences: Preferences) -> Grouping:
+def group_kernels(function: Function, preferences: Preferences, choices: Choices | None = None) -> Grouping:
     attention = group_attention(function) if has_cpu_schedules(preferences) else {}
     groups: dict[int, list[Nest | Opaque]] = {}  # by the `id` of each list
     # A group runs where its last member stood, so it takes no more members once anything else has read from it.
@@ -48,6 +50,8 @@ def group_kernels(function: Function, preferences: Preferences) -> Grouping:
         growing.update(dict.fromkeys(_stored(group), group))
     merged = merge_products(list(groups.values())) if has_cpu_schedules(preferences) else list(groups.values())
     stored = frozenset(tensor for group in merged if id(group) not in groups for tensor in _stored(group))
+    if has_cpu_schedules(preferences):
+        merged = fuse_producers(function, merged, preferences.longest_fused_row(), choices or Choices())
     ordered = [
         [node for item in group for node in (item.sources if isinstance(item, Nest) else attention.get(item, [item]))]
         for group in merged

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch_mlir import ir
 
 from stepwell.graph.choices import loops_text
 from stepwell.graph.group_kernels import Grouping
 from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.pipelines import FedWindow, transformed_rows
 from stepwell.ir.analysis.side_by_side import chains_of
 from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import expr, poly
@@ -32,7 +34,7 @@ from stepwell.ir.loops.function import (
     sizes_of,
     with_tensors,
 )
-from stepwell.ir.loops.nest import nests_of
+from stepwell.ir.loops.nest import Nest, nests_of
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.ir.loops.reader import is_kernel
 from stepwell.ir.loops.writer import write
@@ -61,6 +63,9 @@ class Outliner:
         self._module, self._device, self._is_beside = module, device, is_beside
         self._earlier = sum(map(is_kernel, functions(module)))
         self._names: dict[bytes, str] = {}
+        # Kernels take their tensors from here by place and type. So most equal ones are known before being written.
+        self._tensors: dict[tuple[int, str, Shape], Tensor] = {}
+        self._known: dict[Any, str] = {}
 
     def outline(self, function: Function, grouping: Grouping) -> dict[Node, list[Node]]:
         """Replace each group of a function's operations by a launch, except those that the host itself runs.
@@ -97,7 +102,10 @@ class Outliner:
         atoms = list(dict.fromkeys(atom for node in group for size in sizes_of(node) for atom in _parameters(size)))
         symbols = [poly.symbol(number, atom.low, atom.high) for number, atom in enumerate(atoms)]
         binding = {atom: symbol.poly for atom, symbol in zip(atoms, symbols)}
-        local = {tensor: Tensor(tensor.type, _substitute(shape, binding)) for tensor, shape in shapes.items()}
+        forms = (
+            (place, tensor.type, _substitute(shape, binding)) for place, (tensor, shape) in enumerate(shapes.items())
+        )
+        local = {tensor: self._tensors.setdefault(form, Tensor(*form[1:])) for tensor, form in zip(shapes, forms)}
         kernel = Function("kernel", symbols, [local[tensor] for tensor in inputs], is_kernel=True)
         kernel.attributes = {DEVICE: self._device} if self._is_beside else {}
         kernel.nodes = [with_shapes(node, local, binding) for node in group]
@@ -118,6 +126,15 @@ class Outliner:
         return Opaque(LAUNCH, operands, tuple(outputs), tuple(atom.poly for atom in atoms), attributes, location)
 
     def _define(self, kernel: Function, family: str, heaviest: Node) -> str:
+        nodes = (
+            (node.sizes, node.parallel, node.results, node.body, node.init) if isinstance(node, Generic) else node
+            for node in kernel.nodes
+        )
+        if (key := (*kernel.symbols, *kernel.inputs, *kernel.outputs, *nodes)) not in self._known:
+            self._known[key] = self._write(kernel, family, heaviest)
+        return self._known[key]
+
+    def _write(self, kernel: Function, family: str, heaviest: Node) -> str:
         with ir.InsertionPoint(self._module.body), heaviest.location or ir.Location.unknown():
             func = write(kernel)
         key = hashlib.sha256(func.get_asm(use_local_scope=True, assume_verified=True).encode()).digest()
@@ -171,6 +188,9 @@ def _family(group: Sequence[Node]) -> str:
     if len(generics) > 2 or generics[0] is not first or len(reductions) > 1:
         kernel = Function("", nodes=[*group])
         nests = with_two_levels(kernel, nests_of(kernel))
+        plain = [nest for nest in nests if isinstance(nest, Nest)]
+        if FedWindow.of(plain) or transformed_rows(plain) is not None:
+            return "pipeline"
         return "contraction" if len(nests) == 1 or chains_of(nests) else "rows"
     if idioms.factors(first.body):
         return "contraction"

@@ -10,7 +10,7 @@ The blocks are the same for any number of threads. The last overlaps the one bef
 import math
 
 from stepwell.graph.shared_nodes import SharedNodes, element_of
-from stepwell.ir.analysis.attention import DOT, MIXED, PEAK, TOTAL, Attention, attentions_in
+from stepwell.ir.analysis.attention import DOT, MIXED, PEAK, TOTAL, Attention, attentions_in, is_maximum
 from stepwell.ir.analysis.masks import NEVER, finite_peak, is_hidden
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, Load, apply, select
@@ -21,6 +21,9 @@ BLOCK = 128  # keys: a few microseconds of reading, beside which the block's own
 
 
 def split_attention(function: Function) -> None:
+    peaks = (node for node in function.nodes if isinstance(node, Generic) and is_maximum(node))
+    if all(poly.at_most(node.sizes[-1], 2 * BLOCK) for node in peaks):
+        return
     users, returned = function.users(), function.returned()
     long: dict[Node, Attention] = {
         attention.operations[-1]: attention

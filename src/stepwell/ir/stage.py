@@ -57,12 +57,13 @@ class Stage:
         """
         when, operations = f"at stage `{self.name}`", all_operations(module)
         allowed = {"builtin.module", *(self.leaves or ())}
-        for op in operations if self.leaves else ():
-            if op.name not in allowed and op.name.partition(".")[0] not in allowed:
-                where = f", from {line}" if (line := source_line(op.location)) else ""
-                raise CompileError(f"`{op.name}` is not legal {when}{where}")
+        names = [op.name for op in operations]
+        for name in dict.fromkeys(names) if self.leaves else ():
+            if name not in allowed and name.partition(".")[0] not in allowed:
+                where = f", from {line}" if (line := source_line(operations[names.index(name)].location)) else ""
+                raise CompileError(f"`{name}` is not legal {when}{where}")
         _verify_upstream(module, when)
-        check_operations(operations, when)
+        check_operations((op for op, name in zip(operations, names) if name.startswith("stepwell.")), when)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,9 @@ def allocate_together(sizes: Sequence[int]) -> list[Bytes]:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """The NumPy dtype of a name, also for bfloat16 and the small types, which NumPy itself lacks."""
-    import ml_dtypes
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes  # which can take most of a second
 
     return np.dtype(getattr(ml_dtypes, name, name))
 

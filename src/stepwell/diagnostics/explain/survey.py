@@ -13,7 +13,8 @@ from stepwell.diagnostics.explain.memory import Memory, memory_of
 from stepwell.diagnostics.explain.reasons import why_alone, why_slow, why_together
 from stepwell.diagnostics.explain.work import Work, work_of
 from stepwell.driver.workers.job import parse_module
-from stepwell.driver.workers.lowering import Announce, Lowering, Settings
+from stepwell.driver.workers.lowering import Lowering, Settings
+from stepwell.driver.workers.step import Announce
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.function import AS_WRITTEN, LAUNCH, WHILE, Function, Opaque, chosen_version
 from stepwell.ir.loops.reader import is_kernel, read

@@ -30,7 +30,7 @@ def _each(name: str, values: Sequence[int]) -> list[Changes]:
 def _tiles(schedule: Mapping[str, Any], core: Core) -> Iterator[list[Changes]]:
     if "rows" not in schedule:
         return
-    rows, lanes = schedule["rows"], schedule["lanes"]
+    rows, lanes = schedule["rows"], schedule.get("lanes", 1)
     vectors = schedule.get("columns", lanes) // lanes
     tallest = core.registers // vectors - 1
     yield _each(
@@ -49,7 +49,9 @@ def _blocks(schedule: Mapping[str, Any]) -> Iterator[list[Changes]]:
     def scaled(name: str) -> list[Changes]:
         return _each(name, [2 * schedule[name], schedule[name] // 2, 8 * schedule[name], schedule[name] // 4])
 
-    yield from map(scaled, (name for name in ("block_rows", "block_columns", "queries", "keys") if name in schedule))
+    yield from map(
+        scaled, (name for name in ("block_rows", "block_columns", "band", "queries", "keys") if name in schedule)
+    )
     if "block_rows" in schedule:
         rows, columns, passes = (schedule[name] for name in ("block_rows", "block_columns", "passes"))
         yield _each("passes", [passes // 2, 2 * passes, 1, 3 * passes, 4 * passes])

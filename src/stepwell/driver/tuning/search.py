@@ -21,7 +21,7 @@ from stepwell.driver.tuning.duel import Duel, is_gain, ratio
 from stepwell.driver.tuning.runner import NARROW_TOLERANCE, Runner
 from stepwell.driver.tuning.variants import Variants
 from stepwell.driver.workers.lowering import Settings
-from stepwell.graph.choices import GRAPH, PANEL, WINOGRAD
+from stepwell.graph.choices import GRAPH, PANEL, PIPELINE, WINOGRAD
 from stepwell.lowering.description import Core
 from stepwell.runtime.artifact import Launch, Schedules
 from stepwell.runtime.workload import Workload
@@ -67,7 +67,9 @@ class Search:
         self._recall_graph()
         self._deadline = start + GRAPH_SHARE * seconds
         if not self._settings.schedules:  # which would name the kernels that this changes
-            yield from self._while_there_is_time(itertools.chain(self._winograd_steps(), self._panel_steps()))
+            yield from self._while_there_is_time(
+                itertools.chain(*map(self._single_steps, (WINOGRAD, PIPELINE)), self._panel_steps())
+            )
         self._recall_kernels()
         self._deadline = start + seconds - reserve
         yield from self._while_there_is_time(self._kernel_steps())
@@ -103,7 +105,9 @@ class Search:
     # ---- The graph's choices.
 
     def _recall_graph(self) -> None:
-        for kind in () if self._settings.schedules else (WINOGRAD, PANEL):  # the first decides which panels there are
+        for kind in (
+            () if self._settings.schedules else (WINOGRAD, PIPELINE, PANEL)
+        ):  # the first decides what others there are
             offered = self._open_choices(kind)
             known = {name: entry[0]["value"] for name in offered if (entry := self._memory.get(name.encode()))}
             self._settled |= {name: offered[name][0] for name in known}
@@ -126,10 +130,10 @@ class Search:
             if is_gain(*times, *MODEL_GAIN):
                 self._variants, self._best, self.share = other, other.default, self.share * ratio(*times)
 
-    def _winograd_steps(self) -> Iterator[Callable[[], None]]:
-        for name, (default, *others) in self._open_choices(WINOGRAD).items():
-            for size in others:
-                yield lambda: self._adopt_if_faster({name: size})
+    def _single_steps(self, kind: str) -> Iterator[Callable[[], None]]:
+        for name, (default, *others) in self._open_choices(kind).items():
+            for value in others:
+                yield lambda: self._adopt_if_faster({name: value})
             self._settled[name] = default
 
     def _panel_steps(self) -> Iterator[Callable[[], None]]:

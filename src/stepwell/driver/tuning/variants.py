@@ -8,9 +8,10 @@ from stepwell.driver import compilation
 from stepwell.driver.tuning.candidates import Changes
 from stepwell.driver.tuning.runner import Runner
 from stepwell.driver.workers.job import PART, PROGRAM, Job, Outcome
-from stepwell.driver.workers.lowering import Announce, Settings
+from stepwell.driver.workers.lowering import Settings
 from stepwell.driver.workers.parts import Part
 from stepwell.driver.workers.pool import run_jobs
+from stepwell.driver.workers.step import Announce
 from stepwell.errors import InputError
 from stepwell.graph.choices import GRAPH
 from stepwell.runtime.artifact import Schedules

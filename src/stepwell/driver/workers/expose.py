@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stepwell.driver.workers.job import parse_module
-from stepwell.driver.workers.lowering import Announce, Lowering, Settings
+from stepwell.driver.workers.lowering import Lowering, Settings
+from stepwell.driver.workers.step import Announce
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Tensor
 from stepwell.ir.loops.function import PORTS, UPDATES, Opaque, View, chosen_version, in_place_count

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stepwell.driver.workers.job import parse_module
-from stepwell.driver.workers.lowering import Announce, Lowering, Settings
+from stepwell.driver.workers.lowering import Lowering, Settings
+from stepwell.driver.workers.step import Announce
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Load, Tensor, apply, is_float

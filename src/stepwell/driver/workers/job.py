@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from torch_mlir import ir
 
 from stepwell.driver.workers.entries import constants_of, signature_of
-from stepwell.driver.workers.lowering import Announce, Lowering, Settings, Step
+from stepwell.driver.workers.lowering import Lowering, Settings
 from stepwell.driver.workers.parts import Part, split
+from stepwell.driver.workers.step import Announce, Step
 from stepwell.driver.written import refuse_written
 from stepwell.errors import InputError
 from stepwell.export.module import STABLEHLO, Interface, stablehlo_text

@@ -1,11 +1,10 @@
 """Take a module through the stages, pass by pass, timing, verifying and dumping as asked."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -13,6 +12,7 @@ from stepwell.driver import pipeline
 from stepwell.driver.dumps import Dumper
 from stepwell.driver.released import upgrade_dump
 from stepwell.driver.workers.entries import describe
+from stepwell.driver.workers.step import Announce, Step
 from stepwell.driver.written import admitting_written, check_written, place_script, refuse_overrides
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.dumps import number_ports
@@ -28,17 +28,6 @@ from stepwell.lowering.schedules.attribute import applied_schedules, override_sc
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.description import Description
 from stepwell.targets import Abilities, find_target
-
-
-class Step(NamedTuple):
-    stage: str
-    name: str = ""  # of a pass
-
-    def __str__(self) -> str:
-        return f"stage `{self.stage}`" + (f", in pass `{self.name}`" if self.name else "")
-
-
-Announce = Callable[[Step], None]
 
 
 @dataclass(frozen=True)

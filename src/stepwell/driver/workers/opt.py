@@ -7,7 +7,7 @@ from torch_mlir.passmanager import PassManager
 
 from stepwell.driver import pipeline
 from stepwell.driver.released import RENAMED_PASSES, expand_vector_dots
-from stepwell.driver.workers.lowering import Announce, Step
+from stepwell.driver.workers.step import Announce, Step
 from stepwell.errors import InputError
 from stepwell.frontends.mlir.parse import parse
 from stepwell.frontends.mlir.source import Source

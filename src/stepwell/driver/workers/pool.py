@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from multiprocessing.connection import Connection, wait
 from typing import IO, Any, Protocol
 
 from stepwell.driver.reproducer import save_reproducer
-from stepwell.driver.workers.lowering import Announce, Step
+from stepwell.driver.workers.step import Announce, Step
 from stepwell.errors import CompileError, InputError
 from stepwell.locks import fork_safe_lock
 from stepwell.runtime.cores import PINNING_VARIABLES, available_cpus, unpinned
@@ -43,8 +44,8 @@ def _private_copy(descriptor: int) -> int:
     return copy
 
 
-def _new_log() -> IO[bytes]:
-    """Open a file for what a worker prints. Where the system can keep it in memory, it needs no temporary folder."""
+def _new_file() -> IO[bytes]:
+    """Open a file for a worker to write. Where the system can keep it in memory, it needs no temporary folder."""
     with open(os.memfd_create("log"), "rb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
         return open(_private_copy(file.fileno()), "rb")
 
@@ -81,13 +82,18 @@ class _Worker:
     def _start(self) -> None:
         with ExitStack() as stack:
             ours, theirs = map(stack.enter_context, socket.socketpair())
-            self.connection, self._log = Connection(_private_copy(ours.fileno())), _new_log()
+            self.connection, self._log, self._step_file = (
+                Connection(_private_copy(ours.fileno())),
+                _new_file(),
+                _new_file(),
+            )
             stack.callback(os.close, descriptor := _private_copy(theirs.fileno()))
+            shared = descriptor, self._step_file.fileno()
             # A fresh interpreter: `multiprocessing` would import the caller's `__main__` again, or fork its threads.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stepwell.driver.workers.serve", str(descriptor), str(IDLE_SECONDS)],
+                [sys.executable, "-P", "-m", "stepwell.driver.workers.serve", *map(str, (*shared, IDLE_SECONDS))],
                 env=_environment(),
-                pass_fds=[descriptor],
+                pass_fds=shared,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -101,11 +107,13 @@ class _Worker:
         return self._process.poll() is None and time.monotonic() - self.heard < IDLE_SECONDS / 2
 
     def stop(self) -> str:
-        """Kill the process, and say how it ended and what it printed last."""
+        """Kill the process, find the `step` that it was at, and say how it ended and what it printed last."""
         self._process.kill()
         status = self._process.wait()
         self.connection.close()
-        with self._log:
+        with self._log, self._step_file:
+            if self.step != _START:
+                self.step = pickle.load(self._step_file)
             self._log.seek(0)
             printed = self._log.read()[:1500].decode(errors="replace").strip()
         return f"{signal.strsignal(-status) if status < 0 else f'exit status {status}'}\n{printed}".strip()

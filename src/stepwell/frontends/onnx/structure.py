@@ -1,10 +1,11 @@
 """A graph's order and names, the limits on its nesting and size, and a copy of it that leaves out the weights."""
 
+import functools
 import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import onnx
 from google.protobuf.message import Message
@@ -70,14 +71,26 @@ def in_order(graph: GraphProto) -> list[NodeProto]:
 
 def parts_of(message: Message) -> Iterator[Message | str | bytes]:
     """Every message and every name inside a message, at any depth."""
-    for field in message.DESCRIPTOR.fields:
-        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in _PROSE:
-            values = getattr(message, field.name)
-            if isinstance(values, Message | str | bytes):
-                values = [values] if message.HasField(field.name) else []
-            for item in values:
-                yield item
-                yield from parts_of(item) if isinstance(item, Message) else ()
+    waiting = [message]
+    while waiting:
+        message = waiting.pop()
+        for name, is_repeated, is_message in _fields_of(message.DESCRIPTOR):
+            if is_repeated or message.HasField(name):
+                values = getattr(message, name) if is_repeated else [getattr(message, name)]
+                if values:
+                    yield from values
+                    waiting += values if is_message else ()
+
+
+@functools.cache
+def _fields_of(descriptor: Any) -> list[tuple[str, bool, bool]]:
+    """The name of each field that holds names or messages, whether it is repeated, and whether it holds messages."""
+    kept = (field for field in descriptor.fields if field.name not in _PROSE)
+    return [
+        (field.name, not field.has_presence, field.type == field.TYPE_MESSAGE)
+        for field in kept
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE)
+    ]
 
 
 def check_names(model: ModelProto) -> None:

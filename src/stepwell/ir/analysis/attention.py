@@ -91,10 +91,13 @@ class Attention:
         if not operands or len(nest.sizes) != nest.parallel + 1 or not _is_sum(nest.update, nest.init):
             return None
         for side, weights in enumerate(operands):
+            if weights.tensor not in producers:
+                continue
             count = poly.product(size for n, size in enumerate(nest.sizes) if poly.loop(n) in weights.loops)
             for first in _contractions_before(weights.tensor, producers):
                 chain = _chain(weights.tensor, first, producers, _MOST_STEPS) if first.results[0].count == count else {}
-                is_candidate = sum(node.is_reduction for node in chain.values()) == 3
+                reductions = [node for node in chain.values() if node.is_reduction]
+                is_candidate = len(reductions) == 3 and any(map(is_maximum, reductions))
                 if is_candidate and (attention := _match(nest, side, chain, first)):
                     return attention if len(attention.operations) >= _LEAST_OPERATIONS else None
         return None
@@ -102,7 +105,7 @@ class Attention:
 
 def attentions_in(function: Function) -> Iterator[Attention]:
     producers = producers_in(function)
-    if any(node.is_reduction and is_op(node.body[0], "arith.maximumf") for node in producers.values()):
+    if any(map(is_maximum, producers.values())):
         found = (Attention.of(nest, producers) for nest in nests_of(function) if isinstance(nest, Nest))
         yield from filter(None, found)
 
@@ -113,6 +116,10 @@ def producers_in(function: Function) -> dict[Tensor, Generic]:
 
 class _Mismatch(Exception):
     pass
+
+
+def is_maximum(node: Generic) -> bool:
+    return node.is_reduction and is_op(node.body[0], "arith.maximumf")
 
 
 def _is_sum(update: tuple[Expr, ...], init: tuple[Expr, ...]) -> bool:
@@ -127,6 +134,8 @@ def stored_operand(factor: Expr) -> Load | None:
 
 
 def _is_product(node: Generic) -> bool:
+    if not node.is_reduction:
+        return False
     term = idioms.reduced_term(node.body) if idioms.is_sum(node.body) else None
     loads = list(map(stored_operand, term.args)) if term and is_op(term, "arith.mulf") else []
     return bool(idioms.factors(node.body)) or (len(set(loads)) == 2 and all(load and load.loops for load in loads))
@@ -266,8 +275,7 @@ class _Matcher:
     def _role(self, node: Generic, first: Generic) -> Expr | None:
         if _is_sum(node.body, node.init):
             return DOT if node is first else TOTAL
-        is_maximum = is_op(node.body[0], "arith.maximumf") and node.init[0] is expr.const(-float("inf"), "f32")
-        return PEAK if is_maximum else None
+        return PEAK if is_maximum(node) and node.init[0] is expr.const(-float("inf"), "f32") else None
 
 
 def _lies_along(operand: Expr, loop: poly.Atom) -> bool:

@@ -6,9 +6,9 @@ Expressions are immutable and interned: equal ones are the same object. A type i
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from stepwell.ir.loops import poly
@@ -22,6 +22,7 @@ def is_float(type: str) -> bool:
     return type[0] in "fb"
 
 
+@cache
 def bit_width(type: str) -> int:
     return 64 if type == "index" else int(type.lstrip("bfi"))
 
@@ -42,15 +43,16 @@ class Tensor:
         return poly.product(self.shape)
 
 
-_alive: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+# A `WeakValueDictionary` would take a tenth of the time of the graph passes.
+_alive: dict[tuple[Any, ...], weakref.ref[Any]] = {}
 
 
 class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
-        expr = _alive.get(key)
-        if expr is None:
-            expr = _alive[key] = super().__call__(*fields)
+        if (reference := _alive.get(key)) is None or (expr := reference()) is None:
+            expr = super().__call__(*fields)
+            _alive[key] = weakref.ref(expr, lambda gone: _alive.get(key) is gone and _alive.pop(key))
         return expr
 
 
@@ -210,12 +212,15 @@ def is_op(value: Expr, *names: str) -> bool:
 
 
 def const(value: Number, type: str) -> Expr:
-    if is_float(type):
-        return Const(repr(float(value)), type)
+    return Const(repr(float(value)), type) if is_float(type) else _integer(int(value), type)
+
+
+@lru_cache(maxsize=1024)
+def _integer(value: int, type: str) -> Expr:
     if type == "index":
-        return Index(int(value))
+        return Index(value)
     half = 1 << (bit_width(type) - 1)
-    return Const(str(int(value) & 1 if type == "i1" else (int(value) + half) % (2 * half) - half), type)
+    return Const(str(value & 1 if type == "i1" else (value + half) % (2 * half) - half), type)
 
 
 def word(size: Size) -> Expr:
@@ -309,8 +314,8 @@ def select(condition: Expr, chosen: Expr | Number, other: Expr | Number) -> Expr
 
 def before(a: Size, b: Size) -> Expr:
     """`a < b` for indices, in the form at which loops can be split."""
-    if poly.at_most(a + 1, b) or poly.at_most(b, a):
-        return const(poly.at_most(a + 1, b), "i1")
+    if (holds := poly.at_most(a + 1, b)) or poly.at_most(b, a):
+        return const(holds, "i1")
     return compare("lt", Index(a), Index(b))
 
 
@@ -325,14 +330,17 @@ def in_bounds(index: Size, size: Size) -> Expr:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every expression under `roots` once, operands first."""
     seen: dict[Expr, None] = {}
-    stack = [(root, False) for root in roots][::-1]
+    stack: list[tuple[Any, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        expr, ready = stack.pop()
-        if ready:
-            seen[expr] = None
-        elif expr not in seen:
-            stack.append((expr, True))
-            stack.extend((arg, False) for arg in reversed(expr.args))
+        for expr in stack[-1][1]:
+            if expr not in seen:
+                if expr.args:
+                    stack.append((expr, iter(expr.args)))
+                    break
+                seen[expr] = None
+        else:
+            seen[stack.pop()[0]] = None
+    seen.popitem()  # the parent of the roots
     return list(seen)
 
 
@@ -344,7 +352,7 @@ def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> tuple[Expr, 
     """Apply `rule` to every expression, operands first."""
     done: dict[Expr, Expr] = {}
     for expr in walk(roots):
-        args = tuple(done[arg] for arg in expr.args)
+        args = expr.args and tuple(map(done.__getitem__, expr.args))
         rebuilt = expr
         if args != expr.args and isinstance(expr, Apply):
             rebuilt = apply(expr.name, *args, type=expr.type, attributes=expr.attributes)
@@ -368,7 +376,8 @@ def substitute(roots: Sequence[Expr], binding: Binding) -> tuple[Expr, ...]:
         if isinstance(expr, Index):
             return Index(poly.substitute(expr.value, binding))
         if isinstance(expr, Load):
-            shape, index = (tuple(poly.substitute(s, binding) for s in sizes) for sizes in (expr.shape, expr.index))
+            shape = tuple([size if isinstance(size, int) else poly.substitute(size, binding) for size in expr.shape])
+            index = tuple([poly.substitute(position, binding) for position in expr.index])
             return Load(expr.tensor, shape, index, expr.padding, expr.args)
         return expr
 

@@ -55,6 +55,10 @@ class Nest:
         return Nest(node.sizes, node.parallel, stores, node.body if node.init else (), node.init, (node,))
 
     @property
+    def shape(self) -> Shape:
+        return self.sizes[: self.parallel]
+
+    @property
     def values(self) -> tuple[Expr, ...]:
         return tuple(store.value for store in self.stores)
 
@@ -272,23 +276,31 @@ def shared_rows(nests: Sequence[Nest], for_cpu: bool = False) -> Size | None:
         return None
     shortest = min(tables, key=len, default=())
     rows = poly.product(reductions[0].sizes[: reductions[0].parallel] if reductions else shortest)
+    for split in (nest.with_boundary(rows) for nest in reductions):
+        if split is None:
+            return None
+        nest, outer = split
+        if nest.parallel != outer and not (for_cpu and all(isinstance(size, int) for size in nest.sizes[outer:])):
+            return None
+    return rows if reads_own_rows(nests, rows) else None
+
+
+def reads_own_rows(nests: Sequence[Nest], rows: Size) -> bool:
+    """Whether the nests' first loops make some number of rows, and each reads only its own row of the others."""
     made = {store.tensor for nest in nests for store in nest.stores}
     for whole in nests:
         split = whole.with_boundary(rows)
         if split is None:
-            return None
+            return False
         nest, outer = split
-        has_parts = nest.update and nest.parallel != outer
-        if has_parts and not (for_cpu and all(isinstance(size, int) for size in nest.sizes[outer:])):
-            return None
         row = poly.linearize(poly.counters(outer), nest.sizes[:outer])
         for load in (load for load in nest.loads if load.tensor in made):
             length = poly.exact_quotient(load.tensor.count, rows)
             if length is None or load.padding:
-                return None
+                return False
             within = load.offset - row * length
             if any(loop.number < outer for loop in poly.loops_in(within)) or not poly.stays_within(
                 within, length, nest.sizes
             ):
-                return None
-    return rows
+                return False
+    return True

@@ -9,9 +9,12 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
+
+# Passes ask the same few questions about the same sizes over and over.
+_remembered = lru_cache(maxsize=4096)
 
 
 class Atom(str):
@@ -30,7 +33,7 @@ class Atom(str):
         atom.__dict__.update(fields, kind=kind)
         return atom
 
-    @property
+    @cached_property
     def poly(self) -> Poly:
         return Poly({(self,): 1})
 
@@ -41,11 +44,12 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Poly:
     """A sum of integer multiples of products of atoms, at least one of which is not constant."""
 
-    __slots__ = ("_hash", "_variables", "terms")
+    __slots__ = ("_hash", "_interval", "_variables", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self._hash: int | None = None
+        self._interval: tuple[float, float] | None = None
         self._variables: frozenset[Atom] | None = None
 
     def __hash__(self) -> int:
@@ -63,14 +67,22 @@ class Poly:
         )
 
     def __add__(self, other: Size) -> Size:
-        result = dict(self.terms)
+        return self._plus(other, 1)
+
+    def _plus(self, other: Size, sign: int) -> Size:
+        if other == 0:
+            return self
+        result = self.terms.copy()
         for monomial, factor in terms(other).items():
-            result[monomial] = result.get(monomial, 0) + factor
-        return from_terms(result)
+            if total := result.get(monomial, 0) + sign * factor:
+                result[monomial] = total
+            else:
+                del result[monomial]
+        return Poly(result) if any(result) else result.get((), 0)
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self if other == 1 else from_terms({m: factor * other for m, factor in self.terms.items()})
+            return self if other == 1 else other and Poly({m: factor * other for m, factor in self.terms.items()})
         result: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in other.terms.items():
@@ -85,7 +97,7 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return self._plus(other, -1)
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -146,7 +158,9 @@ def terms(size: Size) -> dict[Monomial, int]:
 
 
 def from_terms(parts: dict[Monomial, int]) -> Size:
-    parts = {monomial: factor for monomial, factor in parts.items() if factor}
+    """The size with some terms. It may keep the given dictionary."""
+    if not all(parts.values()):
+        parts = {monomial: factor for monomial, factor in parts.items() if factor}
     return Poly(parts) if any(parts) else parts.get((), 0)
 
 
@@ -176,16 +190,21 @@ def loops_in(size: Size) -> frozenset[Atom]:
     return frozenset(atom for atom in variables(size) if atom.kind == "loop")
 
 
+@_remembered
 def split_constant(index: Size) -> tuple[Size, Size]:
     """Separate the part of an index that is the same in every iteration from the part that moves."""
-    fixed = {m: f for m, f in terms(index).items() if all(v.kind == "symbol" for a in m for v in _leaves(a))}
-    return from_terms(fixed), index - from_terms(fixed)
+    if isinstance(index, int):
+        return index, 0
+    fixed = from_terms({m: f for m, f in index.terms.items() if all(v.kind == "symbol" for a in m for v in _leaves(a))})
+    return fixed, index - fixed
 
 
 def substitute(size: Size, binding: Binding) -> Size:
     """Replace the atoms of a size that `binding` has, all at once."""
     if isinstance(size, int):
         return size
+    if (only := as_atom(size)) and (only in binding or not only.args):
+        return binding.get(only, size)
     result: dict[Monomial, int] = {}
     for monomial, factor in size.terms.items():
         term: Size = 1
@@ -202,6 +221,7 @@ def substitute(size: Size, binding: Binding) -> Size:
     return from_terms(result)
 
 
+@_remembered
 def coefficient(size: Size, atom: Atom) -> Size | None:
     """How much `size` grows when `atom` grows by one, or None if that is not the same everywhere."""
     if atom not in variables(size):
@@ -225,10 +245,13 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@_remembered
 def split_multiple(size: Size, divisor: Size) -> tuple[Size, Size]:
     """Return `(whole, rest)` with `size == whole * divisor + rest`, by long division. `rest` may be of any size."""
     if divisor == 0:
         return 0, size
+    if isinstance(size, int) and isinstance(divisor, int):
+        return divmod(size, divisor)
     lead = max(terms(divisor), key=lambda monomial: (len(monomial), monomial))
     scale = terms(divisor)[lead]
     whole: Size = 0
@@ -255,6 +278,7 @@ def common_factor(sizes: Iterable[Size]) -> Size:
     return from_terms({tuple(sorted(atoms.elements())): math.gcd(*(factor for _, factor in parts))})
 
 
+@_remembered
 def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     """Floor division and its remainder, by a divisor that is not negative."""
     whole, rest = split_multiple(size, divisor)
@@ -277,16 +301,30 @@ def divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     )
 
 
+def recombined(size: Size) -> Size:
+    """Put back together each quotient and remainder that add up to their dividend, as a flat offset's parts do."""
+    parts = terms(size)
+    for monomial, factor in parts.items():
+        if len(monomial) == 1 and (atom := monomial[0]).kind == "mod" and isinstance(atom.args[1], int):
+            dividend, divisor = atom.args
+            quotient = as_atom(dividend // divisor)
+            if quotient and parts.get((quotient,)) == factor * divisor:
+                return recombined(size + (dividend - atom.poly - quotient.poly * divisor) * factor)
+    return size
+
+
 def ceil_div(size: Size, divisor: Size) -> Size:
     return divide(size + divisor - 1, divisor)[0]
 
 
+@_remembered
 def minimum(a: Size, b: Size) -> Size:
     if at_most(a, b):
         return a
     return b if at_most(b, a) else _compound("min", *sorted((a, b), key=repr), *map(min, interval(a), interval(b)))
 
 
+@_remembered
 def maximum(a: Size, b: Size) -> Size:
     if at_most(b, a):
         return a
@@ -298,7 +336,7 @@ def _compound(kind: str, *fields: Any) -> Poly:
     return Atom.make(f"{kind}({a}, {b})", kind, args=(a, b), low=low, high=high).poly
 
 
-OPERATIONS = {
+OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
     "floordiv": lambda a, b: divide(a, b)[0],
     "mod": lambda a, b: divide(a, b)[1],
     "min": minimum,
@@ -337,18 +375,24 @@ def delinearize(offset: Size, shape: Sequence[Size]) -> Shape:
 
 def interval(size: Size) -> tuple[float, float]:
     """The lowest and the highest value that a size may have, which may be infinite."""
+    if isinstance(size, int):
+        return size, size
+    if size._interval:
+        return size._interval
     low: float = 0
     high: float = 0
-    for monomial, factor in terms(size).items():
+    for monomial, factor in size.terms.items():
         least: float = factor
         most: float = factor
         for atom in monomial:
             corners = [a * b if a and b else 0 for a in (least, most) for b in (atom.low, atom.high)]
             least, most = min(corners), max(corners)
         low, high = low + least, high + most
+    size._interval = low, high
     return low, high
 
 
+@_remembered
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` is certain."""
     return _never_negative(b - a, depth=3)
@@ -378,6 +422,11 @@ def _never_negative(size: Size, depth: int) -> bool:
 
 def extent(index: Size, sizes: Sequence[Size]) -> tuple[Size, Size] | None:
     """Inclusive bounds of an index over loops of the given sizes, or None if it is not linear in them."""
+    return _extent(index, tuple(sizes))
+
+
+@_remembered
+def _extent(index: Size, sizes: Shape) -> tuple[Size, Size] | None:
     low = high = split_constant(index)[0]
     for atom in variables(index):
         if atom.kind == "symbol":
@@ -405,6 +454,8 @@ TYPICAL_SIZE = 96  # what heuristics assume of an open dimension: more than a fe
 
 def estimate(size: Size) -> int:
     """A typical value of a size, for choices that affect speed alone."""
+    if isinstance(size, int):
+        return size
     guess = substitute(size, {atom: int(min(max(TYPICAL_SIZE, atom.low), atom.high)) for atom in variables(size)})
     assert isinstance(guess, int)
     return guess

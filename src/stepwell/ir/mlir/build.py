@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 from torch_mlir import ir
@@ -14,6 +14,7 @@ from stepwell.ir.mlir import affine
 
 Value: TypeAlias = Any
 DYNAMIC = -(2**63)
+_create = ir.Operation.create
 
 
 @cache
@@ -48,18 +49,26 @@ def attribute(value: Any) -> Any:
 def operation(
     name: str, operands: Sequence[Value] = (), types: Sequence[Any] = (), regions: int = 0, /, **attributes: Any
 ) -> Any:
-    return ir.Operation.create(name, types, operands, {k: attribute(v) for k, v in attributes.items()}, regions=regions)
+    return _create(name, types, operands, {k: attribute(v) for k, v in attributes.items()} or None, regions=regions)
 
 
 def value(name: str, operands: Sequence[Value], type: Any, /, **attributes: Any) -> Value:
-    return operation(name, operands, [parse_type(type) if isinstance(type, str) else type], **attributes).result
+    types = [parse_type(type) if isinstance(type, str) else type]
+    return (operation(name, operands, types, **attributes) if attributes else _create(name, types, operands)).result
 
 
 def segments(*counts: int) -> Any:
     return ir.DenseI32ArrayAttr.get(counts)
 
 
+@lru_cache(maxsize=4096)
+def _index_attribute(number: int) -> Any:
+    return ir.IntegerAttr.get(parse_type("index"), number)
+
+
 def constant(number: Number, type: str) -> Value:
+    if type == "index":
+        return _create("arith.constant", [parse_type(type)], (), {"value": _index_attribute(number)}).result
     element = parse_type(type)
     if type == "i1":
         return value("arith.constant", [], element, value=bool(number))
@@ -131,9 +140,9 @@ class Indices:
         self._known = outer
 
     def __call__(self, size: Size) -> Value:
-        if size not in self._known:
-            self._known[size] = self._emit(size)
-        return self._known[size]
+        if (known := self._known.get(size)) is None:
+            known = self._known[size] = self._emit(size)
+        return known
 
     def mixed(self, sizes: Sequence[Size]) -> tuple[Any, list[Value]]:
         """Sizes as MLIR takes them: an array of the static ones, and values for the others."""

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -80,11 +80,11 @@ def entry_function(module: ir.Module) -> Any:
 
 
 def all_operations(root: Any) -> list[Any]:
-    operations = []
+    operations, advance = [], ir.WalkResult.ADVANCE
 
     def visit(op: Any) -> Any:
         operations.append(op)
-        return ir.WalkResult.ADVANCE
+        return advance
 
     root.operation.walk(visit)
     return operations
@@ -92,12 +92,18 @@ def all_operations(root: Any) -> list[Any]:
 
 def run_passes(module: ir.Module, *passes: str) -> None:
     """Run upstream passes. Handles to operations in the module are invalid afterwards."""
-    manager = PassManager.parse(f"builtin.module({','.join(passes)})")
-    manager.enable_verifier(False)  # each stage is verified once, at its end
     try:
-        manager.run(module.operation)
+        _manager(passes, module.context).run(module.operation)
     except ir.MLIRError as error:
         raise CompileError(str(error)) from None
+
+
+@lru_cache(maxsize=64)
+def _manager(passes: tuple[str, ...], context: ir.Context) -> PassManager:
+    """A manager is kept, since collecting a pass's patterns can take longer than running it on one kernel."""
+    manager = PassManager.parse(f"builtin.module({','.join(passes)})", context)
+    manager.enable_verifier(False)  # each stage is verified once, at its end
+    return manager
 
 
 def fused(*locations: Any) -> Any:

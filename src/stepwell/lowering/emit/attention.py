@@ -34,7 +34,7 @@ from stepwell.lowering.emit import vector_math
 from stepwell.lowering.emit.attention_words import LANE, ROW, Floats, Summand, Words, at, store_of
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
-from stepwell.lowering.emit.kernel import FinelyCut
+from stepwell.lowering.emit.kernel import CpuSchedule
 from stepwell.lowering.emit.pieces import Block, Grid
 from stepwell.lowering.emit.rows import reduce_row
 from stepwell.lowering.emit.tile_reduction import RegisterTile, TileReduction
@@ -57,7 +57,7 @@ class AttentionTiles:
     multiplier: Multiplier | None
 
 
-class AttentionSchedule(FinelyCut):
+class AttentionSchedule(CpuSchedule):
     def __init__(self, attention: Attention, tiles: AttentionTiles, core: Core) -> None:
         self._attention, nest = attention, attention.nest
         self._core, self._multiplier = replace(core, vector_bytes=4 * tiles.lanes), tiles.multiplier

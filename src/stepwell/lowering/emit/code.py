@@ -5,7 +5,7 @@ single chain that one-shot bufferization can turn into updates in place.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,12 @@ from stepwell.ir.mlir.build import Value
 # It names its tensor by position: as an operand, that would count as a read, and bufferization would make a copy.
 PREFETCH = "stepwell.prefetch"
 UNSIGNED_LESS = 6  # a predicate of `arith.cmpi`, by which one comparison tests both bounds of an index
+_FIRST_INNER = 1 << 20  # beyond the numbers of any kernel's own symbols
+
+
+def inner_symbol(number: int, count: Size) -> Atom:
+    """A symbol for the counter of an outer loop, so that the nest inside it can be scheduled as a whole one is."""
+    return poly.symbol(_FIRST_INNER + number, 0, max(0, poly.interval(count)[1] - 1))
 
 
 def stored_type(tensor: Tensor) -> str:
@@ -53,6 +59,7 @@ class Code:
 
     def __init__(self, symbols: Sequence[Value], inputs: dict[Tensor, Value], outputs: dict[Tensor, Value]) -> None:
         self._symbols = symbols
+        self._inner: dict[Atom, Value] = {}
         self.index = build.Indices(self.variable_value)
         self.written = dict(outputs)
         self._arguments = inputs | outputs
@@ -61,7 +68,16 @@ class Code:
 
     def variable_value(self, atom: Atom) -> Value:
         """The `index` value that a symbol or a variable stands for."""
-        return self._symbols[atom.number] if atom.kind == "symbol" else atom.payload
+        if atom.kind != "symbol":
+            return atom.payload
+        return self._symbols[atom.number] if atom.number < _FIRST_INNER else self._inner[atom]
+
+    @contextmanager
+    def binding(self, values: Mapping[Atom, Size]) -> Iterator[None]:
+        """Give values to some of the symbols that `inner_symbol` makes."""
+        self._inner.update({atom: self.index(value) for atom, value in values.items()})
+        with self.index.scope():
+            yield
 
     def use_tensors(self, inputs: dict[Tensor, Value], outputs: dict[Tensor, Value]) -> None:
         """Go on with other tensors, as for another operation of the same block."""
@@ -232,4 +248,5 @@ class Code:
 
     def prefetch(self, tensor: Tensor, offset: Size, level: int) -> None:
         """Ask for an element of an input or an output to be brought into a level of cache. Any offset is safe."""
-        build.operation(PREFETCH, [self.index(offset)], argument=self.argument_number(tensor), level=level)
+        if tensor in self._arguments:  # scratch is there already
+            build.operation(PREFETCH, [self.index(offset)], argument=self.argument_number(tensor), level=level)

@@ -14,6 +14,7 @@ from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.vectorizer import TRANSPOSED_ROWS, Lanes, Point, Vectorizer, all_of
 
 UNROLLED_OPERATIONS = 24  # enough work in an iteration to hide the loop's own
+LIGHT_OPERATIONS = 3  # for each gather: as scalars they take no longer than putting the lanes together
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,21 @@ class Lines:
         result = []
         for start, stop in itertools.pairwise(ends):
             nest = _specialized(self.nest, self.loop, start, stop)
-            vectors = 1 if self.across else max(1, min(4, UNROLLED_OPERATIONS // len(nest.parts)))
-            result.append((nest, Sweep(self.loop, stop - start, self.width, vectors, start)))
+            result.append((nest, Sweep(self.loop, stop - start, *self._vectors_for(nest, start), start)))
         return result
+
+    def _vectors_for(self, nest: Nest, start: Size) -> tuple[int, int]:
+        """The lanes of a segment's vectors, and how many vectors make a group.
+
+        A load that is not contiguous is written out lane by lane. Unrolling that gains nothing and is slow to compile,
+        and unless its stride is a constant, a light nest does as well with no vectors at all.
+        """
+        somewhere = Point({}, Lanes(self.loop, start + poly.bounded_variable().poly * self.width, self.width))
+        gathers = [load for load in nest.loads if self.loop in load.loops and not somewhere.reads_vector(load)]
+        is_irregular = any(load.padding or not isinstance(load.stride(self.loop), int) for load in gathers)
+        if is_irregular and not self.across and len(nest.parts) <= LIGHT_OPERATIONS * len(gathers):
+            return 1, 1
+        return self.width, 1 if gathers else max(1, min(4, UNROLLED_OPERATIONS // len(nest.parts)))
 
     def emit(self, code: Code) -> None:
         code.each(self.outer, lambda index: self.emit_line(code, index))

@@ -13,7 +13,7 @@ from stepwell.ir.loops.poly import Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.elementwise import Lines
-from stepwell.lowering.emit.kernel import FinelyCut
+from stepwell.lowering.emit.kernel import CpuSchedule
 from stepwell.lowering.emit.pieces import Runs
 
 MOST_PARTS = 16  # of a scatter's result: each part's thread reads all the positions
@@ -68,7 +68,7 @@ class ScanSchedule(_Expansion):
         code.repeat(first, last, scan)
 
 
-class ScatterSchedule(_Expansion, FinelyCut):
+class ScatterSchedule(_Expansion, CpuSchedule):
     """A piece owns some shares of the result's rows: it copies them if need be, and applies their updates in order."""
 
     def __init__(self, node: Opaque, core: Core, work_per_piece: int) -> None:

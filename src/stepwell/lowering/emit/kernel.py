@@ -12,8 +12,10 @@ from typing import Any, Protocol
 from torch_mlir import ir
 
 from stepwell.ir.analysis import idioms
+from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Tensor
 from stepwell.ir.loops.function import Function, Generic, Node
+from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Atom, Size
 from stepwell.ir.loops.sizes import shape_attributes, symbol_attributes
 from stepwell.ir.mlir import build
@@ -21,6 +23,8 @@ from stepwell.lowering.emit.accumulate import is_float_sum
 from stepwell.lowering.emit.code import Code, flat_type
 
 MULTIPLIES = "stepwell.multiplies"  # on a scheduled kernel that sums products of floats
+HOT = "stepwell.hot"  # on one whose schedule `is_hot`
+HOT_WORK = 1 << 24  # multiply-adds, which take a few hundred microseconds
 
 
 class Schedule(Protocol):
@@ -41,13 +45,19 @@ class Schedule(Protocol):
         """Write the code for the pieces from `first` up to `last`."""
 
 
-class FinelyCut:
-    """A schedule that also cuts its work for many threads, into `fine_tiles` pieces whose numbers follow its `tiles`.
+class CpuSchedule:
+    """What the CPU's own schedules say beyond that."""
 
-    A launch runs the pieces of one kind or of the other, and both give the same results.
-    """
-
+    # The pieces for many threads, whose numbers follow the `tiles`. A launch runs those of one kind or of the other,
+    # and both give the same results.
     fine_tiles: Size = 0
+    is_hot = False  # whether it is worth all of the code generator's effort
+
+
+def is_hot(nest: Nest) -> bool:
+    """Whether a reduction is large and has nested loops, so that the cost of entering the innermost one shows."""
+    work = poly.product(nest.sizes)
+    return isinstance(work, int) and work >= HOT_WORK and len(nest.sizes) - nest.parallel > 1
 
 
 def write_query(name: str, symbols: Sequence[Atom], answers: Sequence[Size]) -> None:
@@ -76,7 +86,7 @@ def write_scheduled(kernel: Function, schedule: Schedule, attributes: dict[str, 
     """Write a kernel that takes a range of pieces, with further `attributes`, and the query that counts the pieces."""
     unit, index, count = ir.UnitAttr.get(), build.parse_type("index"), len(kernel.symbols)
     outputs = [view.tensor for view in kernel.outputs]
-    fine_tiles = schedule.fine_tiles if isinstance(schedule, FinelyCut) else 0
+    fine_tiles = schedule.fine_tiles if isinstance(schedule, CpuSchedule) else 0
     types = [index] * (count + 2) + [flat_type(tensor) for tensor in kernel.inputs + outputs]
     marks: list[dict[str, Any]] = [
         *map(symbol_attributes, kernel.symbols),
@@ -88,6 +98,8 @@ def write_scheduled(kernel: Function, schedule: Schedule, attributes: dict[str, 
     attributes = kernel.attributes | attributes | {"arg_attrs": marks}
     if any(map(_multiplies_floats, kernel.nodes)):
         attributes[MULTIPLIES] = unit
+    if isinstance(schedule, CpuSchedule) and schedule.is_hot:
+        attributes[HOT] = unit
     func = build.function(kernel.name, types, types[len(types) - len(outputs) :], **attributes)
     with build.block(func.regions[0], types) as arguments:
         first, last, *tensors = arguments[count:]

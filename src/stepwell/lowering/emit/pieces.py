@@ -30,10 +30,13 @@ def _either(
         return values
 
     values = code.choose(code.less(0, is_coarse), branch(coarse), branch(fine))
-    return [
-        a if isinstance(a, int) and a == b else code.variable(value, 0, max(poly.interval(a)[1], poly.interval(b)[1]))
-        for value, a, b in zip(values, *computed)
-    ]
+
+    def joined(value: Value, a: Size, b: Size) -> Size:
+        """The maximum changes nothing, and shows later passes that the value is not negative."""
+        most = max(poly.interval(a)[1], poly.interval(b)[1])
+        return code.variable(code.index(poly.maximum(code.variable(value, -1, most), 0)), 0, most)
+
+    return [a if isinstance(a, int) and a == b else joined(value, a, b) for value, a, b in zip(values, *computed)]
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,8 @@ class Grid:
             top = row_block * self.block[0]
             bottom = poly.minimum(poly.minimum(top + self.block[0], self.rows), stop - stripe * span)
             top, left = poly.maximum(top, start - stripe * span), group * self.piece[1]
-            return [*outer, top, bottom, left, left + self.piece[1], 0, 0, 0]
+            goes_on = poly.minimum(poly.maximum(stop - (stripe + 1) * span, 0), 1)
+            return [*outer, top, bottom, left, left + self.piece[1], 0, 0, goes_on * self.piece[1]]
 
         def run(number: Size) -> None:
             values = _either(code, tiles - first, lambda: self._coarse(code, number, first), lambda: fine(number))

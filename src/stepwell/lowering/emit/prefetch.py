@@ -13,7 +13,6 @@ from stepwell.ir.loops.poly import Shape, Size
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.vectorizer import Point
 
-LEAST_DEPTH = 32  # a shallower tile ends before a fetch from L3 would
 PAGE_BYTES = 4096  # the hardware's prefetchers stop at the end of each
 
 
@@ -48,8 +47,6 @@ class Steps:
 def prefetch_epilogue(code: Code, line_bytes: int, nest: Nest, points: Sequence[Point]) -> None:
     """Fetch a tile's outputs and the operands of its epilogue, which are short pieces of rows that lie far apart."""
     column = poly.loop(nest.parallel - 1)
-    if poly.estimate(poly.product(nest.sizes[nest.parallel :])) < LEAST_DEPTH:
-        return
     accesses = [(store.tensor, store.offset) for store in nest.stores]
     accesses += [
         (load.tensor, load.offset)
@@ -60,7 +57,7 @@ def prefetch_epilogue(code: Code, line_bytes: int, nest: Nest, points: Sequence[
         line = line_bytes // expr.byte_width(tensor.type)
         for point in points:
             if poly.estimate(point.lanes.start - points[0].lanes.start) % line == 0:
-                code.prefetch(tensor, point.at(offset), level=1)
+                code.prefetch(tensor, poly.recombined(point.at(offset)), level=1)
 
 
 def panel_prefetches(

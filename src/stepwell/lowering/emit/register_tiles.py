@@ -22,7 +22,7 @@ from stepwell.ir.mlir.build import Value
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.accumulate import steps_per_body
 from stepwell.lowering.emit.code import Code
-from stepwell.lowering.emit.kernel import FinelyCut
+from stepwell.lowering.emit.kernel import CpuSchedule, is_hot
 from stepwell.lowering.emit.pieces import Block, Grid
 from stepwell.lowering.emit.prefetch import Prefetch, Steps, panel_prefetches, prefetch_epilogue, stream_prefetches
 from stepwell.lowering.emit.staging import StagedPanels, StagedWindow
@@ -34,6 +34,7 @@ from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer, all_of
 from stepwell.lowering.schedules.tiling import Tiling
 
+LEAST_DEPTH = 32  # a shallower tile ends before its epilogue's operands would come from L3
 FEW_TILES = 3  # with open rows, the first tiles of a block do all its prefetching, since there may be no others
 
 
@@ -50,7 +51,7 @@ class Pass:
     reduction: Nest  # this pass's part of it, which reads the copies of the operands
 
 
-class RegisterSchedule(FinelyCut):
+class RegisterSchedule(CpuSchedule):
     def __init__(self, nest: Nest, tiling: Tiling, core: Core) -> None:
         self._nest, self._tiling, self._line_bytes, self._has_fma = nest, tiling, core.line_bytes, core.has_fma
         self._column = poly.loop(nest.parallel - 1)
@@ -66,6 +67,7 @@ class RegisterSchedule(FinelyCut):
             math.ceil(2 * core.least_tile_work / (math.prod(tiling.piece) * tiling.tile_work(nest))),
         )
         self.tiles, self.fine_tiles = self._grid.tiles, self._grid.fine_tiles
+        self.is_hot = is_hot(nest)
         self._window = tiling.window and StagedWindow(tiling.window, nest.update, self._largest_block(), self._column)
         self._pass_sizes = tuple(
             size // tiling.passes if n == tiling.deep else size for n, size in enumerate(nest.sizes)
@@ -234,14 +236,15 @@ class RegisterSchedule(FinelyCut):
             def counters_at(row: Size) -> dict[Atom, Size]:
                 return block.outer | self._row(period, top + row, may_overrun)
 
-            rows = [counters_at(row) for row in range(height)] if tiling.prefetch else []
-
             def panel(group: list[Lanes]) -> None:
-                def prefetch() -> None:
-                    points = [Point(row, lanes) for row in rows for lanes in group]
-                    prefetch_epilogue(code, self._line_bytes, self._nest, points)
+                def prefetch(row: Size) -> None:
+                    prefetch_epilogue(code, self._line_bytes, self._nest, [Point(counters_at(row), v) for v in group])
 
-                self._in_last_pass(code, block, prefetch)
+                if (
+                    tiling.prefetch
+                    and poly.estimate(poly.product(self._nest.sizes[self._nest.parallel :])) >= LEAST_DEPTH
+                ):
+                    self._in_last_pass(code, block, lambda: code.repeat(0, height, prefetch))
                 self._tile(code, block, tile, TileFrame(height, group, counters_at), group[0])
 
             self._sweep.emit(code, panel, block.first_panel, block.last_panel)

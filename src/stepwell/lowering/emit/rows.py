@@ -2,21 +2,21 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Apply, Tensor
 from stepwell.ir.loops.nest import Nest, Store
-from stepwell.ir.loops.poly import Shape, Size
+from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.vectors import extract, shuffle
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.accumulate import Accumulation, blocking_for
-from stepwell.lowering.emit.code import Code, vector_type
+from stepwell.lowering.emit.code import Code, inner_symbol, vector_type
 from stepwell.lowering.emit.elementwise import Lines
-from stepwell.lowering.emit.kernel import FinelyCut
+from stepwell.lowering.emit.kernel import CpuSchedule, Schedule
 from stepwell.lowering.emit.pieces import FINE_PER_PIECE, Runs
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.vector_math import fused
@@ -27,7 +27,7 @@ def _cost(nest: Nest) -> Size:
     return poly.product(nest.sizes) * (len(nest.parts) + 2)
 
 
-class ElementwiseSchedule(FinelyCut):
+class ElementwiseSchedule(CpuSchedule):
     """Deal out a nest with no reduction: several short lines make a piece, and a long one is cut into several."""
 
     scratch = ()
@@ -56,28 +56,48 @@ class ElementwiseSchedule(FinelyCut):
         self._runs.emit(code, first, last, unit)
 
 
-class RowSchedule(FinelyCut):
-    """Run each nest in turn on one row, with what passes between them in a row of scratch."""
+@dataclass(frozen=True)
+class Rows:
+    """Nests that share their rows, with what passes between them in rows of scratch."""
 
-    def __init__(
-        self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], core: Core, work_per_piece: int
-    ) -> None:
-        self._core = core
-        self._nests: list[tuple[Nest, int]] = []
-        local: dict[Tensor, Tensor] = {}
-        for whole in nests:
-            split = whole.with_boundary(rows)
-            assert split, "the nests share their rows"
-            nest, outer = split
-            for store in nest.stores:
-                if store.tensor not in outputs:
-                    local[store.tensor] = Tensor(store.tensor.type, nest.sizes[outer : nest.parallel])
-            nest = _within_scratch(nest, outer, local).coalesced(outer)
-            merged = nest.coalesced(0, outer)
-            self._nests.append((merged, outer - (len(nest.sizes) - len(merged.sizes))))
-        self.scratch = tuple(local.values())
+    count: Size
+    nests: Sequence[tuple[Nest, int]]  # each with how many of its loops choose the row
+    scratch: tuple[Tensor, ...]
+
+    def product_row(self) -> Nest:
+        """One row of the only reduction, in which `row_symbols` say which."""
+        ((nest, outer),) = (pair for pair in self.nests if pair[0].update)
+        return nest.inside([symbol.poly for symbol in row_symbols(nest, outer)])
+
+
+def row_symbols(nest: Nest, outer: int) -> list[Atom]:
+    return [inner_symbol(number, size) for number, size in enumerate(nest.sizes[:outer])]
+
+
+def split_rows(nests: Sequence[Nest], rows: Size, outputs: set[Tensor]) -> Rows:
+    parts: list[tuple[Nest, int]] = []
+    local: dict[Tensor, Tensor] = {}
+    for whole in nests:
+        split = whole.with_boundary(rows)
+        assert split, "the nests share their rows"
+        nest, outer = split
+        for store in nest.stores:
+            if store.tensor not in outputs:
+                local[store.tensor] = Tensor(store.tensor.type, nest.sizes[outer : nest.parallel])
+        nest = _within_scratch(nest, outer, local).coalesced(outer)
+        merged = nest.coalesced(0, outer)
+        parts.append((merged, outer - (len(nest.sizes) - len(merged.sizes))))
+    return Rows(rows, parts, tuple(local.values()))
+
+
+class RowSchedule(CpuSchedule):
+    """Run each nest in turn on one row. If the one reduction is a `product`, that has the schedule of its row."""
+
+    def __init__(self, rows: Rows, core: Core, work_per_piece: int, product: Schedule | None = None) -> None:
+        self._nests, self._core, self._product = rows.nests, core, product
+        self.scratch = (*rows.scratch, *(product.scratch if product else ()))
         costs = (_cost(replace(nest, sizes=nest.sizes[outer:])) + 16 * core.lanes("f32") for nest, outer in self._nests)
-        self._runs = Runs(rows, sum(costs), work_per_piece)
+        self._runs = Runs(rows.count, sum(costs), work_per_piece)
         self.tiles, self.fine_tiles = self._runs.tiles, self._runs.fine_tiles
 
     def describe(self) -> dict[str, int]:
@@ -86,9 +106,12 @@ class RowSchedule(FinelyCut):
     def emit(self, code: Code, first: Size, last: Size) -> None:
         def row(number: Size) -> None:
             for whole, outer in self._nests:
-                nest = whole.inside([code.name(index) for index in poly.delinearize(number, whole.sizes[:outer])])
-                if nest.update:
-                    code.each(nest.sizes[: nest.parallel], lambda part: reduce_row(code, nest.inside(part), self._core))
+                index = [code.name(at) for at in poly.delinearize(number, whole.sizes[:outer])]
+                if whole.update and self._product:
+                    with code.binding(dict(zip(row_symbols(whole, outer), index))):
+                        self._product.emit(code, 0, self._product.tiles)
+                elif (nest := whole.inside(index)).update:
+                    code.each(nest.shape, lambda part: reduce_row(code, nest.inside(part), self._core))
                 else:
                     Lines.of(nest, self._core).emit(code)
 

@@ -65,7 +65,7 @@ def write_copy(code: Code, nest: Nest, lanes: int) -> None:
 
 
 def _store(code: Code, shape: Shape, stores: Sequence[Store], tiles: Sequence[Value], attributes: Any) -> None:
-    pairs = [part for store in stores for part in (_as_stored(store.value), Index(store.offset))]
+    pairs = [part for store in stores for part in (_as_stored(store.value), Index(poly.recombined(store.offset)))]
     results = _generic(code, shape, tiles, [_empty(code, shape, part.type) for part in pairs], pairs, attributes)
     for store, values, offsets in zip(stores, results[::2], results[1::2]):
         destination = code.written[store.tensor]
@@ -147,7 +147,7 @@ class _Body:
         """
         indices = (build.value("arith.maxsi", [value, self.index(0)], "index") for value in computed)
         binding = {poly.operand(number): self._code.variable(value) for number, value in enumerate(indices)}
-        offset, element = self.index(poly.substitute(load.offset, binding)), stored_type(load.tensor)
+        offset, element = self.index(poly.recombined(poly.substitute(load.offset, binding))), stored_type(load.tensor)
         extract = functools.partial(build.value, "tensor.extract", [self._code.current(load.tensor), offset], element)
         if not load.padding:
             return extract()

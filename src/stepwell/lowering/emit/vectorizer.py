@@ -57,6 +57,13 @@ class Point:
         first = self.at(offset)
         return all(self.at(offset, self.lanes.start + lane) - first == lane for lane in range(1, self.lanes.width))
 
+    def reads_vector(self, load: Load) -> bool:
+        """Whether a load's lanes are neighbours in memory, which are all inside its padding or all outside."""
+        loop = self.lanes.loop
+        if any(loop in poly.variables(load.index[dim]) for dim in load.padded_dims):
+            return False
+        return not any(loop in arg.loops for arg in load.args) and self.is_contiguous(load.offset)
+
 
 ANYWHERE = Point({}, Lanes(poly.loop(0), 0, 1))  # for an expression that depends on no loop
 
@@ -176,7 +183,7 @@ class Vectorizer:
 
         if lanes.width == 1 or lanes.loop not in load.loops:
             return self._guarded(load, point, lanes.start, offset(0, lanes.start), 1)
-        if self._is_contiguous(load, point):
+        if point.reads_vector(load):
             return self._guarded(load, point, lanes.start, offset(0, lanes.start), lanes.width)
         if lanes.live is not None:
             # A dead lane's index came from a masked load, and need not be in range.
@@ -192,12 +199,6 @@ class Vectorizer:
             self._guarded(load, point, position, offset(lane, position), 1) for lane, position in enumerate(positions)
         ]
         return build.value("vector.from_elements", elements, vector_type(lanes.width, load.type))
-
-    def _is_contiguous(self, load: Load, point: Point) -> bool:
-        lanes = point.lanes
-        if any(lanes.loop in poly.variables(load.index[dim]) for dim in load.padded_dims):
-            return False
-        return not any(lanes.loop in arg.loops for arg in load.args) and point.is_contiguous(load.offset)
 
     def _guarded(self, load: Load, point: Point, position: Size, offset: Size, width: int) -> Value:
         code, mask = self._code, self.mask(point.lanes) if width > 1 else None

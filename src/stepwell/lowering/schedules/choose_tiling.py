@@ -22,6 +22,7 @@ LEAST_TILES_PER_UNPACKING = 64  # the same for narrow weights, which must not be
 LEAST_ROWS_PER_FETCH = 48  # that must share each weight which comes from L3, for the product to hide the wait
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
+MANY_THREADS = 32
 ENOUGH_FINE_PIECES = 512  # eight for each of 64 threads
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
@@ -49,8 +50,12 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
         total = count * (full * cycles(height, vectors) + (cycles(height, rest) if rest else 0))
         if isinstance(rows, int):
             total *= max(row_count / (count * height), (height - 1) / height)  # some tiles are one row shorter
-        # Of equals, the one that fills cache lines, and then reads the least for what it computes.
-        return round(total, 3), vectors * core.vector_bytes % core.line_bytes, 1 / height + 1 / vectors, vectors
+        # Of those that are about equal, prefer one that reads little for what it computes, has no short last panel,
+        # and comes in a number that many threads can share.
+        tiles = count * math.ceil(needed / vectors)
+        idle = -tiles % MANY_THREADS / tiles if tiles > MANY_THREADS // 2 and not is_window else 0
+        total *= 1 + 0.03 * (1 / height + 1 / vectors) + 0.015 * idle + 0.01 * bool(rest)
+        return total * (1 + 0.005 * bool(vectors * core.vector_bytes % core.line_bytes)), vectors
 
     # A window keeps a row of its weights in registers too. LLVM tries to keep them all, so wide ones spill.
     tiles = [

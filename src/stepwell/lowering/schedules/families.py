@@ -5,6 +5,7 @@ from typing import Protocol
 
 from stepwell.errors import CompileError
 from stepwell.ir.analysis.attention import Attention
+from stepwell.ir.analysis.pipelines import FedWindow, transformed_rows
 from stepwell.ir.analysis.side_by_side import chains_of
 from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import poly
@@ -17,6 +18,7 @@ from stepwell.lowering.schedules.attention import AttentionFamily
 from stepwell.lowering.schedules.few_queries import FewQueryFamily
 from stepwell.lowering.schedules.fields import Field, Fields
 from stepwell.lowering.schedules.lines import ElementwiseFamily, RowFamily, opaque_family
+from stepwell.lowering.schedules.pipelines import FedWindowFamily, WinogradFamily
 from stepwell.lowering.schedules.register_tiles import RegisterFamily
 from stepwell.lowering.schedules.side_by_side import SideBySideFamily
 
@@ -60,6 +62,10 @@ def family_of(kernel: Function, core: Core | None) -> Family:
     nests = kernel_nests(kernel)
     if (rows := shared_rows(nests, for_cpu=True)) is not None:
         return RowFamily([with_vector_math(nest, core) for nest in nests], rows, kernel.returned(), core)
+    if fed := FedWindow.of(nests):
+        return FedWindowFamily(fed, core)
+    if (rows := transformed_rows(nests)) is not None:
+        return WinogradFamily(nests, rows, kernel.returned(), core)
     whole, *others = with_two_levels(kernel, nests)
     if chains := chains_of([whole, *others]):
         return SideBySideFamily(chains, core)

@@ -13,7 +13,7 @@ from stepwell.lowering.emit.elementwise import Lines
 from stepwell.lowering.emit.expansions import ScanSchedule, ScatterSchedule
 from stepwell.lowering.emit.kernel import Schedule
 from stepwell.lowering.emit.ordering import RankSchedule, SortSchedule
-from stepwell.lowering.emit.rows import ElementwiseSchedule, RowSchedule
+from stepwell.lowering.emit.rows import ElementwiseSchedule, RowSchedule, split_rows
 from stepwell.lowering.schedules.fields import Field, Fields
 
 MOST_WORK = 1 << 40
@@ -58,7 +58,7 @@ class RowFamily:
 
     def schedule(self, fields: Fields) -> Schedule:
         core = _with_lanes(self.core, fields)
-        return RowSchedule(self.nests, self.rows, self.outputs, core, _work_per_piece(fields))
+        return RowSchedule(split_rows(self.nests, self.rows, self.outputs), core, _work_per_piece(fields))
 
 
 @dataclass(frozen=True)

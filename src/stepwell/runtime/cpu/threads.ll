@@ -328,7 +328,8 @@ done:
 }
 
 ; A kernel's `fine` tiles follow its others, and are the same work cut smaller. They are dealt instead if the others
-; would keep the threads less than 90% busy. Each range of them starts with copies and cold caches, so there are few.
+; are under three for each thread, and would keep them less than 90% busy. Each range of fine tiles starts with copies and
+; cold caches, so there are few ranges.
 define internal void @dispatch(ptr %frame, ptr %kernel, ptr %words, i64 %tiles, i64 %fine) {
   %team.field = getelementptr %frame, ptr %frame, i32 0, i32 1
   %team = load ptr, ptr %team.field
@@ -348,7 +349,10 @@ choose:
   %weighted = mul i64 %idle, 9
   %uneven = icmp ugt i64 %weighted, %tiles
   %finer = icmp ugt i64 %fine, %tiles
-  %cuts = and i1 %uneven, %finer
+  %three.rounds = mul i64 %threads, 3
+  %few = icmp ult i64 %tiles, %three.rounds
+  %wanted = and i1 %uneven, %few
+  %cuts = and i1 %wanted, %finer
   br i1 %cuts, label %finely, label %coarsely
 finely:
   call void @share(ptr %team, ptr %frame, ptr %kernel, ptr %words, i64 %tiles, i64 %fine, i64 3)

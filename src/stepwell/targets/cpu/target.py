@@ -34,6 +34,7 @@ from stepwell.targets.cpu.amx.fallback import choose_between_twins
 from stepwell.targets.cpu.amx.passes import convert_amx_to_llvm, has_amx, lower_multipliers_with_amx
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
+from stepwell.targets.cpu.effort import LEAN, choose_effort
 from stepwell.targets.cpu.flush_denormals import flush_denormals
 from stepwell.targets.cpu.host import CpuHost
 from stepwell.targets.cpu.machine import NAMED, find_machine
@@ -150,6 +151,7 @@ class CpuTarget:
         convention = partial(apply_calling_convention, host=CpuHost, launchers=dict(self.launchers))
         to_llvm = [
             ModulePass("set-data-layout", partial(llvm.set_data_layout, processor=processor)),
+            *[ModulePass("choose-effort", choose_effort)] * (opt_level > 0 and not uses_amx),
             *([flush] if opt_level > 1 else []),
             ModulePass("calling-convention", convention),
             ModulePass("call-libm", call_libm),
@@ -184,8 +186,12 @@ class CpuTarget:
                     op.attributes["vscale_range"] = lengths
 
     def listing(self, module: ir.Module, name: str) -> str:
-        optimized = llvm.optimize(llvm.translate(module), self.machine.processor)
+        optimized = self._optimized(module)
         return str(optimized) if name == "llvm-ir" else llvm.assembly(optimized, self.machine.processor)
 
     def emit(self, module: ir.Module) -> bytes:
-        return llvm.object_code(llvm.optimize(llvm.translate(module), self.machine.processor), self.machine.processor)
+        return llvm.object_code(self._optimized(module), self.machine.processor)
+
+    def _optimized(self, module: ir.Module) -> Any:
+        is_lean = LEAN in module.operation.attributes
+        return llvm.optimize(llvm.translate(module), self.machine.processor, is_lean=is_lean)
