@@ -56,6 +56,8 @@ def backend(
         warnings.warn("Stepwell's `precision` narrows only frozen weights; add the option `freeze`.", stacklevel=1)
     warm_up()
     frozen = {number for number, value in enumerate(example_inputs) if parsed.freeze and can_freeze(value)}
+    # Dynamo marks the tensors that belong to a module.
+    buffers = {number for number, value in enumerate(example_inputs) if hasattr(value, "_dynamo_static_input_type")}
 
     def forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
         if parsed.freeze:
@@ -63,7 +65,7 @@ def backend(
         return _compile(graph, parsed, ())
 
     return aot_autograd(
-        inference_compiler=lambda graph, inputs: _compile(graph, parsed, frozen, is_inference=True),
+        inference_compiler=lambda graph, inputs: _compile(graph, parsed, frozen, buffers, is_inference=True),
         fw_compiler=forward,
         bw_compiler=lambda graph, inputs: _compile(graph, replace(parsed, schedules=None), ()),
         partition_fn=_split_training_graph,
@@ -107,7 +109,13 @@ def _placement(graph: GraphModule, target: str | None) -> tuple[torch.device, st
         return gpu, full_name(target or family)
 
 
-def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int], is_inference: bool = False) -> Any:
+def _compile(
+    graph: GraphModule,
+    options: BackendOptions,
+    frozen: Collection[int],
+    buffers: Collection[int] = (),
+    is_inference: bool = False,
+) -> Any:
     device, target = _placement(graph, options.target)
     # A backward pass might read an input's old value.
     partition = Partition(graph, device, updated_inputs(graph.graph) if is_inference and device == HOST else {})
@@ -119,11 +127,11 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
             f"Stepwell cannot compile these operators, so they run in PyTorch: {'; '.join(reversed(first.values()))}",
             stacklevel=1,
         )
-    weights = {
-        node
-        for node in graph.graph.find_nodes(op="placeholder")
-        if getattr(node.meta.get("desc"), "idx", None) in frozen and not nodes.symbolic_values(node)
-    }
+    places = {node: getattr(node.meta.get("desc"), "idx", None) for node in graph.graph.find_nodes(op="placeholder")}
+    weights, held = (
+        {node for node, place in places.items() if place in numbers and not nodes.symbolic_values(node)}
+        for numbers in (frozen, buffers)
+    )
 
     def compile_segment(segment: Segment) -> CompiledSegment:
         own = (
@@ -147,6 +155,6 @@ def _compile(graph: GraphModule, options: BackendOptions, frozen: Collection[int
                 )
             return artifact
 
-        return CompiledSegment(segment, weights, build, options.threads)
+        return CompiledSegment(segment, weights, build, options.threads, buffers=held)
 
     return make_boxed_func(partition.stitch(compile_segment).forward)

@@ -7,7 +7,7 @@ The parts are the same for any number of threads. They are equal, so a depth wit
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from stepwell.graph.preferences import Preferences
@@ -18,48 +18,58 @@ from stepwell.ir.loops.expr import Apply, Expr, Load, Tensor
 from stepwell.ir.loops.function import Function, Generic, Node, View
 from stepwell.ir.loops.nest import Nest
 
-FEW_PIECES, ENOUGH_PIECES = 32, 128  # below the first a reduction is cut, into no more than the second
-LEAST_DEPTH = 2048  # of a part, so that storing and adding up the parts costs about a hundredth
+MOST_PIECES = 128
+LEAST_DEPTH = 256  # of a part, so that storing and adding up the parts costs about a hundredth
+REUSE = 8  # how much deeper a part must be if its operands are used often, so that its terms cost less
+MANY_THREADS = 32  # a reduction with fewer pieces is cut, into a number that they share evenly if it can be
 LEAST_TERMS = 1 << 15  # in a part of one piece, which take a few microseconds to read
 LEAST_PARTS = 4
-TILE_ROWS, TILE_VECTORS = 6, 4  # of a typical register tile
+TILE_ROWS, TILE_VECTORS = 6, 4  # of a typical register tile. One of a single row is twice as wide.
 
 
 def split_depth(function: Function, preferences: Preferences) -> None:
     weight_only = function.weight_only()
     computed = weight_only.difference(function.weights)  # which may be codes that must stay narrow
     candidates = (n for n in function.nodes if isinstance(n, Generic) and computed.isdisjoint([*n.inputs, *n.results]))
-    cuts: dict[Node, Sequence[Node]] = {node: cut for node in candidates if (cut := _cut(node, preferences))}
+    cuts: dict[Node, Sequence[Node]] = {
+        node: cut for node in candidates if (cut := _cut(node, function.weights, preferences))
+    }
     if cuts:
         fused = {node for attention in attentions_in(function) for node in attention.operations}
         function.nodes = [new for node in function.nodes for new in (node not in fused and cuts.get(node)) or [node]]
 
 
-def _cut(node: Generic, preferences: Preferences) -> list[Generic]:
+def _cut(node: Generic, weights: Collection[Tensor], preferences: Preferences) -> list[Generic]:
     """The reduction of each part and that of the parts, or nothing if the node is to stay as it is."""
     term, depths = idioms.reduced_term(node.body) if node.is_reduction else None, node.sizes[node.parallel :]
     if not term or term.type not in ("f32", "f64", "i32", "i64") or not all(isinstance(n, int) for n in node.sizes):
         return []
     depth, results = (poly.estimate(poly.product(sizes)) for sizes in (depths, node.shape))
-    if depth < LEAST_PARTS * LEAST_DEPTH or not 0 < (pieces := _pieces(node, preferences)) < FEW_PIECES:
+    if depth < LEAST_PARTS * LEAST_DEPTH or not 0 < (pieces := _pieces(node, weights, preferences)) < MANY_THREADS:
         return []
-    most = min(ENOUGH_PIECES // pieces, depth // LEAST_DEPTH, depth * results // pieces // LEAST_TERMS)
+    least_depth = LEAST_DEPTH * (REUSE if idioms.factors(node.body) and _rows(node) > 1 else 1)
+    most = min(MOST_PIECES // pieces, depth // least_depth, depth * results // pieces // LEAST_TERMS)
+    counts = sorted(range(LEAST_PARTS, most + 1), key=lambda n: (-(n * pieces) % MANY_THREADS / n, -n))
     for number in range(node.parallel, len(node.sizes)):
         size = poly.estimate(node.sizes[number])
-        parts = next((count for count in range(most, LEAST_PARTS - 1, -1) if size % count == 0), 0)
+        parts = next((count for count in counts if size % count == 0), 0)
         if parts and (moved := _in_parts(term, node, number, parts)):
             return _both_levels(node, moved, number, parts)
     return []
 
 
-def _pieces(node: Generic, preferences: Preferences) -> int:
+def _pieces(node: Generic, weights: Collection[Tensor], preferences: Preferences) -> int:
     """About how many pieces the schedules could make of a reduction's results."""
-    if Nest.of(node).reduces_along_memory or not node.shape:
+    is_packed = any(load.tensor in weights for load in idioms.factors(node.body))  # by a later pass
+    if not node.shape or (Nest.of(node).reduces_along_memory and not is_packed):
         return poly.estimate(poly.product(node.shape))
-    *rows, columns = map(poly.estimate, node.shape)
     height = TILE_ROWS if idioms.factors(node.body) else 1
-    width = preferences.lanes(node.body[0].type) * TILE_VECTORS
-    return math.ceil(math.prod(rows) / height) * math.ceil(columns / width)
+    width = preferences.lanes(node.body[0].type) * TILE_VECTORS * (2 if _rows(node) == 1 else 1)
+    return math.ceil(_rows(node) / height) * math.ceil(poly.estimate(node.shape[-1]) / width)
+
+
+def _rows(node: Generic) -> int:
+    return poly.estimate(poly.product(node.shape[:-1]))
 
 
 def _in_parts(term: Expr, node: Generic, number: int, parts: int) -> Expr | None:

@@ -40,7 +40,7 @@ STREAM = 1.0  # to read one weight from memory
 REPACK = 3.0  # to transform and pack one weight that is not prepared ahead
 # The factor by which an input grows in its transform. A result grows by it too, as the weights are doubled each way.
 INTEGER_GROWTH = 4
-MOST_COST = 0.85  # as a share of the direct method's cost: a smaller gain is not worth the memory
+MOST_COST = 0.93  # as a share of the direct method's cost: a smaller gain is not worth the memory
 
 
 def winograd(function: Function, preferences: Preferences, choices: Choices, allows_large_tiles: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Keep the prepared form of frozen weights for as long as the weights have not changed."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 @dataclass(eq=False)
 class _Prepared:
     value: Any
-    stamp: list[tuple[int, int]]
+    stamp: list[int]  # the addresses of the weights, and then their versions
     storages: list[torch.Tensor]  # held, so that a new storage cannot come to have the same address
     is_stale: bool = False
 
 
 # The prepared forms that each weight went into.
 _dependents = WeakIdKeyDictionary()
+_version_of = operator.attrgetter("_version")
 
 
 def _invalidate(weight: torch.Tensor) -> None:
@@ -56,7 +58,7 @@ class FrozenWeights:
         self._instances = WeakIdKeyDictionary()
 
     def prepared(self, weights: Sequence[torch.Tensor]) -> Any:
-        stamp = [(weight.data_ptr(), weight._version) for weight in weights]
+        stamp = [*map(torch.Tensor.data_ptr, weights), *map(_version_of, weights)]
         known = self._instances.get(weights[0])
         if known is None or known.is_stale or known.stamp != stamp:
             known = self._instances[weights[0]] = _Prepared(

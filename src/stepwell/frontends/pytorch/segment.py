@@ -43,6 +43,7 @@ class CompiledSegment:
         build: Callable[[bytes, Callable[[], Workload]], Artifact],
         threads: int | None,
         names_layers: bool = False,
+        buffers: Collection[Node] = (),
     ) -> None:
         self._symbols = len(segment.symbols)
         ports = list(enumerate(map(_port, segment.inputs), self._symbols))
@@ -63,10 +64,12 @@ class CompiledSegment:
         self._live, self._fixed = (
             [(number, port.node.name, port.order) for number, port in part] for part in (live, fixed)
         )
+        self._fixed_numbers = [number for number, _ in fixed]
         self._outputs = [(port.tensor.dtype, port.order, port.inverse) for port in outputs]
         self._build, self._threads, self._device = build, threads, segment.device
         self.last_sizes: Sizes | None = None
-        self._checked: dict[int, int] = {}  # by argument, the address at which a parameter was found to be dense
+        self._checked: dict[int, int] = {}  # by argument, the address at which a weight was found to be dense
+        self._buffers = {number for number, port in live if port.node in buffers}
         self._lock = fork_safe_lock()
         self._executable: Executable | None = None
         self._frozen = FrozenWeights(self._prepare)
@@ -107,15 +110,17 @@ class CompiledSegment:
     def _dense_inputs(self, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[int]]:
         """Return the tensors whose memory holds the live inputs, and their addresses.
 
-        A model has hundreds of parameters, so one is checked again only when it has moved. Dynamo guards its layout.
+        A model has hundreds of weights, so one is checked again only when it has moved. Dynamo guards its layout.
         """
-        inputs, addresses, checked, parameter = [], [], self._checked, torch.nn.Parameter
+        inputs, addresses, checked, buffers = [], [], self._checked, self._buffers
+        parameter, plain = torch.nn.Parameter, torch.Tensor
         for number, name, order in self._live:
             tensor = given = args[number]
-            if type(given) is not parameter or (address := given.data_ptr()) != checked.get(number):
+            is_weight = type(given) is parameter or (number in buffers and type(given) is plain)
+            if not is_weight or (address := given.data_ptr()) != checked.get(number):
                 tensor = dense_tensor(given, name, order)
                 address = tensor.data_ptr()
-                if type(given) is parameter and address and address == given.data_ptr():
+                if is_weight and address and address == given.data_ptr():
                     checked[number] = address
             inputs.append(tensor)
             addresses.append(address)
@@ -134,7 +139,7 @@ class CompiledSegment:
 
     def __call__(self, *args: Any, times: Any = None) -> list[torch.Tensor]:
         executable = self._executable or self._load(args)
-        weights = self._no_weights or self._frozen.prepared([args[number] for number, _, _ in self._fixed])
+        weights = self._no_weights or self._frozen.prepared(list(map(args.__getitem__, self._fixed_numbers)))
         sizes = self._static_sizes or executable.sizes(extend(args[: self._symbols], self._computed.sizes))
         inputs, addresses = self._dense_inputs(args)
         outputs: list[Any] = [None] * len(self._outputs)

@@ -13,6 +13,7 @@ from stepwell.ir.loops.poly import Shape, Size
 from stepwell.lowering.emit.code import Code
 from stepwell.lowering.emit.vectorizer import Point
 
+MOST_PER_BODY = 4
 PAGE_BYTES = 4096  # the hardware's prefetchers stop at the end of each
 
 
@@ -76,14 +77,13 @@ def panel_prefetches(
     if idioms.panel_of(source, column):  # the innermost loop reads one run of memory
         start = at((*first[:-1], 0)) + (part * steps.merged[-1] + first[-1]) * share
         offsets = [start + offset for offset in range(0, share * count, line)]
-    elif source.stride(column) == 1:  # each step reads a piece of another row
-        start = at((*first[:-1], first[-1] + code.name(poly.minimum(tile, count - 1))))
-        offsets = [start + offset for offset in range(0, width, line)]
-    else:  # each column is one run of memory
-        corner = (0,) * len(first)
-        offsets = [
-            at(corner, part * share + lane) + poly.linearize(first, steps.merged) for lane in range(min(share, 4))
-        ]
+    elif source.stride(column) == 1:  # each step would touch another page, which costs more than it gains
+        offsets = []
+    else:  # each column is one run of memory, and the bodies that cover a line of it take turns among the columns
+        turns = 1 << max(1, line // count).bit_length() - 1
+        run, turn = poly.divide(poly.linearize(first, steps.merged) // count, turns)
+        lanes = (part * share + lane + turn for lane in range(0, min(share, MOST_PER_BODY * turns), turns))
+        offsets = [at((0,) * len(first), lane) + run * turns * count for lane in lanes]
     return [Prefetch(source.tensor, offset, level=2) for offset in offsets]
 
 

@@ -64,7 +64,7 @@ class RegisterSchedule(CpuSchedule):
             (tiling.row_block, tiling.column_block),
             tiling.piece,
             tiling.columns_outermost,
-            math.ceil(2 * core.least_tile_work / (math.prod(tiling.piece) * tiling.tile_work(nest))),
+            math.ceil(core.least_tile_work / (math.prod(tiling.piece) * tiling.tile_work(nest))),
         )
         self.tiles, self.fine_tiles = self._grid.tiles, self._grid.fine_tiles
         self.is_hot = is_hot(nest)

@@ -1,7 +1,7 @@
 """Copy the part of an operand that one block of a reduction reads into scratch, in a form that is faster to read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
@@ -119,8 +119,15 @@ class StagedPanels:
             code.repeat(0, blocks, lambda block: move(group, index, block * TRANSPOSED_ROWS, TRANSPOSED_ROWS))
             code.repeat(0, rest, lambda row: move(group, index, blocks * TRANSPOSED_ROWS + row))
 
+        def one_vector(first: Lanes, number: Size, index: Shape) -> None:
+            by_columns([replace(first, start=first.start + number * first.width)], index)
+
         def panel(group: list[Lanes]) -> None:
-            code.each(tuple(outer_sizes), lambda index: by_columns(group, index))
+            """A vector's columns at a time: those of a whole panel would fall in too few sets of the cache."""
+            if len(group) > 1 and group[0].width == group[-1].width:
+                code.each((len(group), *outer_sizes), lambda index: one_vector(group[0], index[0], index[1:]))
+            else:
+                code.each(tuple(outer_sizes), lambda index: by_columns(group, index))
 
         if run:
             self.sweep.emit(code, panel, first_panel, last_panel)

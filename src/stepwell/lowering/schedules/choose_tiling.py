@@ -17,8 +17,8 @@ from stepwell.lowering.schedules.fields import MOST_UNROLLED_STEPS
 from stepwell.lowering.schedules.tiling import Roles, Tiling, taps
 
 MOST_DEFAULT_ROWS = 8  # each row of a register tile takes an address register
-LEAST_TILES_PER_PACKING = 16  # row tiles that share one copy or fetch of a panel, which then costs a few per cent
-LEAST_TILES_PER_UNPACKING = 64  # the same for narrow weights, which must not be slower than wide ones
+LEAST_TILES_PER_FETCH = 16  # row tiles that share one fetch of a panel from L3, which then costs a few per cent
+LEAST_TILES_PER_COPY = 64  # the same for a panel that is packed or unpacked to scratch
 LEAST_ROWS_PER_FETCH = 48  # that must share each weight which comes from L3, for the product to hide the wait
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
@@ -54,7 +54,7 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
         # and comes in a number that many threads can share.
         tiles = count * math.ceil(needed / vectors)
         idle = -tiles % MANY_THREADS / tiles if tiles > MANY_THREADS // 2 and not is_window else 0
-        total *= 1 + 0.03 * (1 / height + 1 / vectors) + 0.015 * idle + 0.01 * bool(rest)
+        total *= 1 + 0.04 / height + 0.025 / vectors + 0.015 * idle + 0.01 * bool(rest)
         return total * (1 + 0.005 * bool(vectors * core.vector_bytes % core.line_bytes)), vectors
 
     # A window keeps a row of its weights in registers too. LLVM tries to keep them all, so wide ones spill.
@@ -191,7 +191,6 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     outer = math.prod(planned(nest.sizes[number], 1) for number in tiling.outer)
     column = poly.loop(nest.parallel - 1)
 
-    is_unpacked = tiling.panel is not None and tiling.panel is not panel
     # A block's panels stay in L2, beside those of the next block as they are prefetched and the rows that stream by.
     panel_budget, panel_bytes = core.l2_bytes * 3 // 8, depth * tiling.width * size
     column_block = even_block(panels, panel_budget // (panel_bytes // tiling.passes) if panel else panels)
@@ -203,7 +202,7 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
     max_rows = budget // max(1, row_bytes * tiling.height)
     if tiling.passes > 1:  # partial sums wait in L2
         max_rows = min(max_rows, core.l2_bytes // 4 // (tiling.height * column_block * tiling.width * size))
-    row_block = even_block(row_tiles, max(max_rows, LEAST_TILES_PER_PACKING) if tiling.panel else max_rows)
+    row_block = even_block(row_tiles, max(max_rows, LEAST_TILES_PER_COPY) if tiling.panel else max_rows)
 
     # A block of a window that is copied is made of whole lines.
     by_lines = tiling.window and len(tiling.rows) > 1 and tiling.row_tiles != tiling.per_period
@@ -214,9 +213,9 @@ def _with_blocks(tiling: Tiling, nest: Nest, core: Core, panel: Load | None, win
             break
         # Threads then share the smaller operand, and each reads its own part of the larger.
         by_columns = tiling.panel or (panel and row_block * tiling.height * row_bytes < panels * panel_bytes)
-        needs_many_rows = tiling.panel or (is_fetched_again and pieces >= FEWEST_PIECES)
-        unpacks_once = is_unpacked and 2 * pieces >= ENOUGH_PIECES
-        least_rows = LEAST_TILES_PER_UNPACKING if unpacks_once else LEAST_TILES_PER_PACKING
+        has_own_weights = bool(tiling.shared) and by_columns and pieces > 1 and isinstance(tiling.row_tiles, int)
+        needs_many_rows = tiling.panel or has_own_weights or (is_fetched_again and pieces >= FEWEST_PIECES)
+        least_rows = LEAST_TILES_PER_COPY if tiling.panel else LEAST_TILES_PER_FETCH
         if column_block > 1 and ((by_columns and column not in (window.loops if window else ())) or row_block <= lines):
             column_block = even_block(panels, math.ceil(column_block / 2))
         elif row_block > lines and not (needs_many_rows and row_block <= least_rows):

@@ -12,6 +12,7 @@ from stepwell.ir.loops.poly import Shape, Size
 from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER, Multiplier
 
 WORK_PER_BYTE = 16  # the scalar operations that take as long as a byte of weights from memory, where no tile reuses it
+UNSHARED_COST = 3  # of a step whose rows share no operand, and which is so bound by its loads
 MOST_REPEATED = 0.015  # the share of rows that may be computed twice, to save compiling a shorter tile too
 
 
@@ -187,4 +188,4 @@ class Tiling:
         work = self.height * self.width * (depth + len(nest.parts))
         if self.shared and self.row_tiles == 1:
             return max(work, depth * self.width * expr.byte_width(nest.update[0].type) * WORK_PER_BYTE)
-        return work
+        return work if self.shared else work * UNSHARED_COST
