@@ -158,7 +158,7 @@ def test_a_stage_is_lowered_changed_by_passes_and_compiled_onward(stepwell):
 def test_inspect_profile_and_bench(stepwell):
     facts = stepwell("inspect net.stepwell --json")
     assert [spec["name"] for spec in facts["inputs"]] == ["image", "shift"]
-    assert "stepwell_launch_v1" in facts["runtime_functions"]
+    assert "stepwell_launch_v2" in facts["runtime_functions"]
     assert "shift: float32[5]" in stepwell("inspect net.stepwell")
     profile = stepwell(f"profile net.stepwell --size {facts['symbols'][0]['name']}=4 --json")
     assert sum(kernel["launches"] for kernel in profile["kernels"]) == facts["launches"]
@@ -167,6 +167,18 @@ def test_inspect_profile_and_bench(stepwell):
     assert list(timed["without"]) == ["fusion", "layout", "tiling", "vectorization", "threads"]
     assert len(timed["rounds_ms"]) == 2
     assert "matches the plain path" in stepwell("check net.pt2")
+
+
+def test_tune(stepwell, folder):
+    assert "candidates in" in stepwell("tune net.pt2 --size batch=3 --seconds 2 -o tuned.json")
+    assert json.loads(stepwell("schedules net.pt2 --schedules tuned.json")) == json.loads(
+        (folder / "tuned.json").read_text()
+    )
+    stepwell("tune net.pt2 both.npz --seconds 0 -o tuned.stepwell")
+    scores = stepwell("run tuned.stepwell both.npz --json")["scores"]["values"]
+    np.testing.assert_allclose(scores, np.load(folder / "expected.npy"), atol=1e-6)
+    assert "compiled already" in stepwell("tune net.stepwell", fails=True)
+    assert all(kernel["tiles"] for kernel in stepwell("profile net.pt2 --tune 0 --json")["kernels"])
 
 
 def test_ablate_and_check_name_the_kernels_that_they_leave_as_written(stepwell, folder):

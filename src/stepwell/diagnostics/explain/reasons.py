@@ -29,6 +29,8 @@ def why_together(launch: Opaque, kernel: Function) -> str:
         return (
             "It is attention: a block of scores goes through the softmax and the second product while it is in cache."
         )
+    if family_of(launch) == "pipeline":
+        return "A product and its neighbours go line by line, so that the large tensors between them stay in cache."
     if family_of(launch) in ("rows", "transform"):
         return "Each operation needs only its own row of the others, so a row goes through all of them in cache."
     return "What follows the reduction reads each of its results in place, so it runs while they are in registers."

@@ -65,6 +65,8 @@ def schedule_words(fields: Mapping[str, Any]) -> str:
     if {"queries", "keys"} <= fields.keys():
         queries, keys = counted(fields["queries"], "query", "queries"), counted(fields["keys"], "key")
         sentences.append(f"A thread takes {queries} of one head at a time, and goes through {keys} in each step.")
+    if "band" in fields:
+        sentences.append(f"A thread takes a band of {counted(fields['band'], 'line')} at a time.")
     if "work_per_piece" in fields:
         sentences.append(f"A thread takes about {counted(fields['work_per_piece'], 'operation')} at a time.")
     if fields.get("passes", 1) > 1:

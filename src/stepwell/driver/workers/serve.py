@@ -11,6 +11,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 from stepwell.codegen.llvm import configure_process
+from stepwell.driver.workers.job import PART, Job
 from stepwell.driver.workers.step import Step
 from stepwell.errors import InputError, InvalidModelError, StepwellError, UnsupportedError
 from stepwell.ir.mlir.context import context
@@ -26,12 +27,12 @@ def serve(connection: Connection, step_file: int, idle_seconds: float) -> None:
     """
     while connection.poll(idle_seconds):
         job, limit = connection.recv()
-        told = -math.inf
+        told, quiet = -math.inf, QUIET_SECONDS if isinstance(job, Job) and job.goal == PART else 0
 
         def announce(step: Step) -> None:
             nonlocal told
             os.pwrite(step_file, pickle.dumps(step), 0)
-            if time.monotonic() - told < QUIET_SECONDS:
+            if time.monotonic() - told < quiet:
                 return
             told = time.monotonic()
             # The caller enforces the limit. This ends a worker that hangs after its caller is gone.
