@@ -78,7 +78,7 @@ def test_the_faster_schedule_and_panel_are_kept_and_remembered(model, clock):
 
 def test_winograd_is_searched(clock):
     model, x = nn.Conv2d(8, 16, 3, padding=1).requires_grad_(False), torch.randn(1, 8, 6, 6)
-    clock.graph = {"winograd 6x6x16x3x3x8": 2}
+    clock.graph = {"winograd 6x6x16x8x3x3": 2}
     program = stepwell.compile(model, (x,), tune=600)
     assert program.schedules["graph"] == clock.graph and any("transform" in name for name in program.schedules)
     assert_same(program(x), model(x))
