@@ -28,6 +28,7 @@ from stepwell.frontends.pytorch.freezing import can_freeze
 from stepwell.frontends.pytorch.mutations import updated_inputs
 from stepwell.frontends.pytorch.partition import HOST, Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
+from stepwell.graph.choices import GRAPH
 from stepwell.options import BackendOptions
 from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.workload import Workload
@@ -147,7 +148,8 @@ def _compile(
                     found = tuned_schedules(bytecode, settings, options.tune, workload(), progress)
                 settings = replace(settings, schedules=found)
             artifact = compilation.build(model, settings).artifact
-            if unknown := ", ".join(name for name in given if name not in artifact.schedules):
+            names = {*artifact.schedules, *artifact.schedules.get(GRAPH, ()), GRAPH}
+            if unknown := ", ".join(name for name in (*given, *given.get(GRAPH, ())) if name not in names):
                 warnings.warn(
                     f"Stepwell's option `schedules` names {unknown}, which one graph of this model does not have; "
                     f"its kernels are {', '.join(artifact.schedules)}.",

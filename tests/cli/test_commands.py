@@ -170,7 +170,8 @@ def test_inspect_profile_and_bench(stepwell):
 
 
 def test_tune(stepwell, folder):
-    assert "candidates in" in stepwell("tune net.pt2 --size batch=3 --seconds 2 -o tuned.json")
+    with pytest.warns(UserWarning, match="With no example inputs"):
+        assert "candidates in" in stepwell("tune net.pt2 --seconds 2 -o tuned.json")
     assert json.loads(stepwell("schedules net.pt2 --schedules tuned.json")) == json.loads(
         (folder / "tuned.json").read_text()
     )
@@ -178,7 +179,7 @@ def test_tune(stepwell, folder):
     scores = stepwell("run tuned.stepwell both.npz --json")["scores"]["values"]
     np.testing.assert_allclose(scores, np.load(folder / "expected.npy"), atol=1e-6)
     assert "compiled already" in stepwell("tune net.stepwell", fails=True)
-    assert all(kernel["tiles"] for kernel in stepwell("profile net.pt2 --tune 0 --json")["kernels"])
+    assert all(kernel["tiles"] for kernel in stepwell("profile net.pt2 both.npz --tune 0 --json")["kernels"])
 
 
 def test_ablate_and_check_name_the_kernels_that_they_leave_as_written(stepwell, folder):

@@ -34,7 +34,7 @@ def clock(monkeypatch):
         graph, bursts, is_flat = None, 0, False
         fast = set()  # noqa: RUF012
 
-    compile, runner = variants.Variants.compile, variants.Variants._runner
+    compile, runner = variants.Variants.compile_kernels, variants.Variants._loaded
 
     def noting(self, wanted):
         outcomes = compile(self, wanted)
@@ -52,8 +52,8 @@ def clock(monkeypatch):
         seconds, count = 1 / (1 + is_fast) / (1 + self.is_fast_graph), len(self.artifact.main.launches)
         return Timing(1 if Clock.is_flat else seconds, np.full(count, seconds / count))
 
-    monkeypatch.setattr(variants.Variants, "compile", noting)
-    monkeypatch.setattr(variants.Variants, "_runner", marked)
+    monkeypatch.setattr(variants.Variants, "compile_kernels", noting)
+    monkeypatch.setattr(variants.Variants, "_loaded", marked)
     monkeypatch.setattr(Runner, "burst", burst)
     monkeypatch.setattr(search, "neighbours", lambda *_: iter([{"rows": 99}, {"prefetch": False}, {"unroll": 1}]))
     return Clock
@@ -88,6 +88,23 @@ def test_nothing_is_kept_unless_the_whole_model_is_faster(model, clock):
     clock.is_flat = True
     assert stepwell.compile(model, (X,), tune=600).schedules == stepwell.compile(model, (X,)).schedules
     assert clock.fast
+    clock.is_flat = False  # a later search tries the winner again
+    assert next(iter(stepwell.compile(lambda x: (model(x), x + 1), (X,), tune=600).schedules.values()))["unroll"] == 1
+
+
+def test_choices_that_share_a_name_or_remove_each_other(clock):
+    wide = nn.Linear(40, 128).double().requires_grad_(False), nn.Linear(40, 128).requires_grad_(False)
+    program = stepwell.compile(lambda x: (wide[1](x), wide[0](x.double())), (X,), tune=np.int64(600))
+    assert_same(program(X)[1], wide[0](X.double()))
+    clock.graph = {"panel 6x6x32x8x3x3": 16}
+    stepwell.compile(nn.Conv2d(8, 32, 3, 2, padding=1), (torch.randn(1, 8, 12, 12),), tune=600)
+    model, x = nn.Conv2d(8, 32, 3, padding=1).requires_grad_(False), torch.randn(1, 8, 6, 6)
+    assert_same(stepwell.compile(model, (x,), tune=600)(x), model(x))
+
+
+def test_torch_compile_warns_of_a_choice_that_the_graph_lacks(model):
+    with pytest.warns(UserWarning, match="names winogard 1,"):
+        strict(model, freeze=True, schedules={"graph": {"panel 24x128x40": 32, "winogard 1": 0}})(X)
 
 
 def test_a_candidate_with_other_results_is_dropped(model, clock, monkeypatch):

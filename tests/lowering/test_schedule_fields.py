@@ -261,8 +261,8 @@ def test_any_edit_is_right_or_is_refused_by_kernel_and_field(tmp_path, seed):
 
 @pytest.mark.parametrize(
     ("columns", "depth", "keeps_rows_together"),
-    [(512, 4096, True), (64, 4096, False), (512, 512, False)],
-    ids=["large panels", "too few panels for the threads", "panels that stay in L2"],
+    [(512, 4096, True), (64, 4096, False), (512, 512, True)],
+    ids=["large panels", "too few panels for the threads", "weights that outweigh the rows"],
 )
 def test_rows_share_one_fetch_of_weights_that_do_not_stay_in_the_cache(columns, depth, keeps_rows_together):
     model, x = torch.nn.Linear(depth, columns).eval(), torch.randn(49, depth)

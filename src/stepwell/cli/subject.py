@@ -102,10 +102,11 @@ class Subject:
     def schedules(self) -> Schedules:
         """The fields that override the defaults: those that were given, and those that tuning finds."""
         from stepwell.driver.compilation import Progress
-        from stepwell.driver.tuning.tune import schedules_for
+        from stepwell.driver.tuning.tune import example_calls, schedules_for
 
         def calls(signature: Signature) -> list[list[Any]]:
-            return [self._inputs_for(signature)]
+            is_stated = self.given or self._sizes
+            return [self._inputs_for(signature)] if is_stated else example_calls(self.source[1], signature)
 
         return schedules_for(self.model, self.target, self.options, calls, self.progress or Progress())
 

@@ -19,14 +19,19 @@ def loops_text(node: Node) -> str:
     return "x".join(str(size) if isinstance(size, int) else "?" for size in node.sizes)
 
 
+def choice_name(kind: str, loops: str) -> str:
+    return f"{kind} {loops}"
+
+
 @dataclass(frozen=True)
 class Choices:
     given: Mapping[str, Any] = field(default_factory=dict)
     offered: dict[str, list[int]] = field(default_factory=dict)  # the values that each can have, the default first
 
     def choose(self, kind: str, node: Node, default: int, allowed: Sequence[int]) -> int:
-        name, values = f"{kind} {loops_text(node)}", list(dict.fromkeys([default, *allowed]))
-        self.offered.setdefault(name, values)
+        name, values = choice_name(kind, loops_text(node)), list(dict.fromkeys([default, *allowed]))
+        first, *others = self.offered.get(name, values)  # operations with the same loops share their choice
+        self.offered[name] = [first, *(other for other in others if other in values)]
         value = self.given.get(name, default)
         if type(value) is not int or value not in values:
             listed = ", ".join(map(str, sorted(values)))

@@ -12,7 +12,7 @@ _FLAGS = ("prefetch", "columns_outermost", "copy_panels", "copy_window", "separa
 
 
 def neighbours(schedule: Mapping[str, Any], core: Core) -> Iterator[Changes]:
-    """Some may be illegal, or give the same code. One field's far values come after the near ones of all the others."""
+    """The changes to try on a schedule, with each field's near values first. Some may be illegal or change no code."""
     groups = [*_tiles(schedule, core), *_blocks(schedule)]
     groups += [[{name: not schedule[name]}] for name in _FLAGS if name in schedule]
     if "multiplier" in schedule:

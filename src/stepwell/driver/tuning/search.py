@@ -21,7 +21,7 @@ from stepwell.driver.tuning.duel import Duel, is_gain, ratio
 from stepwell.driver.tuning.runner import NARROW_TOLERANCE, Runner
 from stepwell.driver.tuning.variants import Variants
 from stepwell.driver.workers.lowering import Settings
-from stepwell.graph.choices import GRAPH, PANEL, PIPELINE, WINOGRAD
+from stepwell.graph.choices import GRAPH, PANEL, PIPELINE, WINOGRAD, choice_name
 from stepwell.lowering.description import Core
 from stepwell.runtime.artifact import Launch, Schedules
 from stepwell.runtime.workload import Workload
@@ -29,6 +29,7 @@ from stepwell.runtime.workload import Workload
 LEAST_SHARE = 0.005  # of the model's time, for a kernel to be tuned
 MOST_KERNELS = 12  # in one candidate
 GRAPH_SHARE = 0.4  # of the time, at most, for the graph's choices
+MOST_LOSS = 0.01  # of the whole model in one duel, which is put down to noise
 PANEL_TRIALS = 3
 # The turns of a duel; then the least gain that counts, and the most probability that it is chance.
 QUICK, CAREFUL, FINAL = 6, 11, 31
@@ -46,6 +47,8 @@ class _Kernel:
 
 
 class Search:
+    """One search for the fastest schedules of one model."""
+
     def __init__(self, bytecode: bytes, settings: Settings, workload: Workload, core: Core, memory: Cache) -> None:
         """`memory` holds what earlier searches on this processor found, by kernel and by the graph's choice."""
         self._bytecode, self._settings, self._workload = bytecode, settings, workload
@@ -57,6 +60,7 @@ class Search:
         self._kernels: dict[str, _Kernel] = {}
         self._settled: dict[str, int] = {}  # the graph's choices that have been searched
         self._deadline = math.inf
+        self._is_cut_short = False
         self.candidates, self.is_exhausted = 0, False
         self.share = 1.0  # of the default's time, that the best so far seems to take
 
@@ -64,20 +68,22 @@ class Search:
         """Search for a while. Between any two steps, and if one is interrupted, `finish` has the best so far."""
         start = time.monotonic()
         reserve = min(seconds / 5, FINAL * 4 * self._default.run())  # for the last duel
-        self._recall_graph()
         self._deadline = start + GRAPH_SHARE * seconds
         if not self._settings.schedules:  # which would name the kernels that this changes
+            self._recall_graph()
             yield from self._while_there_is_time(
                 itertools.chain(*map(self._single_steps, (WINOGRAD, PIPELINE)), self._panel_steps())
             )
         self._recall_kernels()
         self._deadline = start + seconds - reserve
         yield from self._while_there_is_time(self._kernel_steps())
+        self.is_exhausted = not self._is_cut_short
 
     def _while_there_is_time(self, steps: Iterator[Callable[[], None]]) -> Iterator[None]:
         longest = 0.0
         for step in steps:
             if (start := time.monotonic()) + longest >= self._deadline:
+                self._is_cut_short = True
                 return
             step()
             longest = max(longest / 2, time.monotonic() - start)
@@ -86,17 +92,19 @@ class Search:
     def finish(self) -> Schedules:
         """Check the best program against the default, remember what was found, and return the fields that differ."""
         changes: Schedules = {name: kernel.changes for name, kernel in self._kernels.items() if kernel.changes}
-        graph, best = self._variants.graph, self._variants.runner(changes)
+        graph, best = self._variants.graph, self._variants.program_with(changes)
         is_faster = False
         if (changes or graph) and self._is_right(best):
             times = Duel.of(self._default, best, FINAL, self._deadline + 10).whole()
             self.share, is_faster = ratio(*times), is_gain(*times, *MODEL_GAIN)
         self.share = self.share if is_faster else 1.0
+        # What seemed to win and is not confirmed stays as it was remembered, so that a later search can try it again.
         for name, default in self._settled.items():
-            self._memory.put(name.encode(), {"value": graph.get(name, default) if is_faster else default}, [])
+            if is_faster or name not in graph:
+                self._memory.put(name.encode(), {"value": graph.get(name, default)}, [])
         for name, kernel in self._kernels.items():
-            if kernel.tried and (part := self._variants.part_of(name)):
-                self._memory.put(part.key, {"changes": kernel.changes if is_faster else {}, "tried": kernel.tried}, [])
+            if kernel.tried and (is_faster or not kernel.changes) and (part := self._variants.part_of(name)):
+                self._memory.put(part.key, {"changes": kernel.changes, "tried": kernel.tried}, [])
         return changes | ({GRAPH: dict(graph)} if graph else {}) if is_faster else {}
 
     def _is_right(self, runner: Runner) -> bool:
@@ -105,9 +113,7 @@ class Search:
     # ---- The graph's choices.
 
     def _recall_graph(self) -> None:
-        for kind in (
-            () if self._settings.schedules else (WINOGRAD, PIPELINE, PANEL)
-        ):  # the first decides what others there are
+        for kind in (WINOGRAD, PIPELINE, PANEL):  # the first decides what others there are
             offered = self._open_choices(kind)
             known = {name: entry[0]["value"] for name in offered if (entry := self._memory.get(name.encode()))}
             self._settled |= {name: offered[name][0] for name in known}
@@ -138,7 +144,7 @@ class Search:
 
     def _panel_steps(self) -> Iterator[Callable[[], None]]:
         """Try another width for every product at once, since each one's launches show its own gain."""
-        shares = self._shares(lambda launch: f"{PANEL} {launch.loops}")
+        shares = self._shares(lambda launch: choice_name(PANEL, launch.loops))
         offered = {
             name: values for name, values in self._open_choices(PANEL).items() if shares[name] >= 2 * LEAST_SHARE
         }
@@ -148,7 +154,9 @@ class Search:
             if self._is_right((other := self._with_graph(widths)).default):
                 duel = Duel.of(self._best, other.default, CAREFUL, self._deadline)
                 for name, width in widths.items():
-                    if is_gain(*(times := duel.part(lambda launch: name == f"{PANEL} {launch.loops}")), *KERNEL_GAIN):
+                    if is_gain(
+                        *(times := duel.part(lambda launch: name == choice_name(PANEL, launch.loops))), *KERNEL_GAIN
+                    ):
                         best[name] = min(best.get(name, (1, 0)), (ratio(*times), width))
 
         for rank in range(1, PANEL_TRIALS + 1):
@@ -176,9 +184,9 @@ class Search:
                 known = (entry[0]["changes"], entry[0]["tried"]) if entry else ()
                 kernels[name] = _Kernel(variants.defaults[name], {variants.code_of(name)}, *known)
         changes = {name: kernel.changes for name, kernel in kernels.items() if kernel.changes}
-        for name, outcome in variants.compile(changes).items():
+        for name, outcome in variants.compile_kernels(changes).items():
             (kernels[name].schedule,) = outcome.schedules.values()
-        self._kernels, self._best = kernels, variants.runner(changes)
+        self._kernels, self._best = kernels, variants.program_with(changes)
 
     def _untried(self, kernel: _Kernel) -> Changes | None:
         merged = (kernel.changes | changes for changes in neighbours(kernel.schedule, self._core))
@@ -187,11 +195,10 @@ class Search:
     def _kernel_steps(self) -> Iterator[Callable[[], None]]:
         while waiting := [name for name, kernel in self._kernels.items() if self._untried(kernel)]:
             yield lambda: self._try_changes(waiting[:MOST_KERNELS])
-        self.is_exhausted = True
 
     def _try_changes(self, names: list[str]) -> None:
         wanted = {name: changes for name in names if (changes := self._untried(self._kernels[name]))}
-        outcomes = self._variants.compile(wanted)
+        outcomes = self._variants.compile_kernels(wanted)
         fresh = {name: wanted[name] for name, new in outcomes.items() if new.code not in self._kernels[name].codes}
         self.candidates += len(fresh)
         if fresh and not self._is_right(self._with_changes(fresh)):
@@ -207,7 +214,7 @@ class Search:
                     if is_gain(*duel.part(lambda launch: launch.kernel == name), *bar)
                 }
         # A kernel can gain at the cost of the next, as by leaving its results in another core's cache.
-        if fresh and ratio(*duel.whole()) < 1:
+        if fresh and ratio(*duel.whole()) < 1 + MOST_LOSS:
             self._best, self.share = self._with_changes(fresh), self.share * ratio(*duel.whole())
             for name, changes in fresh.items():
                 self._kernels[name].changes, (self._kernels[name].schedule,) = (
@@ -220,4 +227,4 @@ class Search:
 
     def _with_changes(self, changed: Schedules) -> Runner:
         kept = {name: kernel.changes for name, kernel in self._kernels.items() if kernel.changes}
-        return self._variants.runner(kept | changed)
+        return self._variants.program_with(kept | changed)

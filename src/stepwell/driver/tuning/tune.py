@@ -38,13 +38,14 @@ def tuned_schedules(
 ) -> Schedules:
     """Search for some seconds, and return the fields that were found or given. Ctrl-C ends the search."""
     target, start = _tunable_target(settings), time.monotonic()
-    machine = f"{fingerprint(settings.target)} {settings.opt_level} {settings.precision} {workload.threads}"
-    programs = Cache(
-        "tuned", f"{machine} {json.dumps([settings.schedules, [call.symbols for call in workload.calls]])}"
+    sizes = [call.symbols for call in workload.calls if call.symbols]
+    machine = f"{fingerprint(settings.target)} {settings.opt_level} {settings.precision} {workload.threads} {sizes}"
+    programs, seconds = Cache("tuned", f"{machine} {json.dumps(settings.schedules)}"), float(seconds)
+    known: dict[str, Any] = (
+        entry[0] if (entry := programs.get(bytecode)) else {"seconds": 0, "share": 1, "schedules": {}}
     )
-    known: dict[str, Any] = entry[0] if (entry := programs.get(bytecode)) else {"seconds": 0, "share": 1}
     progress.tell(Tuned(0, seconds, 0, known["share"]))
-    if not entry or known["seconds"] < seconds:
+    if not entry or (known["seconds"] < seconds and not known["is_exhausted"]):
         unwatched = replace(settings, dump_dir=None, verify_each=False, weights_file="")
         try:
             search = Search(bytecode, unwatched, workload, target.preferences.core, Cache("tuning", machine))
@@ -57,10 +58,11 @@ def tuned_schedules(
         except KeyboardInterrupt:
             spent = time.monotonic() - start
             warnings.warn("Stepwell's tuning was interrupted, and keeps the best that it has found.", stacklevel=1)
-        schedules = search.finish()
-        known = {"schedules": schedules, "share": search.share, "seconds": 1e9 if search.is_exhausted else spent}
+        if schedules := search.finish():  # otherwise any earlier outcome stands
+            known |= {"schedules": schedules, "share": search.share}
+        known |= {"seconds": spent, "is_exhausted": search.is_exhausted}
         programs.put(bytecode, known, [])
-        progress.tell(Tuned(time.monotonic() - start, seconds, search.candidates, search.share))
+        progress.tell(Tuned(time.monotonic() - start, seconds, search.candidates, known["share"]))
     found: Schedules = known["schedules"]
     return found | settings.schedules
 

@@ -46,7 +46,7 @@ class Schedule(Protocol):
 
 
 class CpuSchedule:
-    """What the CPU's own schedules say beyond that."""
+    """The base of the CPU's own schedules, with two facts that a `Schedule` need not have."""
 
     # The pieces for many threads, whose numbers follow the `tiles`. A launch runs those of one kind or of the other,
     # and both give the same results.

@@ -56,7 +56,7 @@ class Runs:
 
     @cached_property
     def fine_tiles(self) -> Size:
-        """There are none if all of the work is one piece."""
+        """The number of fine pieces, which is 0 if all of the work is one piece."""
         if self._per_piece(1) == self._per_piece(FINE_PER_PIECE):
             return 0
         is_shared = poly.minimum(poly.maximum(self.tiles - 1, 0), 1)

@@ -83,7 +83,7 @@ class Fields:
     def unroll(self, accumulators: int) -> int:
         """The most steps in one loop body, for a tile that has a given number of vectors."""
         high = max(1, min(MOST_UNROLLED_STEPS, MOST_UNROLLED_UPDATES // max(1, accumulators)))
-        reason = f"`rows` and `columns` make {accumulators} vectors" if high < MOST_UNROLLED_STEPS else ""
+        reason = f"`rows`, `columns` and `lanes` make {accumulators} vectors" if high < MOST_UNROLLED_STEPS else ""
         return self.integer("unroll", 1, high, reason=reason)
 
     def require_all_read(self) -> None:

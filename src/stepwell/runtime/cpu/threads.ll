@@ -298,7 +298,7 @@ done:
   ret void
 }
 
-; Run some tiles on as many threads as they give work to. The other threads are not even woken.
+; Run some tiles on as many threads as they give work to. Sleepers past the next power of two are not woken.
 define internal void @share(ptr %team, ptr %frame, ptr %kernel, ptr %words, i64 %offset, i64 %tiles, i64 %parts) {
 entry:
   %threads = load i64, ptr %team
