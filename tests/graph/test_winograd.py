@@ -82,7 +82,7 @@ def test_gradients_over_a_blank_background():
 def test_open_sizes():
     model, shapes = Residual(64).eval(), ({0: Dim("batch"), 2: Dim("height", min=3), 3: Dim("width", min=3)},)
     program = check(model, torch.randn(2, 64, 9, 10), levels=[2], dynamic_shapes=shapes)
-    assert [fields["family"] for fields in program.schedules.values()].count("winograd") == 2
+    assert kernels(program).count("pipeline") + kernels(program).count("transform") // 2 == 2
     for shape in ((1, 64, 3, 3), (3, 64, 16, 21)):
         x = torch.randn(shape)
         assert_same(program(x), model(x).detach())
