@@ -10,12 +10,13 @@ from stepwell.lowering.description import Core
 from stepwell.lowering.emit.attention import RUN, AttentionSchedule, AttentionTiles
 from stepwell.lowering.multipliers.matching import fitting_multipliers
 from stepwell.lowering.multipliers.multiplier import NO_MULTIPLIER, Multiplier
-from stepwell.lowering.schedules.choose_tiling import ENOUGH_PIECES, even_block, register_tile
+from stepwell.lowering.schedules.choose_tiling import even_block, register_tile
 from stepwell.lowering.schedules.fields import Field, Fields
 from stepwell.lowering.schedules.register_tiles import checked_multiplier, checked_tile
 
 MOST_DEFAULT_QUERIES = 256  # that share a copy of the keys and values
 LEAST_DEFAULT_QUERIES = 64  # with fewer, that copy costs more than a few per cent
+ENOUGH_BLOCKS = 12  # of queries, for a few threads
 MOST_DEFAULT_KEYS = 128  # a panel's scores then take a quarter of L1, and its two products pay for the rescaling
 LARGEST_BLOCK = 4096  # that a schedule may ask for: a mask's copy holds a block of keys by a block of queries
 _F32 = Operands("f32", "f32", "f32")
@@ -42,14 +43,14 @@ class AttentionFamily:
         attention, lanes = self.attention, self.core.lanes("f32")
         sizes = attention.nest.sizes
         query_count, key_count = attention.query_count, sizes[-1]
-        height, vectors = register_tile(self.core, MOST_DEFAULT_KEYS, query_count, "f32", False)
+        height, vectors = register_tile(self.core, MOST_DEFAULT_KEYS, query_count, "f32", False, pads_columns=True)
         multiplier = next(iter(self._multipliers(lanes).values()))
         if multiplier and multiplier.tile:
             height, vectors = multiplier.tile[0], min(multiplier.tile[1], math.ceil(poly.estimate(query_count) / lanes))
         width, rows = lanes * vectors, _rows_of_tile(height, multiplier)
         heads = poly.estimate(poly.product(sizes[number] for number in attention.batch_loops))
         queries, keys = (size if isinstance(size, int) else 4 * MOST_DEFAULT_KEYS for size in (query_count, key_count))
-        max_queries = min(max(queries * heads // (2 * ENOUGH_PIECES), LEAST_DEFAULT_QUERIES), MOST_DEFAULT_QUERIES)
+        max_queries = min(max(queries * heads // ENOUGH_BLOCKS, LEAST_DEFAULT_QUERIES), MOST_DEFAULT_QUERIES)
         max_queries = max_queries if isinstance(query_count, int) else LEAST_DEFAULT_QUERIES
         return {
             "rows": height,

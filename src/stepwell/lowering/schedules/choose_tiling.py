@@ -22,6 +22,7 @@ LEAST_TILES_PER_COPY = 64  # the same for a panel that is packed or unpacked to 
 LEAST_ROWS_PER_FETCH = 48  # that must share each weight which comes from L3, for the product to hide the wait
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
+MOST_PADDED_VECTORS = 4  # in a tile of an attention, whose queries and scores must stay in L1 together
 MANY_THREADS = 32
 ENOUGH_FINE_PIECES = 512  # eight for each of 64 threads
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
@@ -34,8 +35,13 @@ LEAST_ROWS_TO_UNPACK = 16  # with so many rows, narrow weights are unpacked to s
 INLINE_EPILOGUE = 28  # a longer epilogue would spill the tile, so it runs over the tile in scratch instead
 
 
-def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: bool) -> tuple[int, int]:
-    """The rows, and the vectors in a row, of the tile of accumulators that takes the fewest cycles in all."""
+def register_tile(
+    core: Core, rows: Size, columns: Size, type: str, is_window: bool, pads_columns: bool = False
+) -> tuple[int, int]:
+    """The rows, and the vectors in a row, of the tile of accumulators that takes the fewest cycles in all.
+
+    With `pads_columns`, a short last panel takes as long as a whole one.
+    """
     lanes = core.lanes(type)
     row_count, needed = max(1, poly.estimate(rows)), max(1, math.ceil(poly.estimate(columns) / lanes))
 
@@ -46,14 +52,14 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
     def cost(tile: tuple[int, int]) -> tuple[float, ...]:
         height, vectors = tile
         count = math.ceil(row_count / height)
-        full, rest = divmod(needed, vectors)
+        full, rest = (math.ceil(needed / vectors), 0) if pads_columns else divmod(needed, vectors)
         total = count * (full * cycles(height, vectors) + (cycles(height, rest) if rest else 0))
         if isinstance(rows, int):
             total *= max(row_count / (count * height), (height - 1) / height)  # some tiles are one row shorter
         # Of those that are about equal, prefer one that reads little for what it computes, has no short last panel,
         # and comes in a number that many threads can share.
         tiles = count * math.ceil(needed / vectors)
-        idle = -tiles % MANY_THREADS / tiles if tiles > MANY_THREADS // 2 and not is_window else 0
+        idle = -tiles % MANY_THREADS / tiles if tiles > MANY_THREADS // 2 and not is_window and not pads_columns else 0
         total *= 1 + 0.04 / height + 0.025 / vectors + 0.015 * idle + 0.01 * bool(rest)
         return total * (1 + 0.005 * bool(vectors * core.vector_bytes % core.line_bytes)), vectors
 
@@ -61,7 +67,7 @@ def register_tile(core: Core, rows: Size, columns: Size, type: str, is_window: b
     tiles = [
         (height, vectors)
         for height in range(1, min(MOST_DEFAULT_ROWS, row_count if isinstance(rows, int) else MOST_DEFAULT_ROWS) + 1)
-        for vectors in range(1, min(needed, core.latency * core.issue) + 1)
+        for vectors in range(1, min(needed, MOST_PADDED_VECTORS if pads_columns else core.latency * core.issue) + 1)
         if (height + (3 if is_window else 1)) * vectors + 1 <= core.registers
         if not is_window or vectors * core.vector_bytes <= 2 * core.line_bytes
     ]
