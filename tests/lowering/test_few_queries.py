@@ -115,3 +115,11 @@ def test_versions_take_no_more_memory():
     model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8))), torch.randn(999, 64)
     program = check(model, x, levels=[2], dynamic_shapes=({0: Dim("rows")},))
     assert program.memory(x).arena == 2 * x.nbytes
+
+
+def test_the_length_of_a_signal_gets_no_version_for_one_row():
+    pointwise, shapes = torch.nn.Conv1d(80, 80, 1), ({2: Dim("length")},)
+    for groups, versions in ((1, 0), (80, 1)):
+        model = torch.nn.Sequential(torch.nn.Conv1d(80, 80, 3, padding=1, groups=groups), pointwise)
+        text = str(stepwell.lower(model, (torch.randn(1, 80, 9),), to="kernels", dynamic_shapes=shapes))
+        assert text.count("scf.if") == versions

@@ -8,7 +8,7 @@ versions read the same packed weights, since this comes after `prepare` is split
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from stepwell.graph.outline import with_shapes
@@ -25,10 +25,11 @@ LEAST_ELEMENTS = 4096  # of the operand that all rows share: a smaller product i
 def add_versions(function: Function, groups: Mapping[Node, Sequence[Node]], finish: Callable[[Function], None]) -> None:
     """`groups` has the operations of each launch in an outlined function. `finish` optimizes and outlines a version."""
     nodes: list[Node] = []
+    lengths = _convolved_sizes(node for group in groups.values() for node in group)
     # Neighbours with one input share a branch, in which they may become one kernel.
     for key, run in itertools.groupby(function.nodes, lambda node: _open_rows(groups.get(node, ()))):
         launches = list(run)
-        if key is None:
+        if key is None or not lengths.isdisjoint(poly.variables(key[0])):
             nodes += launches
             continue
         rows, _ = key
@@ -40,6 +41,17 @@ def add_versions(function: Function, groups: Mapping[Node, Sequence[Node]], fini
         branches = tuple(_as_branch(version, results, rows) for version in (for_one_row, for_any))
         nodes.append(Opaque(IF, (), results, (rows,), location=location, regions=branches))
     function.nodes = nodes
+
+
+def _convolved_sizes(nodes: Iterable[Node]) -> set[Atom]:
+    """The open sizes along which a dense convolution slides. Those of an image or a signal are hardly ever 1."""
+    sizes: set[Atom] = set()
+    for node in (node for node in nodes if isinstance(node, Generic) and node.parallel):
+        operands = idioms.factors(node.body)
+        if not all(poly.loop(node.parallel - 1) in load.loops for load in operands):
+            for loop in (loop for load in operands for loop in idioms.sliding_loops(load, node.parallel)):
+                sizes |= poly.variables(node.sizes[loop.number])
+    return sizes
 
 
 def _factors(size: Size) -> tuple[Atom, ...]:
