@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.driver import compilation
+from stepwell.driver.tolerances import TOLERANCES
 from stepwell.driver.workers.expose import Exposed, ExposeJob
 from stepwell.driver.workers.jitter import JitterJob
 from stepwell.driver.workers.lowering import Settings
@@ -26,8 +27,6 @@ from stepwell.runtime.saved import Saved
 from stepwell.runtime.signature import Signature
 from stepwell.to_linalg.builder import dtypes
 
-# As a share of the plain path's largest value, and of each term that an element sums. Integers must be equal.
-TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 MARGIN = 4  # times the furthest that coarser rounding moved an element
 MOST_TRIALS = 12  # one trial may by chance leave an element almost where it was
 FLUSHED = 1e-30  # a difference this small may come from a flushed denormal
@@ -68,6 +67,7 @@ def check(model: Model, settings: Settings, tuned: Saved, inputs: Sequence[Any],
 
     def jittered(bytecode: bytes, outputs: Any = None) -> Iterator[list[Any]]:
         """The results of each trial. They end early if coarser rounding could hang the program, or makes it fail."""
+        # A tolerance is also the share by which each term that an element sums may be off.
         shares = {type: TOLERANCES[name] for type, name in dtypes.NAMES.items() if name in TOLERANCES}
         with suppress(RunError, InputError):
             for trial in range(MOST_TRIALS):

@@ -17,11 +17,11 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Apply, Expr, Load, Tensor
 from stepwell.ir.loops.function import Function, Generic, Node, View
 from stepwell.ir.loops.nest import Nest
+from stepwell.ir.threads import MANY_THREADS
 
 MOST_PIECES = 128
 LEAST_DEPTH = 256  # of a part, so that storing and adding up the parts costs about a hundredth
 REUSE = 8  # how much deeper a part must be if its operands are used often, so that its terms cost less
-MANY_THREADS = 32  # a reduction with fewer pieces is cut, into a number that they share evenly if it can be
 LEAST_TERMS = 1 << 15  # in a part of one piece, which take a few microseconds to read
 LEAST_PARTS = 4
 TILE_ROWS, TILE_VECTORS = 6, 4  # of a typical register tile. One of a single row is twice as wide.
@@ -49,6 +49,7 @@ def _cut(node: Generic, weights: Collection[Tensor], preferences: Preferences) -
         return []
     least_depth = LEAST_DEPTH * (REUSE if idioms.factors(node.body) and _rows(node) > 1 else 1)
     most = min(MOST_PIECES // pieces, depth // least_depth, depth * results // pieces // LEAST_TERMS)
+    # The best number of parts makes pieces that many threads share evenly.
     counts = sorted(range(LEAST_PARTS, most + 1), key=lambda n: (-(n * pieces) % MANY_THREADS / n, -n))
     for number in range(node.parallel, len(node.sizes)):
         size = poly.estimate(node.sizes[number])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from stepwell.driver.tolerances import TOLERANCES
 from stepwell.errors import InputError, RunError
 from stepwell.runtime import arrays
 from stepwell.runtime.arrays import Bytes
@@ -15,8 +16,6 @@ from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.executable import abilities_of, load_executable
 from stepwell.runtime.workload import Call, Workload
 
-# As a share of a result's largest value. A schedule only reorders sums, and integers must be equal.
-TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 NARROW_TOLERANCE = 2e-2  # with a `precision`, where the last bit of a sum can decide a later rounding
 BURST_SECONDS, MOST_CALLS = 0.015, 50  # for which one program runs in each of its turns
 

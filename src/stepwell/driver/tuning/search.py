@@ -46,6 +46,10 @@ class _Kernel:
     tried: list[str] = field(default_factory=list)
 
 
+def _changes_of(kernels: dict[str, _Kernel]) -> Schedules:
+    return {name: kernel.changes for name, kernel in kernels.items() if kernel.changes}
+
+
 class Search:
     """One search for the fastest schedules of one model."""
 
@@ -91,7 +95,7 @@ class Search:
 
     def finish(self) -> Schedules:
         """Check the best program against the default, remember what was found, and return the fields that differ."""
-        changes: Schedules = {name: kernel.changes for name, kernel in self._kernels.items() if kernel.changes}
+        changes = _changes_of(self._kernels)
         graph, best = self._variants.graph, self._variants.program_with(changes)
         is_faster = False
         if (changes or graph) and self._is_right(best):
@@ -183,7 +187,7 @@ class Search:
             if (part := variants.part_of(name)) and ((entry := self._memory.get(part.key)) or share >= LEAST_SHARE):
                 known = (entry[0]["changes"], entry[0]["tried"]) if entry else ()
                 kernels[name] = _Kernel(variants.defaults[name], {variants.code_of(name)}, *known)
-        changes = {name: kernel.changes for name, kernel in kernels.items() if kernel.changes}
+        changes = _changes_of(kernels)
         for name, outcome in variants.compile_kernels(changes).items():
             (kernels[name].schedule,) = outcome.schedules.values()
         self._kernels, self._best = kernels, variants.program_with(changes)
@@ -226,5 +230,4 @@ class Search:
             self._kernels[name].codes.update([outcomes[name].code] if name in outcomes else [])
 
     def _with_changes(self, changed: Schedules) -> Runner:
-        kept = {name: kernel.changes for name, kernel in self._kernels.items() if kernel.changes}
-        return self._variants.program_with(kept | changed)
+        return self._variants.program_with(_changes_of(self._kernels) | changed)

@@ -8,6 +8,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Load
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Size
+from stepwell.ir.threads import MANY_THREADS
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.pieces import FINE_PER_PIECE
 from stepwell.lowering.emit.vector_math import fused
@@ -23,7 +24,6 @@ LEAST_ROWS_PER_FETCH = 48  # that must share each weight which comes from L3, fo
 ENOUGH_PIECES = 24  # so that the threads of a few cores end together
 FEWEST_PIECES = 6  # enough, where each further piece would read the same weights from L3 or memory again
 MOST_PADDED_VECTORS = 4  # in a tile of an attention, whose queries and scores must stay in L1 together
-MANY_THREADS = 32
 ENOUGH_FINE_PIECES = 512  # eight for each of 64 threads
 # A block is planned for this many open rows or columns: most calls then need one, and no call has too few to share.
 OPEN_EXTENT = 4 * poly.TYPICAL_SIZE
