@@ -16,8 +16,6 @@ from torch.utils import _pytree as pytree
 
 from stepwell.driver import compilation
 from stepwell.driver.overrides import read_overrides
-from stepwell.driver.progress_bar import progress_bar
-from stepwell.driver.tuning.tune import tuned_schedules
 from stepwell.driver.workers.pool import warm_up
 from stepwell.errors import StepwellError
 from stepwell.frontends.model import Model
@@ -144,6 +142,9 @@ def _compile(
             settings = replace(compilation.settings_for(model, target, own), has_other_kernels=True)
             given = settings.schedules
             if options.tune is not None:
+                from stepwell.driver.progress_bar import progress_bar
+                from stepwell.driver.tuning.tune import tuned_schedules
+
                 with progress_bar() as progress:
                     found = tuned_schedules(bytecode, settings, options.tune, workload(), progress)
                 settings = replace(settings, schedules=found)

@@ -50,12 +50,12 @@ def configure_process() -> None:
 
 
 @functools.cache
-def _machine(processor: Processor) -> Any:
+def _machine(processor: Processor, level: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join([*(f"+{name}" for name in processor.features), *(f"-{name}" for name in processor.absent)])
     target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(cpu=processor.name, features=features, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(processor.name, features, opt=level, reloc="pic", codemodel="small")
 
 
 def set_data_layout(module: Any, processor: Processor) -> None:
@@ -102,3 +102,11 @@ def assembly(module: Any, processor: Processor) -> str:
 
 def object_code(module: Any, processor: Processor) -> bytes:
     return bytes(_machine(processor).emit_object(module))
+
+
+def quick_object_code(text: str, processor: Processor) -> bytes:
+    """Compile scalar code with no optimization.
+
+    It uses none of the processor's extensions: at this level LLVM aborts on some copies of AVX-512's masks.
+    """
+    return bytes(_machine(Processor(processor.triple, "", ()), 0).emit_object(llvm.parse_assembly(text)))

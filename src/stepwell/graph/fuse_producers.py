@@ -3,13 +3,12 @@
 A product goes with the pool or the depthwise convolution that reads it, and Winograd's transforms with their product.
 """
 
-from collections.abc import Iterator
 from typing import TypeAlias
 
 from stepwell.graph.choices import PIPELINE, Choices
 from stepwell.ir.analysis.pipelines import FedWindow, transformed_rows
-from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Tensor, bytes_of
 from stepwell.ir.loops.function import Function, Node, Opaque
 from stepwell.ir.loops.nest import Nest
 
@@ -30,23 +29,25 @@ def fuse_producers(function: Function, groups: list[Group], budget: int, choices
         readers.pop(id(nests), None)
         return next(iter(readers.values())) if len(readers) == 1 and returned.isdisjoint(made) else []
 
-    def candidates(first: list[Nest]) -> Iterator[tuple[list[Nest], Nest, bool]]:
-        """The nests to fuse, the one that names the choice, and whether it pays."""
+    def candidate(first: list[Nest]) -> tuple[list[Nest], Nest, bool] | None:
+        """The nests to fuse, the one that names the choice, and whether it pays; or None if nothing can be fused."""
         second = only_reader(first) if len(first) > 1 or first[0].update else []
         if fed := FedWindow.of([*first, *second]) if second else None:
-            yield [*first, *second], fed.window, _pays(fed.load.tensor, budget)
-        elif (
+            return [*first, *second], fed.window, _pays(fed.load.tensor, budget)
+        if (
             len(second) == 1
             and (third := only_reader(second))
             and (rows := transformed_rows([*first, *second, *third]))
         ):
             own = first[-1].stores[0].tensor
-            weights = sum(_bytes(load.tensor) for load in second[0].loads if load.tensor is not own)
-            yield [*first, *second, *third], second[0], _pays(own, budget, weights, poly.estimate(rows))
+            weights = sum(poly.estimate(bytes_of(load.tensor)) for load in second[0].loads if load.tensor is not own)
+            return [*first, *second, *third], second[0], _pays(own, budget, weights, poly.estimate(rows))
+        return None
 
     fused: dict[Nest | Opaque, list[Nest]] = {}
     for first in nested:
-        for nests, named, pays in candidates(first) if first[0] not in fused else ():
+        if first[0] not in fused and (found := candidate(first)):
+            nests, named, pays = found
             is_free = fused.keys().isdisjoint(nests)
             if is_free and choices.choose(PIPELINE, named.sources[0], int(pays), [0, 1]):
                 fused |= dict.fromkeys(nests, nests)
@@ -55,8 +56,4 @@ def fuse_producers(function: Function, groups: list[Group], budget: int, choices
 
 def _pays(between: Tensor, budget: int, weights: int = 0, rows: int = LEAST_ROWS) -> bool:
     """Whether two threads' caches could not hold a tensor. Any `weights` are read again for each of some `rows`."""
-    return _bytes(between) > 2 * budget and weights <= budget and rows >= LEAST_ROWS
-
-
-def _bytes(tensor: Tensor) -> int:
-    return poly.estimate(tensor.count) * expr.byte_width(tensor.type)
+    return poly.estimate(bytes_of(between)) > 2 * budget and weights <= budget and rows >= LEAST_ROWS

@@ -4,9 +4,9 @@ import random
 import pytest
 
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.expr import Tensor, bytes_of
 from stepwell.ir.loops.function import LAUNCH, Function, Opaque, View
-from stepwell.lowering.memory.arena import bytes_of, largest_live_set, plan_arena
+from stepwell.lowering.memory.arena import largest_live_set, plan_arena
 from stepwell.lowering.memory.lifetimes import Lifetimes
 
 N = poly.symbol(0)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from stepwell.diagnostics.explain.work import value_of
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.expr import Tensor, bytes_of
 from stepwell.ir.loops.function import LAUNCH, Function, Opaque
-from stepwell.lowering.memory.arena import bytes_of, plan_arena
+from stepwell.lowering.memory.arena import plan_arena
 from stepwell.lowering.memory.lifetimes import Lifetimes
 
 

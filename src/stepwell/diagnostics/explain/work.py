@@ -11,9 +11,8 @@ from stepwell.ir.analysis.attention import PEAK, Attention
 from stepwell.ir.analysis.dots import dot_types
 from stepwell.ir.analysis.masks import NEVER, is_hidden
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Apply, Const, Expr, Index, Tensor
+from stepwell.ir.loops.expr import Apply, Const, Expr, Index, Tensor, bytes_of
 from stepwell.ir.loops.function import DOT, IN_PLACE, Function, Generic, Opaque
-from stepwell.lowering.memory.arena import bytes_of
 from stepwell.lowering.schedules.attention import MOST_DEFAULT_KEYS
 
 _SAMPLES = 500

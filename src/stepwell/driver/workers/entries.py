@@ -6,7 +6,7 @@ import numpy as np
 from torch_mlir import ir
 
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.expr import Tensor, bit_width, is_float
+from stepwell.ir.loops.expr import Tensor, bit_width, bytes_of, is_float
 from stepwell.ir.loops.function import (
     BY_REFERENCE,
     CHECK,
@@ -24,7 +24,7 @@ from stepwell.ir.loops.poly import Shape
 from stepwell.ir.loops.reader import read
 from stepwell.ir.loops.rewriting import hosts
 from stepwell.ir.mlir.context import source_line, without_folders
-from stepwell.lowering.memory.arena import bytes_of, largest_live_set
+from stepwell.lowering.memory.arena import largest_live_set
 from stepwell.lowering.memory.lifetimes import Lifetimes
 from stepwell.runtime.arrays import Bytes
 from stepwell.runtime.artifact import Check, Entry, Launch

@@ -43,6 +43,10 @@ class Tensor:
         return poly.product(self.shape)
 
 
+def bytes_of(tensor: Tensor) -> Size:
+    return tensor.count * byte_width(tensor.type)
+
+
 # A `WeakValueDictionary` would take a tenth of the time of the graph passes.
 _alive: dict[tuple[Any, ...], weakref.ref[Any]] = {}
 

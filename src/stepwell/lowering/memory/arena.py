@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import Tensor, bytes_of
 from stepwell.ir.loops.poly import Size
 from stepwell.lowering.memory.lifetimes import Lifetimes
 
@@ -14,10 +14,6 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 
 def aligned(size: Size) -> Size:
     return poly.ceil_div(poly.maximum(size, 0), ALIGNMENT) * ALIGNMENT
-
-
-def bytes_of(tensor: Tensor) -> Size:
-    return tensor.count * expr.byte_width(tensor.type)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.expr import Tensor, bytes_of
 from stepwell.ir.loops.function import IF, IN_PLACE, WHILE, WORDS, Function, Opaque, View, in_place_count
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.reader import read
@@ -20,7 +20,7 @@ from stepwell.ir.loops.writer import is_one
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.lowering.emit.code import Code
-from stepwell.lowering.memory.arena import Plan, bytes_of, plan_arena
+from stepwell.lowering.memory.arena import Plan, plan_arena
 from stepwell.lowering.memory.lifetimes import Lifetimes
 
 COPY = "stepwell.copy"  # (bytes, source, destination); if it is marked in place, the two may be one address

@@ -74,8 +74,8 @@ class WinogradFamily:
     name = "winograd"
 
     def __init__(self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], core: Core) -> None:
-        self._nests = [nest if nest.update else with_vector_math(nest, core) for nest in nests]
-        self._rows, self._core = split_rows(self._nests, rows, outputs), core
+        with_math = [nest if nest.update else with_vector_math(nest, core) for nest in nests]
+        self._rows, self._core = split_rows(with_math, rows, outputs), core
 
     @cached_property
     def _product(self) -> _Inner:

@@ -14,6 +14,7 @@ from stepwell.lowering.emit.kernel import HOT
 from stepwell.lowering.schedules.attribute import APPLIED
 
 LEAN = "stepwell.lean"  # on a module for which the few passes are enough
+ONLY_LAUNCHES = "stepwell.only_launches"  # on one that holds no kernel and no loop, and so needs no optimization
 
 
 def choose_effort(module: ir.Module) -> None:
@@ -26,3 +27,5 @@ def choose_effort(module: ir.Module) -> None:
     module.operation.attributes[LEAN] = ir.UnitAttr.get()
     if kernels:
         run_passes(module, "loop-invariant-code-motion", "cse")
+    else:
+        module.operation.attributes[ONLY_LAUNCHES] = ir.UnitAttr.get()

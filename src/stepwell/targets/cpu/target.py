@@ -34,7 +34,7 @@ from stepwell.targets.cpu.amx.fallback import choose_between_twins
 from stepwell.targets.cpu.amx.passes import convert_amx_to_llvm, has_amx, lower_multipliers_with_amx
 from stepwell.targets.cpu.call_libm import call_libm
 from stepwell.targets.cpu.calling_convention import apply_calling_convention
-from stepwell.targets.cpu.effort import LEAN, choose_effort
+from stepwell.targets.cpu.effort import LEAN, ONLY_LAUNCHES, choose_effort
 from stepwell.targets.cpu.flush_denormals import flush_denormals
 from stepwell.targets.cpu.host import CpuHost
 from stepwell.targets.cpu.machine import NAMED, find_machine
@@ -190,6 +190,8 @@ class CpuTarget:
         return str(optimized) if name == "llvm-ir" else llvm.assembly(optimized, self.machine.processor)
 
     def emit(self, module: ir.Module) -> bytes:
+        if ONLY_LAUNCHES in module.operation.attributes:
+            return llvm.quick_object_code(llvm.translate(module), self.machine.processor)
         return llvm.object_code(self._optimized(module), self.machine.processor)
 
     def _optimized(self, module: ir.Module) -> Any:

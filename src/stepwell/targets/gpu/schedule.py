@@ -11,6 +11,7 @@ from torch_mlir import ir
 from stepwell.errors import CompileError
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import poly
+from stepwell.ir.loops.expr import bytes_of
 from stepwell.ir.loops.function import Function, Opaque
 from stepwell.ir.loops.nest import Nest, nests_of, shared_rows
 from stepwell.ir.loops.reader import read
@@ -19,7 +20,6 @@ from stepwell.ir.loops.sizes import symbol_attributes
 from stepwell.ir.mlir import build
 from stepwell.lowering.emit import math_functions
 from stepwell.lowering.emit.code import stored_type
-from stepwell.lowering.memory.arena import bytes_of
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.targets.gpu.code import ThreadCode, ThreadSchedule
 from stepwell.targets.gpu.contraction.product import product_of
