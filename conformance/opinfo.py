@@ -12,6 +12,7 @@ from conformance.outcomes import ERROR, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSU
 
 # Relative to each value, and to the largest in its tensor, since sums may be reordered.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+TOLERANCES |= {dtype.to_complex(): TOLERANCES[dtype] for dtype in (torch.float64, torch.float32, torch.float16)}
 ORDER_TIES_FREELY = ("argsort", "kthvalue", "median", "nanmedian", "sort", "topk")
 
 

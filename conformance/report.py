@@ -26,12 +26,12 @@ def write(path, section):
     path.write_text("\n".join([HEAD, *sections.values()]))
 
 
-def _paragraph(text):
+def paragraph(text):
     return ["", *textwrap.wrap(text, 120)]
 
 
-def _list(title, names, remark=""):
-    return ["", f"### {title}", *_paragraph(remark + ", ".join(f"`{name}`" for name in sorted(names)))] if names else []
+def listed(title, names, remark=""):
+    return ["", f"### {title}", *paragraph(remark + ", ".join(f"`{name}`" for name in sorted(names)))] if names else []
 
 
 def _named(rows, wanted):
@@ -41,7 +41,7 @@ def _named(rows, wanted):
 def opinfo_section(results, given):
     lines = [
         "## PyTorch",
-        *_paragraph(
+        *paragraph(
             f"The OpInfo database of PyTorch {version('torch').partition('+')[0]} runs through `stepwell.compile`, "
             f"with up to {given.samples} of each operator's samples, and the results are compared with "
             "eager's. Operators that are random, or that `torch.export` cannot capture, are left out. An operator "
@@ -59,8 +59,8 @@ def opinfo_section(results, given):
         passed, refused, faults = counts[PASS], counts[UNSUPPORTED], sum(counts[fault] for fault in FAULTS)
         total = passed + refused + faults
         lines.append(f"| {dtype} | {total} | {passed} ({passed / max(total, 1):.0%}) | {refused} | {faults} |")
-    lines += _list("Refused", _named(results.values(), [UNSUPPORTED]))
-    return lines + _list("Wrong, failed or crashed", _named(results.values(), FAULTS))
+    lines += listed("Refused", _named(results.values(), [UNSUPPORTED]))
+    return lines + listed("Wrong, failed or crashed", _named(results.values(), FAULTS))
 
 
 def onnx_section(results, given):
@@ -68,7 +68,7 @@ def onnx_section(results, given):
     counts, peer = count(ours), count(results[PEER])[PASS]
     lines = [
         "## ONNX",
-        *_paragraph(
+        *paragraph(
             f"All {total:,} node tests of onnx {version('onnx')} run through `stepwell.onnx_backend`, with the "
             "standard's own comparison and tolerances. A refused one is an `UnsupportedError`. ONNX Runtime gets the "
             "same models, on its CPU provider, and NumPy arrays; it does not load the newest opsets."
@@ -84,15 +84,15 @@ def onnx_section(results, given):
         "These miss the stored values, which have rounding errors of their own, and are within the same tolerances of "
         "ONNX's reference in float64: "
     )
-    lines += _list("Match only in float64", _named([ours], [EXACT]), remark)
+    lines += listed("Match only in float64", _named([ours], [EXACT]), remark)
     remark = "The stored values are draws of NumPy's generator, so only the shapes and types are compared: "
-    lines += _list("Random", _named([ours], [RANDOM]), remark)
+    lines += listed("Random", _named([ours], [RANDOM]), remark)
     reasons = collections.Counter(_reason(detail) for outcome, detail in ours.values() if outcome == UNSUPPORTED)
     lines += ["", "### Refused", "", "| Tests | Reason |", "|---:|---|"]
     lines += [f"| {n} | {reason} |" for reason, n in sorted(reasons.items(), key=lambda item: (-item[1], item[0]))]
-    return lines + _list("Wrong, failed or crashed", _named([ours], FAULTS))
+    return lines + listed("Wrong, failed or crashed", _named([ours], FAULTS))
 
 
 def _reason(message):
     """A refusal without the names of its node or its value."""
-    return re.sub(r"( at node)? '[^']*'", "", message)
+    return re.sub(r"( at node)? '[^']*'| \(\d+ nodes?\)", "", message)

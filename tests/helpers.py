@@ -31,6 +31,9 @@ def assert_same(actual, expected):
         if not isinstance(want, torch.Tensor):
             assert got == want
             continue
+        if want.is_complex():
+            assert got.dtype == want.dtype
+            got, want = (torch.view_as_real(tensor.resolve_conj()) for tensor in (got, want))
         finite = want[want.isfinite()]
         scale = finite.abs().max().item() if want.is_floating_point() and finite.numel() else 0
         torch.testing.assert_close(got, want, rtol=0, atol=TOLERANCES.get(want.dtype, 0) * scale, equal_nan=True)

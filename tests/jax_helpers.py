@@ -20,6 +20,8 @@ def assert_same(actual, expected):
         assert (got.shape, got.dtype, type(got)) == (want.shape, want.dtype, type(want)), name
         if jax.dtypes.issubdtype(want.dtype, jax.dtypes.prng_key):
             got, want = jax.random.key_data(got), jax.random.key_data(want)
+        if want.dtype.kind == "c":
+            got, want = (np.stack([np.real(array), np.imag(array)]) for array in (got, want))
         if tolerance := TOLERANCES.get(want.dtype.name):
             got, want = np.asarray(got).astype(float), np.asarray(want).astype(float)
             scale = np.abs(want[np.isfinite(want)]).max(initial=0)

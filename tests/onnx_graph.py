@@ -38,7 +38,9 @@ class Graph:
         return helper.make_graph(self._nodes, "graph", self._inputs, [onnx.ValueInfoProto(name=x) for x in outputs])
 
     def model(self, *outputs):
-        return helper.make_model(self.body(*outputs), opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+        domains = {node.domain for node in self._nodes} - {""}
+        opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
+        return helper.make_model(self.body(*outputs), opset_imports=opsets, ir_version=9)
 
     def compile(self, *outputs, **options):
         return stepwell.compile(self.model(*outputs), **options)

@@ -13,7 +13,7 @@ def test_operator(name):
     assert opinfo.run(name, "float32", count=4, opt_level=2) == (outcomes.PASS, "")
 
 
-@pytest.mark.parametrize(("name", "reason"), [("linalg.inv", "linalg_inv"), ("fft.fft", "fft_r2c")])
+@pytest.mark.parametrize(("name", "reason"), [("linalg.eigh", "linalg_eigh"), ("linalg.svd", "linalg_svd")])
 def test_refusal_names_its_reason(name, reason):
     outcome, detail = opinfo.run(name, "float32", count=4, opt_level=2)
     assert outcome == outcomes.UNSUPPORTED

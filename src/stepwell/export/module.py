@@ -6,6 +6,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from stepwell.errors import UnsupportedError
 from stepwell.export.code import Array, Code, constant, convert, emit, reinterpret, tensor_type
 from stepwell.export.operations import drop_checks, write_body
 from stepwell.export.own import embed_weights, is_stablehlo_alone
@@ -45,6 +46,9 @@ def stablehlo_text(module: ir.Module, interface: Interface) -> str:
 
 
 def _converted(main: Function, interface: Interface) -> ir.Module:
+    for spec in (*interface.inputs, *interface.outputs):
+        if spec.dtype.startswith("complex"):
+            raise UnsupportedError(f"cannot export the complex tensor {spec.name!r} as StableHLO; use its real view")
     drop_checks(main)
     code = Code(ir.Module.create())
     with ir.InsertionPoint(code.module.body):

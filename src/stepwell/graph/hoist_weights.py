@@ -50,7 +50,7 @@ def hoist_weights(function: Function) -> Function:
     producers = {result: node for node in operations for result in node.results}
     sources = source_numbers(weights, operations)
     function.attributes[CONTENTS] = [
-        {"type": content_type(tensor, producers), "source": sources[tensor]}
+        {"type": content_type(tensor, producers), "source": sources.get(tensor, -1)}
         for tensor in function.inputs[len(changing) :]
     ]
     return prepare

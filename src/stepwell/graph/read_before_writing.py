@@ -10,7 +10,7 @@ It waits for the other readers. One that also needs its result gets a copy of th
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.function import CHECK, MEASURE, WORDS, Generic, Node, Opaque
+from stepwell.ir.loops.function import CHECK, WORDS, Generic, Node, Opaque, measured_by
 from stepwell.ir.loops.reindex import may_be_idle, over_own_loops
 
 Groups = list[list[Node]]
@@ -35,10 +35,12 @@ def read_before_writing(groups: Groups, writer: Opaque, base: Tensor) -> Groups:
     delayed: Groups = [[writer]]
     pending = set(writer.results)
     for group in groups[start + 1 : end]:
+        if measured_by(group[0]) and _reads(group, pending):
+            return groups  # what follows it may rely on it
         if not _reads(group, pending):
             ahead.append(group)
             continue
-        if isinstance(group[0], Opaque) and group[0].name in (CHECK, MEASURE):  # what follows it may rely on it
+        if isinstance(group[0], Opaque) and group[0].name == CHECK:  # likewise
             return groups
         pending.update(result for node in group for result in node.results)
         if group in readers:

@@ -117,7 +117,7 @@ class JaxKind(NumPyKind):
 
     def finish(self, array: Any) -> Any:
         jax = sys.modules["jax"]
-        with jax.enable_x64(True) if array.itemsize == 8 else nullcontext():  # JAX would narrow it otherwise
+        with jax.enable_x64(True) if array.real.itemsize == 8 else nullcontext():  # JAX would narrow it otherwise
             return jax.device_put(array, may_alias=True)
 
 

@@ -36,6 +36,7 @@ class Caller:
         self.weights, self._kinds = weights, dict(enumerate(kinds))
         self._signature, self.executable = signature, executable
         self._specs = signature.operands
+        self._made = (*signature.outputs, *(self._specs[number] for number in signature.updated))
         self._is_bare = signature.results == 0 and not signature.assemble
         self._plans: dict[Any, Plan] = {}
         self._updates = dict(enumerate(signature.updated, len(signature.outputs)))
@@ -48,17 +49,18 @@ class Caller:
         kinds = [_kind(*pair, self._kinds.get(number)) for number, pair in enumerate(zip(values, self._specs))]
         shapes = tuple(kind.shape(value, spec.name) for kind, value, spec in zip(kinds, values, self._specs))
         sizes = self.executable.sizes(self._signature.solve(shapes))
-        for spec, shape, expected in zip(self._specs, shapes, sizes.inputs):
-            if shape != expected:
+        for spec, shape, compiled in zip(self._specs, shapes, sizes.inputs):
+            if shape != (expected := spec.own_shape(compiled)):
                 raise InputError(
                     f"input {spec.name!r} must have shape {spec.shape}, which is {expected} in this call, not {shape}"
                 )
         first = kinds[0] if self._signature.inputs else arrays.default_kind()
-        made = [(first, spec) for spec in self._signature.outputs]
-        made += [(kinds[number], self._specs[number]) for number in self._signature.updated]
+        made = [*[first] * len(self._signature.outputs), *(kinds[number] for number in self._signature.updated)]
         plan = Plan(
             tuple((kind, spec.name) for kind, spec in zip(kinds, self._specs)),
-            tuple((kind, shape, spec.dtype) for (kind, spec), shape in zip(made, sizes.outputs)),
+            tuple(
+                (kind, spec.own_shape(shape), spec.dtype) for kind, spec, shape in zip(made, self._made, sizes.outputs)
+            ),
             sizes,
             first in (arrays.JAX, arrays.TENSORFLOW),
         )
@@ -93,7 +95,7 @@ class Caller:
 
         def allocate(number: int, shape: tuple[int, ...]) -> int:
             kind, _, dtype = made[number]
-            outputs[number] = kind.empty(shape, dtype)
+            outputs[number] = kind.empty(self._made[number].own_shape(shape), dtype)
             return kind.address(outputs[number])
 
         signature = self._signature
@@ -102,7 +104,10 @@ class Caller:
         try:
             sizes = self.executable.run(sizes, addresses, allocate, self.weights, threads, times)
         except InputError as error:
-            shapes = (f"{spec.name!r} has shape {shape}" for spec, shape in zip(signature.inputs, sizes.inputs))
+            shapes = (
+                f"{spec.name!r} has shape {spec.own_shape(shape)}"
+                for spec, shape in zip(signature.inputs, sizes.inputs)
+            )
             raise InputError(f"input {', '.join(shapes)}: {error}") from None
         if signature.updated:
             for output, number in self._updates.items():

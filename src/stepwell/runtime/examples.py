@@ -26,7 +26,7 @@ def flat_examples(signature: Signature, examples: Any) -> list[Any] | None:
 def _as_numpy(value: Any, dtype: str) -> Any:
     if kind_of(value) is not TORCH:
         return np.array(value)
-    data = value.detach().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+    data = value.detach().resolve_conj().resolve_neg().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
     return data.view(numpy_dtype(dtype)).reshape(value.shape).copy()
 
 
@@ -50,7 +50,9 @@ def random_inputs(signature: Signature, sizes: Mapping[str, int]) -> list[Any]:
         if math.prod(size or 1 for size in dims) > sys.maxsize // 8:
             raise InputError(f"input {spec.name!r} is too large to make up, with shape {shape}")
         values = (
-            random.standard_normal(dims) if "float" in spec.dtype else random.integers(spec.dtype == "bool", 2, dims)
+            random.standard_normal(dims)
+            if "float" in spec.dtype or "complex" in spec.dtype
+            else random.integers(spec.dtype == "bool", 2, dims)
         )
         return np.array(values).astype(numpy_dtype(spec.dtype))
 

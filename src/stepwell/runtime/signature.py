@@ -31,6 +31,10 @@ class TensorSpec:
     dtype: str
     shape: tuple[int | str, ...]
 
+    def own_shape(self, compiled: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A shape as the caller sees it. In compiled code, a complex tensor has a last dimension for its two parts."""
+        return compiled[:-1] if self.dtype.startswith("complex") else compiled
+
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 

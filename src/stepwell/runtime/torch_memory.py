@@ -15,7 +15,7 @@ def dense_tensor(tensor: Any, name: str, order: tuple[int, ...] | None = None, r
     try:  # every call of a program comes this way, so the usual tensor is settled with few questions
         if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
             view = tensor if order is None else tensor.permute(order)
-            if view.is_contiguous() and not view.is_neg():
+            if view.is_contiguous() and not view.is_neg() and not view.is_conj():
                 storage = tensor.untyped_storage()
                 if (start := storage.data_ptr()) and view.data_ptr() + view.nbytes <= start + storage.nbytes():
                     return view

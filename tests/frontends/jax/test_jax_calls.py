@@ -108,9 +108,9 @@ def test_an_example_fixes_the_shapes_of_an_artifact():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: jnp.fft.rfft(x).real, r"stablehlo\.fft at .*test_jax_calls.py:\d+ is not supported"),
-        (lambda x: jnp.linalg.cholesky(x), r"custom_call @lapack_spotrf\w* at .*test_jax_calls.py:\d+"),
-        (lambda x: abs(x * 1j), r"test_jax_calls.py:\d+ has the type tensor<.*complex<f32>>"),
+        (lambda x: jnp.prod(x * 1j), r"stablehlo\.reduce at .*test_jax_calls.py:\d+ combines complex numbers"),
+        (lambda x: jnp.linalg.eigh(x), r"custom_call @lapack_ssyevd\w* at .*test_jax_calls.py:\d+"),
+        (lambda x: x.astype(jnp.float8_e5m2), r"test_jax_calls.py:\d+ has the type tensor<.*f8E5M2>"),
         (lambda x: jax.pure_callback(np.sin, x[0], x[0]), "callback"),
     ],
 )

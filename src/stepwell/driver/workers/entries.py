@@ -47,7 +47,8 @@ def describe(module: ir.Module) -> Description:
     wide = (
         WideWeight(number, "x".join(map(str, sources[number].shape)), bit_width(type))
         for tensor, (type, number) in zip(held, contents)
-        if is_float(type) and poly.estimate(tensor.count) >= LARGE_WEIGHT and not _are_scales(tensor, codes)
+        if number >= 0 and is_float(type) and poly.estimate(tensor.count) >= LARGE_WEIGHT
+        if not _are_scales(tensor, codes)
     )
     return Description(
         _describe(main),
@@ -83,9 +84,8 @@ def _signature(main: Function) -> Signature:
 
     def specs(kind: str, shapes: list[Shape]) -> tuple[TensorSpec, ...]:
         dims = ([size if isinstance(size, int) else str(poly.substitute(size, named)) for size in s] for s in shapes)
-        return tuple(
-            TensorSpec(port["name"].value, port["dtype"].value, tuple(s)) for port, s in zip(ports[kind], dims)
-        )
+        stated = (TensorSpec(port["name"].value, port["dtype"].value, tuple(s)) for port, s in zip(ports[kind], dims))
+        return tuple(replace(spec, shape=spec.own_shape(spec.shape)) for spec in stated)
 
     inputs = [tensor.shape for tensor in main.inputs]
     symbols = tuple(Symbol(name, s.low, s.high, *_place(s, inputs)) for s, name in names.items())

@@ -4,7 +4,7 @@ Results have no types here: the conversion to linalg works out shapes more exact
 """
 
 import math
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +48,7 @@ def import_graph(
             values = ChainMap(dict(zip((value.name for value in inputs), arguments)))
             names = _Names(values, types_in(model), opsets_of(model) or {"": 1})
             results = importer.graph(model.graph, names)
+            _refuse_missing(importer.missing)
             build.operation("func.return", results)
         signature = ir.FunctionType.get(
             [a.type for a in func.regions[0].blocks[0].arguments], [r.type for r in results]
@@ -59,6 +60,25 @@ def import_graph(
         func.attributes["res_attrs"] = build.attribute([{NAME: value.name} for value in model.graph.output])
         module.operation.attributes[OPSET] = build.attribute(names.opsets.get("", 1))
         return Model(to_bytecode(module), importer.weights, weight_names=tuple(importer.weight_names))
+
+
+def _refuse_missing(nodes: Mapping[str, Sequence[str]]) -> None:
+    """Name every operator that has no lowering, with the first of its nodes and how many it has."""
+    if not nodes:
+        return
+    listed = [f"{name} at {labels[0]}" for name, labels in nodes.items()]
+    if sum(map(len, nodes.values())) > 1:
+        listed = [f"{text} ({len(own)} node{'s' * (len(own) > 1)})" for text, own in zip(listed, nodes.values())]
+    message = (
+        f"the operator {listed[0]} is" if len(listed) == 1 else f"{len(listed)} operators, {'; '.join(listed)}, are"
+    )
+    advice = ""
+    if any(name.startswith("com.microsoft.nchwc.") for name in nodes):
+        advice = (
+            ". The file does not say which processor's layout its `nchwc` operators have: "
+            "compile the original, or save it from ONNX Runtime with ORT_ENABLE_EXTENDED"
+        )
+    raise UnsupportedError(f"{message} not supported{advice}")
 
 
 def opsets_of(owner: Any) -> dict[str, int]:
@@ -117,6 +137,7 @@ class _Importer:
         self._functions, self._tensors, self._entry = functions, tensors, entry
         self.weights: list[Bytes] = []
         self.weight_names: list[str] = []
+        self.missing: defaultdict[str, list[str]] = defaultdict(list)  # the nodes of each operator that we lack
 
     def graph(self, graph: GraphProto, names: _Names) -> list[Value]:
         if graph.sparse_initializer:
@@ -176,7 +197,8 @@ class _Importer:
                 body_results = iter(self.graph(body.graph, _Names(ChainMap(bound), types_in(body), opsets, label)))
                 results = [next(body_results, None) if output else None for output in node.output]
             else:
-                raise UnsupportedError(f"the operator {name} at {label} is not supported")
+                self.missing[name].append(label)
+                results = list(self._operator(name, [], len(node.output), {}).results)
         names.values.update((output, result) for output, result in zip(node.output, results) if output)
 
     def _lowered(self, node: NodeProto, name: str, given: list[Value | None], names: _Names, label: str) -> list[Value]:

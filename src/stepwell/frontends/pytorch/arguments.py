@@ -1,7 +1,7 @@
 """Match example inputs to a model's parameters."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,6 +96,18 @@ def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
     return names[:count]
 
 
+def children(value: Any) -> Sequence[tuple[Any, Any]] | None:
+    """The keys and the values of a pytree's parts. A class may be registered with no keys, as diffusers' are."""
+    kind = pytree.SUPPORTED_NODES.get(type(value))
+    if not kind or kind.flatten_with_keys_fn:
+        return pytree_children(pytree.tree_flatten_with_path)(value)
+    parts, _ = kind.flatten_fn(value)
+    named = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    names = [name for name, item in named.items() if any(item is part for part in parts)]
+    are_in_order = len(names) == len(parts) and all(named[name] is part for name, part in zip(names, parts))
+    return list(zip(names if are_in_order else range(len(parts)), parts))
+
+
 def describe_parameters(names: list[str], values: list[Any]) -> tuple[dict[str, Part], list[str]]:
     """The structure of each argument, and a name for each tensor in them."""
     tensor_names: list[str] = []
@@ -106,5 +118,4 @@ def describe_parameters(names: list[str], values: list[Any]) -> tuple[dict[str, 
         tensor_names.append(".".join(map(str, path)))
         return len(tensor_names) - 1
 
-    children = pytree_children(pytree.tree_flatten_with_path)
     return {name: describe(value, children, leaf, (name,)) for name, value in zip(names, values)}, tensor_names

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from stepwell.errors import UnsupportedError
+from stepwell.errors import CompileError, StepwellError, UnsupportedError
 from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import key_values, nodes, support, symbolic
 from stepwell.frontends.pytorch.arguments import describe_parameters
@@ -30,7 +30,13 @@ _DEQUANTIZE = "quantized_decomposed.dequantize_per_channel.default"
 
 
 def import_model(source: Any, example_inputs: Any, options: Options) -> Model:
-    return import_exported(*trace(source, example_inputs, options), options)
+    program, names = trace(source, example_inputs, options)
+    try:
+        return import_exported(program, names, options)
+    except StepwellError:
+        raise
+    except Exception as error:  # PyTorch runs the model's own classes to put its arguments and results together
+        raise CompileError(f"the exported model cannot be imported: {type(error).__name__}: {error}") from error
 
 
 def import_exported(
@@ -59,6 +65,8 @@ def import_exported(
     outputs = [returned[n] for n in made]
     numbers = {n: number for number, n in enumerate(made)} | {n: len(made) + number for n, number in same.items()}
     values = {**program.state_dict, **program.constants}
+    if objects := [type(value).__name__ for value in values.values() if not isinstance(value, torch.Tensor)]:
+        raise UnsupportedError(f"the model holds a {objects[0]}, and only tensors can be compiled in")
     _drop_zero_points({n: values[spec.target] for n, spec in placeholders.items() if spec.target and n not in updates})
     stored = {
         node: values[spec.target]
@@ -95,6 +103,7 @@ def import_exported(
         tuple(_spec(placeholders[node].target, node) for node in state),
         tuple((inputs + state).index(node) for node in updates),
         assemble,
+        is_random=any(map(support.is_random, body)),
     )
     ranges = {key: (symbol.low, symbol.high) for key, symbol in symbols.items()} | computed.ranges
     entering, fixed, leaving = (

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
 from stepwell.frontends.pytorch import nodes, symbolic
-from stepwell.frontends.pytorch.support import DTYPES, does_work
+from stepwell.frontends.pytorch.support import DTYPES, does_work, sizes_in_regions
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.function import UPDATES
 from stepwell.ir.loops.sizes import symbol_attributes
@@ -23,11 +23,13 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import building, context, in_layer, to_bytecode
 from stepwell.to_linalg.builder import dtypes
+from stepwell.to_linalg.torch.complex_tensors import COMPLEX_NUMBER
 from stepwell.to_linalg.torch.convert import BIND_SHAPE, MEASURED
 from stepwell.to_linalg.torch.higher_order import BIND_SIZE
 
 # The number of each type in PyTorch's enumeration `ScalarType`.
 _DTYPE_NUMBERS = {"u8": 0, "i8": 1, "i16": 2, "i32": 3, "i64": 4, "f16": 5, "f32": 6, "f64": 7, "i1": 11, "bf16": 15}
+_DTYPE_NUMBERS |= {"c32": 8, "c64": 9, "c128": 10}
 _ENUMERATIONS: dict[Any, int] = {
     **{dtype: _DTYPE_NUMBERS[name] for dtype, name in DTYPES.items()},
     torch.strided: 0,
@@ -66,7 +68,7 @@ def ranges_in(body: Iterable[Node]) -> Ranges:
     return {
         symbol: symbolic.bounds(value.node.shape_env.bound_sympy(symbol))
         for node in body
-        for value in nodes.symbolic_values(node)
+        for value in (*nodes.symbolic_values(node), *sizes_in_regions(node))
         for symbol in nodes.symbols_in(value)
         if symbol.is_integer
     }
@@ -197,7 +199,7 @@ class _Importer:
         for region, graph in zip(op.regions, nodes.regions(node)):
             with build.block(region, [] if name.endswith("cond") else types) as arguments:
                 outside = [self.values.get(arg) for arg in cast(Sequence[Node], captured)]
-                _Importer(dict(self._scalars), set(), self._names_layers)._region(graph, arguments, outside)
+                _Importer(dict(self._scalars), self._pending, self._names_layers)._region(graph, arguments, outside)
         made = iter(op.results)
         return [None if result is None else next(made) for result in results]
 
@@ -274,6 +276,9 @@ class _Importer:
             if not nodes.is_number(value):
                 return self.values[value]
             value = nodes.value_of(value)
+        if isinstance(value, complex):
+            parts = [self._scalar(part) for part in (value.real, value.imag)]
+            return self._call(COMPLEX_NUMBER, parts, [build.parse_type("!torch.number")])[0]
         if isinstance(value, int) and "List" in kind:
             value = [value]
         if isinstance(value, list | tuple):

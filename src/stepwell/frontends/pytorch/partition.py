@@ -31,7 +31,7 @@ class Segment:
 
 HOST = torch.device("cpu")
 # These compute nothing that is worth compiling, so they run in PyTorch without being obstacles.
-_IN_PYTORCH = (DRAW_KEY, torch.ops.aten._local_scalar_dense.default)
+_IN_PYTORCH = (DRAW_KEY, torch.ops.aten._local_scalar_dense.default, torch.ops.aten._linalg_check_errors.default)
 _ASSERT = torch.ops.aten._assert_scalar.default
 
 
@@ -73,7 +73,7 @@ class Partition:
                 self._compiled[node] = None
             self._offer_symbols(node)
         elif (obstacle := self._obstacle(node)) or self._stays_in_pytorch(node):
-            if obstacle and node.target not in (*_IN_PYTORCH, _ASSERT):
+            if obstacle and node.target is not _ASSERT and not self._stays_in_pytorch(node):
                 self.obstacles[node] = obstacle
             # In their original order, since some draw random numbers or have other effects.
             self._phase[node] = max(after | 1, self._phase[self._in_pytorch[-1]] if self._in_pytorch else -1)
@@ -98,10 +98,12 @@ class Partition:
         """Whether a node runs in PyTorch by design, without being an obstacle.
 
         Tracing takes an assertion for a fact, so only PyTorch can test one about a number that PyTorch computes.
+        Random numbers come from PyTorch's generator, so that a seed gives eager's.
         """
         if node.target is _ASSERT:
             return any(map(self._from_pytorch, node.all_input_nodes))
-        return node.target in _IN_PYTORCH
+        target = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
+        return target in _IN_PYTORCH or support.is_random(node)
 
     def _from_pytorch(self, node: Node) -> bool:
         if node in self._in_pytorch:

@@ -7,8 +7,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stepwell.frontends.pytorch import nodes
+from stepwell.frontends.pytorch.arguments import children
 from stepwell.frontends.pytorch.formulas import formula_of
-from stepwell.runtime.structure import Constant, Number, Part, assemble, describe, pytree_children
+from stepwell.runtime.structure import Constant, Number, Part, assemble, describe
 
 Assemble = Callable[[list[Any], Sequence[int]], Any]
 
@@ -35,5 +36,5 @@ def describe_results(
     def own(outputs: list[Any], sizes: Sequence[int]) -> Any:
         return pytree.tree_unflatten([assemble(part, outputs, sizes) for part in leaves], structure)
 
-    results = describe(pytree.tree_unflatten(values, structure), pytree_children(pytree.tree_flatten_with_path), leaf)
+    results = describe(pytree.tree_unflatten(values, structure), children, leaf)
     return results, None if structure.is_leaf() else own

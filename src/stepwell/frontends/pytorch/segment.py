@@ -146,6 +146,7 @@ class CompiledSegment:
 
         def allocate(number: int, shape: tuple[int, ...]) -> int:
             dtype, order, inverse = self._outputs[number]
+            shape = shape[:-1] if dtype.is_complex else shape  # without the dimension of its parts
             # A strided layout is made as such: a permuted view could not be changed in place by the caller's autograd.
             tensor = outputs[number] = (
                 torch.empty_permuted([shape[dim] for dim in inverse], order, dtype=dtype, device=self._device)

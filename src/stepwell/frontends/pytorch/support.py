@@ -13,7 +13,9 @@ from torch.utils import _pytree as pytree
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.pytorch import nodes, symbolic
 from stepwell.frontends.pytorch.dropout import DRAW_KEY
-from stepwell.to_linalg.torch import LOWERINGS
+from stepwell.frontends.pytorch.sampling import SAMPLING
+from stepwell.to_linalg.torch import COMPLEX_LOWERINGS, LOWERINGS
+from stepwell.to_linalg.torch.sampling import RANDOM_OPERATORS
 
 DTYPES = {
     torch.float64: "f64",
@@ -26,6 +28,9 @@ DTYPES = {
     torch.int8: "i8",
     torch.uint8: "u8",
     torch.bool: "i1",
+    torch.complex32: "c32",
+    torch.complex64: "c64",
+    torch.complex128: "c128",
 }
 # These operators only state what tracing has already established.
 _IGNORED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
@@ -33,11 +38,22 @@ _IGNORED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sy
 _MEASURING = """
     aten._local_scalar_dense aten._unique2 aten.bincount aten.index.Tensor aten.masked_select aten.nonzero
     aten.repeat_interleave.Tensor aten.slice.Tensor aten.unique_consecutive higher_order.cond higher_order.while_loop
+    torchvision.nms
 """.split()
 
 
 def has_lowering(target: Any) -> bool:
-    return isinstance(target, torch._ops.OperatorBase) and nodes.operator_name(target) in LOWERINGS
+    name = isinstance(target, torch._ops.OperatorBase) and nodes.operator_name(target)
+    return name in LOWERINGS or name in COMPLEX_LOWERINGS
+
+
+def _is_complex(value: Any) -> bool:
+    return value.is_complex() if isinstance(value, torch.Tensor) else isinstance(value, complex)
+
+
+def is_random(node: Node) -> bool:
+    """Whether a node draws random numbers. PyTorch's own tag is also on every attention, for its dropout."""
+    return node.target in SAMPLING or nodes.operator_name(node.target) in RANDOM_OPERATORS
 
 
 def does_work(node: Node) -> bool:
@@ -56,8 +72,6 @@ def _is_about_layout(node: Node) -> bool:
 def tensor_obstacle(tensor: torch.Tensor) -> str | None:
     if tensor.dtype not in DTYPES:
         return f"on {str(tensor.dtype).removeprefix('torch.')} tensors"
-    if tensor.is_neg():
-        return "on lazily negated tensors"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "on sparse or nested tensors"
     return None if tensor.device.type in ("cpu", "cuda") else f"on device {tensor.device}"
@@ -70,34 +84,42 @@ def device_obstacle(node: Node, device: torch.device) -> str | None:
     return next((f"{nodes.operator_name(node.target)} on device {other}" for other in others), None)
 
 
-def obstacle(node: Node, symbols: Collection[Any], data: Collection[Any] | None = None) -> str | None:
-    """What keeps an operator from being compiled, given the symbols whose values will be known, or None.
-
-    Inside a branch or a loop, `data` has the symbols that stand for numbers read from tensors. No shape may have them.
-    """
+def obstacle(node: Node, symbols: Collection[Any]) -> str | None:
+    """What keeps an operator from being compiled, given the symbols whose values will be known, or None."""
     name, result = nodes.operator_name(node.target), nodes.value_of(node)
     if not has_lowering(node.target):
         return "a random mask" if node.target is DRAW_KEY else name
     given = [nodes.value_of(value) for value in pytree.tree_leaves([node.args, node.kwargs])]
-    for value in [*given, *pytree.tree_leaves(result)]:
-        if isinstance(value, complex):
-            return f"{name} with a complex number"
+    values = [*given, *pytree.tree_leaves(result)]
+    is_complex = any(map(_is_complex, values))
+    if name not in (COMPLEX_LOWERINGS if is_complex else LOWERINGS):
+        return f"{name} on {'complex' if is_complex else 'real'} numbers"
+    for value in values:
+        if isinstance(value, torch.Generator):
+            return f"{name} with a generator"
         if isinstance(value, int) and not symbolic.fits_64_bits(value):
             return f"{name} with the integer {value}, which is beyond int64"
         if isinstance(value, torch.Tensor) and (reason := tensor_obstacle(value)):
             return f"{name} {reason}"
-    numbers = {*symbols, *(data or ())}
-    if not numbers.issuperset(nodes.symbols_in(given if name in _MEASURING else [given, result])):
+    if not set(symbols).issuperset(nodes.symbols_in(given if name in _MEASURING else [given, result])):
         return f"{name} with a number that depends on data"
-    if data is not None and not set(symbols).issuperset(s for s in nodes.symbols_in(_sizes(node)) if s.is_integer):
-        return f"{name} with a size that depends on data inside a branch or a loop"
     for value in nodes.symbolic_values(node):
         if not symbolic.is_translatable(value) and not (value is result and name in _MEASURING):
             return f"{name} with the size {value}"
     if graphs := nodes.regions(node):
-        return next(filter(None, (_region_obstacle(graph, symbols, data or ()) for graph in graphs)), None)
+        return next(filter(None, (_region_obstacle(graph, symbols) for graph in graphs)), None)
     reason = _argument_obstacle(name, node)
     return reason and f"{name} {reason}"
+
+
+def sizes_in_regions(node: Node) -> list[Any]:
+    """The symbolic sizes inside a branch or a loop. Other numbers that it reads from tensors need not be measured."""
+    inner = [each for graph in nodes.regions(node) for each in graph.nodes if does_work(each)]
+    values = (size for each in inner for value in _sizes(each) for size in getattr(value, "shape", [value]))
+    return [
+        *(size for size in values if isinstance(size, torch.SymInt)),
+        *itertools.chain(*map(sizes_in_regions, inner)),
+    ]
 
 
 def _sizes(node: Node) -> list[Any]:
@@ -114,15 +136,17 @@ def _sizes(node: Node) -> list[Any]:
     return [*tensors, *map(nodes.value_of, pytree.tree_leaves(sizes))]
 
 
-def _region_obstacle(graph: Graph, symbols: Collection[Any], data: Collection[Any]) -> str | None:
-    data = set(data)
+def _region_obstacle(graph: Graph, symbols: Collection[Any]) -> str | None:
+    known = set(symbols)
     for node in graph.nodes:
         if node.op == "get_attr" and not nodes.is_graph(node):
             return "a tensor that is made from Python data inside a branch or a loop"
-        if does_work(node) and node.target is not operator.getitem and (reason := obstacle(node, symbols, data)):
+        if is_random(node):
+            return f"{nodes.operator_name(node.target)} inside a branch or a loop"
+        if does_work(node) and node.target is not operator.getitem and (reason := obstacle(node, known)):
             return reason
         if node.op == "placeholder" or does_work(node):
-            data.update(nodes.symbols_in(nodes.value_of(node)))
+            known.update(nodes.symbols_in(nodes.value_of(node)))
     return None
 
 
@@ -140,10 +164,14 @@ def _argument_obstacle(name: str, node: Node) -> str | None:
         return "along a dimension"
     if name == "aten._grouped_mm" and [nodes.value_of(given[part]).ndim for part in ("self", "mat2")] != [2, 3]:
         return "with groups that are not runs of rows"
+    if name == "aten.linalg_lu_factor_ex" and not given["pivot"]:
+        return "without pivoting"
     if given.get("sorter") is not None:
         return "with a sorter"
     if name == "aten.as_strided":
         view, owner = nodes.value_of(node), nodes.value_of(nodes.storage_owner(node))
+        if (view.dtype, view.is_conj(), view.is_neg()) != (owner.dtype, owner.is_conj(), owner.is_neg()):
+            return "of a conjugate, or of a view as another type"
         first = view.storage_offset() - owner.storage_offset()
         last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride()))
         if nodes.memory_order(owner) is None or not statically_known_true((first >= 0) & (last < owner.numel())):

@@ -3,11 +3,14 @@
 import importlib
 import types
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
@@ -16,6 +19,7 @@ from stepwell.frontends.pytorch import key_values, nodes
 from stepwell.frontends.pytorch.arguments import Examples, bind_examples, widen_examples
 from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.helper_lines import recording_helper_lines
+from stepwell.frontends.pytorch.sampling import SAMPLING
 from stepwell.frontends.pytorch.support import describe
 from stepwell.options import Options
 
@@ -36,7 +40,10 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
     key_values.register()
     if isinstance(source, Path):
         source = load_exported(source)
-    table, names = decomposition_table(options.decompositions), None  # after loading, which may define operators
+    table, names = (
+        decomposition_table(SAMPLING | dict(options.decompositions or {})),
+        None,
+    )  # after loading: it may define operators
     if is_loaded := isinstance(source, ExportedProgram):
         if options.dynamic_shapes is not None:
             raise InputError("option 'dynamic_shapes' cannot change a program that is already exported")
@@ -47,7 +54,7 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
     elif example_inputs is None:
         raise InputError("example_inputs are needed to trace a module or a function")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _any_number_of_boxes():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals
             if not isinstance(source, ExportedProgram):
                 source = getattr(source, "_orig_mod", source)
@@ -61,7 +68,7 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
                 _restore_guards(source)
             else:  # its symbols have recorded these, and the code that PyTorch writes fails on an argument's fields
                 source._guards_code = []
-            return source.run_decompositions(table), names
+            return _remove_effect_tokens(source.run_decompositions(table)), names
     except StepwellError:
         raise
     except Exception as error:
@@ -71,6 +78,20 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
             f"PyTorch cannot export this model: {type(error).__name__}: {error}\n"
             'torch.compile(model, backend="stepwell") takes models that cannot be traced whole.'
         ) from error
+
+
+@contextmanager
+def _any_number_of_boxes() -> Iterator[None]:
+    """Trace torchvision's `nms` with no least number of results. By itself it promises two, and may keep fewer."""
+
+    def fake(boxes: torch.Tensor, *others: Any) -> torch.Tensor:
+        return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+    with ExitStack() as stack:
+        if hasattr(torch.ops.torchvision, "nms"):
+            library = stack.enter_context(torch.library._scoped_library("torchvision", "FRAGMENT"))
+            torch.library.register_fake("torchvision::nms", fake, lib=library)
+        yield
 
 
 def load_exported(path: Path) -> ExportedProgram:

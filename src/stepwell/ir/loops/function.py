@@ -140,7 +140,8 @@ WHILE = "scf.while"  # its operands, passed through its second region for as lon
 STOPS = (CHECK, MEASURE, WHILE)  # where a call can end early: a loop can be interrupted
 PORTS = "stepwell.ports"  # on `main`: the names of its symbols, and the names and dtypes of its inputs and outputs
 UPDATES = "stepwell.updates"  # on `main`: pairs of numbers, of an output and of the input whose new value it is
-# On `main`: for each weight that it takes, the `type` of what that holds, and the number of its largest `source`.
+# On `main`: for each weight that it takes, the `type` of what that holds, and the number of its largest `source`,
+# which is -1 for a table of constants.
 CONTENTS = "stepwell.contents"
 KEPT = "stepwell.kept"  # on `main`: the numbers of the source's weights that it takes as they are
 # On a function that stands for several equal layers of a model, and on the one that prepares its weights. The graph
@@ -219,23 +220,31 @@ class Function:
             for region in regions_of(node):
                 yield from region.walk()
 
-    def weight_only(self) -> set[Tensor]:
-        """The weights, and the tensors of fixed size that are computed from weights and constants alone."""
+    def weight_only(self, with_waves: bool = True) -> set[Tensor]:
+        """The weights, and the tensors of fixed size that are computed from weights and constants alone.
+
+        What is computed from constants alone is usually cheaper to compute again than to load. Tables of sines and
+        cosines, such as a Fourier transform's, are not, and so count as weights `with_waves`.
+        """
         fixed, derived = set(self.weights), set(self.weights)
         for node in self.nodes:
             if isinstance(node, Generic) and fixed.issuperset(node.inputs) and not symbols_of(node):
                 fixed.update(node.results)
-                if not derived.isdisjoint(node.inputs):
+                if not derived.isdisjoint(node.inputs) or (with_waves and _computes_waves(node)):
                     derived.update(node.results)
         return derived
 
     def drop_dead_nodes(self) -> None:
         needed, kept = self.returned(), []
         for node in reversed(self.nodes):
-            if not node.results or not needed.isdisjoint(node.results):
+            if not node.results or not needed.isdisjoint(node.results) or measured_by(node):
                 needed.update(node.inputs)
                 kept.append(node)
         self.nodes = kept[::-1]
+
+
+def _computes_waves(node: Generic) -> bool:
+    return any(expr.is_op(part, "math.sin", "math.cos") for part in expr.walk(node.body))
 
 
 def prepare_name(name: str) -> str:
@@ -245,6 +254,13 @@ def prepare_name(name: str) -> str:
 
 def regions_of(node: Node) -> tuple[Function, ...]:
     return node.regions if isinstance(node, Opaque) else ()
+
+
+def measured_by(node: Node) -> set[Atom]:
+    """The symbols that an operation gives values to, itself or in its regions."""
+    if isinstance(node, Opaque) and node.name == MEASURE:
+        return {atom for size in node.sizes for atom in poly.variables(size)}
+    return {atom for region in regions_of(node) for inner in region.nodes for atom in measured_by(inner)}
 
 
 def chosen_version(node: Opaque, sizes: poly.Binding) -> Function | None:

@@ -10,6 +10,7 @@ from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
+from stepwell.lowering.emit.pairs import load_alternate, store_pairs
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.vectorizer import TRANSPOSED_ROWS, Lanes, Point, Vectorizer, all_of
 
@@ -30,6 +31,8 @@ class Lines:
         if not nest.sizes:
             nest = nest.with_loops((1,), 1, ())
         nest = nest.unrolled().coalesced() if nest.table_loop is not None else nest
+        if len(nest.sizes) > 1 and nest.sizes[-1] == 2 and len(nest.stores) == 1 and poly.estimate(nest.sizes[-2]) > 2:
+            nest = _with_pairs_unrolled(nest).coalesced()
         loop = poly.loop(len(nest.sizes) - 1)
         candidates = (
             poly.loop(number)
@@ -100,7 +103,10 @@ class Lines:
                     for load in nest.loads:
                         if self.across and load.stride(self.across) == 1 and load.stride(self.loop) != 0:
                             vectorizer.transpose(load, points)
-                    vectorizer.store(nest.stores, points)
+                        else:
+                            for point in points:
+                                load_alternate(code, vectorizer, load, point)
+                    store_pairs(code, vectorizer, nest.stores, points)
 
             sweep.emit(code, body, first, last)
 
@@ -123,6 +129,14 @@ class Lines:
                 for e in (load.with_padding(()), load.padding.fill)
             )
             code.when(inside, lambda: run(plain, sweep), lambda: run(filled, sweep))
+
+
+def _with_pairs_unrolled(nest: Nest) -> Nest:
+    """The same nest without its innermost loop, which runs twice, and with a store for each iteration of that."""
+    outer = nest.sizes[:-1]
+    halves = (_specialized(nest, poly.loop(len(outer)), part, part + 1) for part in range(2))
+    moved = (half.with_loops(outer, len(outer), (*poly.counters(len(outer)), part)) for part, half in enumerate(halves))
+    return Nest(outer, len(outer), tuple(half.stores[0] for half in moved))
 
 
 def _margins(part: Expr) -> list[Size]:

@@ -242,7 +242,12 @@ class Vectorizer:
 
         halves = [[mix(a, b, pattern) for a, b in (rows[:2], rows[2:])] for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
         columns = [mix(a, b, pattern) for a, b in halves for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]
-        self._known.update((self._key(load, point), column) for point, column in zip(points, columns))
+        for point, column in zip(points, columns):
+            self.remember(load, point, column)
+
+    def remember(self, load: Load, point: Point, value: Value) -> None:
+        """Use a value that was loaded ahead."""
+        self._known[self._key(load, point)] = value
 
 
 def all_of(conditions: Sequence[Value]) -> Value:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Tensor
-from stepwell.ir.loops.function import MEASURE, Function, Opaque
+from stepwell.ir.loops.function import MEASURE, Function, Opaque, measured_by
+from stepwell.ir.loops.poly import Atom
 from stepwell.lowering.memory.sharing import Sharing
 
 
@@ -11,7 +13,7 @@ from stepwell.lowering.memory.sharing import Sharing
 class Span:
     first: int
     last: int
-    phase: int  # how often sizes have been measured before its first step
+    phase: int  # how often sizes have been measured before it is first written
 
 
 class Lifetimes:
@@ -26,13 +28,19 @@ class Lifetimes:
         self._outside = function.returned().union(function.inputs)
         self._phase = self.steps = 0
         self.spans: dict[Tensor, Span] = {}  # of the intermediates that have memory of their own
+        self._known_from: dict[Atom, int] = {}  # for a symbol, the phase after its last measurement
         self._visit(function)
+        # The result of a branch is set aside as the branch starts, but may have a size that is measured inside it.
+        for tensor, span in self.spans.items():
+            span.phase = max([span.phase, *(self._known_from.get(atom, 0) for atom in poly.variables(tensor.count))])
 
     def _visit(self, function: Function) -> None:
         for node in function.nodes:
             assert isinstance(node, Opaque)
             self._step([*node.inputs, *node.results])
-            self._phase += node.name == MEASURE
+            if node.name == MEASURE:
+                self._phase += 1
+                self._known_from.update(dict.fromkeys(measured_by(node), self._phase))
             if node.regions:
                 for region in node.regions:
                     self._visit(region)

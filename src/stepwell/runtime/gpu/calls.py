@@ -163,6 +163,7 @@ class DeviceFunction(HostFunction):
         kept, words = 0, cpu.ARGUMENTS + len(sizes.symbols) + len(places)
         while True:
             frame = (ctypes.c_int64 * words)(*[0] * cpu.ARGUMENTS, *sizes.symbols, *places)
+            frame[cpu.STATUS] = recorder.status
             frame[cpu.WEIGHTS] = ctypes.addressof(weights.table)
             frame[cpu.ARENA] = workspace.address("arena", sizes.arena_bytes, kept)
             recorder.run(self._function, frame)

@@ -18,6 +18,7 @@ from stepwell.ir.mlir.context import all_operations, functions, name_of
 from stepwell.lowering.emit.kernel import write_query
 from stepwell.lowering.memory.plan_memory import COPY, TEST
 from stepwell.runtime.cpu import abi
+from stepwell.targets.cpu.resumption import Resumption
 
 POINTER = "!llvm.ptr"
 _DYNAMIC_INDEX = -(2**31)
@@ -182,23 +183,24 @@ class Host:
                 "llvm.alloca", [max_words], POINTER, elem_type=ir.TypeAttr.get(build.parse_type("i64"))
             )
         operations = [op for op in all_operations(self._func) if op.name.startswith(("stepwell.", "memref.view"))]
-        launches, stops = itertools.count(), itertools.count(1)
+        launches = itertools.count()
+        stops = {op: number for number, op in enumerate((op for op in operations if op.name in (CHECK, MEASURE)), 1)}
+        resumption = Resumption(self._body, stops, lambda: load_word(self._frame, abi.STATUS, "i64"))
         for op in operations:
             with ir.InsertionPoint(op), op.location:
                 if op.name == LAUNCH:
                     self._launch(op, next(launches))
                 elif op.name == CHECK:
-                    self._runtime(self.check, self._flag(op), build.constant(next(stops), "i64"))
+                    self._runtime(self.check, self._flag(op), build.constant(stops[op], "i64"))
                 elif op.name == MEASURE:
                     *symbols, values = op.operands
-                    numbers = (
-                        build.constant(n, "i64") for n in (self._slots[symbols[0]][1], len(symbols), next(stops))
-                    )
+                    numbers = (build.constant(n, "i64") for n in (self._slots[symbols[0]][1], len(symbols), stops[op]))
                     self._runtime(self.measure, self._address(values), *numbers)
+                    resumption.passed(op)
                 elif op.name == COPY:
                     self._copy(op)
                 elif op.name == TEST:
-                    op.result.replace_all_uses_with(self._test(op))
+                    op.result.replace_all_uses_with(resumption.condition(op, self._test(op)))
         for op in reversed(operations):
             op.erase()
         _set_arguments(self._func, len(self._old), [])

@@ -14,6 +14,19 @@ def elements(attribute: Any) -> Any:
     return np.ascontiguousarray(array[(0,) * array.ndim] if attribute.is_splat and array.size else array).reshape(-1)
 
 
+def complex_elements(constant: Any, part_bytes: int) -> Any:
+    """The elements of an operation's one complex attribute, from its text, since the bindings cannot even return it.
+
+    An infinity or a NaN is printed as its bits.
+    """
+    text = constant.get_asm(use_local_scope=True, assume_verified=True).partition("dense<")[2].partition(">")[0]
+    if text.startswith('"'):
+        return np.frombuffer(bytes.fromhex(text[3:-1]), f"c{2 * part_bytes}")
+    words, dtype = re.findall(r"[^][(),\s]+", text), f"f{part_bytes}"
+    parts = [np.array(int(w, 16), f"u{part_bytes}").view(dtype) if w.startswith("0x") else float(w) for w in words]
+    return np.array(parts, dtype).view(f"c{2 * part_bytes}")
+
+
 def _bfloat16_bits(text: str) -> Any:
     """The bits of a bf16 attribute's elements, from its text, since the bindings give no buffer of this type.
 

@@ -16,6 +16,10 @@ NAMES |= {f"i{bits}": f"int{bits}" for bits in _BITS} | {f"u{bits}": f"uint{bits
 SPELLINGS = {dtype: dtype for dtype in NAMES} | {
     f"{kind}{n}": f"{sign}i{n}" for kind, sign in ("is", "uu") for n in _BITS
 }
+# The type of each complex one's parts, of which `complex_arrays` makes them.
+COMPLEX = {"c32": "f16", "c64": "f32", "c128": "f64"}
+NAMES |= {dtype: f"complex{dtype[1:]}" for dtype in COMPLEX}
+SPELLINGS |= {dtype: f"complex<{part}>" for dtype, part in COMPLEX.items()}
 # These lie one to a byte, and only a front end that knows their formats may compute on them.
 SMALL = {f"e{name}": f"float8_e{name}" for name in ("4m3fn", "4m3fnuz", "5m2", "5m2fnuz")}
 SMALL |= {"e8m0": "float8_e8m0fnu", "e2m1": "float4_e2m1fn", "e2m3": "float6_e2m3fn", "e3m2": "float6_e3m2fn"}
@@ -25,7 +29,7 @@ MANTISSA_BITS = {"f16": 10, "bf16": 7, "f32": 23, "f64": 52}  # those that are s
 
 
 def storage(dtype: str) -> str:
-    return "i8" if dtype in SMALL else f"i{dtype[1:]}" if dtype[0] == "u" else dtype
+    return "i8" if dtype in SMALL else f"i{dtype[1:]}" if dtype[0] == "u" else COMPLEX.get(dtype, dtype)
 
 
 def is_unsigned(dtype: str) -> bool:

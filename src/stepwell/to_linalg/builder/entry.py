@@ -19,7 +19,8 @@ from stepwell.ir.loops.writer import write
 from stepwell.ir.mlir import build
 from stepwell.runtime.signature import RANDOM_KEY
 from stepwell.to_linalg.builder import dtypes
-from stepwell.to_linalg.builder.op import Array, Scope
+from stepwell.to_linalg.builder.complex_arrays import Complex, as_pairs, from_pairs, pairs_type
+from stepwell.to_linalg.builder.op import Array, Op, Scope
 
 NAME, DIMS, DTYPE = "stepwell.name", "stepwell.dims", "stepwell.dtype"
 EXAMPLE = "stepwell.example"
@@ -36,6 +37,7 @@ class Entry:
         """
         self._aliases = aliases
         self._func, self.scope = func, Scope(Function("main"))
+        self._outside = Op(self.scope, [], func.location, "the entry function")
         self.symbols: dict[str, Size] = {}
         self._inputs: list[dict[str, str]] = []
         self.arguments = [
@@ -43,19 +45,20 @@ class Entry:
             for number, (type, marks) in enumerate(zip(types, argument_attributes(func)))
         ]
 
-    def _argument(self, dims: Sequence[int | None], dtype: str, marks: Any, name: str) -> Array:
+    def _argument(self, dims: Sequence[int | None], dtype: str, marks: Any, name: str) -> Any:
         function, names = self.scope.function, iter([item.value for item in marks[DIMS]] if DIMS in marks else ())
         dims = list(marks[EXAMPLE]) if EXAMPLE in marks else dims
         shape = tuple(
             self._symbol(next(names, "") or f"{name}_{n}") if size is None else size for n, size in enumerate(dims)
         )
         dtype = marks[DTYPE].value if DTYPE in marks else dtype
-        function.inputs.append(Tensor(dtypes.storage(dtype), shape))
+        shape, part = pairs_type(shape, dtype)
+        function.inputs.append(Tensor(dtypes.storage(part), shape))
         if "stepwell.weight" in marks:
             function.weights.add(function.inputs[-1])
         else:
             self._inputs.append({"name": name, "dtype": dtypes.NAMES[dtype]})
-        return Array(function.inputs[-1], shape, dtype)
+        return from_pairs(self._outside, Array(function.inputs[-1], shape, part), dtype)
 
     def _symbol(self, name: str) -> Size:
         if name in self._aliases:
@@ -65,10 +68,10 @@ class Entry:
             self.symbols[name] = self.scope.function.symbols[-1].poly
         return self.symbols[name]
 
-    def finish(self, results: Sequence[Array]) -> None:
+    def finish(self, results: Sequence[Array | Complex]) -> None:
         """Replace all that the module holds by the function that was built, as `main`."""
         function, module = self.scope.function, self._func.operation.parent
-        function.outputs = [result.view for result in results]
+        function.outputs = [as_pairs(self._outside, result).view for result in results]
         self.scope.check_requirements()
         function.drop_dead_nodes()
         if self.scope.random_key in function.captured():

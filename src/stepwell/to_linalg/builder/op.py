@@ -80,6 +80,11 @@ def scalar(value: Operand, dtype: str) -> Expr:
     return element(value, (), dtype)
 
 
+def as_index(value: Expr) -> Expr:
+    """An integer that was computed from data, in the type that a load takes for a position."""
+    return apply("arith.index_cast", value, type="index")
+
+
 def with_item(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])
 
@@ -102,6 +107,7 @@ class Scope:
     requirements: dict[Expr, str] = field(default_factory=dict)
     start: int = 0  # the first operation after the last measurement of symbols, which is where they are checked
     random_key: Tensor = field(default_factory=lambda: Tensor("i64", ()))  # an input, if anything reads it
+    draws: list[str] = field(default_factory=list)  # PyTorch's operators that have drawn from it
 
     def nested(self, inputs: list[Tensor]) -> Scope:
         return replace(

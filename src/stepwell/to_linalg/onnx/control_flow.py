@@ -1,7 +1,6 @@
 """`If`, `Loop` and `Scan`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from stepwell.errors import UnsupportedError
@@ -11,8 +10,8 @@ from stepwell.ir.loops.poly import Size
 from stepwell.to_linalg.builder import control
 from stepwell.to_linalg.builder.constants import expect, folded, resolve
 from stepwell.to_linalg.builder.control import Body
-from stepwell.to_linalg.builder.op import Array, Op, scalar
-from stepwell.to_linalg.onnx.arguments import as_index, most, single, word
+from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar
+from stepwell.to_linalg.onnx.arguments import most, single, word
 from stepwell.to_linalg.onnx.gathering import axis_of
 from stepwell.to_linalg.onnx.lowering import Node, in_iteration, lowers, same_size, takes_sequences, tensors
 from stepwell.to_linalg.onnx.reshaping import transpose
@@ -41,12 +40,6 @@ def if_(op: Node, flag: Array, *, then_branch: Body, else_branch: Body) -> Seque
     if (known := _constant(op, flag, "its condition")) is not None:
         return (then_branch if known else else_branch)(op)
     return control.branch(op, flag, _of_tensors(then_branch), _of_tensors(else_branch))
-
-
-def _trial(op: Op, body: Callable[..., Any], like: Sequence[Array]) -> Any:
-    """Lower a body and drop the work, to learn about its results."""
-    inputs = [Array(expr.Tensor(x.tensor.type, x.shape), x.shape, x.dtype) for x in like]
-    return body(replace(op, scope=op.scope.nested([x.tensor for x in inputs])), *inputs)
 
 
 def _iterate(
@@ -132,7 +125,7 @@ def _rolled(op: Node, limit: Expr, begins: Expr, start: Sequence[Array], step: B
     zero = _number(op, word(0))
     if op.outputs <= len(start):
         return control.loop(op, [zero, _number(op, begins), *start], test, without_rows)[2:]
-    goes_on, *results = _trial(op, step, [zero, *start])
+    goes_on, *results = control.trial(op, step, [zero, *start])
     if folded(op, [goes_on.at(())]) == [1]:
         length = expr.select(begins, limit, 0)
     else:  # the rows need room before they are written, so a first run only counts them
@@ -210,5 +203,5 @@ def _scan(
         results = body(in_iteration(op, iteration), *state, *map(row, sources, axes, reads_backward))
         return _checked(op, tensors(op, results), len(state))
 
-    rows = _trial(op, step, [_number(op, word(0)), *start])[len(start) :]
+    rows = control.trial(op, step, [_number(op, word(0)), *start])[len(start) :]
     return _iterate(op, count, start, step, rows, writes_backward, limit)

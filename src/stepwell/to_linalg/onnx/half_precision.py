@@ -22,7 +22,8 @@ from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, Op
 from stepwell.to_linalg.onnx.lowering import Items, Node
 
-# These depend on the stated type, or hand their inputs on to a subgraph or a sequence. So do those of other domains.
+# These depend on the stated type, or hand their inputs on to a subgraph or a sequence. So do those of other domains,
+# unless they are among the fused ones below.
 _AS_STATED = """
     Bernoulli BitCast ConcatFromSequence DequantizeLinear EyeLike Identity If IsInf Loop MelWeightMatrix OneHot
     OptionalGetElement QLinearConv QLinearMatMul QuantizeLinear RandomNormalLike RandomUniformLike Scan
@@ -30,6 +31,11 @@ _AS_STATED = """
 """.split()
 _CASTS = ("Cast", "CastLike")
 _PRODUCTS = ("Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
+_FUSED_PRODUCTS = ("Attention", "FusedConv", "FusedGemm", "FusedMatMul", "TransposeMatMul")
+_FUSED = """
+    BiasGelu EmbedLayerNormalization FastGelu Gelu QuickGelu RotaryEmbedding SkipLayerNormalization
+    SkipSimplifiedLayerNormalization
+""".split()
 # These only move elements, so they have nothing to keep unless an input was computed in f32.
 _MOVES = """
     CenterCropPad Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Pad Reshape ReverseSequence
@@ -41,6 +47,9 @@ _TYPED_LIKE: dict[str, Sequence[int | None]] = {
     "BatchNormalization": (0, 3, 4),
     "LayerNormalization": (0, None, None),
     "RMSNormalization": (1,),
+    "SimplifiedLayerNormalization": (1, None),
+    "com.microsoft.SkipLayerNormalization": (0, None, None, 0),
+    "com.microsoft.SkipSimplifiedLayerNormalization": (0, None, None, 0),
 }
 
 
@@ -70,14 +79,16 @@ class HalfPrecision:
         only_moves = name in _MOVES or (name in _SCATTERS and attributes.get("reduction", "none") == "none")
         if name in _CASTS and inputs:
             return op.results_of(name, [self._before_rounding(inputs[0]), *inputs[1:]], attributes)
-        if not halves or name in _AS_STATED or "." in name:
+        fused = name.removeprefix("com.microsoft.") if "." in name else ""
+        if not halves or name in _AS_STATED or (fused and fused not in (*_FUSED, *_FUSED_PRODUCTS)):
             return op.results_of(name, inputs, attributes)
         if only_moves and not any(x.tensor in self._unrounded for x in halves):
             return op.results_of(name, inputs, attributes)
 
         def widened(x: Array) -> Array:
             # A weight that the model computes is stored once it is prepared, so it too stays narrow for a product.
-            is_rounded = name in _PRODUCTS and (self._rounds_factors or x.tensor in self._fixed)
+            is_product = name in _PRODUCTS or fused in _FUSED_PRODUCTS
+            is_rounded = is_product and (self._rounds_factors or x.tensor in self._fixed)
             return self._copy(op, x) if is_rounded or x.tensor not in self._unrounded else self._before_rounding(x)
 
         results = op.results_of(name, [widened(x) if _is_half(x) else x for x in inputs], attributes)

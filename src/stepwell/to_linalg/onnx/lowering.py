@@ -15,6 +15,8 @@ from stepwell.to_linalg.builder.op import Array, Op
 DTYPES = {1: "f32", 2: "u8", 3: "i8", 4: "u16", 5: "i16", 6: "i32", 7: "i64", 9: "i1", 10: "f16", 11: "f64"}
 DTYPES |= {12: "u32", 13: "u64", 16: "bf16", 17: "e4m3fn", 18: "e4m3fnuz", 19: "e5m2", 20: "e5m2fnuz", 21: "uint4"}
 DTYPES |= {22: "int4", 23: "e2m1", 24: "e8m0", 25: "uint2", 26: "int2", 27: "e2m3", 28: "e3m2"}
+STANDARD_OPSET = 19  # of the operators that ONNX Runtime's own stand for
+_signature = functools.cache(inspect.signature)
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,19 @@ class Node(Op):
 
     def call(self, name: str, /, *inputs: Array | None, **attributes: Any) -> Any:
         """Lower this node as the operator of that name."""
+        return self.checked(LOWERINGS[name], *inputs, **attributes)
+
+    def checked(self, lower: Callable[..., Any], /, *inputs: Any, **attributes: Any) -> Any:
+        """Call a lowering, or refuse the node if the lowering does not take its inputs and attributes."""
+        signature = _signature(lower)
         try:
-            inspect.signature(LOWERINGS[name]).bind(self, *inputs, **attributes)
+            given = signature.bind(self, *inputs, **attributes).arguments
         except TypeError as error:
             raise self.unsupported(f"has inputs or attributes that are not supported: {error}") from None
-        return LOWERINGS[name](self, *inputs, **attributes)
+        for name, value in given.items():
+            if value is None and signature.parameters[name].annotation is Array:
+                raise self.invalid(f"lacks its input {name}")
+        return lower(self, *inputs, **attributes)
 
     def results_of(self, name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
         """As `call`, but gives a list even if the operator has one result."""

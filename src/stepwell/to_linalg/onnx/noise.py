@@ -4,11 +4,9 @@ That number comes from the node's seed, and is then the same in every call. With
 the runtime draws for each call. In a loop it also depends on the iteration.
 """
 
-import math
 import struct
 import zlib
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare, is_float, select
@@ -19,40 +17,24 @@ from stepwell.to_linalg.builder.op import Array, scalar
 from stepwell.to_linalg.onnx.arguments import single, word
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.pointwise import floats_only, number
+from stepwell.to_linalg.ops.random_bits import (
+    PRECISION,
+    Draws,
+    draws_from,
+    fraction,
+    scrambled,
+    standard_normal,
+    start_from_key,
+)
 from stepwell.to_linalg.ops.reductions import best_with_position
-
-Draws: TypeAlias = Callable[[Shape], Expr]  # from an element's index to its 64 random bits
-_PRECISION = {dtype: bits + 1 for dtype, bits in dtypes.MANTISSA_BITS.items()}
-
-
-def _shifted(x: Expr, bits: int) -> Expr:
-    return apply("arith.shrui", x, x.like(bits))
-
-
-def _hash(counter: Expr) -> Expr:
-    """64 bits in which each bit of the counter affects all, with the constants of SplitMix64."""
-    x = counter * 0x9E3779B97F4A7C15
-    x = (x ^ _shifted(x, 30)) * 0xBF58476D1CE4E5B9
-    x = (x ^ _shifted(x, 27)) * 0x94D049BB133111EB
-    return x ^ _shifted(x, 31)
 
 
 def _draws(op: Node, shape: Sequence[Size], seed: float | None) -> Draws:
     """The random bits of a node, for a tensor of some shape."""
-    if seed is None:
-        start = _hash(expr.load(op.scope.random_key, (), ()) + op.number)
-    else:
-        start = word(zlib.crc32(struct.pack("d", seed)) << 32)
+    start = start_from_key(op, op.number) if seed is None else word(zlib.crc32(struct.pack("d", seed)) << 32)
     for iteration in op.iterations:
-        start = _hash(start + iteration.at(()) + 1)
-    first = op.map((), lambda _: start)
-    return lambda index: _hash(word(poly.linearize(index, shape)) + first.at(()))
-
-
-def _fraction(bits: Expr, precision: int, dtype: str) -> Expr:
-    """A uniform number in [0, 1), from the lowest `precision` of some random bits."""
-    whole = dtypes.convert(bits & (2**precision - 1), "i64", "i32" if precision < 32 else "i64")
-    return dtypes.convert(whole, whole.type, dtype) / (1 << precision)
+        start = scrambled(start + iteration.at(()) + 1)
+    return draws_from(op, start, shape)
 
 
 def _giving_floats(op: Node, shape: Sequence[Size], dtype: int | str) -> Node:
@@ -74,14 +56,7 @@ def normal(
 ) -> Array:
     op = _giving_floats(op, shape, dtype)
     draws = _draws(op, shape, seed)
-
-    def value(index: Shape) -> Expr:
-        """The Box-Muller transform of two uniform numbers in (0, 1], with 24 bits each."""
-        length, angle = (_fraction(_shifted(draws(index), low), 24, op.compute) + 2.0**-24 for low in (0, 32))
-        radius = apply("math.sqrt", apply("math.log", length) * -2)
-        return radius * apply("math.cos", angle * math.tau) * scale + mean
-
-    return op.result(value)
+    return op.result(lambda index: standard_normal(draws(index), op.compute) * scale + mean)
 
 
 @lowers("RandomNormalLike")
@@ -97,7 +72,7 @@ def uniform(
 ) -> Array:
     op = _giving_floats(op, shape, dtype)
     draws = _draws(op, shape, seed)
-    return op.result(lambda index: _fraction(draws(index), _PRECISION[op.dtype], op.compute) * (high - low) + low)
+    return op.result(lambda index: fraction(draws(index), PRECISION[op.dtype], op.compute) * (high - low) + low)
 
 
 @lowers("RandomUniformLike")
@@ -109,7 +84,7 @@ def uniform_like(
 
 def _happens(bits: Expr, probability: Expr) -> Expr:
     """A boolean that is true with some probability."""
-    return compare("lt", _fraction(bits, _PRECISION[probability.type], probability.type), probability)
+    return compare("lt", fraction(bits, PRECISION[probability.type], probability.type), probability)
 
 
 @lowers("Bernoulli")
@@ -130,7 +105,7 @@ def multinomial(op: Node, x: Array, *, dtype: int = 6, sample_size: int = 1, see
     draws = _draws(op, (batch, sample_size, classes), seed)
 
     def candidate(index: Shape, position: Shape) -> tuple[Expr, Size]:
-        inside = _fraction(draws((*index, *position)), 23, wide) + 2.0**-24  # neither 0 nor 1
+        inside = fraction(draws((*index, *position)), 23, wide) + 2.0**-24  # neither 0 nor 1
         return x.at((index[0], *position), wide) - apply("math.log", -apply("math.log", inside)), position[0]
 
     _, chosen = best_with_position(op, "max", (batch, sample_size), (classes,), wide, candidate)

@@ -1,5 +1,6 @@
 """Quantizing, dequantizing, and products of quantized tensors, which are summed exactly in 32-bit integers."""
 
+import operator
 from typing import Any
 
 from stepwell.ir.loops import poly
@@ -118,6 +119,37 @@ def quantize_dynamically(op: Node, x: Array) -> tuple[Array, Array, Array]:
 @lowers("MatMulInteger")
 def integer_product(op: Node, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
     return matrix_product(op, centered(op, a, a_zero, -2), centered(op, b, b_zero, -1))
+
+
+@lowers("com.microsoft.MatMulIntegerToFloat")
+def scaled_product(
+    op: Node,
+    a: Array,
+    b: Array,
+    a_scale: Array,
+    b_scale: Array,
+    a_zero: Array | None = None,
+    b_zero: Array | None = None,
+    bias: Array | None = None,
+) -> Array:
+    """A product of integers as real numbers. The scales and the zero points are for a tensor, or for each column."""
+    sums = integer_product(op, a, b, a_zero, b_zero)
+    scale = pointwise(op, operator.mul, *(spread(op, each, sums, -1) for each in (a_scale, b_scale)))
+    shift, op = bias and stretched(op, bias, sums), op.giving((sums.shape, b_scale.dtype))
+
+    def value(index: Shape) -> Expr:
+        real = sums.at(index, op.compute) * element(scale, index, op.compute)
+        return real + element(shift, index, op.compute) if shift else real
+
+    return op.result(value)
+
+
+@lowers("com.microsoft.DynamicQuantizeMatMul")
+def dynamically_quantized_product(
+    op: Node, a: Array, b: Array, b_scale: Array, b_zero: Array | None = None, bias: Array | None = None
+) -> Array:
+    codes, scale, zero = quantize_dynamically(op, a)
+    return scaled_product(op, codes, b, scale, b_scale, zero, b_zero, bias)
 
 
 def requantized(op: Node, sums: Array, scales: tuple[Array, Array], scale: Array, zero: Array) -> Array:

@@ -10,8 +10,8 @@ from stepwell.to_linalg.builder import control, dtypes
 from stepwell.to_linalg.builder.op import Array, scalar
 from stepwell.to_linalg.onnx.convolution import with_shape
 from stepwell.to_linalg.onnx.lowering import Node, lowers
-from stepwell.to_linalg.onnx.resizing import clamp
 from stepwell.to_linalg.ops.pointwise import sigmoid
+from stepwell.to_linalg.ops.sampling import clamp
 from stepwell.to_linalg.ops.scatter import scatter
 
 Activation = Callable[[Expr], Expr]
@@ -85,7 +85,7 @@ def _run(
     cell: Callable[..., Sequence[Array]],
     gates: int,
     defaults: list[str],
-    operands: tuple[Array, Array, Array, Array | None, Array | None],
+    operands: Sequence[Any],
     initial: Sequence[Array | None],
     attributes: dict[str, Any],
 ) -> list[Array]:
@@ -238,12 +238,24 @@ def long_short_term(
     h: Array | None = None,
     c: Array | None = None,
     peepholes: Array | None = None,
-    *,
-    input_forget: int = 0,
     **attributes: Any,
 ) -> list[Array]:
+    return run_lstm(op, (x, w, r, bias, lengths), [h, c], peepholes, attributes)
+
+
+def run_lstm(
+    op: Node,
+    operands: Sequence[Any],
+    initial: Sequence[Array | None],
+    peepholes: Array | None,
+    attributes: dict[str, Any],
+    as_factor: Callable[[Node, Array], Array] = lambda op, h: h,
+) -> list[Array]:
+    """`operands` are the input, both weights, the bias and the lengths. A product reads the state `as_factor`."""
+    input_forget = attributes.pop("input_forget", 0)
+
     def cell(step: _Step, h: Array, c: Array) -> list[Array]:
-        share, hidden = step.product(h, range(4)), h.shape[1]
+        share, hidden = step.product(as_factor(step.op, h), range(4)), h.shape[1]
         holes = peepholes and with_shape(step.op, "its P", peepholes, (step.weight.shape[0], 3 * hidden))
 
         def gate(i: Shape, number: int, seen: Array) -> Expr:
@@ -260,4 +272,4 @@ def long_short_term(
         new = step.op.map(c.shape, memory)
         return [step.op.map(h.shape, lambda i: gate(i, 1, new) * step.functions[2](new.at(i))), new]
 
-    return _run(op, cell, 4, ["sigmoid", "tanh", "tanh"], (x, w, r, bias, lengths), [h, c], attributes)
+    return _run(op, cell, 4, ["sigmoid", "tanh", "tanh"], operands, initial, attributes)

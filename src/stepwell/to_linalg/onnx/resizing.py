@@ -14,25 +14,7 @@ from stepwell.to_linalg.builder.constants import folded, resolve, sizes, vector
 from stepwell.to_linalg.builder.op import Array, scalar, with_item
 from stepwell.to_linalg.onnx.convolution import require_equal
 from stepwell.to_linalg.onnx.lowering import Node, lowers
-
-
-def floor(x: Expr) -> Expr:
-    return apply("math.floor", x)
-
-
-def ceil(x: Expr) -> Expr:
-    return apply("math.ceil", x)
-
-
-def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
-    """Limit a value to a range. A NaN becomes `low`."""
-    return select(compare("gt", x, low), select(compare("lt", x, high), x, high), low)
-
-
-def pixel(x: Expr, size: Size) -> Expr:
-    """A whole coordinate as an index, which is always in range."""
-    whole = apply("arith.fptosi", clamp(x, 0, 2.0**60), type="i64")
-    return apply("arith.index_cast", apply("arith.minsi", whole, scalar(size - 1, "i64")), type="index")
+from stepwell.to_linalg.ops.sampling import ceil, clamp, floor, pixel, require_pixels
 
 
 def cubic(distance: Expr, a: float) -> Expr:
@@ -40,12 +22,6 @@ def cubic(distance: Expr, a: float) -> Expr:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     return select(compare("le", distance, 1), near, select(compare("lt", distance, 2), far, 0))
-
-
-def require_pixels(op: Node, old: Size, new: Size) -> None:
-    if old == 0 and poly.at_most(1, new):
-        raise op.invalid("samples an empty image")
-    op.require(expr.before(0, old) | expr.before(new, 1))
 
 
 def _real(value: Size | float) -> Expr:

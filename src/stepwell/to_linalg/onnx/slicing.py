@@ -7,10 +7,9 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, Index, compare, select
 from stepwell.ir.loops.poly import Size
 from stepwell.to_linalg.builder.constants import expect, folded, resolve
-from stepwell.to_linalg.builder.op import Array, scalar, with_item
+from stepwell.to_linalg.builder.op import Array, as_index, scalar, with_item
 from stepwell.to_linalg.onnx.arguments import (
     MOST_STEP,
-    as_index,
     by_axis,
     checked_axes,
     every,
@@ -128,9 +127,10 @@ def slice_(
         if any(_may_change_sign(bound) for bound in folded(op, [start, stop])):
             # A bound such as `n - 1` would count from the end if `n` were 0, and that would spoil every later shape.
             first, length = _unless_empty(op, first), _unless_empty(op, length)
-        if op.scope.is_nested and isinstance(folded(op, [length])[0], Expr):
-            # Nothing can be measured here, but a slice such as `i : i + 1` has a known length unless it is clamped.
-            length, clamped = step_count(word(folded(op, [stop - start])[0]), step), length
+        span = folded(op, [stop - start])[0] if op.scope.is_nested else stop - start
+        if not isinstance(span, Expr) and isinstance(folded(op, [length])[0], Expr):
+            # A slice such as `i : i + 1` has a known length unless it is clamped, and a loop needs known shapes.
+            length, clamped = step_count(word(span), step), length
             expect(op, compare("eq", length, clamped), "in a branch or a loop has a slice that leaves its input")
         firsts.append(first)
         lengths.append(length)

@@ -14,9 +14,12 @@ from stepwell.to_linalg.ops import (  # noqa: F401
     indexing,
     normalization,
     pointwise,
+    polynomials,
     pooling,
     reductions,
+    sampling,
     scatter,
     sorting,
+    suppression,
     views,
 )

@@ -13,7 +13,7 @@ from stepwell.to_linalg.ops.normalization import softmax_parts
 
 
 @dataclass(frozen=True)
-class _Attention:
+class AttentionSteps:
     """The steps of one attention.
 
     Arrays are indexed as `[batch, key head, query head among those that share it, position, feature]`.
@@ -24,12 +24,12 @@ class _Attention:
     scale: Expr
 
     @staticmethod
-    def of(op: Op, query: Array, key: Array, scale: float | None) -> "_Attention":
+    def of(op: Op, query: Array, key: Array, scale: float | None) -> "AttentionSteps":
         default = apply("math.rsqrt", scalar(query.shape[-1], op.compute))
         if isinstance(query.shape[-1], int):
             default = scalar(1 / math.sqrt(query.shape[-1] or 1), op.compute)
         heads = (query.shape[0], key.shape[1], query.shape[1] // key.shape[1])
-        return _Attention(op, heads, default if scale is None else scalar(scale, op.compute))
+        return AttentionSteps(op, heads, default if scale is None else scalar(scale, op.compute))
 
     def split(self, x: Array) -> Array:
         x = x.reshape((1,) * (4 - x.rank) + x.shape)
@@ -80,7 +80,7 @@ def attention(
     mask: Array | None,
     scale: float | None,
 ) -> tuple[Array, Array]:
-    heads = _Attention.of(op, query, key, scale)
+    heads = AttentionSteps.of(op, query, key, scale)
     weights, peak, factor = softmax_parts(op, heads.scores(query, key, is_causal, mask), -1, zero_if_masked=True)
     log_sum = op.map(peak.shape, lambda index: peak.at(index) - apply("math.log", factor.at(index)))
     return op.finish(heads.mix(weights, value)), op.finish(log_sum, 1)
@@ -100,7 +100,7 @@ def attention_backward(
     mask: Array | None,
     scale: float | None,
 ) -> tuple[Array, ...]:
-    heads, dtype = _Attention.of(op, query, key, scale), op.compute
+    heads, dtype = AttentionSteps.of(op, query, key, scale), op.compute
     scores = heads.scores(query, key, is_causal, mask)
     rows = (*scores.shape[:-1], 1)
     weights = op.map(scores.shape, lambda i: apply("math.exp", scores.at(i) - element(log_sum.reshape(rows), i, dtype)))

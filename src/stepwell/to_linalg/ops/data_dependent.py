@@ -8,13 +8,9 @@ from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.function import SCAN
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import control, dtypes
-from stepwell.to_linalg.builder.op import Array, Op, Operand, element, scalar
+from stepwell.to_linalg.builder.op import Array, Op, Operand, as_index, element, scalar
 from stepwell.to_linalg.ops import indexing, scatter, sorting, views
 from stepwell.to_linalg.ops.lowering import lowers
-
-
-def _as_index(value: Expr) -> Expr:
-    return apply("arith.index_cast", value, type="index")
 
 
 class Selection:
@@ -59,7 +55,7 @@ def _flat(op: Op, x: Operand, shape: Shape, dtype: str) -> Array:
 
 def take(op: Op, x: Array, offsets: Array) -> Array:
     """Elements of a flat array, at offsets that are known to be in range."""
-    return op.map(offsets.shape, lambda index: x.at([_as_index(offsets.at(index))]), x.dtype)
+    return op.map(offsets.shape, lambda index: x.at([as_index(offsets.at(index))]), x.dtype)
 
 
 @lowers("nonzero")
@@ -100,7 +96,7 @@ def masked_scatter(op: Op, x: Array, mask: Array, source: Array) -> Array:
 
     def value(index: Shape) -> Expr:
         is_set = chosen.is_set(index[0])
-        return select(is_set, source.at([_as_index(select(is_set, chosen.rank(index[0]), 0))]), x.at(index))
+        return select(is_set, source.at([as_index(select(is_set, chosen.rank(index[0]), 0))]), x.at(index))
 
     return op.finish(op.map(x.shape, value, x.dtype))
 

@@ -110,15 +110,14 @@ def signbit(op: Op, x: Array) -> Array:
     return pointwise(op, function, x, dtype="f64" if x.dtype == "f64" else "f32")
 
 
-@lowers("hypot")
-def hypot(op: Op, a: Array, b: Array) -> Array:
-    def function(x: Expr, y: Expr) -> Expr:
-        large, small = (dtypes.extremum(kind, abs(x), abs(y), x.type) for kind in ("max", "min"))
-        ratio = select(compare("eq", large, 0), 0, small / large)  # scaled, so that no square overflows
-        is_infinite = compare("eq", abs(x), math.inf) | compare("eq", abs(y), math.inf)
-        return select(is_infinite, math.inf, large * apply("math.sqrt", 1 + ratio * ratio))
+def hypotenuse(x: Expr, y: Expr) -> Expr:
+    large, small = (dtypes.extremum(kind, abs(x), abs(y), x.type) for kind in ("max", "min"))
+    ratio = select(compare("eq", large, 0), 0, small / large)  # scaled, so that no square overflows
+    is_infinite = compare("eq", abs(x), math.inf) | compare("eq", abs(y), math.inf)
+    return select(is_infinite, math.inf, large * apply("math.sqrt", 1 + ratio * ratio))
 
-    return pointwise(op, function, a, b)
+
+_register("hypot", hypotenuse)
 
 
 @lowers("round.decimals")

@@ -9,7 +9,7 @@ from stepwell.ir.loops.expr import Expr, Index, apply, compare, is_float, select
 from stepwell.ir.loops.function import SORT
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
-from stepwell.to_linalg.builder.op import Array, Op, Operand, element, scalar, with_item
+from stepwell.to_linalg.builder.op import Array, Op, Operand, as_index, element, scalar, with_item
 from stepwell.to_linalg.ops.lowering import lowers
 from stepwell.to_linalg.ops.pointwise import common_dtype
 from stepwell.to_linalg.ops.reductions import Reduction, around
@@ -27,10 +27,6 @@ def _key(value: Expr, dtype: str) -> Expr:
     return select(dtypes.is_nan(wide), _LARGEST, select(compare("lt", wide, 0), -bits, bits))
 
 
-def _as_index(value: Expr) -> Expr:
-    return apply("arith.index_cast", value, type="index")
-
-
 def _ranked(
     op: Op, x: Array, dim: int, descending: bool, count: Size, rank: Callable[[Shape], Size | Expr]
 ) -> tuple[Array, ...]:
@@ -39,7 +35,7 @@ def _ranked(
     keys = op.map(x.shape, lambda index: _key(x.at(index), x.dtype) ^ -descending)
     (order,) = op.opaque(SORT, [keys], [(x.shape, "i64")])
     where = op.map(with_item(x.shape, 1, count), lambda index: order.at(with_item(index, 1, rank(index))))
-    values = op.map(where.shape, lambda index: x.at(with_item(index, 1, _as_index(where.at(index)))), x.dtype)
+    values = op.map(where.shape, lambda index: x.at(with_item(index, 1, as_index(where.at(index)))), x.dtype)
     return tuple(op.finish(array, number) for number, array in enumerate((values, where)[: len(op.results)]))
 
 
@@ -74,7 +70,7 @@ def _median(skips_nan: bool) -> Callable[..., tuple[Array, ...]]:
         def rank(index: Shape) -> Expr:
             count = element(numbers, index, "i64")
             middle = apply("arith.shrui", select(compare("eq", count, 0), 0, count - 1), count.like(1))
-            return _as_index(middle if skips_nan else select(compare("lt", count, length), count, middle))
+            return as_index(middle if skips_nan else select(compare("lt", count, length), count, middle))
 
         return _ranked(op, x, 1, False, 1, rank)
 

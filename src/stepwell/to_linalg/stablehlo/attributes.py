@@ -12,6 +12,7 @@ from stepwell.errors import UnsupportedError
 from stepwell.to_linalg.builder import dtypes
 
 _DTYPES = {dtype.replace("u", "ui"): dtype for dtype in dtypes.NAMES if dtype not in dtypes.SMALL} | {"index": "i64"}
+_DTYPES |= {dtypes.SPELLINGS[dtype]: dtype for dtype in dtypes.COMPLEX}
 _HOLDERS = ("composite_attributes", "mhlo.attributes", "mhlo.backend_config")
 _DIMENSION_NUMBERS = {
     "conv": _stablehlo.ConvDimensionNumbers,

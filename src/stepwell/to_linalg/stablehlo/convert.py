@@ -17,13 +17,16 @@ from stepwell.ir.loops.expr import Expr, Tensor
 from stepwell.ir.loops.function import ARGUMENT
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.context import all_operations, functions, name_of, run_passes, source_line
+from stepwell.to_linalg.builder.complex_arrays import Complex, as_pairs, from_pairs
 from stepwell.to_linalg.builder.entry import Entry
 from stepwell.to_linalg.builder.op import Array, Op, Scope
 from stepwell.to_linalg.stablehlo.attributes import named_attributes, tensor_type
+from stepwell.to_linalg.stablehlo.complex_tensors import COMPLEX_LOWERINGS, complex_constant
 from stepwell.to_linalg.stablehlo.floor_division import divided, may_divide
 from stepwell.to_linalg.stablehlo.lowering import LOWERINGS, Node, Region
 
 DIALECTS = ("stablehlo", "chlo", "mhlo")
+_GROUPING = ("tuple", "get_tuple_element")  # which do not look at their operands
 _SPELLINGS = {"topk": "top_k"}
 
 
@@ -56,7 +59,7 @@ def convert_stablehlo(module: ir.Module) -> None:
 def _expand_chlo(module: ir.Module) -> None:
     """Have upstream expand what we have no lowering for. The rest is hidden from it under MHLO's name."""
     chlo_operations = [op for op in all_operations(module) if op.name.startswith("chlo.")]
-    kept = [op for op in chlo_operations if _short(op.name) in LOWERINGS]
+    kept = [op for op in chlo_operations if _short(op.name) in LOWERINGS and not any(map(_is_complex, op.results))]
     if len(kept) == len(chlo_operations):
         return
     for op in kept:
@@ -93,6 +96,17 @@ def _located(op: Any, caller: Op) -> Any:
     return op.location if has_line or (source_line(op.location) and not caller_has_line) else caller.location
 
 
+def _is_complex(value: Value) -> bool:
+    return isinstance(value.type, ir.ShapedType) and isinstance(value.type.element_type, ir.ComplexType)
+
+
+def _conformed(node: Node, result: Any, dims: Sequence[int | None]) -> Any:
+    if isinstance(result, Complex):
+        real, imag = (node.conform(part, dims) for part in (result.real, result.imag))
+        return result if real is result.real and imag is result.imag else Complex(real, imag)
+    return node.conform(result, dims) if isinstance(result, Array) else result
+
+
 def _region(block: Any, convert: Callable[..., Sequence[Array]]) -> Region:
     *operations, end = block.operations
     arguments, results = list(block.arguments), list(end.operands)
@@ -102,8 +116,15 @@ def _region(block: Any, convert: Callable[..., Sequence[Array]]) -> Region:
         and set(operations[0].operands) == set(arguments)
         and list(operations[0].results) == results
     )
+
+    def with_pairs(caller: Op, *given: Array) -> list[Array]:
+        """Convert the block, which complex tensors enter and leave as their pairs."""
+        types = (tensor_type(value.type, caller.where)[1] if _is_complex(value) else "" for value in arguments)
+        values = convert(caller, *(from_pairs(caller, array, dtype) for array, dtype in zip(given, types)))
+        return [as_pairs(caller, value) for value in values]
+
     return Region(
-        convert,
+        with_pairs,
         _short(operations[0].operation.name) if is_combiner else "",
         [arguments.index(result) if result in arguments else None for result in results],
     )
@@ -143,10 +164,11 @@ class _Conversion:
 
     def _lower(self, op: Any, scope: Scope, location: Any) -> Sequence[Any]:
         name, title, operands = _short(op.name), op.name, [self._values[operand] for operand in op.operands]
+        is_complex = name not in _GROUPING and any(map(_is_complex, (*op.operands, *op.results)))
         if name in ("custom_call", "composite"):
             target = _text(op, "call_target_name" if name == "custom_call" else "name")
             title = f"{title} @{target}"
-            if name == "custom_call" or (target.startswith("chlo.") and _short(target) in LOWERINGS):
+            if name == "custom_call" or (target.startswith("chlo.") and _short(target) in LOWERINGS and not is_complex):
                 name = _short(target) if _short(target) != target else f"@{target}"
         caller = Op(scope, [], location, f"{title} at {line}" if (line := source_line(location)) else title)
         if name in ("func.call", "composite"):
@@ -155,19 +177,19 @@ class _Conversion:
             return size or self._call(callee, caller, *operands)
         if name == ARGUMENT:
             return [self._arguments[op.attributes["number"].value]]
-        if name not in LOWERINGS:
-            raise caller.unsupported("is not supported")
-        node = self._node(op, caller)
-        attributes = named_attributes(op, list(_signature(LOWERINGS[name]).parameters)[1:])
+        if name == "constant" and is_complex:
+            return [complex_constant(self._node(op, caller), op)]
+        if not (lower := (COMPLEX_LOWERINGS if is_complex else LOWERINGS).get(name)):
+            raise caller.unsupported(f"is not supported{' on complex numbers' * is_complex}")
+        node, signature = self._node(op, caller), _signature(LOWERINGS.get(name, lower))
+        attributes = named_attributes(op, list(signature.parameters)[1:])
         try:
-            _signature(LOWERINGS[name]).bind(node, *operands, **attributes)
+            signature.bind(node, *operands, **attributes)
         except TypeError as error:
             raise node.unsupported(f"has operands or attributes that are not supported: {error}") from None
-        results = LOWERINGS[name](node, *operands, **attributes)
-        return [
-            node.conform(result, dims) if isinstance(result, Array) else result
-            for result, dims in zip([results] if isinstance(results, Array) else results, node.declared)
-        ]
+        results = lower(node, *operands, **attributes)
+        results = [results] if isinstance(results, Array | Complex) else results
+        return [_conformed(node, result, dims) for result, dims in zip(results, node.declared)]
 
     def _node(self, op: Any, caller: Op, *called: str) -> Node:
         types = [

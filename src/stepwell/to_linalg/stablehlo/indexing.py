@@ -9,9 +9,9 @@ from stepwell.ir.loops.function import SCATTER
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import control
 from stepwell.to_linalg.builder.constants import known
-from stepwell.to_linalg.builder.op import Array, Op, scalar
+from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar
 from stepwell.to_linalg.ops.reductions import around
-from stepwell.to_linalg.stablehlo.lowering import Node, as_index, lowers, others, placed
+from stepwell.to_linalg.stablehlo.lowering import Node, lowers, others, placed
 from stepwell.to_linalg.stablehlo.reductions import plain_combiner
 from stepwell.to_linalg.stablehlo.views import Sizes, clamped, moved
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Const, Expr, Load, Tensor, apply
+from stepwell.ir.loops.expr import Const, Expr, Load, Tensor
 from stepwell.ir.loops.function import Generic
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import constants, dtypes
@@ -103,10 +103,6 @@ class Node(Op):
 
 def _inlined(roots: Sequence[Expr], values: dict[Tensor, Expr]) -> tuple[Expr, ...]:
     return expr.rewrite(roots, lambda part: values.get(part.tensor, part) if isinstance(part, Load) else part)
-
-
-def as_index(value: Expr) -> Expr:
-    return apply("arith.index_cast", value, type="index")
 
 
 def others(rank: int, *taken: Sequence[int]) -> list[int]:

@@ -7,10 +7,10 @@ from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Index, bit_width, c
 from stepwell.ir.loops.function import SORT
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
-from stepwell.to_linalg.builder.op import Array, scalar, with_item
+from stepwell.to_linalg.builder.op import Array, as_index, scalar, with_item
 from stepwell.to_linalg.ops.reductions import around
 from stepwell.to_linalg.ops.scatter import scatter
-from stepwell.to_linalg.stablehlo.lowering import Node, as_index, lowers
+from stepwell.to_linalg.stablehlo.lowering import Node, lowers
 from stepwell.to_linalg.stablehlo.pointwise import total_order
 
 

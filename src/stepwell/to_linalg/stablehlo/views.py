@@ -8,9 +8,9 @@ from stepwell.ir.loops.expr import Const, Expr, Index, apply, compare, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import folded, items
-from stepwell.to_linalg.builder.op import Array, scalar, with_item
+from stepwell.to_linalg.builder.op import Array, as_index, scalar, with_item
 from stepwell.to_linalg.ops import views
-from stepwell.to_linalg.stablehlo.lowering import Node, as_index, lowers, placed
+from stepwell.to_linalg.stablehlo.lowering import Node, lowers, placed
 
 Sizes: TypeAlias = Array | Sequence[Size]  # an attribute, or an operand in the dynamic form of an operation
 

@@ -9,10 +9,10 @@ from stepwell.ir.loops.expr import Accumulator, Apply, Const, Expr, compare, sel
 from stepwell.ir.loops.function import SCAN
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import control, dtypes
-from stepwell.to_linalg.builder.op import Array, Op, scalar, with_item
+from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar, with_item
 from stepwell.to_linalg.ops.reductions import around
 from stepwell.to_linalg.stablehlo.indexing import combine_at
-from stepwell.to_linalg.stablehlo.lowering import Node, as_index, lowers
+from stepwell.to_linalg.stablehlo.lowering import Node, lowers
 from stepwell.to_linalg.stablehlo.reductions import fold, plain_combiner
 from stepwell.to_linalg.stablehlo.views import Sizes, dilated, padded
 

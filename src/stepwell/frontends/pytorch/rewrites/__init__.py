@@ -10,6 +10,7 @@ from stepwell.frontends.pytorch.rewrites import (  # noqa: F401
     gpu_attention,
     grid_sample,
     layers,
+    linear_algebra,
     lstm,
     packed_products,
     quantization,

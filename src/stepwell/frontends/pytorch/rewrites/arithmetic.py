@@ -13,9 +13,14 @@ from stepwell.frontends.pytorch.rewrites.registry import aten, rewrites, widened
 @rewrites(aten.angle.default)
 def _angle(x: Tensor) -> Any:
     if x.is_complex():
-        return NotImplemented
+        return torch.atan2(x.imag, x.real)
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+@rewrites(aten.polar.default)
+def _polar(size: Tensor, angle: Tensor) -> Tensor:
+    return torch.complex(size * angle.cos(), size * angle.sin())
 
 
 @rewrites(aten.fmax.default)

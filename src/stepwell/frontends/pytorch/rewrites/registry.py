@@ -23,7 +23,7 @@ def rewrites(*operators: Any) -> Callable[[Rewrite], Rewrite]:
 
 
 def rewrites_if_defined(name: str) -> Callable[[Rewrite], Rewrite]:
-    """Register the rewrite of an operator that exists only once a model has imported the library that defines it."""
+    """Register the rewrite of an operator that only some libraries, or some versions of PyTorch, define."""
 
     def register(function: Rewrite) -> Rewrite:
         LIBRARY_REWRITES[name] = function

@@ -1,4 +1,4 @@
-"""The gamma, inverse error and modified Bessel functions, computed in f64 from their series."""
+"""The gamma, zeta, error and modified Bessel functions and their relatives, computed in f64 from their series."""
 
 import functools
 import math
@@ -72,7 +72,63 @@ def _trigamma(x: Tensor) -> Tensor:
 
 @rewrites(aten.polygamma.default)
 def _polygamma(order: int, x: Tensor) -> Any:
-    return _in_f64((_digamma, _trigamma)[order], x) if order < 2 else NotImplemented
+    if order < 2:
+        return _in_f64((_digamma, _trigamma)[order], x)
+    return _in_f64(lambda y: (-1.0) ** (order + 1) * math.factorial(order) * _whole_zeta(order + 1, y), x)
+
+
+def _hurwitz_zeta(s: Any, q: Tensor) -> Any:
+    """The sum of `(q + k) ** -s` over all `k` from 0, for a positive `q`, by the formula of Euler and Maclaurin."""
+    z = q + _SHIFT
+    total, term = sum((q + k) ** -s for k in range(_SHIFT)) + z ** (1 - s) / (s - 1) + z**-s / 2, s * z ** (-s - 1)
+    for k, number in _BERNOULLI.items():
+        total, term = total + number / math.factorial(k) * term, term * ((s + k - 1) * (s + k)) / (z * z)
+    return total
+
+
+def _whole_zeta(s: Any, q: Tensor) -> Any:
+    """The same for any `q`, if `s` is whole. The terms below 0 are a difference of two sums over positive ones."""
+    start = q - q.floor()
+    below = (_hurwitz_zeta(s, 1 - start) - _hurwitz_zeta(s, 1 - q)) * (1 - 2 * (s % 2))
+    value = _hurwitz_zeta(s, torch.where(q > 0, q, start)) + torch.where(q > 0, 0, below)
+    return torch.where((q <= 0) & (start == 0), math.inf, value)
+
+
+@rewrites(aten.special_zeta.default, aten.special_zeta.self_scalar, aten.special_zeta.other_scalar)
+def _zeta(s: Any, q: Any) -> Tensor:
+    result = torch.true_divide(s, q) if isinstance(s, Tensor) else q / s
+    s, q = (result.new_zeros((), dtype=torch.float64) + (x.double() if isinstance(x, Tensor) else x) for x in (s, q))
+    is_undefined = (s < 1) | ((q < 0) & (q != q.floor()) & (s != s.floor()))
+    return torch.where(s == 1, math.inf, torch.where(is_undefined, math.nan, _whole_zeta(s, q))).to(result.dtype)
+
+
+@_special(aten.special_erfcx)
+def _scaled_erfc(x: Tensor) -> Tensor:
+    """`exp(x * x) * erfc(x)`, by its asymptotic series where the factors would leave the range of f64."""
+    series = _polynomial(-0.5 / (x * x), [math.prod(range(1, 2 * k, 2)) for k in range(8)]) / (x * math.sqrt(math.pi))
+    return torch.where(x > 25, series, (x * x).exp() * x.erfc())
+
+
+@_special(aten.special_log_ndtr)
+def _log_normal_cdf(x: Tensor) -> Tensor:
+    t = x * math.sqrt(0.5)
+    return torch.where(x < -1, (_scaled_erfc(-t) / 2).log() - t * t, (-t.erfc() / 2).log1p())
+
+
+@_special(aten.special_ndtri)
+def _normal_quantile(p: Tensor) -> Tensor:
+    """Invert the normal distribution by Newton's iteration on its logarithm, from the side on which that converges."""
+    logarithm = torch.minimum(p, 1 - p).log()
+    x = -(-2 * logarithm).sqrt()
+    for _ in range(7):
+        ratio = _scaled_erfc(-x * math.sqrt(0.5)) / 2  # of the distribution to `exp(-x * x / 2)`
+        x = x - (ratio.log() - x * x / 2 - logarithm) * ratio * math.sqrt(2 * math.pi)
+    return torch.where(p == 0.5, 0, torch.where(logarithm == -math.inf, math.inf, x).copysign(p - 0.5))
+
+
+@_special(aten.special_spherical_bessel_j0)
+def _spherical_bessel(x: Tensor) -> Tensor:
+    return torch.where(x == 0, 1, torch.where(x.isinf(), 0, x.sin() / x))
 
 
 @_special(aten.erfinv)
@@ -102,6 +158,8 @@ def _bessel(order: int, scaled: bool, x: Tensor) -> Tensor:
 
 
 _special(aten.i0)(functools.partial(_bessel, 0, False))
+_special(aten.special_modified_bessel_i0)(functools.partial(_bessel, 0, False))
+_special(aten.special_modified_bessel_i1)(functools.partial(_bessel, 1, False))
 _special(aten.special_i0e)(functools.partial(_bessel, 0, True))
 _special(aten.special_i1)(functools.partial(_bessel, 1, False))
 _special(aten.special_i1e)(functools.partial(_bessel, 1, True))

@@ -158,14 +158,14 @@ class _Call:
     def query(self) -> None:
         self._code.call(f"{self._name}_query", "vpp", self._code.at(self._frame, abi.ARGUMENTS), self._answers)
 
-    def shape(self, tensor: int) -> list[Word]:
+    def shape(self, tensor: int, spec: TensorSpec) -> list[Word]:
         """Load the shape of an input or an output, of which inputs are numbered first. A negative size reads as 0."""
         code, first = self._code, _ANSWERS + sum(self._ranks[:tensor])
-        sizes = (code.load(self._answers, first + dim) for dim in range(self._ranks[tensor]))
+        sizes = (code.load(self._answers, first + dim) for dim in spec.own_shape(tuple(range(self._ranks[tensor]))))
         return [code.select(code.test(size, ">", 0), size, 0) for size in sizes]
 
     def bytes(self, tensor: int, spec: TensorSpec) -> Word:
-        return self._code.apply("mul", numpy_dtype(spec.dtype).itemsize, *self.shape(tensor))
+        return self._code.apply("mul", numpy_dtype(spec.dtype).itemsize, *self.shape(tensor, spec))
 
     def reserve(self, model: Word, extra: Word, fail: Callable[[Word], None]) -> Word:
         """Make room for `extra` bytes, the arena and the scratch, keeping what is there. Returns the first."""
@@ -206,7 +206,9 @@ def _shapes(module: Any, interface: Interface) -> None:
     code = Words(module, f"{interface.prefix}_shapes", "i" + "w" * count + "p" * len(outputs))
     call = _main_call(code, interface, code.arguments[:count])
     for number, address in zip(outputs, code.arguments[count:]):
-        code.store(address, 0, *call.shape(len(interface.signature.operands) + number))
+        code.store(
+            address, 0, *call.shape(len(interface.signature.operands) + number, interface.signature.outputs[number])
+        )
     code.finish(Status.OK)
 
 
@@ -240,7 +242,7 @@ def _run(module: Any, interface: Interface) -> None:
                 with code.when(memory := code.call("realloc", "ppw", code.load(place), size), "==", 0):
                     code.finish(Status.NO_MEMORY)
                 code.store(place, 0, memory)
-                code.store(shape, 0, *call.shape(number))
+                code.store(shape, 0, *call.shape(number, spec))
             outputs.append(place if shape is None else memory)
         first = call.reserve(model, extra, code.finish)
         beside = {number: code.apply("add", first, start) for number, start in zip(copied, starts)}

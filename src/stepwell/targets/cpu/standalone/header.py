@@ -7,6 +7,7 @@ from stepwell.runtime.signature import TensorSpec
 from stepwell.targets.cpu.standalone.interface import Interface, Status, identifier
 
 _TYPES = {"float32": "float", "float64": "double"}
+_TYPES |= {"complex64": "float", "complex128": "double"}  # two for each element, with the real part first
 _TYPES |= {f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 Parameter = tuple[str, str, str]  # its type, its name and a remark
 

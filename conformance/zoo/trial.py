@@ -1,0 +1,107 @@
+"""Compile one architecture with fixed and with open sizes, compare it with eager PyTorch, and time them."""
+
+import importlib
+import logging
+import statistics
+import time
+import warnings
+
+import torch
+from torch.utils import _pytree as pytree
+
+import stepwell
+from conformance.outcomes import ERROR, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSUPPORTED, WRONG, first_line
+
+LIBRARIES = {"timm": "timm_families", "transformers": "transformers_architectures"}
+TOLERANCE = 1e-4  # of the largest value in a tensor
+ROUNDS = 9
+
+
+def library(name):
+    return importlib.import_module(f"conformance.zoo.{LIBRARIES[name]}")
+
+
+def _tensors(result):
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def _assert_close(actual, expected):
+    for got, want in zip(_tensors(actual), _tensors(expected), strict=True):
+        finite = want[want.isfinite()]
+        scale = finite.abs().max().item() if want.is_floating_point() and finite.numel() else 0
+        torch.testing.assert_close(got, want, rtol=0, atol=TOLERANCE * scale, equal_nan=True)
+
+
+def _is_repeatable(instance):
+    try:
+        _assert_close(instance.model(**instance.inputs), instance.model(**instance.inputs))
+    except AssertionError:
+        return False
+    return True
+
+
+def _exports(instance, dynamic_shapes):
+    try:
+        torch.export.export(instance.model, (), instance.inputs, dynamic_shapes=dynamic_shapes)
+    except Exception:
+        return False
+    return True
+
+
+def _check(instance, dynamic_shapes):
+    """Return the outcome, a line of detail, and the program if it is right."""
+    try:
+        program = stepwell.compile(instance.model, instance.inputs, dynamic_shapes=dynamic_shapes, threads=1)
+    except Exception as error:
+        if not _exports(instance, dynamic_shapes):
+            return NOT_CAPTURED, first_line(error), None
+        outcome = UNSUPPORTED if isinstance(error, stepwell.UnsupportedError) else ERROR
+        return outcome, f"{type(error).__name__}: {first_line(error)}", None
+    detail = ""
+    for inputs in [instance.inputs, *[instance.other_inputs] * bool(dynamic_shapes)]:
+        try:
+            _assert_close(program(**inputs), instance.model(**inputs))
+        except AssertionError as error:
+            return WRONG, " ".join(str(error).split()), None
+        except Exception as error:
+            detail = f"{type(error).__name__}: {first_line(error)}"
+            # Tracing may fix a size, or assume something of it. A program then refuses any other.
+            if inputs is instance.inputs or not any(
+                words in detail for words in ("must have shape", "traced for", "must be")
+            ):
+                return ERROR, detail, None
+    return PASS, detail, program
+
+
+def _milliseconds(rivals, inputs):
+    """The median time of each rival, when they take turns. Only this thread's time counts, so others may be busy."""
+    times = {name: [] for name in rivals}
+    for _ in range(ROUNDS):
+        for name, rival in rivals.items():
+            rival(**inputs)
+            start = time.thread_time()
+            rival(**inputs)
+            times[name].append(1e3 * (time.thread_time() - start))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+@torch.no_grad()
+def run(library_name, name):
+    """Return the outcome and its detail for "fixed" and for "open" sizes, and the times in "ms"."""
+    warnings.simplefilter("ignore")
+    logging.disable()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    try:
+        instance = library(library_name).instance(name)
+    except Exception as error:
+        return dict.fromkeys(("fixed", "open"), (NOT_APPLICABLE, f"{type(error).__name__}: {first_line(error)}"))
+    if not _is_repeatable(instance):
+        return dict.fromkeys(("fixed", "open"), (NOT_APPLICABLE, "eager's results are random"))
+    result, rivals = {}, {"eager": instance.model}
+    for sizes, dynamic_shapes in (("fixed", None), ("open", instance.dynamic_shapes)):
+        if sizes == "open" and result["fixed"][0] == NOT_CAPTURED:
+            return result | {"open": result["fixed"]}
+        *result[sizes], program = _check(instance, dynamic_shapes)
+        rivals |= {sizes: program} if program else {}
+    return result | {"ms": _milliseconds(rivals, instance.inputs)}

@@ -1,0 +1,147 @@
+"""Complex tensors and Fourier transforms from PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import Function, assert_same, check, strict
+from torch import fft
+from torch.export import Dim
+
+import stepwell
+
+
+def noise(*shape, dtype=torch.complex64):
+    return torch.randn(shape, dtype=dtype)
+
+
+def test_arithmetic():
+    def function(a, b, x):
+        sums = a + b, a - 2 * b, 1j - a, a * b, a * x, a / b, a / x, x / a, a * (2 - 3j), a**2, a**b, a.reciprocal()
+        return *sums, a.abs(), a.angle(), a.conj() * b, a.conj().imag + 1, a.sgn(), a == b, torch.polar(x.abs(), x)
+
+    check(function, noise(3, 19), noise(19), torch.randn(3, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_functions(dtype):
+    names = "exp expm1 log log1p log2 log10 sqrt rsqrt sin cos tan sinh cosh tanh sigmoid".split()
+    check(lambda z: [getattr(torch, name)(z) for name in names], noise(37, dtype=dtype), levels=(2,))
+
+
+def test_division_does_not_overflow():
+    z = torch.tensor([3e30 + 4e30j, 3e-30 - 4e-30j])
+    torch.testing.assert_close(stepwell.compile(lambda a, b: a / b, (z, z))(z * 2, z), torch.full((2,), 2 + 0j))
+
+
+def test_views_sums_and_products():
+    def function(a, b, x):
+        moved = a.mT[1:, ::2], torch.cat([a, x]), a.flip(0).roll(2, 1), a[torch.tensor([2, 0])], a.real, a.imag
+        chosen = torch.where(x > 0, a, 1j), torch.nn.functional.pad(a, (1, 2)), a[x > 0], a.to(torch.complex128)
+        return *moved, *chosen, a.sum(0), a.mean(), a.cumsum(1), a @ b, a.mH @ a, torch.view_as_real(a) * 2
+
+    check(function, noise(3, 7), noise(7, 5), torch.randn(3, 7))
+
+
+class Rotary(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        angles = torch.outer(torch.arange(64.0), 1e4 ** -torch.linspace(0, 1, 20))
+        self.register_buffer("turns", torch.polar(torch.ones_like(angles), angles))
+
+    def forward(self, x):
+        pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * self.turns[: x.shape[1], None]).flatten(-2)
+
+
+def test_rotary_embedding():
+    model, x = Rotary(), torch.randn(2, 9, 3, 40)
+    program = check(model, x, dynamic_shapes=({1: Dim("length", max=64)},))
+    assert_same(program(y := torch.randn(2, 33, 3, 40)), model(y))
+    assert_same(strict(model)(x), model(x))
+
+
+def test_complex_inputs_and_results_everywhere(tmp_path):
+    def function(z):
+        return (z * z.mT.conj()).mT
+
+    z = noise(5, 5)
+    program = stepwell.compile(function, (z,))
+    assert str(program.signature) == "(z: complex64[5, 5]) -> complex64[5, 5]"
+    assert_same(program(z.conj()), function(z.conj()))
+    assert_same(strict(function)(z.conj()), function(z.conj()))
+    program.save(tmp_path / "saved.stepwell")
+    np.testing.assert_allclose(
+        stepwell.load(tmp_path / "saved.stepwell")(z.numpy()), function(z), atol=1e-5, strict=True
+    )
+    with pytest.raises(stepwell.InputError, match=r"must have shape \(5, 5\)"):
+        program(noise(5, 4))
+
+
+def test_branch_on_complex_tensors():
+    def function(z):
+        return torch.cond(z.real.sum() > 0, lambda z: z * 1j, lambda z: z.exp(), (z,))
+
+    program = stepwell.compile(function, (z := noise(4),))
+    assert_same((program(z), program(-z)), (function(z), function(-z)))
+
+
+def test_what_is_not_lowered_is_refused():
+    with pytest.raises(stepwell.UnsupportedError, match=r"aten\.cumprod on complex numbers"):
+        stepwell.compile(lambda z: z.cumprod(0), (noise(3),))
+
+
+# One stage, two and three, a prime that is one product, and one that is a convolution, alone and as a factor.
+@pytest.mark.parametrize("length", [1, 2, 7, 64, 251, 400, 257, 1042, 6000])
+def test_every_kind_of_length(length):
+    def function(z, x):
+        return fft.fft(z), fft.ifft(z, norm="ortho"), fft.rfft(x), fft.irfft(z, length), fft.fft(x, norm="forward")
+
+    check(function, noise(3, length), torch.randn(3, length), levels=(0, 2) if length in (7, 257) else (2,))
+
+
+def test_other_dimensions_and_padding():
+    def function(z, x):
+        several = fft.fftn(z), fft.rfft2(x, dim=(2, 0)), fft.irfftn(z, (4, 9)), fft.hfft(z, dim=1), fft.ihfft(x, dim=0)
+        return *several, fft.rfft(x, 100, 1), fft.fftshift(fft.fft(z, 3))
+
+    check(function, noise(5, 6, 7, dtype=torch.complex128), torch.randn(5, 6, 7, dtype=torch.float64), levels=(2,))
+
+
+def test_open_length():
+    def function(z, x):
+        return fft.ifft(z), fft.rfft(x)
+
+    length = Dim("length")
+    program = stepwell.compile(function, (noise(2, 9), torch.randn(3, 9)), dynamic_shapes=({1: length}, {1: length}))
+    for size in (2, 31, 512, 513, 1024, 1025, 3001):
+        inputs = noise(2, size), torch.randn(3, size)
+        assert_same(program(*inputs), function(*inputs))
+
+
+def test_a_long_transform_holds_no_large_matrix():
+    program = check(fft.rfft, x := torch.randn(1 << 18), levels=(2,))
+    assert program.memory(x).weights < 8 * x.nbytes
+
+
+def test_mel_spectrogram_of_an_open_length():
+    filters, window = torch.rand(80, 201), torch.hann_window(400)
+
+    def spectrogram(sound):
+        power = torch.stft(sound, 400, 160, window=window, return_complex=True)[..., :-1].abs() ** 2
+        logarithm = (filters @ power).clamp(min=1e-10).log10()
+        return (torch.maximum(logarithm, logarithm.max() - 8) + 4) / 4
+
+    program = stepwell.compile(Function(spectrogram), (torch.randn(2, 4000),), dynamic_shapes=({1: Dim.DYNAMIC},))
+    assert_same(program(sound := torch.randn(2, 7777)), spectrogram(sound))
+
+
+def test_lower_precision_leaves_the_matrices_alone():
+    check(fft.rfft, torch.randn(64, 400), levels=(2,), precision="int8")
+
+
+def test_gradient_through_a_transform():
+    def loss(x):
+        return fft.irfft(fft.rfft(x) * 1j, 20).pow(2).sum() + fft.fft(x).abs().sum()
+
+    x = torch.randn(3, 20, requires_grad=True)
+    assert_same(torch.autograd.grad(strict(loss)(x), x), torch.autograd.grad(loss(x), x))
