@@ -201,8 +201,8 @@ def test_unsupported_operator_names_itself_and_its_line():
     line = Model.forward.__code__.co_firstlineno + 1
     with pytest.raises(UnsupportedError, match=rf"linalg_matrix_exp at .*test_api.py:{line}"):
         stepwell.compile(Model(), (torch.randn(3, 3),))
-    with pytest.raises(UnsupportedError, match="complex64"):
-        stepwell.compile(lambda x: x + x, (torch.randn(3, dtype=torch.complex64),))
+    with pytest.raises(UnsupportedError, match="uint32"):
+        stepwell.compile(lambda x: x.clone(), (torch.ones(3, dtype=torch.uint32),))
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_what_compiled_code_would_get_wrong_runs_in_pytorch(function):
 
 def mixed(x):
     y = torch.linalg.matrix_exp((x * 0.1).T)
-    return torch.special.zeta(y.abs() + 2, 2).T + y + x
+    return torch.special.airy_ai(y.abs() + 2).T + y + x
 
 
 def test_unsupported_operators_run_in_pytorch_with_one_warning():
@@ -94,7 +94,7 @@ def test_unsupported_operators_run_in_pytorch_with_one_warning():
             assert_same(compiled(x), mixed(x))
     (message,) = (str(warning.message) for warning in caught if "Stepwell" in str(warning.message))
     assert "linalg_matrix_exp at " in message
-    assert "zeta" in message
+    assert "airy_ai" in message
     assert "test_backend.py" in message
     assert "aten.add" not in message
 

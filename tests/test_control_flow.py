@@ -106,13 +106,13 @@ def test_gradient_of_a_branch():
 
 def test_obstacle_in_a_branch_is_named():
     def function(x):
-        return torch.cond(x.sum() > 0, lambda: x[x > 0].sum(), lambda: x.sum())
+        return torch.cond(x.sum() > 0, lambda: torch.special.airy_ai(x).sum(), lambda: x.sum())
 
-    with pytest.raises(stepwell.UnsupportedError, match="depends on data inside a branch or a loop"):
+    with pytest.raises(stepwell.UnsupportedError, match="special_airy_ai"):
         stepwell.compile(function, (torch.randn(3),))
-    with pytest.warns(UserWarning, match="inside a branch"), torch.no_grad():
+    with pytest.warns(UserWarning, match="special_airy_ai"), torch.no_grad():
         x = torch.tensor([3.0, -1])
-        assert torch.compile(function, backend="stepwell", fullgraph=True)(x) == 3
+        assert torch.compile(function, backend="stepwell", fullgraph=True)(x) == function(x)
 
 
 def test_empty_result_in_another_shape():

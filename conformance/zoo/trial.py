@@ -15,6 +15,7 @@ from conformance.outcomes import ERROR, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSU
 LIBRARIES = {"timm": "timm_families", "transformers": "transformers_architectures"}
 TOLERANCE = 1e-4  # of the largest value in a tensor
 ROUNDS = 9
+MOST_SECONDS = 2  # after which no further round starts
 
 
 def library(name):
@@ -40,9 +41,12 @@ def _is_repeatable(instance):
     return True
 
 
-def _exports(instance, dynamic_shapes):
+def _export_runs(instance, dynamic_shapes, *calls):
+    """Whether PyTorch exports a model, and its own program then takes some inputs."""
     try:
-        torch.export.export(instance.model, (), instance.inputs, dynamic_shapes=dynamic_shapes)
+        program = torch.export.export(instance.model, (), instance.inputs, dynamic_shapes=dynamic_shapes)
+        for inputs in calls:
+            program.module()(**inputs)
     except Exception:
         return False
     return True
@@ -53,7 +57,7 @@ def _check(instance, dynamic_shapes):
     try:
         program = stepwell.compile(instance.model, instance.inputs, dynamic_shapes=dynamic_shapes, threads=1)
     except Exception as error:
-        if not _exports(instance, dynamic_shapes):
+        if not _export_runs(instance, dynamic_shapes):
             return NOT_CAPTURED, first_line(error), None
         outcome = UNSUPPORTED if isinstance(error, stepwell.UnsupportedError) else ERROR
         return outcome, f"{type(error).__name__}: {first_line(error)}", None
@@ -66,17 +70,16 @@ def _check(instance, dynamic_shapes):
         except Exception as error:
             detail = f"{type(error).__name__}: {first_line(error)}"
             # Tracing may fix a size, or assume something of it. A program then refuses any other.
-            if inputs is instance.inputs or not any(
-                words in detail for words in ("must have shape", "traced for", "must be")
-            ):
+            is_refused = inputs is instance.other_inputs and isinstance(error, stepwell.InputError)
+            if not is_refused or ("must have shape" not in detail and _export_runs(instance, dynamic_shapes, inputs)):
                 return ERROR, detail, None
     return PASS, detail, program
 
 
 def _milliseconds(rivals, inputs):
     """The median time of each rival, when they take turns. Only this thread's time counts, so others may be busy."""
-    times = {name: [] for name in rivals}
-    for _ in range(ROUNDS):
+    times, end = {name: [] for name in rivals}, time.thread_time() + MOST_SECONDS
+    while len(times["eager"]) < ROUNDS and time.thread_time() < end:
         for name, rival in rivals.items():
             rival(**inputs)
             start = time.thread_time()

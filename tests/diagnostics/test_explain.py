@@ -49,11 +49,11 @@ def blocks():
     return model, (torch.randn(33, 48),)
 
 def partial():
-    return nn.Sequential(nn.Linear(5, 5), Inverse(), nn.Tanh()), (torch.randn(5, 5),)
+    return nn.Sequential(nn.Linear(5, 5), Exponential(), nn.Tanh()), (torch.randn(5, 5),)
 
-class Inverse(nn.Module):
+class Exponential(nn.Module):
     def forward(self, x):
-        return torch.linalg.inv(x)
+        return torch.linalg.matrix_exp(x)
 
 def branches_in_python():
     return (lambda x: x.exp() if x.sum() > 0 else x), (torch.ones(5),)
@@ -250,7 +250,7 @@ def test_the_schedule_that_ran_is_put_in_words(show, tmp_path):
 
 def test_what_runs_in_pytorch_is_named_at_the_top(show):
     page = show("partial")
-    expect(page.locator("#fallbacks")).to_contain_text("aten.linalg_inv_ex in layer 1 at <b>net.py:")
+    expect(page.locator("#fallbacks")).to_contain_text("aten.linalg_matrix_exp in layer 1 at <b>net.py:")
     assert page.locator("#fallbacks").bounding_box()["y"] < page.locator("#panes").bounding_box()["y"]
     expect(page.locator("#launches code")).to_contain_text(["1/contraction", "2/elementwise"])
     assert column(page, 3) == ["layer 0", "layer 2"]

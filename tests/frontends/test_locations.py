@@ -30,7 +30,7 @@ HELPER_LINE = f"test_locations.py:{inspect.getsourcelines(Block.helper)[1] + 1}"
 
 def test_a_message_names_the_line_in_a_helper_method():
     with pytest.raises(UnsupportedError, match=re.escape(HELPER_LINE)):
-        stepwell.compile(torch.nn.Sequential(Block(torch.linalg.inv)), (torch.eye(3),))
+        stepwell.compile(torch.nn.Sequential(Block(torch.linalg.matrix_exp)), (torch.eye(3),))
 
 
 def test_a_line_in_another_package_is_not_the_models(tmp_path):

@@ -1,6 +1,8 @@
 """Published files, as they are shipped, each from one compilation."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from onnx_graph import assert_matches, measured_sizes
 
@@ -51,3 +53,31 @@ def test_speech_synthesis():
         for shape, lengths in (((1, 9), [9]), ((1, 1), [1]), ((2, 20), [20, 13]))
     ]
     assert_matches(stepwell.compile(path), path, calls, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", ["model", "model_quantized"])
+def test_kokoro_part_by_part(name):
+    """Its phases and its codes amplify rounding, so each part between them starts from ONNX Runtime's values."""
+    model = onnx.load(download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{name}.onnx"))
+    amplifiers = ("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "Round", "STFT")
+    nodes = [node for node in model.graph.node if node.op_type in amplifiers or node.name.endswith("l_sin_gen/Sin")]
+    weights = {tensor.name for tensor in model.graph.initializer}
+    phases = next(node for node in model.graph.node if node.name.endswith("generator/Where_1")).output[0]
+    checked = sorted({node.input[0] for node in nodes} - weights - {value.name for value in model.graph.input})
+    model.graph.output.extend(onnx.ValueInfoProto(name=value) for value in [*checked, phases])
+    call = {
+        "input_ids": np.int64([[0, 50, 83, 54, 156, 57, 135, 0]]),
+        "style": np.zeros((1, 256), np.float32),
+        "speed": np.float32([1]),
+    }
+    values = onnxruntime.InferenceSession(model.SerializeToString()).run([*checked, phases], call)
+    given = {f"given {value}": array for value, array in zip([*checked, phases], values)}
+    del model.graph.output[-1]
+    for node in model.graph.node:
+        node.input[:] = [f"given {value}" if f"given {value}" in given else value for value in node.input]
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(value, 1, array.shape) for value, array in given.items()
+    )
+    call |= given
+    # A recurrent layer quantizes its state in every step, where no cut can reach.
+    assert_matches(stepwell.compile(model, call), model.SerializeToString(), [call], 1e-3 if name == "model" else 2e-2)

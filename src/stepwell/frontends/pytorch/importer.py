@@ -132,7 +132,8 @@ def _import_function(name: str, subgraph: Subgraph, given: Ranges, measured: Ran
 
 
 def _static(size: Any) -> Any:
-    return int(size.node.expr) if isinstance(size, torch.SymInt) and size.node.expr.is_Integer else size
+    is_fixed = isinstance(size, torch.SymInt) and (expr := symbolic.simplified(size.node.expr)).is_Integer
+    return int(expr) if is_fixed else size
 
 
 def _tensor_type(shape: Sequence[Any], dtype: torch.dtype) -> Any:

@@ -12,7 +12,7 @@ from fractions import Fraction
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import Max, Min
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 
@@ -63,7 +63,26 @@ def is_translatable(value: Any) -> bool:
 
 def translate(value: Any) -> Any:
     """The tree for a `SymInt`, `SymFloat` or `SymBool`."""
-    return translate_expression(value.node.expr, value.node.pytype, value.node.shape_env)
+    return translate_expression(simplified(value.node.expr), value.node.pytype, value.node.shape_env)
+
+
+@functools.lru_cache(maxsize=4096)
+def simplified(expr: Any) -> Any:
+    """Write the padding up to a multiple, `(k - n % k) % k`, so that a padded size is visibly that multiple.
+
+    The chunks that it is then cut into have a fixed size again, where tracing leaves an expression for it.
+    """
+
+    def is_remainder(part: Any) -> bool:
+        return type(part).__name__ in ("Mod", "PythonMod") and bool(part.args[1].is_Integer and part.args[1] > 0)
+
+    def rewritten(part: Any) -> Any:
+        dividend, divisor = part.args
+        inner = divisor - dividend
+        size = inner.args[0] if is_remainder(inner) and inner.args[1] == divisor else -dividend
+        return divisor * FloorDiv(size + divisor - 1, divisor) - size if size.is_nonnegative else part
+
+    return expr.replace(is_remainder, rewritten)
 
 
 def translate_expression(expr: Any, kind: type, shape_env: Any) -> Any:

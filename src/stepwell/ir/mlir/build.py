@@ -184,4 +184,5 @@ class Indices:
         quotient = self._binary("arith.floordivsi", a, b)
         if atom.kind == "floordiv":
             return quotient
-        return value("arith.subi", [self(a), value("arith.muli", [quotient, self(b)], "index")], "index")
+        rest = value("arith.subi", [self(a), value("arith.muli", [quotient, self(b)], "index")], "index")
+        return value("arith.remui", [rest, self(b)], "index")  # which changes nothing, but is read back as `atom`

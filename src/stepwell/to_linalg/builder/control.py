@@ -143,7 +143,8 @@ def branch(op: Op, flag: Array, then: Body, otherwise: Body, shapes: Sequence[Sh
     for inner, results in ((first, firsts), (second, seconds)):
         for number, (x, shape) in enumerate(zip(results, common_shapes)):
             if x.shape != shape:
-                inner.function.nodes.append(copy := elementwise(shape, x.at(poly.counters(x.rank)), op.location))
+                copy = elementwise(shape, x.at(poly.counters(x.rank)), op.location).without_empty_loads()
+                inner.function.nodes.append(copy)
                 results[number] = Array(copy.results[0], shape, x.dtype)
     return _append(op, IF, [flag], [_finished(first, firsts), _finished(second, seconds)], firsts)
 

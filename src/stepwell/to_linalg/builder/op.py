@@ -64,11 +64,16 @@ def dtype_of(operand: Operand) -> str:
     return "i1" if isinstance(operand, bool) else "f64" if isinstance(operand, float) else "i64"
 
 
+def _is_broadcast(size: Size) -> bool:
+    """Whether a size is 1, or is an expression that cannot be more, which tracing takes for 1."""
+    return size == 1 if isinstance(size, int) else poly.at_most(size, 1)
+
+
 def element(operand: Operand, index: Position, dtype: str) -> Expr:
     """The element of an operand that is broadcast to an index, as `dtype`."""
     if isinstance(operand, Array):
         trailing = index[len(index) - operand.rank :]
-        return operand.at([0 if size == 1 else i for size, i in zip(operand.shape, trailing)], dtype)
+        return operand.at([0 if _is_broadcast(size) else i for size, i in zip(operand.shape, trailing)], dtype)
     if isinstance(operand, Poly):
         operand = apply("arith.index_cast", Index(operand), type="i64")
     if isinstance(operand, Expr):
