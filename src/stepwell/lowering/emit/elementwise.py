@@ -10,7 +10,7 @@ from stepwell.ir.loops.nest import Nest
 from stepwell.ir.loops.poly import Atom, Shape, Size
 from stepwell.lowering.description import Core
 from stepwell.lowering.emit.code import Code
-from stepwell.lowering.emit.pairs import load_alternate, store_pairs
+from stepwell.lowering.emit.short_strides import load_shuffled, store_pairs
 from stepwell.lowering.emit.sweep import Sweep
 from stepwell.lowering.emit.vectorizer import TRANSPOSED_ROWS, Lanes, Point, Vectorizer, all_of
 
@@ -105,7 +105,7 @@ class Lines:
                             vectorizer.transpose(load, points)
                         else:
                             for point in points:
-                                load_alternate(code, vectorizer, load, point)
+                                load_shuffled(code, vectorizer, load, point)
                     store_pairs(code, vectorizer, nest.stores, points)
 
             sweep.emit(code, body, first, last)
@@ -186,6 +186,13 @@ def _specialized(nest: Nest, loop: Atom, start: Size, stop: Size) -> Nest:
             return part.with_padding(
                 dim for n, dim in enumerate(part.padding.dims) if None in outcomes[2 * n : 2 * n + 2]
             )
+        if isinstance(part, Load) and part.stride(loop) is None and isinstance(sizes[-1], int) and sizes[-1]:
+            # A position that is clamped may be so nowhere in the range, or everywhere.
+            inside = poly.bounded_variable(0, sizes[-1] - 1)
+            moved = (poly.substitute(position, {loop: inside.poly + start}) for position in part.index)
+            index = tuple(poly.substitute(position, {inside: loop.poly - start}) for position in moved)
+            simpler = Load(part.tensor, part.shape, index, None, part.args)
+            return part if simpler.stride(loop) is None else simpler
         return expr.const(outcomes[0], "i1") if outcomes and outcomes[0] is not None else part
 
     return nest.with_expressions(expr.rewrite(nest.values, rule))

@@ -1,9 +1,9 @@
 """Discrete Fourier transforms of any length, in time n log n.
 
-A length is factored, and each factor is one stage of Cooley and Tukey's algorithm: a product with that factor's small
-matrix, and a rotation of the results. Products run so much faster than anything else that a few stages with large
-factors beat many with small ones. A length with a large prime factor, or one that is open, becomes a convolution of a
-convenient length, by Bluestein's identity.
+A length is factored, as in Cooley and Tukey's algorithm. Each factor is a product with a small matrix, so that the
+arithmetic runs in the kernels that every target has tuned best. The pass that rotates the results between two products
+also does the work of one more tiny factor. A length with a large prime factor, or one that is open, becomes a
+convolution of a convenient length, by Bluestein's identity.
 
 A signal is an array `[before, position, after, part]`, with one part if it is real and two if it is complex.
 """
@@ -11,16 +11,19 @@ A signal is an array `[before, position, after, part]`, with one part if it is r
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import control, dtypes
 from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar, with_item
-from stepwell.to_linalg.ops.complex_math import Number
+from stepwell.to_linalg.ops.complex_math import Number, choose
 
-STAGE_COST = 32  # of a stage's passes over memory, as the factor whose product would take as long
+LANES = 16  # of the widest vector
+LARGEST_TINY_FACTOR = 5
 LARGEST_FACTOR = 256  # past this, a prime's own product takes longer than Bluestein's convolution
+LEAST_HALVED = 64  # a real signal this long is transformed as a complex one of half its length
 LONGEST_OPEN_PRODUCT = 512  # an open length up to this is one product, with a matrix that each call computes
 
 
@@ -55,14 +58,27 @@ def _number(x: Array, before: Sequence[Size | Expr], after: Sequence[Size] = ())
 
 @functools.cache
 def _factors(length: int) -> tuple[int, ...]:
-    """The factors whose stages take the least time. Even ones fill vectors better."""
-    divisors = (factor for factor in range(2, min(math.isqrt(length), LARGEST_FACTOR) + 1) if length % factor == 0)
-    choices = [(length,), *((factor, *_factors(length // factor)) for factor in divisors)]
-    return min(choices, key=lambda factors: (max(factors) > LARGEST_FACTOR, _cost(factors)))
+    """The factors that take the least time. Those of the products alternate with the tiny ones, which may be 1."""
+    choices = [
+        (factor, tiny, *_factors(length // factor // tiny))
+        for factor in range(2, min(length // 2, LARGEST_FACTOR) + 1)
+        for tiny in range(1, LARGEST_TINY_FACTOR + 1)
+        if length % (factor * tiny) == 0 and length > factor * tiny
+    ]
+    return min([(length,), *choices], key=lambda factors: (max(factors) > LARGEST_FACTOR, _cost(factors)))
 
 
-def _cost(factors: Sequence[int]) -> int:
-    return sum(STAGE_COST + factor + -factor % 4 for factor in factors)
+def _cost(factors: Sequence[int]) -> float:
+    """The time for each element, as the factor whose product would take as long at the full rate of multiply-adds.
+
+    A product fills whole vectors, and with only one it waits for its loads. A rotation takes as long as its two loads
+    for each term, and at least as long as a pass over the cache. Its lanes are the frequencies of the product before.
+    """
+    products = (max(11, factor + -factor % (LANES // 2)) for factor in factors[::2])
+    rotations = (
+        max(5, 2.2 * tiny) * (1 + -factor % LANES / factor) for factor, tiny in zip(factors[::2], factors[1::2])
+    )
+    return sum(products) + sum(rotations)
 
 
 def _resized(op: Op, x: Array, length: Size) -> Array:
@@ -77,49 +93,61 @@ def _in_stages(op: Op, x: Array, factors: Sequence[int], count: Size, sign: int,
     """Transform a signal whose length is the product of some factors.
 
     A stage's input is `[before, digits of the position..., after, digits of the frequency..., part, last]`, where
-    `last` is the latest of the dimensions from `after` on. It sums over the position's first digit, and over the parts.
+    `last` is the latest product's digit, or at first `after`. It sums over the position's first digit, and the parts.
     """
-    (before, given, after, _), dtype, length = x.shape, x.dtype, math.prod(factors)
+    (before, given, after, _), length = x.shape, math.prod(factors)
     digits = (poly.ceil_div(given, length // factors[0]), *factors[1:])  # the others would meet only zeros
     split = _resized(op, x, poly.product(digits)).reshape((before, *digits, after, x.shape[3]))
     state = op.map((*split.shape[:-2], x.shape[3], after), lambda i: split.at((*i[:-2], i[-1], i[-2])))
-    for stage, factor in enumerate(factors):
-        later = factors[stage + 1 :]
-        columns = (2, factor) if later else (parts, poly.ceil_div(count, length // factor))
-        rows, depth = (before, *state.shape[2:-2], state.shape[-1]), (state.shape[1], state.shape[-2])
-        matrix = op.map(
-            (*depth, *columns), lambda i: _as_matrix(i[1], i[2], _root(_word(i[0] * i[3]), _word(factor), sign, dtype))
-        ).reshape((*depth, poly.product(columns)))
-        state = op.reduce(
-            "sum",
-            (*rows, matrix.shape[-1]),
-            depth,
-            dtype,
-            lambda i, k: state.at((i[0], k[0], *i[1:-2], k[1], i[-2])) * matrix.at((*k, i[-1])),
-        ).reshape((*rows, *columns))
-        state = _rotated(op, state, later, sign) if later else state
-    # The frequency's digits were found from the lowest to the highest.
-    low, high = state.shape[2:-2], state.shape[-1]
-    ordered = op.map((before, after, parts, high, *low[::-1]), lambda i: state.at((*i[:2], *i[:3:-1], i[2], i[3])))
-    planes = ordered.reshape((before, after, parts, high * poly.product(low)))
+    for stage in range(0, len(factors) - 1, 2):
+        state = _rotated(
+            op, _multiplied(op, state, factors[stage], (2, factors[stage]), sign), factors[stage + 1 :], sign
+        )
+    state = _multiplied(op, state, factors[-1], (parts, poly.ceil_div(count, length // factors[-1])), sign)
+    # The frequency's digits lie from the lowest to the highest, except that a tiny factor's is before its product's.
+    places = [*(2 + (number ^ 1) for number in range(len(factors) - 1)), state.rank - 1]
+    order = [0, 1, state.rank - 2, *places[::-1]]
+    ordered = op.map(
+        [state.shape[dim] for dim in order], lambda i: state.at([i[order.index(dim)] for dim in range(state.rank)])
+    )
+    planes = ordered.reshape((before, after, parts, poly.product(ordered.shape[3:])))
     return op.map((before, count, after, parts), lambda i: planes.at((i[0], i[2], i[3], i[1])))
 
 
-def _rotated(op: Op, state: Array, later: Sequence[int], sign: int) -> Array:
-    """Multiply a stage's results by the twiddle factors, which depend on the digits that `later` stages sum over."""
-    factor, period = state.shape[-1], _word(math.prod(later) * state.shape[-1])
+def _multiplied(op: Op, state: Array, factor: int, columns: Shape, sign: int) -> Array:
+    """Transform along the position's first digit. `columns` says how many parts and frequencies are wanted."""
+    rows, depth = (state.shape[0], *state.shape[2:-2], state.shape[-1]), (state.shape[1], state.shape[-2])
 
     def entry(index: Shape) -> Expr:
-        *digits, is_crossed, part, frequency = index
-        root = _root(_word(poly.linearize(digits, later) * frequency), period, sign, state.dtype)
-        return select(expr.before(is_crossed, 1), root.real, _pick(part, Number(-root.imag, root.imag)))
+        digit, source, target, frequency = index
+        return _as_matrix(source, target, _root(_word(digit * frequency), _word(factor), sign, state.dtype))
 
-    def value(index: Shape) -> Expr:
-        own, crossed = (table.at((*index[1 : 1 + len(later)], is_crossed, *index[-2:])) for is_crossed in range(2))
-        return state.at(index) * own + state.at(with_item(index, state.rank - 2, 1 - index[-2])) * crossed
+    def term(i: Shape, k: Shape) -> Expr:
+        return state.at((i[0], k[0], *i[1:-2], k[1], i[-2])) * matrix.at((*k, i[-1]))
 
-    table = op.map((*later, 2, 2, factor), entry)
-    return op.map(state.shape, value)
+    matrix = op.map((*depth, *columns), entry).reshape((*depth, poly.product(columns)))
+    return op.reduce("sum", (*rows, matrix.shape[-1]), depth, state.dtype, term).reshape((*rows, *columns))
+
+
+def _rotated(op: Op, state: Array, later: Sequence[int], sign: int) -> Array:
+    """Multiply a product's results by their twiddle factors, and transform along the first of the `later` factors."""
+    (tiny, *rest), factor = later, state.shape[-1]
+
+    def entry(index: Shape) -> Expr:
+        *digits, source, high, target, low = index
+        turns = _word(poly.linearize(digits, later) * (high * factor + low))
+        return _as_matrix(source, target, _root(turns, _word(math.prod(later) * factor), sign, state.dtype))
+
+    def value(i: Shape) -> Expr:
+        terms = [
+            state.at((i[0], digit, *i[1:-3], part, i[-1])) * table.at((digit, *i[1 : 1 + len(rest)], part, *i[-3:]))
+            for digit in range(tiny)
+            for part in range(2)
+        ]
+        return sum(terms[1:], terms[0])
+
+    table = op.map((*later, 2, tiny, 2, factor), entry)
+    return op.map((state.shape[0], *state.shape[2:-2], tiny, 2, factor), value)
 
 
 def _by_one_product(op: Op, x: Array, length: Size, count: Size, sign: int, parts: int) -> Array:
@@ -206,6 +234,50 @@ def _as_convolution(op: Op, x: Array, length: Size, count: Size, sign: int, part
     return times(transform(times(spectrum, response, room, 2), 1), chirps, count, parts)
 
 
+def _mirrored(op: Op, x: Array, half: int, count: int, sign: int) -> Array:
+    """Turn the spectrum of a real signal's pairs of neighbours into twice the signal's own, or back.
+
+    Each frequency is mixed with the conjugate of its mirror image. `sign` is that of the transform.
+    """
+
+    def factor(index: Shape) -> Expr:
+        root = _root(_word(index[2]), _word(2 * half), sign, x.dtype)
+        turned = root * root.like(sign * 1j)
+        return select(
+            expr.before(index[0], 1), _pick(index[1], root.like(1) + turned), _pick(index[1], root.like(1) - turned)
+        )
+
+    def number(i: Shape, frequency: Size) -> Number:
+        if sign > 0:  # the first frequency and the last are real, whatever is given
+            given = _number(x, (i[0], frequency, i[2]))
+            return Number(given.real, select(expr.before(0, i[1]), given.imag, 0))
+        inside, first = (_number(x, (i[0], at, i[2])) for at in (poly.minimum(frequency, half - 1), 0))
+        return choose(expr.before(frequency, half), inside, first)
+
+    def value(i: Shape) -> Expr:
+        own, mirror = number(i, i[1]), number(i, half - i[1])
+        first, second = (_number(table, [side], i[1:2]) for side in range(2))
+        return _pick(i[3], own * first + Number(mirror.real, -mirror.imag) * second)
+
+    table = op.map((2, 2, count), factor)
+    return op.map((x.shape[0], count, x.shape[2], 2), value)
+
+
+def _of_real_signal(op: Op, x: Array, half: int, sign: int) -> Array:
+    """The first half of a real signal's spectrum, by a transform of half its length."""
+    (before, _, after, _), whole = x.shape, _resized(op, x, 2 * half)
+    pairs = op.map((before, half, after, 2), lambda i: whole.at((i[0], 2 * i[1] + i[3], i[2], 0)))
+    doubled = _mirrored(op, _transform(op, pairs, half, half, sign, 2), half, half + 1, sign)
+    return op.map(doubled.shape, lambda index: doubled.at(index) * 0.5)
+
+
+def _to_real_signal(op: Op, x: Array, half: int, sign: int) -> Array:
+    """The real signal from the first half of its spectrum, by a transform of half its length."""
+    pairs = _transform(op, _mirrored(op, _resized(op, x, half + 1), half, half, sign), half, half, sign, 2)
+    signal = op.map((x.shape[0], half, 2, x.shape[2]), lambda i: pairs.at((*i[:2], i[3], i[2])))
+    return signal.reshape((x.shape[0], 2 * half, x.shape[2], 1))
+
+
 def _transform(op: Op, x: Array, length: Size, count: Size, sign: int, parts: int) -> Array:
     if isinstance(length, int):
         if max(factors := _factors(length)) > LARGEST_FACTOR:
@@ -221,6 +293,10 @@ def _transform(op: Op, x: Array, length: Size, count: Size, sign: int, parts: in
 
     is_short = op.map((), lambda _: expr.before(length, LONGEST_OPEN_PRODUCT + 1))
     return control.branch(op, is_short, short, lambda inner: [_as_convolution(inner, x, length, count, sign, parts)])[0]
+
+
+# By which side is halved, whether the transform is the inverse, and the parts of its input.
+_HALVED = {("result", False, 1): _of_real_signal, ("input", True, 2): _to_real_signal}
 
 
 def transform(
@@ -241,13 +317,18 @@ def transform(
         ]
     )
 
-    def term(index: Shape) -> Expr:
-        value = x.at(index, dtype)
-        has_conjugate = expr.before(0, index[1]) & expr.before(2 * index[1], length)
-        return select(has_conjugate, value * 2, value) if half == "input" else value
+    sign, terms = 1 if is_inverse else -1, poly.minimum(x.shape[1], middle if half == "input" else length)
+    x = op.map(with_item(x.shape, 1, terms), functools.partial(x.at, dtype=dtype))
 
-    terms = op.map(with_item(x.shape, 1, poly.minimum(x.shape[1], middle if half == "input" else length)), term)
-    result = _transform(op, terms, length, count, 1 if is_inverse else -1, parts)
+    def with_conjugate(index: Shape) -> Expr:
+        """A term of half a spectrum, which also stands for its conjugate in the other half."""
+        return select(expr.before(0, index[1]) & expr.before(2 * index[1], length), x.at(index) * 2, x.at(index))
+
+    kind: tuple[Any, ...] = half, is_inverse, x.shape[3]
+    if isinstance(length, int) and length % 2 == 0 and length >= LEAST_HALVED and kind in _HALVED:
+        result = _HALVED[kind](op, x, length // 2, sign)
+    else:
+        result = _transform(op, op.map(x.shape, with_conjugate) if half == "input" else x, length, count, sign, parts)
     if scale is not None:
         result = op.map(result.shape, lambda index: result.at(index) * scalar(scale, dtype))
     return op.giving(((*with_item(pairs.shape[:-1], dim, count), parts), pairs.dtype)).finish(result)

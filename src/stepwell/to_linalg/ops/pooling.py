@@ -13,6 +13,8 @@ from stepwell.to_linalg.builder.op import Array, Op, scalar
 from stepwell.to_linalg.ops.convolution import per_dimension, require_a_window
 from stepwell.to_linalg.ops.lowering import lowers
 
+HUGE = 16  # taps along one side: a smaller window is better unrolled whole than cut to an open size
+
 
 @dataclass(frozen=True)
 class _Window:
@@ -29,6 +31,13 @@ class _Window:
     @property
     def space(self) -> Shape:
         return self.x.shape[-len(self.size) :]
+
+    def taps(self, ceil_mode: bool) -> Shape:
+        """The taps that can reach the input. With `ceil_mode`, a huge window is a common way to pool a whole image."""
+        parts = zip(self.size, self.space, self.padding)
+        return tuple(
+            poly.minimum(size, n + pad) if ceil_mode and poly.at_most(HUGE, size) else size for size, n, pad in parts
+        )
 
     def position(self, index: Shape, taps: Shape) -> list[Size]:
         parts = zip(index[-len(self.size) :], taps, self.stride, self.dilation, self.padding)
@@ -79,9 +88,9 @@ def _max_pool(rank: int) -> Callable[..., tuple[Array, Array]]:
 
         # The values have a reduction of their own, so that the positions cost nothing where they are not used.
         values = op.reduce(
-            "max", op.shape, window.size, dtype, lambda index, taps: window.read(index, taps, least, dtype)
+            "max", op.shape, window.taps(ceil_mode), dtype, lambda index, taps: window.read(index, taps, least, dtype)
         )
-        return op.finish(values), largest(op, window.size, candidate)[1]
+        return op.finish(values), largest(op, window.taps(ceil_mode), candidate)[1]
 
     return lower
 
@@ -100,7 +109,11 @@ def _average_pool(rank: int) -> Callable[..., Array]:
         window = _Window.of(x, rank, size, stride, padding)
         require_a_window(op, x, rank)
         total = op.reduce(
-            "sum", op.shape, window.size, op.compute, lambda index, taps: window.read(index, taps, 0, op.compute)
+            "sum",
+            op.shape,
+            window.taps(ceil_mode),
+            op.compute,
+            lambda index, taps: window.read(index, taps, 0, op.compute),
         )
 
         def value(index: Shape) -> Expr:

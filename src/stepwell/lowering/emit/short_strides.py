@@ -1,7 +1,6 @@
-"""Vectors of every other element of memory, as in complex numbers and in rotations of neighbours.
+"""Load and store whole vectors, and shuffle them, where the lanes run backward or over every other element.
 
-A line of two elements would fill no vector. So it is unrolled, the next loop gets the lanes, and shuffles take the
-pairs apart and put them together.
+Complex numbers and rotations of neighbours have such strides, once `Lines` has unrolled their lines of two elements.
 """
 
 from collections.abc import Sequence
@@ -18,21 +17,18 @@ def _is_whole(point: Point) -> bool:
     return point.lanes.live is None and point.lanes.width > 1
 
 
-def load_alternate(code: Code, vectorizer: Vectorizer, load: Load, point: Point) -> None:
-    """Load ahead what has a stride of 2 along the lanes, as two vectors that overlap so as to end with its last."""
-    lanes = point.lanes
-    if (
-        _is_whole(point)
-        and load.stride(lanes.loop) == 2
-        and not load.padding
-        and not load.args
-        and expr.bit_width(load.type) >= 32
-    ):
-        first, last = (
-            code.read(load.tensor, point.at(load.offset) + start, lanes.width) for start in (0, lanes.width - 1)
-        )
-        picks = [2 * lane + (2 * lane >= lanes.width) for lane in range(lanes.width)]
-        vectorizer.remember(load, point, shuffle(first, last, picks, load.type))
+def load_shuffled(code: Code, vectorizer: Vectorizer, load: Load, point: Point) -> None:
+    """Load ahead what has a short stride along the lanes, as two vectors from the lowest element to the highest."""
+    stride, width = load.stride(point.lanes.loop), point.lanes.width
+    is_plain = not load.padding and not load.args and expr.bit_width(load.type) >= 32
+    if not isinstance(stride, int) or stride not in (2, -1, -2) or not is_plain or not _is_whole(point):
+        return
+    lowest, overlap = min(0, stride * (width - 1)), 2 * width - 1 - abs(stride) * (width - 1)
+    low, high = (
+        code.read(load.tensor, point.at(load.offset) + lowest + start, width) for start in (0, width - overlap)
+    )
+    places = (stride * lane - lowest for lane in range(width))
+    vectorizer.remember(load, point, shuffle(low, high, [at + overlap * (at >= width) for at in places], load.type))
 
 
 def store_pairs(code: Code, vectorizer: Vectorizer, stores: Sequence[Store], points: Sequence[Point]) -> None:
