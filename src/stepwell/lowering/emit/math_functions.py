@@ -166,19 +166,46 @@ def _two_over_pi(bits: int) -> int:
     return (2 * one << bits) // (16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239))
 
 
-def _sine_and_cosine(x: Expr) -> tuple[Expr, Expr]:
-    """Both functions of an angle. It is multiplied by 2/pi exactly, in pieces of f64, so that whole turns drop out."""
-    wide, count = _to(x, "f64"), -(-(BIAS[x.type] + 2 * FRACTION_BITS[x.type] + 16) // _CHUNK_BITS)
-    head = bits_of(bits_of(wide) & -(2**_CHUNK_BITS))
-    quarters = rest = wide.like(0)
+def _modulo_four(x: Expr) -> Expr:
+    return x - _round(x * 0.25) * 4
+
+
+def _quarter_turns_of_double(x: Expr) -> tuple[Expr, Expr]:
+    """An angle as whole quarter turns, and the rest. It is multiplied by 2/pi exactly, so that whole turns drop out."""
+    count = -(-(BIAS[x.type] + 2 * FRACTION_BITS[x.type] + 16) // _CHUNK_BITS)
+    head = bits_of(bits_of(x) & -(2**_CHUNK_BITS))
+    quarters = rest = x.like(0)
     for number in range(1, count + 1):
         chunk = _two_over_pi(count * _CHUNK_BITS) >> (count - number) * _CHUNK_BITS & (2**_CHUNK_BITS - 1)
         lift = 256 * (number * _CHUNK_BITS > 900)  # the last chunks are too small for f64
         factor = float(Fraction(chunk << lift, 1 << number * _CHUNK_BITS))
-        for piece in (wide,) if x.type == "f32" else (head, wide - head):
-            term = piece * 2.0**-lift * factor
-            rest = rest + (term - _round(term * 0.25) * 4)
+        for piece in (head, x - head):
+            rest = rest + _modulo_four(piece * 2.0**-lift * factor)
             quarters, rest = quarters + _round(rest), rest - _round(rest)
+    return quarters, rest
+
+
+def _quarter_turns_of_single(x: Expr) -> tuple[Expr, Expr]:
+    """The same for an f32, in f64. The chunks of 2/pi that would give only whole turns are skipped, so three do."""
+    width, wide = 29, _to(x, "f64")  # an f32 times so many bits is exact in f64
+    whole = Fraction(_two_over_pi(8 * width), 1 << 8 * width)
+
+    def chunks(skipped: int) -> list[float]:
+        """Two chunks, and all that follows them."""
+        first, second, third = (whole % Fraction(1, 1 << (skipped + number) * width) for number in range(3))
+        return [float(first - second), float(second - third), float(third)]
+
+    factors = list(map(wide.like, chunks(0)))
+    for skipped in (1, 2, 3):
+        is_past = compare("ge", abs(x), 2.0 ** (FRACTION_BITS["f32"] + 2 + skipped * width))
+        factors = [select(is_past, new, old) for new, old in zip(chunks(skipped), factors)]
+    high, middle, low = _modulo_four(wide * factors[0]), _modulo_four(wide * factors[1]), wide * factors[2]
+    quarters = _round(high + middle + low)
+    return quarters, high - quarters + middle + low
+
+
+def _sine_and_cosine(x: Expr) -> tuple[Expr, Expr]:
+    quarters, rest = _quarter_turns_of_single(x) if x.type == "f32" else _quarter_turns_of_double(x)
     angle = select(compare("lt", abs(x), 0.78), x, _to(rest * (math.pi / 2), x.type))
     sine = angle * _series(angle * angle, 0.62, lambda n: (-1) ** n / math.factorial(2 * n + 1))
     cosine = _series(angle * angle, 0.62, lambda n: (-1) ** n / math.factorial(2 * n))
