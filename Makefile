@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models fuzz conformance example-target check gpu-check bench bench-others bench-generation bench-shipping bench-kernels profile clean
+.PHONY: demo test test-models fuzz conformance zoo example-target check gpu-check bench bench-others bench-generation bench-shipping bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ fuzz: .venv/.dev
 # PyTorch's OpInfo database and ONNX's node tests; ARGS="--suite onnx" runs one. `make test` runs a sample of each.
 conformance: .venv/.dev
 	$(BIN)/python -m conformance --page docs/operators.md $(ARGS)
+
+# A small instance of every architecture in timm and transformers, which takes hours; ARGS="--resume" goes on.
+zoo: .venv/.dev
+	$(BIN)/python -m conformance.zoo --page docs/operators.md $(ARGS)
 
 # Installs the example of a plug-in beside the environment, not in it, and runs the conformance kit on it.
 example-target: .venv/.dev

@@ -6,7 +6,14 @@ import torch
 
 import stepwell
 
-FUNCTIONS = {"exp": torch.exp, "log": torch.log, "tanh": torch.tanh, "erf": torch.erf}
+FUNCTIONS = {
+    "exp": torch.exp,
+    "log": torch.log,
+    "tanh": torch.tanh,
+    "erf": torch.erf,
+    "sin": torch.sin,
+    "cos": torch.cos,
+}
 CHUNK = 1 << 22
 
 

@@ -439,6 +439,22 @@ def elementwise(draw, rows, length):
     return draw.epilogue(draw.choice(*steps)())
 
 
+@family(open_dimensions=("length",))
+def short_strides(draw, rows, length):
+    """Pairs of neighbours, which are taken apart or put together, and lines that are read backward."""
+    draw.float_type(*NARROW, torch.float64)
+    pairs, x = draw.data(rows, length, 2), draw.data(rows, length)
+    real, imag = pairs[..., 0], pairs[..., 1]
+    steps = (
+        lambda: torch.stack([real * x - imag, real + imag * x], -1),
+        lambda: pairs.flip(1) * x[..., None],
+        lambda: pairs.flip(2) + pairs,
+        lambda: real.flip(1) * imag + x.flip(1),
+        lambda: F.pad(x[..., None], (1, 0), value=0.5),
+    )
+    return draw.epilogue(draw.choice(*steps)())
+
+
 @family(open_dimensions=("rows",))
 def ordering(draw, rows, length):
     """Only values are compared, since PyTorch leaves the order of equal ones open."""

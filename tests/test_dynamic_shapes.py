@@ -183,3 +183,38 @@ def test_chunks_of_an_open_size():
     compiled = strict(function, dynamic=True)
     for x in (torch.randn(8, 3), torch.randn(7, 3)):
         assert_same(compiled(x), function(x))
+
+
+def test_chunks_of_a_padded_length_have_a_fixed_size():
+    def function(x):
+        padded = torch.nn.functional.pad(x, (0, 0, 0, (8 - x.shape[0] % 8) % 8))
+        chunks = padded.reshape(-1, 8, 20)
+        chunks = chunks.reshape(chunks.shape[0], -1, 20)
+        return (chunks @ chunks.mT).flatten(0, 1)[: x.shape[0]]
+
+    program = stepwell.compile(function, (torch.randn(24, 20),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    assert all(launch.loops.count("?") <= 1 for launch in program._artifact.main.launches)
+    for length in (17, 24, 41):
+        assert_same(program(x := torch.randn(length, 20)), function(x))
+
+
+def test_a_size_that_can_only_be_one_is_broadcast():
+    def function(x, bias):
+        return x + bias[max(0, len(bias) - x.shape[0]) :]
+
+    program = stepwell.compile(
+        function, (torch.randn(5, 3), bias := torch.randn(1, 3)), dynamic_shapes=({0: torch.export.Dim.AUTO}, None)
+    )
+    assert_same(program(x := torch.randn(9, 3), bias), x + bias)
+
+
+def test_a_huge_window_is_cut_to_its_image():
+    def function(x):
+        return [
+            pool(x, 2560, ceil_mode=True) for pool in (torch.nn.functional.avg_pool2d, torch.nn.functional.max_pool2d)
+        ]
+
+    sides = dict.fromkeys((2, 3), torch.export.Dim.AUTO)
+    program = stepwell.compile(function, (torch.randn(2, 19, 3, 4),), dynamic_shapes=(sides,))
+    assert_same(program(x := torch.randn(2, 19, 7, 5)), function(x))
+    assert program.memory(x).scratch < 1 << 20

@@ -22,7 +22,9 @@ CASES_PER_PROCESS = 40  # since tracing keeps some of each model alive
 
 def run(cases, processes):
     """Yield each case with its result. One that crashes or hangs takes only its own process down."""
-    pool = ProcessPool(processes, CASES_PER_PROCESS, context=multiprocessing.get_context("spawn"))
+    pool = ProcessPool(
+        processes, CASES_PER_PROCESS, trial.prepare_process, context=multiprocessing.get_context("spawn")
+    )
     try:
         futures = {pool.schedule(trial.run, case.split("/"), timeout=CASE_SECONDS): case for case in cases}
         for future in as_completed(futures):

@@ -88,12 +88,15 @@ def _milliseconds(rivals, inputs):
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-@torch.no_grad()
-def run(library_name, name):
-    """Return the outcome and its detail for "fixed" and for "open" sizes, and the times in "ms"."""
+def prepare_process():
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_num_threads(1)
+
+
+@torch.no_grad()
+def run(library_name, name):
+    """Return the outcome and its detail for "fixed" and for "open" sizes, and the times in "ms"."""
     torch.manual_seed(0)
     try:
         instance = library(library_name).instance(name)

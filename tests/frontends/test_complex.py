@@ -8,6 +8,11 @@ from torch import fft
 from torch.export import Dim
 
 import stepwell
+from stepwell.diagnostics.check import check as check_program
+from stepwell.driver.compilation import compile_model
+from stepwell.driver.workers.lowering import Settings
+from stepwell.frontends.sources import import_model
+from stepwell.options import Options
 
 
 def noise(*shape, dtype=torch.complex64):
@@ -145,3 +150,21 @@ def test_gradient_through_a_transform():
 
     x = torch.randn(3, 20, requires_grad=True)
     assert_same(torch.autograd.grad(strict(loss)(x), x), torch.autograd.grad(loss(x), x))
+
+
+def test_checking_and_tuning_compare_both_parts():
+    z = noise(64, 256)
+    model, settings = import_model(lambda z: fft.fft(z), (z,), Options()), Settings("cpu", 2)
+    assert check_program(model, settings, compile_model(model, settings), [z.numpy()], 1).agrees
+    assert_same(stepwell.compile(lambda z: fft.fft(z), (z,), tune=1)(z), fft.fft(z))
+
+
+@pytest.mark.vulkan
+def test_on_a_gpu():
+    check(lambda z, x: (fft.ifft(z * z), fft.rfft(x)), noise(3, 60), torch.randn(3, 400), levels=(2,), target="vulkan")
+
+
+def test_a_dump_keeps_its_complex_ports(tmp_path):
+    stepwell.compile(lambda z: z * 2j, (z := noise(5),), dump_dir=tmp_path)
+    for dump in sorted(tmp_path.glob("*.mlir"))[:3]:
+        assert_same(stepwell.compile(dump)(z), z * 2j)

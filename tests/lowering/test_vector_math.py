@@ -6,7 +6,7 @@ import torch
 import stepwell
 from benchmarks.math_error import FUNCTIONS, greatest_error
 
-BOUNDS = {"exp": 1.5, "log": 1.5, "tanh": 6, "erf": 6}
+BOUNDS = {"exp": 1.5, "log": 1.5, "tanh": 6, "erf": 6, "sin": 2, "cos": 2}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -16,7 +16,8 @@ def test_error_in_ulp(name):
 
 def test_special_values_are_exact():
     def function(x):
-        return torch.stack([f(x) for f in FUNCTIONS.values()])
+        """A wave has no limit, so for it a large finite value is not special."""
+        return torch.cat([f(x[:5] if f in (torch.sin, torch.cos) else x) for f in FUNCTIONS.values()])
 
     x = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -1000.0, -3e38])
     actual, expected = stepwell.compile(function, (x,))(x), function(x)

@@ -224,3 +224,29 @@ def test_the_default_threads_follow_openmp_and_affinity(tmp_path):
 
     assert (threads(cpus), threads(cpus[-1:])) == (len(cpus), 1)
     assert [threads(cpus[-1:], OMP_NUM_THREADS=text) for text in ("3", "5,2", "", "many", "-2")] == [3, 5, 1, 1, 1]
+
+
+def test_complex_ports_and_a_size_from_data_in_a_loop(tmp_path):
+    def function(z):
+        def step(count, x):
+            return count + 1, x + x[x > 0].sum()
+
+        return torch.complex(
+            torch._higher_order_ops.while_loop(lambda count, x: count < 2, step, (torch.tensor(0), z.real * 1))[1],
+            z.imag,
+        )
+
+    z = torch.tensor([1 + 2j, -0.5 + 4j, -9 + 6j])
+    write_object(import_model(function, (z,), Options()), Settings("cpu", 2), tmp_path / "net.o", Progress())
+    source = """
+    #include <stdio.h>
+    #include "net.h"
+    int main(void) {
+        float given[] = {1, 2, -0.5f, 4, -9, 6}, result[6];
+        net_model *model;
+        if (net_open("net.weights", 1, &model) || net_run(model, given, result)) return 1;
+        return fwrite(result, sizeof result, 1, stdout) != 1;
+    }
+    """
+    printed = subprocess.check_output(linked(tmp_path, source, "net.o"), cwd=tmp_path)
+    assert np.frombuffer(printed, np.complex64).tolist() == [4.5 + 2j, 3 + 4j, -5.5 + 6j]

@@ -157,7 +157,8 @@ def _run(parts: Saved, outputs: Any, inputs: Sequence[Any], threads: int) -> lis
     executable = load_executable(parts.artifact)
     weights = executable.prepare(parts.weights, snapshot=False, threads=threads)
     signature = replace(flat, computed=own.computed, assemble=lambda outputs, sizes: outputs)
-    return list(map(np.asarray, Caller(signature, executable, weights).call(inputs, threads)))
+    results = map(np.asarray, Caller(signature, executable, weights).call(inputs, threads))
+    return [np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x for x in results]
 
 
 def _wide(array: Any) -> Any:

@@ -258,3 +258,13 @@ def test_locations_name_nodes_and_nothing_inside_tensorflow():
     text = str(stepwell.lower(lambda x: inner(x) + 1, (tf.ones(3),), to="input"))
     assert 'loc("Bell")' in text
     assert "PartitionedCall" not in text and "/tensorflow/python/" not in text
+
+
+def test_complex_numbers_and_transforms():
+    def function(x, z):
+        return tf.abs(tf.signal.stft(x, 32, 8)), tf.signal.ifft(z * tf.math.conj(z[::-1]) + 1j)
+
+    x = tf.random.stateless_normal((2, 100), (0, 0))
+    inputs = x, tf.complex(x, x[::-1])
+    for got, want in zip(stepwell.compile(function, inputs)(*inputs), function(*inputs), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4, strict=True)

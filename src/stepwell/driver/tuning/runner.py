@@ -44,7 +44,7 @@ class Runner:
         return call, inputs, results
 
     def _result(self, number: int, shape: tuple[int, ...]) -> Bytes:
-        return arrays.allocate(math.prod(shape) * self._item_bytes(number))
+        return arrays.allocate(math.prod(shape) * self._element_type(number).itemsize)
 
     def run(self, times: Any = None) -> float:
         """Make all the calls, and return their seconds."""
@@ -60,19 +60,20 @@ class Runner:
 
             sizes, addresses = executable.sizes(call.symbols), [block.ctypes.data for block in (*inputs, *results)]
             for number, shape in enumerate(sizes.outputs):  # a size from data may have left one too small for the guess
-                if len(results[number]) < math.prod(shape) * self._item_bytes(number):
+                if len(results[number]) < math.prod(shape) * self._element_type(number).itemsize:
                     addresses[len(inputs) + number] = allocate(number, shape)
             start = time.perf_counter()
             executable.run(sizes, addresses, allocate, self._weights, self._workload.threads, times)
             total += time.perf_counter() - start
         return total
 
-    def _item_bytes(self, number: int) -> int:
-        return arrays.numpy_dtype(self._workload.result_types[number]).itemsize
+    def _element_type(self, number: int) -> np.dtype[Any]:
+        """The type of a result's elements in compiled code, where a complex number is two real ones."""
+        return np.empty(0, arrays.numpy_dtype(self._workload.result_types[number])).real.dtype
 
     def results(self) -> list[Any]:
         self.run()
-        types = list(map(arrays.numpy_dtype, self._workload.result_types))
+        types = list(map(self._element_type, range(len(self._workload.result_types))))
         return [block.view(type) for _, _, results in self._calls for block, type in zip(results, types)]
 
     def agrees_with(self, expected: Sequence[Any], least_tolerance: float) -> bool:

@@ -7,13 +7,12 @@ multiply-add being fused. `docs/numerics.md` gives the errors.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 
 import numpy as np
 
 from stepwell.ir.loops import expr
 from stepwell.ir.loops.expr import Apply, Expr, Number, apply, bit_width, compare, select
-from stepwell.lowering.emit import vector_math
+from stepwell.lowering.emit import angles, vector_math
 from stepwell.lowering.emit.vector_math import clamp, fma, polynomial
 
 FRACTION_BITS = {"f32": 23, "f64": 52}
@@ -21,7 +20,6 @@ BIAS = {"f32": 127, "f64": 1023}
 _LN2 = math.log(2)
 # log(2) in two parts, of which the first has so few bits that its product with an exponent is exact.
 _LN2_PARTS = {"f32": (355 / 512, _LN2 - 355 / 512), "f64": (6.93147180369123816490e-01, 1.90821492927058770002e-10)}
-_CHUNK_BITS = 26  # the product of two numbers of 26 and 27 bits is exact in f64
 
 
 def _series(x: Expr, reach: float, coefficient: Callable[[int], float]) -> Expr:
@@ -155,67 +153,11 @@ def power(x: Expr, y: Expr) -> Expr:
     return select(compare("eq", y, 0) | compare("eq", x, 1), 1, select(has_no_value, math.nan, result))
 
 
-@functools.cache
-def _two_over_pi(bits: int) -> int:
-    """The first bits of 2/pi after the point, as an integer, from Machin's formula."""
-    one = 1 << (bits + 32)
+def _sine(x: Expr, quarters_ahead: int) -> Expr:
+    def series(square: Expr, first: int) -> Expr:
+        return _series(square, 0.62, lambda n: (-1) ** n / math.factorial(2 * n + first))
 
-    def arctan_of_inverse(n: int) -> int:
-        return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(bits // 4))
-
-    return (2 * one << bits) // (16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239))
-
-
-def _modulo_four(x: Expr) -> Expr:
-    return x - _round(x * 0.25) * 4
-
-
-def _quarter_turns_of_double(x: Expr) -> tuple[Expr, Expr]:
-    """An angle as whole quarter turns, and the rest. It is multiplied by 2/pi exactly, so that whole turns drop out."""
-    count = -(-(BIAS[x.type] + 2 * FRACTION_BITS[x.type] + 16) // _CHUNK_BITS)
-    head = bits_of(bits_of(x) & -(2**_CHUNK_BITS))
-    quarters = rest = x.like(0)
-    for number in range(1, count + 1):
-        chunk = _two_over_pi(count * _CHUNK_BITS) >> (count - number) * _CHUNK_BITS & (2**_CHUNK_BITS - 1)
-        lift = 256 * (number * _CHUNK_BITS > 900)  # the last chunks are too small for f64
-        factor = float(Fraction(chunk << lift, 1 << number * _CHUNK_BITS))
-        for piece in (head, x - head):
-            rest = rest + _modulo_four(piece * 2.0**-lift * factor)
-            quarters, rest = quarters + _round(rest), rest - _round(rest)
-    return quarters, rest
-
-
-def _quarter_turns_of_single(x: Expr) -> tuple[Expr, Expr]:
-    """The same for an f32, in f64. The chunks of 2/pi that would give only whole turns are skipped, so three do."""
-    width, wide = 29, _to(x, "f64")  # an f32 times so many bits is exact in f64
-    whole = Fraction(_two_over_pi(8 * width), 1 << 8 * width)
-
-    def chunks(skipped: int) -> list[float]:
-        """Two chunks, and all that follows them."""
-        first, second, third = (whole % Fraction(1, 1 << (skipped + number) * width) for number in range(3))
-        return [float(first - second), float(second - third), float(third)]
-
-    factors = list(map(wide.like, chunks(0)))
-    for skipped in (1, 2, 3):
-        is_past = compare("ge", abs(x), 2.0 ** (FRACTION_BITS["f32"] + 2 + skipped * width))
-        factors = [select(is_past, new, old) for new, old in zip(chunks(skipped), factors)]
-    high, middle, low = _modulo_four(wide * factors[0]), _modulo_four(wide * factors[1]), wide * factors[2]
-    quarters = _round(high + middle + low)
-    return quarters, high - quarters + middle + low
-
-
-def _sine_and_cosine(x: Expr) -> tuple[Expr, Expr]:
-    quarters, rest = _quarter_turns_of_single(x) if x.type == "f32" else _quarter_turns_of_double(x)
-    angle = select(compare("lt", abs(x), 0.78), x, _to(rest * (math.pi / 2), x.type))
-    sine = angle * _series(angle * angle, 0.62, lambda n: (-1) ** n / math.factorial(2 * n + 1))
-    cosine = _series(angle * angle, 0.62, lambda n: (-1) ** n / math.factorial(2 * n))
-    quadrant = apply("arith.fptosi", select(_is_nan(quarters), 0, quarters), type="i32")
-
-    def turned(by: Expr) -> Expr:
-        value = select(compare("eq", by & 1, 0), sine, cosine)
-        return select(compare("lt", abs(x), math.inf), select(compare("eq", by & 2, 0), value, -value), math.nan)
-
-    return turned(quadrant), turned(quadrant + 1)
+    return angles.sine(x, quarters_ahead, series)
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
@@ -307,9 +249,9 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{f.__name__: f for f in (exp, exp2, expm1, log, log2, log10, log1p, cbrt, atan2, erf, erfc)},
     **{f.__name__: f for f in (sinh, tanh, asinh, acosh, atanh)},
     "powf": lambda x, y: _to(power(_to(x, "f64"), _to(y, "f64")), x.type),
-    "sin": lambda x: _sine_and_cosine(x)[0],
-    "cos": lambda x: _sine_and_cosine(x)[1],
-    "tan": lambda x: _sine_and_cosine(x)[0] / _sine_and_cosine(x)[1],
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 1),
+    "tan": lambda x: _sine(x, 0) / _sine(x, 1),
     "atan": lambda x: atan2(x, x.like(1)),
     "asin": lambda x: atan2(x, _leg(x)),
     "acos": lambda x: atan2(_leg(x), x),

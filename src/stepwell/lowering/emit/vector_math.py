@@ -1,4 +1,4 @@
-"""`exp`, `log`, `tanh` and `erf` on f32 as arithmetic that vectorizes, and fused multiply-adds for sums of products.
+"""The commonest functions on f32 as arithmetic that vectorizes, and fused multiply-adds for sums of products.
 
 `tools/fit_math.py` derives the coefficients. `docs/numerics.md` gives the measured errors.
 """
@@ -11,6 +11,7 @@ from stepwell.ir.loops import expr
 from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Number, apply, compare, select
 from stepwell.ir.loops.nest import Nest
 from stepwell.lowering.description import Core
+from stepwell.lowering.emit import angles
 
 _EXP = (1, 1, 0.49999994, 0.166665196, 0.0416683964, 0.00836879667, 0.00138144335)
 _LOG = (
@@ -107,7 +108,13 @@ def _saturating(limit: float, top: Sequence[float], bottom: Sequence[float]) -> 
     return function
 
 
-FUNCTIONS = {
+def _sine_series(square: Expr, first: int) -> Expr:
+    return polynomial(square, [(-1) ** n / math.factorial(2 * n + first) for n in range(6 - first)])
+
+
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    "math.sin": lambda x: angles.sine(x, 0, _sine_series),
+    "math.cos": lambda x: angles.sine(x, 1, _sine_series),
     "math.exp": exp,
     "math.log": log,
     "math.tanh": _saturating(9, *_TANH),
