@@ -22,8 +22,8 @@ _SMALL = {
         expert_ffn_hidden_size""",
     4: """num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads attention_heads
         num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads num_key_value_heads""",
-    2: """num_experts_per_tok moe_topk moe_k linear_num_key_heads encoder_layers decoder_layers num_decoder_layers
-        num_encoder_layers""",
+    2: """num_experts_per_tok num_experts_per_token moe_topk moe_k linear_num_key_heads encoder_layers decoder_layers
+        num_decoder_layers num_encoder_layers""",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     8: "mamba_n_heads mamba_num_heads chunk_size mamba_chunk_size",
     16: """head_dim d_kv d_head kv_channels v_head_dim qk_nope_head_dim qk_rope_head_dim kv_lora_rank q_lora_rank
@@ -85,6 +85,8 @@ def _shrink(config, widths):
             settings[name] = value if value < VOCABULARY else VOCABULARY - 1 - value % 8
     if settings.get("head_dim", 0) is None and settings.get("num_attention_heads"):
         settings["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
+    if settings.get("num_key_value_heads", 0) is None:
+        settings["num_key_value_heads"] = settings.get("num_attention_heads")
     if "use_cache" in settings:
         config.use_cache = False
 

@@ -82,6 +82,14 @@ def test_complex_inputs_and_results_everywhere(tmp_path):
         program(noise(5, 4))
 
 
+def test_real_results_of_complex_arguments():
+    def function(z):
+        made = torch.ones_like(z), torch.ones_like(z, dtype=torch.float64), torch.zeros_like(z, dtype=torch.bool)
+        return *made, z.bool(), z.new_full([2], 3, dtype=torch.int32)
+
+    check(function, torch.tensor([0, 1j, 2]))
+
+
 def test_branch_on_complex_tensors():
     def function(z):
         return torch.cond(z.real.sum() > 0, lambda z: z * 1j, lambda z: z.exp(), (z,))

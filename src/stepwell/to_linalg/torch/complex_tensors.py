@@ -30,12 +30,15 @@ def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
 def _by_parts(name: str, places: Sequence[int], op: Op, *arguments: Any) -> Complex | Array:
     """Lower an operator that is linear in the arguments at some places, for one part after the other."""
 
+    def read(value: Any, part: int) -> Any:
+        if op.dtype == "i1" and isinstance(value, Complex):
+            return pointwise(op.giving((value.shape, "i1")), lambda z: ~equal(z, z.like(0)), value)
+        return part_of(op, value, part)
+
     def lower(part: int) -> Any:
-        own = [part_of(op, value, part) if place in places else value for place, value in enumerate(arguments)]
+        own = [read(value, part) if place in places else value for place, value in enumerate(arguments)]
         return lowering_of(name, own)(of_parts(op), *own)
 
-    if op.dtype == "i1":
-        return pointwise(op, lambda z: ~equal(z, z.like(0)), arguments[places[-1]])
     return Complex(lower(0), lower(1)) if op.dtype in dtypes.COMPLEX else lower(0)
 
 
@@ -87,7 +90,7 @@ _register("ne.Tensor ne.Scalar", lambda a, b: ~equal(a, b))
 _register("isnan", lambda z: dtypes.is_nan(z.real) | dtypes.is_nan(z.imag))
 _register("complex", lambda a, b: Number(a.real, b.real))
 _register("_conj _conj_physical", lambda z: Number(z.real, -z.imag))
-_lowers("ones", "ones_like", "new_ones")(lambda op, *options: pointwise(op, lambda z: z, 1))
+_lowers("ones", "ones_like", "new_ones")(lambda op, *options: _by_parts("scalar_tensor", [0], op, 1))
 _lowers("view_as_real")(as_pairs)
 _lowers("view_as_complex")(Complex.of_pairs)
 LOWERINGS["aten._neg_view"] = LOWERINGS["aten.neg"]  # the imaginary part of a conjugate
