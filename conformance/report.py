@@ -11,7 +11,8 @@ OURS, PEER = "Stepwell", "ONNX Runtime"
 HEAD = """# Operators
 
 `make conformance` writes this page. `ARGS="--suite onnx"` or `--suite opinfo` runs one suite, and `--match PATTERN` the
-cases of some names. Each case runs in a pool of processes, so one that crashes or hangs is counted.
+cases of some names. `make zoo` writes the section on architectures. Each case runs in a pool of processes, so
+one that crashes or hangs is counted.
 """
 
 

@@ -25,6 +25,7 @@ SLOW_MODELS = {
     "gemma2": {"head_dim": 16, "sliding_window": 300, "attn_implementation": "eager"},
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     "falcon_h1": _MAMBA,
+    "llama4_text": {"head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 4},  # a complex rotation
 }
 
 
