@@ -44,7 +44,8 @@ def section(every):
             "be taken in the order of the input. Norms, residual scales and "
             "other weights that start as constants get random values. With open sizes, the batch, the length and an "
             'image\'s sides are `Dim.AUTO`, and a second, larger input is tried too. "Not built" are those whose '
-            "configuration or inputs the zoo cannot make up, and those with random results. Speed is over eager's, as "
+            "configuration or inputs the zoo cannot make up, and those with random results. A model of several "
+            "modalities gets as many of them as it runs on. Speed is over eager's, as "
             "the median of the architectures, on one thread."
         ),
         "",

@@ -36,6 +36,15 @@ _SMALL = {
     1024: "max_position_embeddings",
 }
 SMALL = {name: size for size, names in _SMALL.items() for name in names.split()}
+NEEDED = {name: size for name, size in SMALL.items() if "exp" in name or "moe" in name} | {
+    "n_shared_experts": 1,
+    "top_k_experts": 2,
+    "index_n_heads": 4,
+    "index_kv_heads": 1,
+    "index_head_dim": 16,
+    "index_topk": 8,
+    "default_language": "en_XX",
+}
 DEPTHS = "num_hidden_layers num_layers n_layer n_layers depth".split()
 LAYER_LISTS = "layer_types layers_block_type mlp_layer_types".split()
 LAYERS = 2
@@ -87,8 +96,25 @@ def _shrink(config, widths):
         settings["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
     if settings.get("num_key_value_heads", 0) is None:
         settings["num_key_value_heads"] = settings.get("num_attention_heads")
+    if "num_kv_shared_layers" in settings:  # too few layers are left to share
+        settings["num_kv_shared_layers"] = 0
     if "use_cache" in settings:
         config.use_cache = False
+
+
+def _complete(config):
+    """Give values to the settings that a default configuration leaves out, or that do not fit its lowered sizes."""
+    settings = vars(config)
+    for name, value in list(settings.items()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            _complete(value)
+        elif value is None and name in NEEDED:
+            settings[name] = NEEDED[name]
+    rotation = settings.get("rope_parameters")
+    if isinstance(rotation, dict) and "rope_type" in rotation:  # the shares of its angles for time, height and width
+        head = settings.get("head_dim") or settings.get("hidden_size", 0) // settings.get("num_attention_heads", 1)
+        angles = int(head * rotation.get("partial_rotary_factor", 1)) // 2
+        rotation["mrope_section"] = [angles - 2 * (angles // 3), angles // 3, angles // 3]
 
 
 def _setting(config, name, default):
@@ -99,7 +125,7 @@ def _setting(config, name, default):
 
 def _makers(config):
     """For each argument that the zoo can give, the ways to make it, from 0 for the first size or 1 for the second."""
-    size = _setting(config, "image_size", 64)
+    size = _setting(getattr(config, "vision_config", None) or config, "image_size", 64)
     size = tuple(size[:2]) if isinstance(size, list | tuple) else (size, size)
     channels, frames = _setting(config, "num_channels", 3), _setting(config, "num_frames", 2)
     bins = _setting(config, "num_mel_bins", _setting(config, "feature_projection_input_dim", 80))
@@ -112,12 +138,13 @@ def _makers(config):
         return lambda n: torch.randn(2 + n, *(s + 32 * n * (dim in grows) for dim, s in enumerate(shape)))
 
     images = [noise(channels, 64, 64, grows=(1, 2)), noise(channels, *size), noise(frames, channels, *size)]
+    stacked = [noise(64, width, grows=(0,)) for width in (128, 160, 320)]  # several frames of a spectrum in each row
     return {
-        "input_ids": [tokens(24)],
+        "input_ids": [tokens(24), tokens(7)],
         "decoder_input_ids": [tokens(9)],
         "pixel_values": images,
         "pixel_values_videos": images[2:],
-        "input_features": [noise(64, bins, grows=(0,)), noise(bins, 64, grows=(1,)), noise(bins, steps)],
+        "input_features": [noise(64, bins, grows=(0,)), noise(bins, 64, grows=(1,)), noise(bins, steps), *stacked],
         "input_values": [
             noise(4000, grows=(0,)),
             noise(1, 4000, grows=(1,)),
@@ -145,7 +172,7 @@ def _padding(ids):
     return mask
 
 
-def _instance(name, widths):
+def _instance(name, widths, completes):
     transformers.logging.set_verbosity_error()
     title = _classes()[name]
     kind, config = (
@@ -153,6 +180,8 @@ def _instance(name, widths):
         transformers.AutoConfig.for_model(name),
     )
     _shrink(config, widths)
+    if completes:
+        _complete(config)
     require_small(lambda: kind(config))
     model = enliven(kind(config).float())
     return first_that_runs(model, _candidates(model))
@@ -160,9 +189,10 @@ def _instance(name, widths):
 
 def instance(name):
     errors = []
-    for widths in ("small", "heads", "kept"):  # some widths are tied to others that are not known here
+    # Some widths are tied to others that are not known here.
+    for widths, completes in itertools.product(("small", "heads", "kept"), (False, True)):
         try:
-            return _instance(name, widths)
+            return _instance(name, widths, completes)
         except Exception as error:
             errors.append(error)
     raise errors[0]

@@ -176,3 +176,8 @@ def test_a_dump_keeps_its_complex_ports(tmp_path):
     stepwell.compile(lambda z: z * 2j, (z := noise(5),), dump_dir=tmp_path)
     for dump in sorted(tmp_path.glob("*.mlir"))[:3]:
         assert_same(stepwell.compile(dump)(z), z * 2j)
+
+
+def test_a_nan_times_zero_and_a_comparison_with_a_wider_type():
+    z = torch.tensor([complex(torch.nan, 1), complex(torch.inf, 0), 0.1, 0.5])
+    check(lambda z, x: ((z * 0).isnan(), z == x), z, torch.tensor([0, 0, 0.1, 0.5], dtype=torch.float64))

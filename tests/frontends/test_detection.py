@@ -40,3 +40,23 @@ def test_deformable_convolution(has_mask):
 
     shapes = (2, 12, 9, 8), (2, 36, 5, 6), (4, 6, 3, 2), (4,), (2, 18, 5, 6)
     check(function, *map(torch.randn, shapes))
+
+
+def test_shapes_that_do_not_fit_are_refused():
+    def suppress(found, scores):
+        return ops.nms(found, scores, 0.3)
+
+    with pytest.raises(stepwell.CompileError, match="4 numbers for each box"):
+        stepwell.compile(suppress, (torch.rand(3, 5), torch.rand(3)))
+    program = stepwell.compile(suppress, (boxes(3), torch.rand(3)), dynamic_shapes=({0: Dim("a")}, {0: Dim("b")}))
+    with pytest.raises(stepwell.StepwellError, match="nms"):
+        program(boxes(3), torch.rand(40))
+    shapes = (1, 2, 3, 3), (1, 2, 3, 3), (4, 2, 1, 1), (3,)
+    with pytest.raises(stepwell.CompileError, match="do not fit together"):
+        stepwell.compile(lambda *given: ops.deform_conv2d(*given), tuple(map(torch.randn, shapes)))
+
+
+def test_an_infinite_offset_samples_zero():
+    offset = torch.zeros(1, 2, 3, 3)
+    offset[0, :, 1, :2] = torch.tensor([[torch.inf, 0], [0, -torch.inf]])
+    check(lambda *given: ops.deform_conv2d(*given), torch.randn(1, 2, 3, 3), offset, torch.randn(4, 2, 1, 1))

@@ -79,9 +79,11 @@ def test_qr_of_huge_and_of_finished_columns():
     check(lambda a, b: (*linalg.qr(a), *linalg.qr(b)), torch.randn(4, 3) * 1e30, torch.randn(4, 3).triu(), levels=(2,))
 
 
-def test_gradient_of_a_solve():
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_gradients_of_solves_and_determinants(is_transposed):
     def loss(a, b):
-        return linalg.solve_ex(a, b).result.sin().sum()
+        return linalg.solve_ex(a, b).result.sin().sum() + linalg.det(a) / 100 + linalg.slogdet(a).logabsdet
 
-    given = positive(order=5).requires_grad_(), matrices(5, 2).requires_grad_()
+    a = positive(order=5) / 4 + matrices(5, 5).triu()
+    given = (a.mT if is_transposed else a).requires_grad_(), matrices(5, 2).requires_grad_()
     assert_same(torch.autograd.grad(strict(loss)(*given), given), torch.autograd.grad(loss(*given), given))

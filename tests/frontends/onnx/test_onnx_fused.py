@@ -85,6 +85,8 @@ MASKS = {
     "ends": np.int32([15, 6]),
     "ends and starts": np.int32([15, 9, 2, 0]),
     "keys": random.integers(0, 2, (2, 15), np.int32),
+    "one for each sequence": np.int32([[1], [1]]),
+    "one for all": np.int32([[1]]),
     "queries and keys": random.integers(0, 2, (2, 15, 15), np.int32),
 }
 
@@ -116,6 +118,7 @@ def test_multi_head_attention():
         return [
             g.MultiHeadAttention(query, key, g.Neg(key), bias, MASKS["keys"][:, :5], noise(2, 1, 3, 5), **settings),
             g.MultiHeadAttention(query, past, past, **settings),
+            g.MultiHeadAttention(query, key, key, unidirectional=1, **settings),
             *g.MultiHeadAttention(
                 query, query, query, bias, "", "", past, g.Neg(past), unidirectional=1, results=3, **settings
             ),
@@ -165,8 +168,42 @@ def test_group_query_attention(settings):
 
     # A prompt, steps of sequences of two lengths, a further chunk of a prompt, and a step in a larger cache.
     graph.check(outputs, [call(20, 0, [19, 19]), call(1, 7, [7, 4]), call(5, 9, [13]), call(1, 30, [11])], levels=(2,))
-    with pytest.raises(stepwell.InputError, match="does not fit its total length or its cache"):
-        graph.compile(*outputs)(**call(1, 3, [9]))
+    program, padded = graph.compile(*outputs), call(9, 0, [8, 1])
+    assert np.isfinite(program(**padded)[0]).all()
+    if "local_window_size" not in settings:  # with one, ONNX Runtime may hide every key from the padding
+        assert_matches(program, graph.model(*outputs).SerializeToString(), [padded], 1e-5)
+    for unfit in (call(1, 3, [9]), call(4, 0, [3, -5])):
+        with pytest.raises(stepwell.InputError, match="does not fit its total length or its cache"):
+            program(**unfit)
+
+
+def _grouped(g, x, key="x", value="x", past=("", ""), norms=(), **settings):
+    given = x, key, value, *past, np.int32([2]), np.int32(3), *[""] * 7 * bool(norms), *norms
+    return g.GroupQueryAttention(*given, num_heads=1, kv_num_heads=1, **settings, **OWN)
+
+
+def _embedded(g, ids, positions):
+    return g.EmbedLayerNormalization(np.int32(ids), "", noise(9, 8), noise(positions, 8), "", noise(8), noise(8), **OWN)
+
+
+@pytest.mark.parametrize(
+    ("write", "problem"),
+    [
+        (lambda g, x: _grouped(g, x, value=""), "both its key and its value"),
+        (lambda g, x: _grouped(g, x, past=(noise(1, 1, 4, 16), "")), "both its past_key and its past_value"),
+        (lambda g, x: _grouped(g, x, past=(noise(1, 1, 4, 16), noise(1, 1, 3, 16))), "axis 2 of its past_value"),
+        (lambda g, x: _grouped(g, x, norms=[noise(16)]), "both its q_norm_weight and its k_norm_weight"),
+        (lambda g, x: _grouped(g, x, local_window_size=0), "hides every key"),
+        (lambda g, x: g.MultiHeadAttention(x, x, x, noise(50), num_heads=2, **OWN), "axis 0 of its bias"),
+        (lambda g, x: g.MultiHeadAttention(x, x, x, "", np.int32(1), num_heads=2, **OWN), "dimensions in its mask"),
+        (lambda g, x: _embedded(g, [[1, 2, 3]], 2), "more tokens than positions"),
+        (lambda g, x: _embedded(g, [[1, -2, 3]], 4), "index is negative"),
+    ],
+)
+def test_inputs_that_do_not_fit_are_never_ignored(write, problem):
+    graph = Graph()
+    with pytest.raises(stepwell.StepwellError, match=problem):
+        graph.compile(write(graph, graph.input("x", "float32", 1, 3, 16)))(noise(1, 3, 16))
 
 
 def test_quantized_products():

@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 from stepwell.errors import UnsupportedError
 from stepwell.frontends.pytorch import nodes, symbolic
 from stepwell.frontends.pytorch.dropout import DRAW_KEY
-from stepwell.frontends.pytorch.sampling import SAMPLING
+from stepwell.frontends.pytorch.random_operators import SAMPLING
 from stepwell.to_linalg.torch import COMPLEX_LOWERINGS, LOWERINGS
-from stepwell.to_linalg.torch.sampling import RANDOM_OPERATORS
+from stepwell.to_linalg.torch.random_operators import RANDOM_OPERATORS
 
 DTYPES = {
     torch.float64: "f64",

@@ -19,7 +19,7 @@ from stepwell.frontends.pytorch import key_values, nodes
 from stepwell.frontends.pytorch.arguments import Examples, bind_examples, widen_examples
 from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.helper_lines import recording_helper_lines
-from stepwell.frontends.pytorch.sampling import SAMPLING
+from stepwell.frontends.pytorch.random_operators import SAMPLING
 from stepwell.frontends.pytorch.support import describe
 from stepwell.options import Options
 
@@ -40,10 +40,8 @@ def trace(source: Any, example_inputs: Any, options: Options) -> tuple[ExportedP
     key_values.register()
     if isinstance(source, Path):
         source = load_exported(source)
-    table, names = (
-        decomposition_table(SAMPLING | dict(options.decompositions or {})),
-        None,
-    )  # after loading: it may define operators
+    table = decomposition_table(SAMPLING | dict(options.decompositions or {}))  # after loading, which defines operators
+    names = None
     if is_loaded := isinstance(source, ExportedProgram):
         if options.dynamic_shapes is not None:
             raise InputError("option 'dynamic_shapes' cannot change a program that is already exported")

@@ -39,7 +39,7 @@ def lower_precision(function: Function, precision: str, dots: Sequence[str], pre
     dots = [left for left in dots if (left == "bf16") == (precision == "bf16")]
     if precision == "source" or not dots:
         return
-    weight_only = function.weight_only(with_waves=False)
+    weight_only = function.weight_only(with_sine_tables=False)
     left_alone = _left_alone(function, precision, is_coarse="i16" not in dots)
     unsigned = never_negative(function.nodes)
     new, tied = SharedNodes(), _tied_tables(function) if precision == "bf16" else {}
@@ -68,7 +68,7 @@ def _left_alone(function: Function, precision: str, is_coarse: bool) -> set[Node
     also all that follow from an embedding, since a language model's activations have huge outliers. A layer cannot
     see what its inputs follow from, so it assumes that they do.
     """
-    weight_only, bits = function.weight_only(with_waves=False), PRECISION_BITS[precision]
+    weight_only, bits = function.weight_only(with_sine_tables=False), PRECISION_BITS[precision]
     producers = elementwise_producers(function, weight_only)
     readings = {node: weights_read(node, weight_only) for node in function.nodes if isinstance(node, Generic)}
     tables = {matrices.load.tensor for each in readings.values() for matrices in each if matrices.is_table}
@@ -86,7 +86,7 @@ def _left_alone(function: Function, precision: str, is_coarse: bool) -> set[Node
 
 def _tied_tables(function: Function) -> dict[Node, list[Load]]:
     """The lookups in weights that a product reads too. Rounded together with the product's, they share one copy."""
-    weight_only, users = function.weight_only(with_waves=False), function.users()
+    weight_only, users = function.weight_only(with_sine_tables=False), function.users()
     readings = {node: weights_read(node, weight_only) for node in function.nodes if isinstance(node, Generic)}
     multiplied = {matrices.load.tensor for each in readings.values() for matrices in each if not matrices.is_table}
     tied = {

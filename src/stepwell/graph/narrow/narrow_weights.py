@@ -17,7 +17,7 @@ WIDER_SHARE = 1 / 12  # of a model's weights, the most that keep 8 bits for bein
 
 
 def narrow_weights(function: Function, precision: str) -> None:
-    weight_only, bits = function.weight_only(with_waves=False), PRECISION_BITS[precision]
+    weight_only, bits = function.weight_only(with_sine_tables=False), PRECISION_BITS[precision]
     producers = elementwise_producers(function, weight_only)
     readings = {node: weights_read(node, weight_only) for node in function.nodes if isinstance(node, Generic)}
     sensitive = _sensitive([matrices for each in readings.values() for matrices in each])

@@ -220,17 +220,18 @@ class Function:
             for region in regions_of(node):
                 yield from region.walk()
 
-    def weight_only(self, with_waves: bool = True) -> set[Tensor]:
+    def weight_only(self, with_sine_tables: bool = True) -> set[Tensor]:
         """The weights, and the tensors of fixed size that are computed from weights and constants alone.
 
         What is computed from constants alone is usually cheaper to compute again than to load. Tables of sines and
-        cosines, such as a Fourier transform's, are not, and so count as weights `with_waves`.
+        cosines, such as a Fourier transform's, are not, and so count as weights. A pass that rounds weights leaves them
+        out by `with_sine_tables`, since a transform's error would then reach every frequency.
         """
         fixed, derived = set(self.weights), set(self.weights)
         for node in self.nodes:
             if isinstance(node, Generic) and fixed.issuperset(node.inputs) and not symbols_of(node):
                 fixed.update(node.results)
-                if not derived.isdisjoint(node.inputs) or (with_waves and _computes_waves(node)):
+                if not derived.isdisjoint(node.inputs) or (with_sine_tables and _computes_sines(node)):
                     derived.update(node.results)
         return derived
 
@@ -243,7 +244,7 @@ class Function:
         self.nodes = kept[::-1]
 
 
-def _computes_waves(node: Generic) -> bool:
+def _computes_sines(node: Generic) -> bool:
     return any(expr.is_op(part, "math.sin", "math.cos") for part in expr.walk(node.body))
 
 

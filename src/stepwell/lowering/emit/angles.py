@@ -22,12 +22,12 @@ def _two_over_pi(bits: int) -> int:
     return (2 * one << bits) // (16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239))
 
 
-def _round(x: Expr) -> Expr:
+def nearest_whole(x: Expr) -> Expr:
     return apply("math.roundeven", x)
 
 
 def _modulo_four(x: Expr) -> Expr:
-    return x - _round(x * 0.25) * 4
+    return x - nearest_whole(x * 0.25) * 4
 
 
 def _quarter_turns_of_double(x: Expr) -> tuple[Expr, Expr]:
@@ -41,7 +41,7 @@ def _quarter_turns_of_double(x: Expr) -> tuple[Expr, Expr]:
         factor = float(Fraction(chunk << lift, 1 << number * width))
         for piece in (head, x - head):
             rest = rest + _modulo_four(piece * 2.0**-lift * factor)
-            quarters, rest = quarters + _round(rest), rest - _round(rest)
+            quarters, rest = quarters + nearest_whole(rest), rest - nearest_whole(rest)
     return quarters, rest
 
 
@@ -62,7 +62,7 @@ def _quarter_turns_of_single(x: Expr) -> tuple[Expr, Expr]:
         )  # its last bit times theirs is then 4 or more
         factors = [select(is_past, new, old) for new, old in zip(chunks(skipped), factors)]
     high, middle, low = _modulo_four(wide * factors[0]), _modulo_four(wide * factors[1]), wide * factors[2]
-    quarters = _round(high + middle + low)
+    quarters = nearest_whole(high + middle + low)
     return quarters, high - quarters + middle + low
 
 

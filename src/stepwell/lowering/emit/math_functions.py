@@ -13,6 +13,7 @@ import numpy as np
 from stepwell.ir.loops import expr
 from stepwell.ir.loops.expr import Apply, Expr, Number, apply, bit_width, compare, select
 from stepwell.lowering.emit import angles, vector_math
+from stepwell.lowering.emit.angles import nearest_whole
 from stepwell.lowering.emit.vector_math import clamp, fma, polynomial
 
 FRACTION_BITS = {"f32": 23, "f64": 52}
@@ -35,10 +36,6 @@ def bits_of(x: Expr) -> Expr:
 
 def shifted(name: str, x: Expr, amount: Expr | int) -> Expr:
     return apply(f"arith.{name}", x, x.like(amount))
-
-
-def _round(x: Expr) -> Expr:
-    return apply("math.roundeven", x)
 
 
 def _sqrt(x: Expr) -> Expr:
@@ -75,13 +72,13 @@ def _grown(rest: Expr, whole: Expr) -> Expr:
 def exp(x: Expr) -> Expr:
     (low, high), (big, small) = _power_of_two(x), _LN2_PARTS[x.type]
     held = clamp(x, low * _LN2, high * _LN2)
-    whole = _round(held * (1 / _LN2))
+    whole = nearest_whole(held * (1 / _LN2))
     return _grown(fma(whole, -small, fma(whole, -big, held)), whole)
 
 
 def exp2(x: Expr) -> Expr:
     held = clamp(x, *_power_of_two(x))
-    return _grown((held - _round(held)) * _LN2, _round(held))
+    return _grown((held - nearest_whole(held)) * _LN2, nearest_whole(held))
 
 
 def expm1(x: Expr) -> Expr:
@@ -121,7 +118,7 @@ def log2(x: Expr) -> Expr:
 def log10(x: Expr) -> Expr:
     """The logarithm to base 10, which is exact for a power of ten."""
     result = log(x) * (1 / math.log(10))
-    whole = _round(result)
+    whole = nearest_whole(result)
     return select(compare("le", abs(result - whole), abs(whole) * 2.0 ** -FRACTION_BITS[x.type]), whole, result)
 
 
@@ -136,19 +133,19 @@ def cbrt(x: Expr) -> Expr:
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    size, is_whole = abs(x), compare("eq", _round(y), y)
+    size, is_whole = abs(x), compare("eq", nearest_whole(y), y)
     exponent, rest = _log_parts(size)
     held = clamp(y, -(2.0**70), 2.0**70)
     head = bits_of(bits_of(held) & -(2**12))  # whose product with an exponent is exact
     big, small = head * exponent, fma(held - head, exponent, held * (rest * (1 / _LN2)))
     low, high = _power_of_two(x)
-    whole = _round(clamp(big + small, low, high))
+    whole = nearest_whole(clamp(big + small, low, high))
     result = _grown(clamp((big - whole) + small, -0.51, 0.51) * _LN2, whole)
-    result = select(is_whole & compare("gt", y, 0) & compare("eq", _round(x), x), _round(result), result)
+    result = select(is_whole & compare("gt", y, 0) & compare("eq", nearest_whole(x), x), nearest_whole(result), result)
     vanishes = compare("eq", size, 0) ^ compare("lt", y, 0)
     is_extreme = compare("eq", size, 0) | compare("eq", size, math.inf)
     result = select(is_extreme, select(vanishes, x.like(0), math.inf), result)
-    result = select(is_whole & compare("ne", _round(y * 0.5) * 2, y), _signed(result, x), result)
+    result = select(is_whole & compare("ne", nearest_whole(y * 0.5) * 2, y), _signed(result, x), result)
     has_no_value = _is_nan(x) | _is_nan(y) | (compare("lt", x, 0) & compare("gt", x, -math.inf) & ~is_whole)
     return select(compare("eq", y, 0) | compare("eq", x, 1), 1, select(has_no_value, math.nan, result))
 

@@ -85,6 +85,10 @@ def scalar(value: Operand, dtype: str) -> Expr:
     return element(value, (), dtype)
 
 
+def word(value: Operand) -> Expr:
+    return scalar(value, "i64")
+
+
 def as_index(value: Expr) -> Expr:
     """An integer that was computed from data, in the type that a load takes for a position."""
     return apply("arith.index_cast", value, type="index")
@@ -112,7 +116,7 @@ class Scope:
     requirements: dict[Expr, str] = field(default_factory=dict)
     start: int = 0  # the first operation after the last measurement of symbols, which is where they are checked
     random_key: Tensor = field(default_factory=lambda: Tensor("i64", ()))  # an input, if anything reads it
-    draws: list[str] = field(default_factory=list)  # PyTorch's operators that have drawn from it
+    random_operators: int = 0  # how many of PyTorch's have drawn from it. None of them is in a nested scope.
 
     def nested(self, inputs: list[Tensor]) -> Scope:
         return replace(

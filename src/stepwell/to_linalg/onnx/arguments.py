@@ -11,13 +11,9 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Size
 from stepwell.to_linalg.builder.constants import expect, folded, items
-from stepwell.to_linalg.builder.op import Array, Op, Scalar, scalar
+from stepwell.to_linalg.builder.op import Array, Op, Scalar, scalar, word
 
 MOST_STEP = 2**50  # longer than any dimension, and short enough not to overflow
-
-
-def word(value: Scalar) -> Expr:
-    return scalar(value, "i64")
 
 
 def least(a: Expr, b: Scalar) -> Expr:

@@ -9,8 +9,8 @@ from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Expr, apply, compare, is_float, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
-from stepwell.to_linalg.builder.op import Array, Position, as_index, element, scalar, with_item
-from stepwell.to_linalg.onnx.arguments import word, wrapped
+from stepwell.to_linalg.builder.op import Array, Position, as_index, element, scalar, with_item, word
+from stepwell.to_linalg.onnx.arguments import wrapped
 from stepwell.to_linalg.onnx.gathering import axis_of
 from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
 from stepwell.to_linalg.onnx.products import matrix_product

@@ -10,8 +10,8 @@ from stepwell.ir.loops.poly import Size
 from stepwell.to_linalg.builder import control
 from stepwell.to_linalg.builder.constants import expect, folded, resolve
 from stepwell.to_linalg.builder.control import Body
-from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar
-from stepwell.to_linalg.onnx.arguments import most, single, word
+from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar, word
+from stepwell.to_linalg.onnx.arguments import most, single
 from stepwell.to_linalg.onnx.gathering import axis_of
 from stepwell.to_linalg.onnx.lowering import Node, in_iteration, lowers, same_size, takes_sequences, tensors
 from stepwell.to_linalg.onnx.reshaping import transpose

@@ -5,8 +5,8 @@ from stepwell.ir.loops.expr import Expr, apply, compare, is_float, select
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect, folded, resolve, vector
-from stepwell.to_linalg.builder.op import Array, scalar
-from stepwell.to_linalg.onnx.arguments import least, listed, most, single, step_count, word
+from stepwell.to_linalg.builder.op import Array, scalar, word
+from stepwell.to_linalg.onnx.arguments import least, listed, most, single, step_count
 from stepwell.to_linalg.onnx.lowering import Node, lowers, takes_sequences
 from stepwell.to_linalg.onnx.reshaping import counts
 

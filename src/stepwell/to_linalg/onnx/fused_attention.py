@@ -12,10 +12,10 @@ from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect, resolve
-from stepwell.to_linalg.builder.op import Array, as_index, element, scalar
-from stepwell.to_linalg.onnx.arguments import least, most, single, word
+from stepwell.to_linalg.builder.op import Array, as_index, element, scalar, word
+from stepwell.to_linalg.onnx.arguments import least, most, single
 from stepwell.to_linalg.onnx.convolution import require_equal, with_shape
-from stepwell.to_linalg.onnx.fused_layers import plus
+from stepwell.to_linalg.onnx.fused_layers import plus, require_both
 from stepwell.to_linalg.onnx.lowering import Node, broadcast, lowers
 from stepwell.to_linalg.onnx.normalization import rms_norm
 from stepwell.to_linalg.onnx.products import matmul
@@ -71,14 +71,20 @@ def _padding_of(op: Node, mask: Array, shape: Shape, fill: float, dtype: str) ->
         raise op.unsupported("has a mask of 4 dimensions, which is not supported")
     if mask.rank > 1:
         rows = queries if mask.rank == 3 else 1
-        wide = mask.rank == 2 and mask.shape[1] == 1  # one value for all keys
-        mask = with_shape(op, "its mask", mask, (batch, *[queries] * (mask.rank - 2), 1 if wide else keys))
-        flags = mask.reshape((batch, 1, rows, mask.shape[-1]))
+        if mask.rank == 2:  # it may have one value for all keys, and then for all sequences too
+            one_key, one_row = expr.equal(mask.shape[1], 1), expr.equal(mask.shape[0], 1)
+            fits = (one_key | expr.equal(mask.shape[1], keys)) & (expr.equal(mask.shape[0], batch) | one_key & one_row)
+            expect(op, fits, "has a mask that does not fit its batch and its keys")
+            mask = broadcast(op, mask, (batch, keys))
+        else:
+            mask = with_shape(op, "its mask", mask, (batch, queries, keys))
+        flags = mask.reshape((mask.shape[0], 1, rows, mask.shape[-1]))
         return op.map(
             (batch, 1, rows, keys), lambda i: select(compare("gt", element(flags, i, "i64"), 0), 0, scalar(fill, dtype))
         )
     # The end of each sequence, and then perhaps the start of each.
-    count = poly.product(mask.shape)
+    require_equal(op, "dimensions in its mask", mask.rank, 1)
+    (count,) = mask.shape
     expect(
         op,
         expr.equal(count, batch) | expr.equal(count, 2 * batch),
@@ -114,8 +120,8 @@ def _attend_with_past(
     def adjust(score: Expr, index: Shape) -> Expr:
         score = with_bias(score + element(padding, index, score.type) if padding else score, index)
         is_future = expr.before(earlier + index[2], index[3])
-        if key.shape[2] != earlier + query.shape[2]:  # a lone query then sees all the keys
-            is_future &= expr.before(1, query.shape[2])
+        if key.shape[2] != earlier + query.shape[2]:  # the last query then sees all the keys
+            is_future &= expr.before(index[2], query.shape[2] - 1)
         return select(is_future, -math.inf, score) if unidirectional else score
 
     return [_attend(op, query, key, value, scale, adjust), key, value]
@@ -222,8 +228,10 @@ def multi_head_attention(
 ) -> list[Array]:
     if not key or not value:
         raise op.unsupported("has its queries, keys or values packed in one tensor, which is not supported")
-    if bool(past_key) != bool(past_value):
-        raise op.invalid("needs both a past_key and a past_value, or neither")
+    require_both(op, past_key=past_key, past_value=past_value)
+    if bias:
+        width = value.shape[-1] if value.rank == 3 else poly.product(value.shape[1::2])
+        bias = with_shape(op, "its bias", bias, (2 * poly.product(query.shape[-1:]) + width,))
 
     def heads(x: Array, number: int) -> Array:
         if number and x.rank == 4:  # an earlier call's, which has its bias
@@ -287,6 +295,13 @@ def group_query_attention(
     """
     if key_scale or value_scale or qk_output:
         raise op.unsupported("has a quantized cache or gives its scores, which is not supported")
+    require_both(op, key=key, value=value)
+    require_both(op, past_key=past_key, past_value=past_value)
+    require_both(op, q_norm_weight=query_norm, k_norm_weight=key_norm)
+    if local_window_size == 0:
+        raise op.invalid("has a local_window_size of 0, which hides every key")
+    if past_key and past_value:
+        past_value = with_shape(op, "its past_value", past_value, (*past_key.shape[:3], *past_value.shape[-1:]))
     if key and value:
         query, key, value = (
             in_heads(op, query, num_heads),
@@ -312,9 +327,12 @@ def group_query_attention(
     starts = op.map([batch], lambda i: select(is_prompt, 0, lasts.at(i, "i64") + 1 - word(count)))
     room = word(poly.minimum(held, total - count))
     message = "a sequence's length does not fit its total length or its cache"
-    op.check(
-        [batch], lambda i: compare("ge", starts.at(i), 0) & compare("le", starts.at(i), room), "InputError", message
-    )
+
+    def fits(i: Shape) -> Expr:
+        ends_inside = compare("lt", lasts.at(i, "i64"), word(total), unsigned=True)
+        return ends_inside & compare("ge", starts.at(i), 0) & compare("le", starts.at(i), room)
+
+    op.check([batch], fits, "InputError", message)
     if do_rotary:
         if not cosines or not sines:
             raise op.invalid("has do_rotary, and lacks its cos_cache or its sin_cache")
@@ -326,7 +344,8 @@ def group_query_attention(
 
     def adjust(score: Expr, index: Shape) -> Expr:
         score = with_bias(apply("math.tanh", score / softcap) * softcap if softcap > 0 else score, index)
-        behind = starts.at(index[:1]) + word(index[2]) - word(index[3])
+        # The padding of a prompt sees what its sequence's last token does.
+        behind = least(starts.at(index[:1]) + word(index[2]), lasts.at(index[:1], "i64")) - word(index[3])
         is_hidden = compare("lt", behind, 0)
         return select(
             is_hidden | compare("ge", behind, local_window_size) if local_window_size >= 0 else is_hidden,

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from stepwell.ir.loops import expr
 from stepwell.ir.loops.expr import apply, compare
 from stepwell.to_linalg.builder import dtypes
-from stepwell.to_linalg.builder.constants import vector
+from stepwell.to_linalg.builder.constants import expect, vector
 from stepwell.to_linalg.builder.op import Array, element, scalar
 from stepwell.to_linalg.onnx.activations import gelu
 from stepwell.to_linalg.onnx.convolution import require_equal
@@ -28,6 +29,12 @@ _ACTIVATIONS: dict[str, Sequence[str]] = dict.fromkeys(
 )
 _ACTIVATIONS |= dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",))
 _ACTIVATIONS |= {"HardSigmoid": ("alpha", "beta"), "Selu": ("alpha", "gamma"), "Clip": ("min", "max")}
+
+
+def require_both(op: Node, **pair: Array | None) -> None:
+    """Refuse a node that has only one of two optional inputs."""
+    if len(set(map(bool, pair.values()))) > 1:
+        raise op.invalid(f"needs both its {' and its '.join(pair)}, or neither")
 
 
 def plus(op: Node, x: Array, *others: Array | None) -> Array:
@@ -171,12 +178,17 @@ def embedding_norm(
 ) -> list[Array]:
     """The sum of three embeddings, normalized. The second result is how many tokens of each sequence are not masked."""
     require_equal(op, "dimensions in its input_ids", ids.rank, 2)
-    if bool(segments) != bool(segment_table):
-        raise op.invalid("needs both segment_ids and a segment_embedding, or neither")
-    own_places = gather(op, places, positions) if positions else part(op, places, 0, 0, ids.shape[1])
-    total = plus(
-        op, gather(op, words, ids), own_places, segments and segment_table and gather(op, segment_table, segments)
-    )
+    require_both(op, segment_ids=segments, segment_embedding=segment_table)
+    require_equal(op, "dimensions in its position_embedding", places.rank, 2)
+
+    def look_up(table: Array, rows: Array) -> Array:
+        op.check(rows.shape, lambda i: compare("ge", rows.at(i), 0), "IndexError", "an embedding's index is negative")
+        return gather(op, table, rows)
+
+    if not positions:
+        expect(op, expr.before(ids.shape[1], places.shape[0] + 1), "has more tokens than positions in its embedding")
+    own_places = look_up(places, positions) if positions else part(op, places, 0, 0, ids.shape[1])
+    total = plus(op, look_up(words, ids), own_places, segments and segment_table and look_up(segment_table, segments))
     mask = mask and stretched(op, mask, ids)
     counts = op.reduce(
         "sum",

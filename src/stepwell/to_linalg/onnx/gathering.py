@@ -4,8 +4,8 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, compare, select
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder.constants import expect, folded
-from stepwell.to_linalg.builder.op import Array, as_index, with_item
-from stepwell.to_linalg.onnx.arguments import every, single, word, wrapped
+from stepwell.to_linalg.builder.op import Array, as_index, with_item, word
+from stepwell.to_linalg.onnx.arguments import every, single, wrapped
 from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
 from stepwell.to_linalg.onnx.reshaping import counts
 from stepwell.to_linalg.onnx.slicing import part

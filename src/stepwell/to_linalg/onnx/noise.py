@@ -13,8 +13,8 @@ from stepwell.ir.loops.expr import Expr, apply, compare, is_float, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect
-from stepwell.to_linalg.builder.op import Array, scalar
-from stepwell.to_linalg.onnx.arguments import single, word
+from stepwell.to_linalg.builder.op import Array, scalar, word
+from stepwell.to_linalg.onnx.arguments import single
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.pointwise import floats_only, number
 from stepwell.to_linalg.ops.random_bits import (

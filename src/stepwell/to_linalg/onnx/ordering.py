@@ -5,8 +5,8 @@ from stepwell.ir.loops.function import SCAN
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect, resolve
-from stepwell.to_linalg.builder.op import Array, with_item
-from stepwell.to_linalg.onnx.arguments import checked_axes, product, single, word
+from stepwell.to_linalg.builder.op import Array, with_item, word
+from stepwell.to_linalg.onnx.arguments import checked_axes, product, single
 from stepwell.to_linalg.onnx.gathering import axis_of
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.reshaping import counts

@@ -12,8 +12,8 @@ from stepwell.ir.loops.expr import Expr, apply, compare, is_float, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import known, resolve
-from stepwell.to_linalg.builder.op import Array, scalar, with_item
-from stepwell.to_linalg.onnx.arguments import by_axis, checked_axes, listed, word
+from stepwell.to_linalg.builder.op import Array, scalar, with_item, word
+from stepwell.to_linalg.onnx.arguments import by_axis, checked_axes, listed
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.ops.reductions import Reduction, best_with_position
 

@@ -6,8 +6,8 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder.constants import expect, folded, resolve
-from stepwell.to_linalg.builder.op import Array, element, with_item
-from stepwell.to_linalg.onnx.arguments import by_axis, checked_axes, every, listed, most, product, single, word
+from stepwell.to_linalg.builder.op import Array, element, with_item, word
+from stepwell.to_linalg.onnx.arguments import by_axis, checked_axes, every, listed, most, product, single
 from stepwell.to_linalg.onnx.lowering import Node, broadcast, common_shape, lowers
 from stepwell.to_linalg.ops import views
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's rotary embedding."""
+"""ONNX Runtime's rotary embedding, and the view as heads in which it and attention work."""
 
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, select
@@ -69,6 +69,9 @@ def rotary_embedding(
         raise op.unsupported("has a scale, which is not supported")
     require_equal(op, "dimensions in its cos_cache", cosines.rank, 2)
     heads = x if x.rank == 4 else in_heads(op, x, num_heads or poly.product(x.shape[2:]) // (2 * cosines.shape[1]))
+    if rotary_embedding_dim and poly.at_most(rotary_embedding_dim + 1, 2 * cosines.shape[1]):
+        # ONNX Runtime runs this, but reads the table's memory as if its rows were narrower.
+        raise op.unsupported("has a cos_cache that is wider than half its rotary_embedding_dim, which is not supported")
     require_equal(op, "rotated features", 2 * cosines.shape[1], rotary_embedding_dim or heads.shape[3])
     shape = (heads.shape[0], heads.shape[2])
     if places.rank < 2:  # the position of the first token

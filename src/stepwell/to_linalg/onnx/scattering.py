@@ -6,8 +6,8 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder import dtypes
-from stepwell.to_linalg.builder.op import Array, with_item
-from stepwell.to_linalg.onnx.arguments import most, word, wrapped
+from stepwell.to_linalg.builder.op import Array, with_item, word
+from stepwell.to_linalg.onnx.arguments import most, wrapped
 from stepwell.to_linalg.onnx.gathering import axis_of, check_elements, row_numbers
 from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
 from stepwell.to_linalg.ops import scatter

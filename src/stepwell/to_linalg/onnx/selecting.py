@@ -4,8 +4,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder import control, dtypes
-from stepwell.to_linalg.builder.op import Array, Op, as_index, with_item
-from stepwell.to_linalg.onnx.arguments import word
+from stepwell.to_linalg.builder.op import Array, Op, as_index, with_item, word
 from stepwell.to_linalg.onnx.gathering import axis_of
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.slicing import part

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from stepwell.ir.loops.expr import Expr
 from stepwell.to_linalg.builder.constants import folded, vector
-from stepwell.to_linalg.builder.op import Array
-from stepwell.to_linalg.onnx.arguments import listed, single, word
+from stepwell.to_linalg.builder.op import Array, word
+from stepwell.to_linalg.onnx.arguments import listed, single
 from stepwell.to_linalg.onnx.gathering import axis_of
 from stepwell.to_linalg.onnx.lowering import Items, Node, lowers, takes_sequences
 from stepwell.to_linalg.onnx.slicing import concatenate, pieces_of

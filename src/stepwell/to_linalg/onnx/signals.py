@@ -5,8 +5,8 @@ from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect, resolve
-from stepwell.to_linalg.builder.op import Array, scalar
-from stepwell.to_linalg.onnx.arguments import by_axis, checked_axes, product, single, word
+from stepwell.to_linalg.builder.op import Array, scalar, word
+from stepwell.to_linalg.onnx.arguments import by_axis, checked_axes, product, single
 from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
 from stepwell.to_linalg.onnx.pointwise import floats_only, number
 from stepwell.to_linalg.ops import fourier

@@ -7,7 +7,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, Index, compare, select
 from stepwell.ir.loops.poly import Size
 from stepwell.to_linalg.builder.constants import expect, folded, resolve
-from stepwell.to_linalg.builder.op import Array, as_index, scalar, with_item
+from stepwell.to_linalg.builder.op import Array, as_index, scalar, with_item, word
 from stepwell.to_linalg.onnx.arguments import (
     MOST_STEP,
     by_axis,
@@ -18,7 +18,6 @@ from stepwell.to_linalg.onnx.arguments import (
     most,
     single,
     step_count,
-    word,
     wrapped,
 )
 from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell.ir.loops import poly
+from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder import dtypes
@@ -54,6 +54,9 @@ class Number:
         return Number(-self.real, -self.imag)
 
     def __mul__(self, other: Number) -> Number:
+        if any(_is_zero(z.real) and _is_zero(z.imag) for z in (self, other)):  # a NaN times 0 must stay one
+            real = self.real * other.real - self.imag * other.imag
+            return Number(real, self.real * other.imag + self.imag * other.real)
         minus = self.imag if _is_zero(self.imag) else -self.imag
         return Number(
             _sum_of_products((self.real, other.real), (minus, other.imag)),
@@ -175,6 +178,7 @@ def pointwise(op: Op, function: Callable[..., Number | Expr], *operands: Any) ->
     """Apply a function of `Number`s to broadcast operands. Its result is a `Number`, a real number or a boolean."""
     parts = of_parts(op)
     widths = [x.real.dtype for x in operands if isinstance(x, Complex)]
+    widths += [x.dtype for x in operands if isinstance(x, Array) and x.rank and expr.is_float(x.dtype)]
     dtype = parts.compute if op.dtype != "i1" else dtypes.widened(max(widths, default="f64"))
     value = function(*(number_at(x, poly.counters(len(op.shape)), dtype) for x in operands))
     if isinstance(value, Number):

@@ -17,7 +17,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import control, dtypes
-from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar, with_item
+from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar, with_item, word
 from stepwell.to_linalg.ops.complex_math import Number, choose
 
 LANES = 16  # of the widest vector
@@ -25,10 +25,6 @@ LARGEST_TINY_FACTOR = 5
 LARGEST_FACTOR = 256  # past this, a prime's own product takes longer than Bluestein's convolution
 LEAST_HALVED = 64  # a real signal this long is transformed as a complex one of half its length
 LONGEST_OPEN_PRODUCT = 512  # an open length up to this is one product, with a matrix that each call computes
-
-
-def _word(value: Size | Expr) -> Expr:
-    return scalar(value, "i64")
 
 
 def _root(turns: Expr, period: Expr, sign: int, dtype: str) -> Number:
@@ -120,7 +116,7 @@ def _multiplied(op: Op, state: Array, factor: int, columns: Shape, sign: int) ->
 
     def entry(index: Shape) -> Expr:
         digit, source, target, frequency = index
-        return _as_matrix(source, target, _root(_word(digit * frequency), _word(factor), sign, state.dtype))
+        return _as_matrix(source, target, _root(word(digit * frequency), word(factor), sign, state.dtype))
 
     def term(i: Shape, k: Shape) -> Expr:
         return state.at((i[0], k[0], *i[1:-2], k[1], i[-2])) * matrix.at((*k, i[-1]))
@@ -135,8 +131,8 @@ def _rotated(op: Op, state: Array, later: Sequence[int], sign: int) -> Array:
 
     def entry(index: Shape) -> Expr:
         *digits, source, high, target, low = index
-        turns = _word(poly.linearize(digits, later) * (high * factor + low))
-        return _as_matrix(source, target, _root(turns, _word(math.prod(later) * factor), sign, state.dtype))
+        turns = word(poly.linearize(digits, later) * (high * factor + low))
+        return _as_matrix(source, target, _root(turns, word(math.prod(later) * factor), sign, state.dtype))
 
     def value(i: Shape) -> Expr:
         terms = [
@@ -154,12 +150,12 @@ def _by_one_product(op: Op, x: Array, length: Size, count: Size, sign: int, part
     """Transform a signal of an open length in quadratic time."""
     period, x = poly.maximum(length, 1), _resized(op, x, poly.minimum(x.shape[1], length))
     roots = op.map(
-        (period, x.shape[3], parts), lambda i: _as_matrix(i[1], i[2], _root(_word(i[0]), _word(period), sign, x.dtype))
+        (period, x.shape[3], parts), lambda i: _as_matrix(i[1], i[2], _root(word(i[0]), word(period), sign, x.dtype))
     )
 
     def entry(index: Shape) -> Expr:
         position, source, target, frequency = index
-        return roots.at((as_index(apply("arith.remui", _word(position * frequency), _word(period))), source, target))
+        return roots.at((as_index(apply("arith.remui", word(position * frequency), word(period))), source, target))
 
     matrix, rows = op.map((x.shape[1], x.shape[3], parts, count), entry), (x.shape[0], x.shape[2])
     planes = op.reduce(
@@ -174,18 +170,18 @@ def _by_one_product(op: Op, x: Array, length: Size, count: Size, sign: int, part
 
 def _by_halves(op: Op, x: Array, sign: int, doublings: Expr) -> Array:
     """Transform the first `2 ** doublings` positions of a complex signal, by a loop of Stockham's passes."""
-    (before, room, after, _), size = x.shape, apply("arith.shli", _word(1), doublings)
-    roots = op.map((room, 2), lambda i: _pick(i[1], _root(_word(i[0]), size, sign, x.dtype)))
+    (before, room, after, _), size = x.shape, apply("arith.shli", word(1), doublings)
+    roots = op.map((room, 2), lambda i: _pick(i[1], _root(word(i[0]), size, sign, x.dtype)))
 
     def double(inner: Op, done: Expr, state: Array) -> list[Array]:
-        span = apply("arith.shli", _word(1), done)  # of the transforms that are finished
+        span = apply("arith.shli", word(1), done)  # of the transforms that are finished
 
         def value(index: Shape) -> Expr:
-            target = _word(index[0]) & (size - 1)
-            source = (apply("arith.shrui", target, _word(1)) & -span) + (target & (span - 1))
+            target = word(index[0]) & (size - 1)
+            source = (apply("arith.shrui", target, word(1)) & -span) + (target & (span - 1))
             even, odd = (
                 _number(state, [as_index(at)], index[2:])
-                for at in (source, source + apply("arith.shrui", size, _word(1)))
+                for at in (source, source + apply("arith.shrui", size, word(1)))
             )
             turns = apply("arith.shli", target & (2 * span - 1), doublings - 1 - done)
             return _pick(index[1], even + odd * _number(roots, [as_index(turns)]))
@@ -199,24 +195,24 @@ def _by_halves(op: Op, x: Array, sign: int, doublings: Expr) -> Array:
 
 def _as_convolution(op: Op, x: Array, length: Size, count: Size, sign: int, parts: int) -> Array:
     """Bluestein's algorithm: since `2 j k = j**2 + k**2 - (k - j)**2`, a transform is a convolution with a chirp."""
-    dtype, period = x.dtype, _word(2 * poly.maximum(length, 1))
+    dtype, period = x.dtype, word(2 * poly.maximum(length, 1))
     transform: Callable[[Array, int], Array]
     if isinstance(length, int):
         sizes = (odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5, 9))
         room: Size = min(sizes, key=lambda size: size * _cost(_factors(size)))
-        size, factors = _word(room), _factors(room)
+        size, factors = word(room), _factors(room)
         transform = lambda signal, sign: _in_stages(op, signal, factors, room, sign, 2)  # noqa: E731
     else:  # the least power of two that is long enough, which only the call can work out
         room, doublings = 4 * length, 64 - apply("math.ctlz", period - 2)
-        size = apply("arith.shli", _word(1), doublings)
+        size = apply("arith.shli", word(1), doublings)
         transform = lambda signal, sign: _by_halves(op, signal, sign, doublings)  # noqa: E731
 
     def chirp(position: Expr, sign: int) -> Number:
         return _root(position * position, period, sign, dtype)
 
     def tap(index: Shape) -> Expr:
-        distance = apply("arith.minsi", _word(index[1]), size - _word(index[1]))
-        return select(compare("lt", distance, _word(length)), _pick(index[3], chirp(distance, -sign)), 0) / scalar(
+        distance = apply("arith.minsi", word(index[1]), size - word(index[1]))
+        return select(compare("lt", distance, word(length)), _pick(index[3], chirp(distance, -sign)), 0) / scalar(
             size, dtype
         )
 
@@ -227,7 +223,7 @@ def _as_convolution(op: Op, x: Array, length: Size, count: Size, sign: int, part
         planes = op.map((signal.shape[0], signal.shape[2], parts, length), value)
         return op.map((signal.shape[0], length, signal.shape[2], parts), lambda i: planes.at((i[0], i[2], i[3], i[1])))
 
-    chirps = op.map((1, length, 1, 2), lambda i: _pick(i[3], chirp(_word(i[1]), sign)))
+    chirps = op.map((1, length, 1, 2), lambda i: _pick(i[3], chirp(word(i[1]), sign)))
     weighted = times(x, chirps, poly.minimum(x.shape[1], length), 2)
     spectrum = transform(weighted if isinstance(room, int) else _resized(op, weighted, room), -1)
     response = transform(op.map((1, room, 1, 2), tap), -1)
@@ -241,7 +237,7 @@ def _mirrored(op: Op, x: Array, half: int, count: int, sign: int) -> Array:
     """
 
     def factor(index: Shape) -> Expr:
-        root = _root(_word(index[2]), _word(2 * half), sign, x.dtype)
+        root = _root(word(index[2]), word(2 * half), sign, x.dtype)
         turned = root * root.like(sign * 1j)
         return select(
             expr.before(index[0], 1), _pick(index[1], root.like(1) + turned), _pick(index[1], root.like(1) - turned)

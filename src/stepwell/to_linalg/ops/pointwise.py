@@ -51,6 +51,7 @@ for _name in ("and", "or", "xor"):
     _register(f"logical_{_name}", getattr(operator, f"__{_name}__"))
 _register("bitwise_not logical_not", operator.invert)
 _register("neg", operator.neg)
+_register("_neg_view", operator.neg)  # the imaginary part of a conjugate
 _register("prims.fma", lambda a, b, c: a * b + c)  # Dynamo makes it of an optimizer's in-place updates
 _register("mul.Tensor mul.Scalar", operator.mul)
 _register("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar", operator.truediv)

@@ -11,7 +11,7 @@ from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
-from stepwell.to_linalg.builder.constants import resolve
+from stepwell.to_linalg.builder.constants import expect, resolve
 from stepwell.to_linalg.builder.op import Array, Op, Position, scalar
 from stepwell.to_linalg.ops.indexing import positions
 from stepwell.to_linalg.ops.lowering import lowers
@@ -85,6 +85,8 @@ def deformed_products(
             scalar(start, dtype) + offset.at([n, row * rank + axis, *at], dtype)
             for axis, start in enumerate(place(at, taps))
         ]
+        # An infinite offset is as far outside as any, but its weights would be NaNs.
+        places = [select(compare("gt", abs(place), 2.0**60), -2, place) for place in places]
         value = interpolated(x, [n, part * share + channel], list(map(linear_taps, places)), zeros=True)
         return value * mask.at([n, row, *at], dtype) if mask else value
 
@@ -111,10 +113,13 @@ def deformable_convolution(
     strides, pads, dilations, (groups, offset_groups, has_mask) = rest[:2], rest[2:4], rest[4:6], rest[6:]
     taps = offset_groups * poly.product(weight.shape[2:])
     needed = [(x.shape[1], weight.shape[1] * groups), (x.shape[1] % offset_groups, 0), (weight.shape[0] % groups, 0)]
+    needed += [(poly.product(bias.shape), weight.shape[0])]
     needed += zip(offset.shape, (x.shape[0], 2 * taps, *op.shape[2:]))
     needed += zip(mask.shape, (x.shape[0], taps, *op.shape[2:])) if has_mask else ()
     for actual, wanted in needed:
-        op.require(expr.equal(actual, wanted))
+        expect(
+            op, expr.equal(actual, wanted), "has an input, a weight, a bias, offsets or a mask that do not fit together"
+        )
 
     def place(window: Shape, tap: Shape) -> list[Size]:
         return [i * stride + k * step - pad for i, k, stride, step, pad in zip(window, tap, strides, dilations, pads)]

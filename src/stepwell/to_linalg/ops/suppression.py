@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from stepwell.ir.loops import expr
 from stepwell.ir.loops.expr import Expr, compare, select
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder import control, dtypes
+from stepwell.to_linalg.builder.constants import expect
 from stepwell.to_linalg.builder.op import Array, Op, Position, as_index, scalar
 from stepwell.to_linalg.ops.data_dependent import Selection, take
 from stepwell.to_linalg.ops.lowering import lowers
@@ -64,6 +66,10 @@ def suppress(
 
 @lowers("torchvision.nms")
 def non_max_suppression(op: Op, boxes: Array, scores: Array, threshold: float) -> Array:
+    if (boxes.rank, scores.rank) != (2, 1):
+        raise op.invalid("needs a matrix of boxes and a vector of scores")
+    expect(op, expr.equal(boxes.shape[1], 4), "needs 4 numbers for each box")
+    expect(op, expr.equal(boxes.shape[0], scores.shape[0]), "needs as many scores as boxes")
     shape, dtype = scores.shape, dtypes.widened(boxes.dtype)
     _, order = sort(op.giving((shape, scores.dtype), (shape, "i64")), scores, 0, True)
     edges = [op.map(shape, lambda i: boxes.at((as_index(order.at(i)), corner), dtype)) for corner in range(4)]

@@ -16,7 +16,7 @@ from stepwell.to_linalg.builder.complex_arrays import Complex, as_pairs, from_pa
 from stepwell.to_linalg.builder.op import Array, Op, scalar
 from stepwell.to_linalg.ops import complex_math, contractions, fourier
 from stepwell.to_linalg.ops.complex_math import Number, equal, pointwise
-from stepwell.to_linalg.ops.lowering import LOWERINGS, Lowering, lowering_of, lowers
+from stepwell.to_linalg.ops.lowering import Lowering, lowering_of, lowers
 
 COMPLEX_LOWERINGS: dict[str, Callable[..., Any]] = {}
 COMPLEX_NUMBER = "stepwell.complex_number"  # a constant from its two parts, since the dialect has none
@@ -93,7 +93,6 @@ _register("_conj _conj_physical", lambda z: Number(z.real, -z.imag))
 _lowers("ones", "ones_like", "new_ones")(lambda op, *options: _by_parts("scalar_tensor", [0], op, 1))
 _lowers("view_as_real")(as_pairs)
 _lowers("view_as_complex")(Complex.of_pairs)
-LOWERINGS["aten._neg_view"] = LOWERINGS["aten.neg"]  # the imaginary part of a conjugate
 
 
 @_lowers("pow.Tensor_Scalar")

@@ -66,7 +66,7 @@ class _Conversion:
         self.function.outputs = [result.view for result in self._block(body, outside)]
         self._scope.check_requirements()
         self.function.drop_dead_nodes()
-        if self._scope.draws:
+        if self._scope.random_operators:
             self._take_random_key()
 
     def _take_random_key(self) -> None:

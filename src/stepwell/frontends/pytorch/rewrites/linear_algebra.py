@@ -113,8 +113,11 @@ def _inverse(a: Tensor, *, check_errors: bool = False) -> Any:
 
 
 def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Numbers whose product is the determinant, with the LU factorization that they are from."""
-    factors, pivots, _ = linalg.lu_factor_ex(a)
+    """Numbers whose product is the determinant, with the LU factorization that they are from.
+
+    PyTorch factors the transpose of a contiguous matrix, and its formulas for the gradients rely on that.
+    """
+    factors, pivots, _ = linalg.lu_factor_ex(a.mT if a.is_contiguous() else a)
     diagonal = factors.diagonal(0, -2, -1)
     return torch.where(pivots == counting(a.shape[-1], a) + 1, diagonal, -diagonal), factors, pivots
 

@@ -74,7 +74,8 @@ def _trigamma(x: Tensor) -> Tensor:
 def _polygamma(order: int, x: Tensor) -> Any:
     if order < 2:
         return _in_f64((_digamma, _trigamma)[order], x)
-    return _in_f64(lambda y: (-1.0) ** (order + 1) * math.factorial(order) * _whole_zeta(order + 1, y), x)
+    factorial = math.prod(map(float, range(1, order + 1)))  # which may be infinite
+    return _in_f64(lambda y: (-1.0) ** (order + 1) * factorial * _whole_zeta(order + 1, y), x)
 
 
 def _hurwitz_zeta(s: Any, q: Tensor) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.errors import InputError
 from stepwell.frontends.pytorch.rewrites.registry import aten, like, require
 
 SAMPLING: dict[Any, Callable[..., Any]] = {}
@@ -60,7 +61,10 @@ _samples(aten.randint_like.default, aten.randint_like.low_dtype)(_filling(torch.
 
 @_samples(aten.uniform.default)
 def _between(x: Tensor, low: float = 0, high: float = 1) -> Tensor:
-    return like(x, torch.rand(x.shape, dtype=x.dtype, device=x.device) * (high - low) + low)
+    if low > high:
+        raise InputError(f"uniform_ has the lower bound {low}, which is above its upper bound {high}")
+    draws = (_uniform(x) * (high - low) + low).to(x.dtype)
+    return like(x, torch.where(draws < high, draws, low))  # rounding must not reach the upper bound
 
 
 @_samples(aten.normal_functional.default)
@@ -106,6 +110,8 @@ def _bernoulli(x: Tensor, p: Any = None) -> Tensor:
     p = x if p is None else p
     if isinstance(p, Tensor):
         require((p >= 0) & (p <= 1), "a probability must be from 0 to 1")
+    elif not 0 <= p <= 1:
+        raise InputError(f"a probability must be from 0 to 1, and is {p}")
     return like(x, _uniform(x) < p)
 
 

@@ -68,3 +68,23 @@ def test_torch_compile_draws_what_eager_does():
     actual = compiled(x)
     torch.manual_seed(1)
     assert_same(actual, function(x))
+
+
+def test_rounding_never_gives_the_upper_bound():
+    x = torch.ones(COUNT, dtype=torch.bfloat16)
+    draws = stepwell.compile(lambda x: x.clone().uniform_(1, 2), (x,))(x)
+    assert (draws.min(), draws.max()) == (1, 2 - 2**-7)
+
+
+@pytest.mark.parametrize(
+    ("draw", "problem"),
+    [
+        (lambda x: x.clone().bernoulli_(1.5), "probability"),
+        (lambda x: x.clone().uniform_(2, 1), "lower bound"),
+        (lambda x: x + torch.randint(0, 257, (3,), dtype=torch.uint8), "beyond those of uint8"),
+        (lambda x: torch.rand_like(x.int()), "cannot give int32"),
+    ],
+)
+def test_arguments_that_eager_refuses(draw, problem):
+    with pytest.raises(stepwell.StepwellError, match=problem):
+        stepwell.compile(draw, (torch.ones(3),))
