@@ -244,6 +244,14 @@ def convolution(draw, batch, channels, filters, height, width):
     return draw.epilogue(F.conv2d(image, weights, groups=groups, **arguments), 1)
 
 
+@family(constants={"stepwell.graph.transpose_operands.LEAST_VECTORS_FOR_UNEVEN_ROWS": 0}, open_dimensions=("side",))
+def strided_pointwise(draw, batch, channels, filters, side):
+    """With an open side, the pixels that it reads are copied first."""
+    draw.float_type(*NARROW)
+    image, weights = draw.data(batch, channels, side + 2, side + 4), draw.weight(filters, channels, 1, 1)
+    return draw.epilogue(F.conv2d(image, weights, stride=draw.choice(2, (1, 2), (3, 1)), padding=draw.choice(0, 1)), 1)
+
+
 @family()
 def convolution_gradients(draw, channels, filters, height, width):
     size, arguments, sides = _window(draw, height, width)

@@ -117,3 +117,14 @@ def test_obstacle_in_a_branch_is_named():
 
 def test_empty_result_in_another_shape():
     check(Function(lambda x: x.relu().view(0, 5)), torch.empty(0, 3))
+
+
+def test_a_check_of_a_tensor():
+    def function(x):
+        torch._check_tensor_all(x > 0)
+        return x.log()
+
+    program = stepwell.compile(function, (x := torch.rand(5) + 1,))
+    assert_same(program(x), x.log())
+    with pytest.raises(RuntimeError):
+        program(-x)

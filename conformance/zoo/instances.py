@@ -43,6 +43,11 @@ def enliven(model):
                 parameter.normal_(0, parameter[0].numel() ** -0.5 if len(parameter) > 1 else 0.1)
             else:
                 parameter.add_(torch.empty_like(parameter).uniform_(0.05, 0.3))
+    for layer in model.modules():  # a stack of layers that start too small would let its input fade out
+        if isinstance(layer, nn.BatchNorm2d) and layer.affine and layer.weight.abs().max() < 0.1:
+            layer.weight.uniform_(0.5, 1.5)
+        if isinstance(layer, nn.Conv2d) and layer.weight.std() < layer.weight[0].numel() ** -0.5 / 2:
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
     for name, buffer in model.named_buffers():
         if name.endswith("running_mean"):
             buffer.normal_(0, 0.1)

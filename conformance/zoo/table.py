@@ -40,8 +40,7 @@ def section(every):
         *paragraph(
             f"`make zoo` builds a small random instance of each family in timm {version('timm')} and of each "
             f"architecture in transformers {version('transformers')}. This table has {share} {len(every)}. Each is "
-            f"compiled whole, and must be within {TOLERANCE:g} of eager's largest output. Tied values in a `topk` may "
-            "be taken in the order of the input. Norms, residual scales and "
+            f"compiled whole, and must be within {TOLERANCE:g} of eager's largest output. Norms, residual scales and "
             "other weights that start as constants get random values. With open sizes, the batch, the length and an "
             'image\'s sides are `Dim.AUTO`, and a second, larger input is tried too. "Not built" are those whose '
             "configuration or inputs the zoo cannot make up, and those with random results. A model of several "

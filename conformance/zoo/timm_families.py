@@ -13,6 +13,7 @@ from conformance.zoo.instances import enliven, first_that_runs, require_small
 SMALL_WORDS = "test zepto atto femto pico nano xxs xs tiny mini _ti lite 0?(25|35|50)$ 0$ small _t _s base".split()
 KEPT_BLOCKS = 2
 SIDES = 96, 128
+LARGEST_SIDE = 512  # a model that is made for larger images is made for half this side instead
 
 
 def names():
@@ -36,13 +37,14 @@ def _shortened(model):
 
 def instance(family):
     name = min(timm.list_models(module=family), key=_smallness)
-    require_small(lambda: _shortened(timm.create_model(name)))
-    whole = enliven(timm.create_model(name))
-    (channels, *size), argument = (
-        whole.pretrained_cfg["input_size"],
-        next(iter(inspect.signature(whole.forward).parameters)),
-    )
-    sizes = [(size, size)] if whole.pretrained_cfg.get("fixed_input_size") else [[(s, s) for s in SIDES], (size, size)]
+    settings = timm.get_pretrained_cfg(name)
+    (channels, *size), options = settings.input_size, {}
+    if settings.fixed_input_size and max(size) > LARGEST_SIDE:
+        size = options["img_size"] = (LARGEST_SIDE // 2,) * 2
+    require_small(lambda: _shortened(timm.create_model(name, **options)))
+    whole = enliven(timm.create_model(name, **options))
+    argument = next(iter(inspect.signature(whole.forward).parameters))
+    sizes = [(size, size)] if settings.fixed_input_size else [[(s, s) for s in SIDES], (size, size)]
     candidates = [[{argument: torch.randn(2 + n, channels, *each)} for n, each in enumerate(pair)] for pair in sizes]
     try:
         return first_that_runs(_shortened(whole), candidates)

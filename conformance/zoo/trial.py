@@ -8,7 +8,6 @@ import warnings
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import stepwell
 from conformance.outcomes import ERROR, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSUPPORTED, WRONG, first_line
@@ -32,28 +31,6 @@ def _assert_close(actual, expected):
         finite = want[want.isfinite()]
         scale = finite.abs().max().item() if want.is_floating_point() and finite.numel() else 0
         torch.testing.assert_close(got, want, rtol=0, atol=TOLERANCE * scale, equal_nan=True)
-
-
-class _TiesInOrder(TorchDispatchMode):
-    """Make eager PyTorch take equal values in the order of the input, as Stepwell does. It leaves that order open."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator is not torch.ops.aten.topk.default:
-            return operator(*args, **kwargs or {})
-        return _stable_topk(*args)
-
-
-def _stable_topk(x, count, dim=-1, largest=True, is_sorted=True):
-    return tuple(part.narrow(dim, 0, count).contiguous() for part in x.sort(dim=dim, descending=largest, stable=True))
-
-
-def _assert_right(actual, model, inputs):
-    try:
-        _assert_close(actual, model(**inputs))
-    except AssertionError:
-        with _TiesInOrder():
-            expected = model(**inputs)
-        _assert_close(actual, expected)
 
 
 def _is_repeatable(instance):
@@ -87,7 +64,7 @@ def _check(instance, dynamic_shapes):
     detail = ""
     for inputs in [instance.inputs, *[instance.other_inputs] * bool(dynamic_shapes)]:
         try:
-            _assert_right(program(**inputs), instance.model, inputs)
+            _assert_close(program(**inputs), instance.model(**inputs))
         except AssertionError as error:
             return WRONG, " ".join(str(error).split()), None
         except Exception as error:

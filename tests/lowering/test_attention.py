@@ -102,6 +102,15 @@ def test_memory_does_not_grow_with_an_open_length():
     assert program.memory(*operands(4096, 4096)) == program.memory(*operands(512, 512))
 
 
+def test_with_shared_keys_the_open_length_lies_along_the_lanes_and_not_the_batch():
+    layers = torch.nn.Sequential(torch.nn.Linear(16, 40), torch.nn.Softmax(-1), torch.nn.Linear(40, 16))
+    shapes = ({0: Dim("batch"), 1: Dim("length")},)
+    program = check(layers, torch.randn(2, 20, 16), levels=[2], dynamic_shapes=shapes)
+    assert_same(program(x := torch.randn(3, 5, 16)), layers(x))
+    (attention,) = (kernel for kernel in program.profile(x).kernels if "attention" in kernel.launch.kernel)
+    assert attention.tiles == 3
+
+
 def test_weights_that_are_a_result_too_are_stored():
     def both(q, k, v):
         return (weights := (q @ k.mT).softmax(-1)), weights @ v

@@ -245,7 +245,7 @@ class _Matcher:
         _require(len(columns) == 1 and key not in query.loops)
         features = first.sizes[-1]
         _require(isinstance(features, int) and isinstance(nest.sizes[columns[0].number], int))
-        longest = max(rows, key=lambda loop: poly.estimate(nest.sizes[loop.number]), default=None)
+        longest = max(rows, key=lambda loop: _likely_length(nest.sizes[loop.number], loop), default=None)
         is_few = longest is None or poly.estimate(nest.sizes[longest.number]) < LEAST_QUERIES
         if is_few:
             _require(poly.estimate(features) >= LEAST_FEATURES and keys.type == "f32" and columns[0] in value.loops)
@@ -276,6 +276,14 @@ class _Matcher:
         if _is_sum(node.body, node.init):
             return DOT if node is first else TOTAL
         return PEAK if is_maximum(node) and node.init[0] is expr.const(-float("inf"), "f32") else None
+
+
+def _likely_length(size: Size, loop: poly.Atom) -> tuple[int, int]:
+    """Orders loops by their lengths. Of two open ones that may be long, the outer is taken for a batch."""
+    estimate = poly.estimate(size)
+    if isinstance(size, int) or estimate < LEAST_QUERIES:
+        return estimate, -loop.number
+    return poly.TYPICAL_SIZE, loop.number
 
 
 def _lies_along(operand: Expr, loop: poly.Atom) -> bool:

@@ -96,8 +96,8 @@ def _quantifier(kind: str) -> Callable[..., Array]:
     return lower
 
 
-lowers("any", "any.dim", "any.dims")(_quantifier("max"))
-lowers("all", "all.dim", "all.dims")(_quantifier("min"))
+lowers("any", "any.dim", "any.dims", "_is_any_true")(_quantifier("max"))
+lowers("all", "all.dim", "all.dims", "_is_all_true")(_quantifier("min"))
 
 
 @lowers("_assert_async", "_assert_async.msg")
