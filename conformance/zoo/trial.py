@@ -1,5 +1,6 @@
 """Compile one architecture with fixed and with open sizes, compare it with eager PyTorch, and time them."""
 
+import gc
 import importlib
 import logging
 import statistics
@@ -91,6 +92,7 @@ def _milliseconds(rivals, inputs):
 def prepare_process():
     warnings.simplefilter("ignore")
     logging.disable()
+    gc.set_threshold(50_000)  # tracing makes many small objects
     torch.set_num_threads(1)
 
 
