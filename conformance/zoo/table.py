@@ -29,6 +29,11 @@ def _reason(detail):
     return re.sub(r" at \S+:\d+|UnsupportedError: (Stepwell cannot compile )?|\. Express it.*", "", detail)
 
 
+def _explained(title, details):
+    rows = [f"| `{case}` | {detail} |" for case, detail in sorted(details.items())]
+    return ["", f"### {title}", "", "| Architecture | Why |", "|---|---|", *rows] if rows else []
+
+
 def section(every):
     """`every` has the result of each case, or None for one that has not run."""
     results = {case: result for case, result in every.items() if result}
@@ -60,8 +65,7 @@ def section(every):
     )
     outcomes = [(case, *result[sizes]) for case, result in results.items() for sizes in ("fixed", "open")]
     refused = {case: _reason(detail) for case, outcome, detail in outcomes if outcome == UNSUPPORTED}
-    if refused:
-        lines += ["", "### Refused", "", "| Architecture | Reason |", "|---|---|"]
-        lines += [f"| `{case}` | {reason} |" for case, reason in sorted(refused.items())]
+    lines += _explained("Refused", refused)
     lines += listed("Slower than eager", [case for case, ms in times.items() if max(ms.values()) > ms["eager"]])
-    return lines + listed("Wrong, failed or crashed", {case for case, outcome, _ in outcomes if outcome in FAULTS})
+    faults = {case: detail for case, outcome, detail in outcomes if outcome in FAULTS}
+    return lines + _explained("Wrong, failed or crashed", faults)

@@ -1,5 +1,7 @@
 """Compile one architecture with fixed and with open sizes, compare it with eager PyTorch, and time them."""
 
+import contextlib
+import copy
 import gc
 import importlib
 import logging
@@ -32,6 +34,20 @@ def _assert_close(actual, expected):
         finite = want[want.isfinite()]
         scale = finite.abs().max().item() if want.is_floating_point() and finite.numel() else 0
         torch.testing.assert_close(got, want, rtol=0, atol=TOLERANCE * scale, equal_nan=True)
+
+
+def _errors_against_f64(model, inputs, actual):
+    """Say how far a result and eager's are from eager's in f64, which tells a fault from a model's own rounding."""
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+    exact = _tensors(copy.deepcopy(model).double()(**wide))
+
+    def error(result):
+        pairs = [(got, want) for got, want in zip(_tensors(result), exact, strict=True) if want.any()]
+        return max(
+            ((got.double() - want.double()).abs().max() / want.double().abs().max()).item() for got, want in pairs
+        )
+
+    return f"Against eager in f64, the error is {error(actual):.0e}, and eager's own is {error(model(**inputs)):.0e}."
 
 
 def _is_repeatable(instance):
@@ -67,7 +83,10 @@ def _check(instance, dynamic_shapes):
         try:
             _assert_close(program(**inputs), instance.model(**inputs))
         except AssertionError as error:
-            return WRONG, " ".join(str(error).split()), None
+            detail = " ".join(str(error).split())
+            with contextlib.suppress(Exception):  # not every model runs in f64
+                detail = _errors_against_f64(instance.model, inputs, program(**inputs))
+            return WRONG, detail, None
         except Exception as error:
             detail = f"{type(error).__name__}: {first_line(error)}"
             # Tracing may fix a size, or assume something of it. A program then refuses any other.
