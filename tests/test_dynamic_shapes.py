@@ -218,3 +218,12 @@ def test_a_huge_window_is_cut_to_its_image():
     program = stepwell.compile(function, (torch.randn(2, 19, 3, 4),), dynamic_shapes=(sides,))
     assert_same(program(x := torch.randn(2, 19, 7, 5)), function(x))
     assert program.memory(x).scratch < 1 << 20
+
+
+def test_a_divisor_whose_terms_share_a_factor():
+    def function(x):
+        batch, length = x.shape
+        return x + 1000 % (batch * length - batch * (length % 8) + 8 * batch)
+
+    program = stepwell.compile(function, (torch.ones(2, 11),), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+    assert_same(program(x := torch.ones(3, 21)), function(x))

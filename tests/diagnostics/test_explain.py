@@ -28,7 +28,7 @@ class Net(nn.Linear):
 
 def whole():
     model = Net(40, 33)
-    model.last = torch.sin
+    model.last = torch.atan
     return model.requires_grad_(False), (torch.randn(33, 40),)
 
 class Block(nn.Module):
@@ -127,7 +127,7 @@ def test_a_source_line_leads_to_its_kernel_at_every_stage(show):
     page.locator("#launches tr[data-launch]").last.click()
     page.locator("rect[data-launch='0']").click()
     expect_chosen(page, 0, "llvm-ir")
-    expect(page.locator("#fallbacks")).to_contain_text("calls the C library for sin")
+    expect(page.locator("#fallbacks")).to_contain_text("calls the C library for atan")
     expect(page.locator("#copies")).to_contain_text("A loop changes its values in place")
 
 

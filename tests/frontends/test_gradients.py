@@ -197,5 +197,4 @@ def test_random_masks_of_whole_channels():
         assert_same(result, (result[..., :1, :1] != 0).expand_as(x) / 0.75)
         assert abs(result.mean() - 1) < 0.05
     assert_same(torch.autograd.grad(sum(results).sum(), x)[0], sum(results))
-    with pytest.raises(stepwell.UnsupportedError, match="random mask"):
-        stepwell.compile(lambda x: x.bernoulli(0.5), (x.detach(),))
+    assert abs(stepwell.compile(lambda x: x.bernoulli(0.5), (x.detach(),))(x.detach()).mean() - 0.5) < 0.05

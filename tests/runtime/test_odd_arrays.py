@@ -103,11 +103,7 @@ def test_a_readable_tensor_gives_its_values(program, kind):
     assert_same(torch.compile(lambda x: x + 1, backend="stepwell")(make()), values + 1)
     assert_same(gradient_through(strict(lambda x: x * x), make()), 2 * X * values)
     assert_same(stepwell.compile(lambda x: x + 1, (make(),))(make()), values + 1)
-    if make().is_neg():
-        with pytest.raises(stepwell.UnsupportedError, match="lazily negated"):
-            stepwell.compile(Scale(make()), (X,))
-    else:
-        assert_same(stepwell.compile(Scale(make()), (X,))(X), X * values + 1)
+    assert_same(stepwell.compile(Scale(make()), (X,))(X), X * values + 1)
     for freeze in (False, True):
         assert_same(torch.compile(Scale(make()), backend="stepwell", options={"freeze": freeze})(X), X * values + 1)
 

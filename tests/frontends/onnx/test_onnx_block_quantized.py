@@ -94,7 +94,7 @@ def test_product(case):
         ({"K": 69}, r"A of shape \[2, .*, 70\], which must be \[2, .*, 69\]"),
         ({"N": 18}, r"B of shape \[19, 3, 16\], which must be \[18, 3, 16\]"),
         ({"codes": random_bytes(19, 3, 16).view(np.int8)}, "B of type int8"),
-        ({"codes": ""}, "lacks its input B"),
+        ({"codes": ""}, "lacks its input b"),
         ({"scales": normal(3, 19)}, r"scales of shape \[3, 19\], which must be \[19, 3\]"),
         ({"scales": normal(19, 3, dtype="float16")}, "scales of type float16"),
         ({"zero_points": random_bytes(19, 3)}, r"zero_points of shape \[19, 3\], which must be \[19, 2\]"),

@@ -85,11 +85,16 @@ def simplified(expr: Any) -> Any:
     return expr.replace(is_remainder, rewritten)
 
 
+def _may_be_negative(expr: Any, shape_env: Any) -> bool:
+    """The bounds of a sum are loose where its terms share a factor, as in `b * n - b * (n % 8)`."""
+    return bool(shape_env.bound_sympy(expr).lower < 0 and shape_env.bound_sympy(sympy.factor(expr)).lower < 0)
+
+
 def translate_expression(expr: Any, kind: type, shape_env: Any) -> Any:
     for part in sympy.preorder_traversal(expr):
         # Compiled sizes have 64 bits, and are divided only by what is not negative.
         divides = type(part).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
-        if (divides and shape_env.bound_sympy(part.args[1]).lower < 0) or (
+        if (divides and _may_be_negative(part.args[1], shape_env)) or (
             part.is_Mul and abs(part.as_coeff_Mul()[0]) > 2**40
         ):
             raise NotImplementedError

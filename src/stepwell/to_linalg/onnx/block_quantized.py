@@ -41,9 +41,7 @@ def _check_block_size(op: Node, block_size: int) -> None:
         raise op.invalid(f"has the block size {block_size}, which must be a power of two of at least {_LEAST_BLOCK}")
 
 
-def _check_dtype(op: Node, name: str, x: Array | None, allowed: Sequence[str]) -> None:
-    if x is None:
-        raise op.invalid(f"lacks its input {name}")
+def _check_dtype(op: Node, name: str, x: Array, allowed: Sequence[str]) -> None:
     if x.dtype not in allowed:
         names = " or ".join(dtypes.NAMES[dtype] for dtype in allowed)
         raise op.invalid(f"has {name} of type {dtypes.NAMES[x.dtype]}, which must be {names}")
