@@ -17,6 +17,7 @@ from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
 from stepwell.graph.inline_layers import inline_layers
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
+from stepwell.graph.many_blocks.steps import after_layout, before_fusion
 from stepwell.graph.mask_scatters import mask_scatters
 from stepwell.graph.narrow.fold_scales import fold_scales
 from stepwell.graph.narrow.keep_narrow import keep_narrow
@@ -34,6 +35,7 @@ from stepwell.graph.preferences import (
     declared_block_dots,
     declared_dot_plan,
     declared_dots,
+    declared_gpu_threads,
     has_cpu_schedules,
 )
 from stepwell.graph.scatter_in_place import scatter_in_place
@@ -69,7 +71,8 @@ def tuned_passes(
     device: str, preferences: Preferences, tuning: Tuning, accelerator: Accelerator | None = None
 ) -> list[Pass]:
     without, is_cpu, dots = tuning.without, has_cpu_schedules(preferences), declared_dots(preferences) or ()
-    precision = tuning.precision
+    precision, gpu_threads = tuning.precision, declared_gpu_threads(preferences)
+    writes_in_place = device == "cpu" or bool(gpu_threads)
     if precision != "source" and not is_cpu:
         raise UnsupportedError(f"precision={precision!r} is not supported on this target; convert the model")
     # The dot product of bf16 flushes denormals, so level 1 uses it only if that precision was asked for.
@@ -79,7 +82,7 @@ def tuned_passes(
         """Fold views into their readers. Sorts and scatters go first, since `simplify` dissolves their views."""
         if is_cpu:
             select_ranks(function)
-        if device == "cpu":
+        if writes_in_place:
             write_through_views(function)
         simplify(function)
 
@@ -96,6 +99,7 @@ def tuned_passes(
     ]
     choosing_types: list[_Step] = [
         ("simplify", fold_views, True),
+        *((name, run, bool(gpu_threads)) for name, run in before_fusion(gpu_threads)),
         (
             "lower-precision",
             partial(lower_precision, precision=precision, dots=narrow_dots, preferences=preferences),
@@ -106,7 +110,7 @@ def tuned_passes(
     arranging: list[_Step] = [
         ("fuse-elementwise", fuse_elementwise, without != "fusion"),
         ("read-narrow-caches", read_narrow_caches, is_cpu and without != "fusion"),
-        ("mask-scatters", mask_scatters, device == "cpu"),
+        ("mask-scatters", mask_scatters, writes_in_place),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
         # All of these need to know which loop is innermost.
         ("winograd", use_winograd, is_cpu and lays_out and tuning.opt_level > 1 and precision != "int4"),
@@ -118,6 +122,7 @@ def tuned_passes(
         ),
         ("narrow-activations", narrow_activations, is_cpu and precision != "source"),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
+        *((name, run, bool(gpu_threads)) for name, run in after_layout(gpu_threads)),
         ("split-depth", partial(split_depth, preferences=preferences), is_cpu and lays_out and precision == "source"),
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
         ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),
@@ -136,7 +141,7 @@ def tuned_passes(
         grouping = (
             Grouping.apart(function) if without == "fusion" else group_kernels(function, preferences, tuning.choices)
         )
-        return replace(grouping, groups=scatter_in_place(function, grouping.groups, over_inputs=device == "cpu"))
+        return replace(grouping, groups=scatter_in_place(function, grouping.groups, over_inputs=writes_in_place))
 
     return [
         *optimizing,

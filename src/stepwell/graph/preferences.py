@@ -39,6 +39,11 @@ def declared_dot_plan(preferences: Preferences, types: Operands, shape: ProductS
     return plan
 
 
+def declared_gpu_threads(preferences: Preferences) -> int:
+    """The field `gpu_threads`: how many threads fill the device, for a target with the GPU schedules, and else 0."""
+    return getattr(preferences, "gpu_threads", 0)
+
+
 def has_cpu_schedules(preferences: Preferences) -> bool:
     """Whether kernels may hold attention, Winograd's transforms, reductions of two levels, and products of bytes."""
     return declared_dots(preferences) is not None

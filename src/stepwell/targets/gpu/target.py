@@ -31,6 +31,7 @@ _THREAD_CODE = ("func", "arith", "math", "scf", "vector", "memref", "gpu", "step
 
 @dataclass(frozen=True)
 class _Preferences:
+    gpu_threads: int
     dots = None
 
     def lanes(self, type: str) -> int:
@@ -52,7 +53,6 @@ class GpuTarget:
     """
 
     runtime_functions = abi.FUNCTIONS
-    preferences = _Preferences()
     accelerator, dialects = None, ()
     dialect: str
 
@@ -62,6 +62,10 @@ class GpuTarget:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.requirements}, {self.gpu})"
+
+    @property
+    def preferences(self) -> _Preferences:
+        return _Preferences(self.gpu.threads)
 
     def stages(self, opt_level: int) -> Sequence[Stage]:
         schedule = ModulePass("schedule", lambda module: schedule_kernels(module, self.gpu, opt_level > 0))
