@@ -1,17 +1,17 @@
 """A stand-in for CUDA's and HIP's drivers that runs each kernel's LLVM IR on the host. It is test equipment only.
 
-The runtime above the driver is the real one. Allocations end at an unreadable page, so an overrun stops the test.
+The runtime above the driver is the real one.
 """
 
 import ctypes
 import functools
-import mmap
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 
 import llvmlite.binding as llvm
+from gpu.emulated_driver import HostDriver
 from system_tools import require_compiler
 
 from stepwell.codegen import llvm as codegen
@@ -146,17 +146,10 @@ def _for_host(text):
     return "\n".join([text, *added]), names
 
 
-class EmulatedDriver:
+class EmulatedDriver(HostDriver):
     def __init__(self):
-        self.calls, self._memory, self._captured, self._library = [], {}, None, _library()
-
-    def __call__(self, name, *arguments):
-        self.calls.append(name)
-        if self._captured is not None and name != "StreamEndCapture":
-            assert name in ("LaunchKernel", "MemcpyDtoDAsync", "CtxPushCurrent", "CtxPopCurrent"), (
-                f"{name} in a capture"
-            )
-        return getattr(self, name, lambda *_: 0)(*arguments)
+        super().__init__()
+        self._library = _library()
 
     def load(self, code):
         text, names = _for_host(code.decode())
@@ -170,64 +163,9 @@ class EmulatedDriver:
         )
         return linker.link([machine.emit_object(module)], names, imports), counts
 
-    def allow_shared(self, function, size):
-        pass
-
-    def ModuleGetFunction(self, module, name):
-        library, counts = module
-        return library[f"run_{name.decode()}"], counts[f"run_{name.decode()}"]
-
-    def MemAlloc(self, size):
-        size += -size % 16
-        pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        memory = mmap.mmap(-1, pages + mmap.PAGESIZE)
-        end = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + pages
-        ctypes.memset(end - pages, 0xFF, pages)
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0)
-        self._memory[end - size] = memory
-        return end - size
-
-    def MemFree(self, address):
-        del self._memory[address]
-
-    def _enqueue(self, work):
-        work() if self._captured is None else self._captured.append(work)
-
-    def MemcpyDtoDAsync(self, destination, source, size, stream):
-        self._enqueue(lambda: ctypes.memmove(destination, source, size))
-
-    MemcpyHtoDAsync = MemcpyDtoHAsync = MemcpyDtoDAsync
-
-    def LaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, shared_bytes, stream, parameters, extra):
-        address, count = function
-        values = [
-            ctypes.c_int64(ctypes.c_int64.from_address(p).value)
-            for p in (ctypes.c_void_p * count).from_address(parameters)
-        ]
-
-        def run():
-            pointers = (ctypes.c_void_p * count)(*map(ctypes.addressof, values))
-            if fault := self._library.emulate(ctypes.c_void_p(address), blocks, threads, shared_bytes, pointers):
-                raise RunError(fault.decode())
-
-        self._enqueue(run)
-
-    def StreamBeginCapture(self, stream, mode):
-        self._captured = []
-
-    def StreamEndCapture(self, stream):
-        graph, self._captured = self._captured, None
-        return graph
-
-    def GraphInstantiate(self, graph, flags):
-        return graph
-
-    def GraphLaunch(self, graph, stream):
-        for work in graph:
-            work()
-
-    def EventElapsedTime(self, start, stop):
-        return 0.001
+    def run_kernel(self, address, blocks, threads, shared_bytes, parameters):
+        if fault := self._library.emulate(ctypes.c_void_p(address), blocks, threads, shared_bytes, parameters):
+            raise RunError(fault.decode())
 
 
 @functools.cache
