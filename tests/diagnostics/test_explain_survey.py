@@ -115,8 +115,8 @@ def test_a_weight_is_cold_only_for_the_first_launch_that_reads_it():
 
 def test_a_gpus_tiles_are_put_in_words():
     kernels = survey(lambda x: (x @ x).softmax(-1) + x.T, torch.ones(64, 64), target="cuda:sm_80").kernels
-    sentences = [words.gpu_tile_words(kernel.tiles) for kernel in kernels.values()]
-    assert all(sentences) and sentences[0].startswith("A block of threads computes")
+    sentences = [words.schedule_words(kernel.schedule) for kernel in kernels.values()]
+    assert [sentence.split()[:3] for sentence in sentences] == [["A", "block", "of"], ["Each", "row", "is"]]
 
 
 @pytest.mark.parametrize(

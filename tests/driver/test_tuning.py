@@ -9,7 +9,7 @@ from torch import nn
 
 import stepwell
 from stepwell import InputError
-from stepwell.driver.tuning import search, variants
+from stepwell.driver.tuning import candidates, search, variants
 from stepwell.driver.tuning.duel import is_gain
 from stepwell.driver.tuning.runner import Runner, Timing
 
@@ -55,7 +55,9 @@ def clock(monkeypatch):
     monkeypatch.setattr(variants.Variants, "compile_kernels", noting)
     monkeypatch.setattr(variants.Variants, "_loaded", marked)
     monkeypatch.setattr(Runner, "burst", burst)
-    monkeypatch.setattr(search, "neighbours", lambda *_: iter([{"rows": 99}, {"prefetch": False}, {"unroll": 1}]))
+    monkeypatch.setattr(
+        candidates, "neighbours", lambda *_, core: iter([{"rows": 99}, {"prefetch": False}, {"unroll": 1}])
+    )
     return Clock
 
 
@@ -127,7 +129,7 @@ def test_ctrl_c_keeps_the_best_so_far(model, clock, monkeypatch):
             raise KeyboardInterrupt
         return iter([{"unroll": 1}])
 
-    monkeypatch.setattr(search, "neighbours", neighbours)
+    monkeypatch.setattr(candidates, "neighbours", neighbours)
     with pytest.warns(UserWarning, match="interrupted"):
         program = stepwell.compile(model, (X,), tune=600)
     assert [fields["unroll"] for fields in program.schedules.values()] == [1]
@@ -171,7 +173,6 @@ def test_a_generator_is_tuned():
         ({"tune": True}, "must be a number of seconds"),
         ({"tune": float("nan")}, "must be a number of seconds"),
         ({"tune": 1, "opt_level": 0}, "nothing to change"),
-        ({"tune": 1, "target": "cuda:sm_80"}, "no schedules that can be timed"),
         ({"tune": 1, "target": "npu"}, "no schedules that can be timed"),
         ({"schedules": {"graph": {"panel 24x128x40": 7}}}, "`panel 24x128x40` must be one of"),
         ({"schedules": {"graph": {"panel 1x1": 16}}}, "no field `panel 1x1`; it has panel 24x128x40"),

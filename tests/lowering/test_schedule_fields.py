@@ -206,9 +206,7 @@ def test_what_is_refused(matmul, schedules, message):
         stepwell.compile(matmul, schedules=schedules)
 
 
-def test_a_target_or_a_level_that_has_no_such_fields_refuses_them(matmul):
-    with pytest.raises(InputError, match="cuda:sm_90 has no schedules"):
-        stepwell.lower(matmul, target="cuda:sm_90", to="vector", schedules={KERNEL: {"rows": 3}})
+def test_a_level_that_has_no_such_fields_refuses_them(matmul):
     with pytest.raises(InputError, match="has no field `rows`"):
         stepwell.compile(matmul, opt_level=0, schedules={"reduction_0": {"rows": 3}})
 

@@ -15,7 +15,7 @@ from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.mlir.context import name_of
 from stepwell.lowering.description import Core
 from stepwell.lowering.schedules.attribute import has_loops, schedule_of, set_schedule
-from stepwell.lowering.schedules.families import checked_schedule, default_fields, family_of
+from stepwell.lowering.schedules.families import Family, checked_schedule, default_fields, family_of
 from stepwell.lowering.schedules.fields import Fields
 
 
@@ -25,7 +25,12 @@ def choose_schedules(module: ir.Module, core: Core | None) -> None:
 
 
 def choose_schedule(func: Any, core: Core | None) -> None:
-    family, overrides = family_of(read(func), core), schedule_of(func).values
+    complete_schedule(func, family_of(read(func), core))
+
+
+def complete_schedule(func: Any, family: Family[Any]) -> None:
+    """Give a kernel the fields that it lacks, from its family's defaults."""
+    overrides = schedule_of(func).values
     fields = Fields(name_of(func), overrides, default_fields(family))
     if overrides:
         checked_schedule(family, fields)  # which makes the defaults suit the overrides

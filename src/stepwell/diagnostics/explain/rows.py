@@ -77,7 +77,7 @@ def _schedule(launch: KernelLaunch, kernel: Kernel) -> str:
         return loops + words.schedule_words(kernel.schedule)
     if not launch.work:
         return "It has none, since it runs as it was written."
-    return loops + (words.gpu_tile_words(kernel.tiles) or "Its target chooses its tiles, which cannot be edited.")
+    return loops + "Its target chooses its tiles, which cannot be edited."
 
 
 def _speed(

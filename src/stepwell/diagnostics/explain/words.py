@@ -44,7 +44,9 @@ def layer_label(layer: str) -> str:
 
 
 def schedule_words(fields: Mapping[str, Any]) -> str:
-    """Describe a CPU kernel's schedule. The page lists its fields too, so one that has no sentence here still shows."""
+    """Describe a kernel's schedule. The page lists its fields too, so one that has no sentence here still shows."""
+    if text := _gpu_words(fields):
+        return text
     sentences = []
     if fields.get("family") == "plain":
         return "It is plain loops, with no tiles and no vectors."
@@ -77,20 +79,31 @@ def schedule_words(fields: Mapping[str, Any]) -> str:
     return " ".join(sentences) or "Its family has no sizes to choose."
 
 
-def gpu_tile_words(tiles: Mapping[str, int]) -> str:
-    """Describe the sizes that a GPU kernel reports. It is empty for any others, which the page only lists."""
-    if {"rows", "columns", "depth", "down", "across", "slices", "stages"} <= tiles.keys():
-        return (
-            f"A block of threads computes {counted(tiles['rows'], 'row')} by {counted(tiles['columns'], 'column')}, "
-            f"and adds a depth of {tiles['depth']} in each step. Its groups of threads lie {tiles['down']} down by "
-            f"{tiles['across']} across, in {counted(tiles['slices'], 'slice')} of the depth. "
-            f"Shared memory holds {counted(tiles['stages'], 'step')}."
-        )
-    if "threads_per_row" in tiles:
-        return f"Each row is given {counted(tiles['threads_per_row'], 'thread')}."
-    if {"lanes", "sharers"} <= tiles.keys():
-        sharing = f" Each reduction is shared by {tiles['sharers']} threads." * (tiles["sharers"] > 1)
-        return f"A thread computes {counted(tiles['lanes'], 'result')} at a time.{sharing}"
+def _gpu_words(fields: Mapping[str, Any]) -> str:
+    """Describe the schedule of one of a GPU's families. It is empty for any other."""
+    multiplier = {"scalar": "ordinary arithmetic"}.get(fields.get("multiplier", ""), fields.get("multiplier"))
+    match fields.get("family"):
+        case "block-tiles":
+            return (
+                f"A block of threads computes {fields['rows']} rows by {fields['columns']} columns, and adds a depth "
+                f"of {fields['depth']} in each step, with {multiplier}. Its groups of threads lie {fields['down']} "
+                f"down by {fields['across']} across, in {counted(fields['slices'], 'slice')} of the depth. "
+                f"Shared memory holds {fields['stages']} steps."
+            )
+        case "attention-tiles":
+            return (
+                f"A block of threads takes {fields['queries']} queries of one head, {fields['rows']} for each of its "
+                f"groups. It goes through {fields['keys']} keys in each step, and multiplies with {multiplier}."
+            )
+        case "attention-rows":
+            queries = counted(fields["queries"], "query", "queries")
+            return f"A block takes {queries} of one head. In each step its {fields['threads']} threads take a key each."
+        case "row-groups":
+            threads, lanes = counted(fields["threads_per_row"], "thread"), counted(fields["lanes"], "lane")
+            return f"Each row is given {threads}, with vectors of up to {lanes}."
+        case "points":
+            sharing = f" Each reduction is shared by {fields['sharers']} threads." * (fields["sharers"] > 1)
+            return f"A thread computes {counted(fields['lanes'], 'result')} at a time.{sharing}"
     return ""
 
 

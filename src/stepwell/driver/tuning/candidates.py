@@ -1,13 +1,14 @@
 """The schedules that are worth trying next to one, as changes to its fields, with the likeliest gains first."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from stepwell.lowering.description import Core
 from stepwell.lowering.schedules.fields import Field
 
 Changes: TypeAlias = dict[str, Field]
+Neighbours: TypeAlias = Callable[[Mapping[str, Any]], Iterator[Changes]]
 _FLAGS = ("prefetch", "columns_outermost", "copy_panels", "copy_window", "separate_epilogue")
 
 
@@ -21,6 +22,22 @@ def neighbours(schedule: Mapping[str, Any], core: Core) -> Iterator[Changes]:
     for changes in filter(None, itertools.chain(*itertools.zip_longest(*groups))):
         if any(schedule[name] != value for name, value in changes.items()):
             yield changes
+
+
+def gpu_neighbours(schedule: Mapping[str, Any], multipliers: Sequence[str]) -> Iterator[Changes]:
+    """The same for a GPU's schedule, most of whose sizes are powers of two. The fields left out move to suit."""
+    if schedule.get("multiplier") in multipliers:
+        for name in sorted({*multipliers} - {schedule["multiplier"]}):
+            yield {"multiplier": name}
+    if "stages" in schedule:
+        yield from _each("stages", [schedule["stages"] + 1, schedule["stages"] - 1])
+    sizes = {name: value for name, value in schedule.items() if isinstance(value, int) and name != "stages"}
+    for factor in (2, 4):
+        for name, value in sizes.items():
+            yield from _each(name, [value * factor, value // factor])
+    if "columns" in sizes:
+        for rows, columns in itertools.product((1, 4), repeat=2):
+            yield {"rows": sizes["rows"] * rows // 2, "columns": sizes["columns"] * columns // 2}
 
 
 def _each(name: str, values: Sequence[int]) -> list[Changes]:

@@ -86,7 +86,10 @@ class Runner:
         """Time a few calls, after one that leaves the caches as this program does."""
         count = max(1, min(MOST_CALLS, round(BURST_SECONDS / self.run())))
         times = np.zeros((count, len(self.artifact.main.launches)), np.int64)
-        return Timing(statistics.median([self.run(row) for row in times]), np.median(times, axis=0) * 1e-9)
+        seconds = [self.run(row) for row in times]
+        if self.artifact.device != "cpu":  # a timed call also copies, and waits after each launch
+            seconds = list(times.sum(axis=1) * 1e-9)
+        return Timing(statistics.median(seconds), np.median(times, axis=0) * 1e-9)
 
 
 def _is_close(actual: Any, expected: Any, least_tolerance: float) -> bool:

@@ -16,13 +16,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stepwell.driver.cache import Cache
-from stepwell.driver.tuning.candidates import Changes, neighbours
+from stepwell.driver.tuning.candidates import Changes, Neighbours
 from stepwell.driver.tuning.duel import Duel, is_gain, ratio
 from stepwell.driver.tuning.runner import NARROW_TOLERANCE, Runner
 from stepwell.driver.tuning.variants import Variants
 from stepwell.driver.workers.lowering import Settings
 from stepwell.graph.choices import GRAPH, PANEL, PIPELINE, WINOGRAD, choice_name
-from stepwell.lowering.description import Core
 from stepwell.runtime.artifact import Launch, Schedules
 from stepwell.runtime.workload import Workload
 
@@ -53,10 +52,12 @@ def _changes_of(kernels: dict[str, _Kernel]) -> Schedules:
 class Search:
     """One search for the fastest schedules of one model."""
 
-    def __init__(self, bytecode: bytes, settings: Settings, workload: Workload, core: Core, memory: Cache) -> None:
+    def __init__(
+        self, bytecode: bytes, settings: Settings, workload: Workload, neighbours: Neighbours, memory: Cache
+    ) -> None:
         """`memory` holds what earlier searches on this processor found, by kernel and by the graph's choice."""
         self._bytecode, self._settings, self._workload = bytecode, settings, workload
-        self._core, self._memory = core, memory
+        self._neighbours, self._memory = neighbours, memory
         self._variants = Variants(bytecode, settings, {}, workload)
         self._default = self._best = self._variants.default
         self._expected = [result.copy() for result in self._default.results()]
@@ -193,7 +194,7 @@ class Search:
         self._kernels, self._best = kernels, variants.program_with(changes)
 
     def _untried(self, kernel: _Kernel) -> Changes | None:
-        merged = (kernel.changes | changes for changes in neighbours(kernel.schedule, self._core))
+        merged = (kernel.changes | changes for changes in self._neighbours(kernel.schedule))
         return next((changes for changes in merged if json.dumps(changes, sort_keys=True) not in kernel.tried), None)
 
     def _kernel_steps(self) -> Iterator[Callable[[], None]]:

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,8 @@ from stepwell.driver.cache import Cache
 from stepwell.driver.compilation import Progress, Tuned
 from stepwell.driver.overrides import read_overrides
 from stepwell.driver.pipeline import stage_names
+from stepwell.driver.tuning import candidates
+from stepwell.driver.tuning.candidates import Neighbours
 from stepwell.driver.tuning.search import Search
 from stepwell.driver.workers.lowering import Settings
 from stepwell.errors import InputError, RunError
@@ -22,12 +25,13 @@ from stepwell.ir.loops.poly import TYPICAL_SIZE
 from stepwell.options import Options
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.cores import default_threads
-from stepwell.runtime.cpu import linker
 from stepwell.runtime.examples import flat_examples, random_inputs, within_ranges
+from stepwell.runtime.executable import find_runtime
 from stepwell.runtime.signature import Signature
 from stepwell.runtime.workload import Call, Workload
 from stepwell.targets import find_target, fingerprint
 from stepwell.targets.cpu.target import CpuTarget
+from stepwell.targets.gpu.target import GpuTarget
 
 # From a signature to some calls, each of which is a flat list of NumPy arrays.
 Calls: TypeAlias = Callable[[Signature], Sequence[Sequence[Any]]]
@@ -37,7 +41,7 @@ def tuned_schedules(
     bytecode: bytes, settings: Settings, seconds: float, workload: Workload, progress: Progress
 ) -> Schedules:
     """Search for some seconds, and return the fields that were found or given. Ctrl-C ends the search."""
-    target, start = _tunable_target(settings), time.monotonic()
+    neighbours, start = _neighbours_for(settings), time.monotonic()
     sizes = [call.symbols for call in workload.calls if call.symbols]
     machine = f"{fingerprint(settings.target)} {settings.opt_level} {settings.precision} {workload.threads} {sizes}"
     programs, seconds = Cache("tuned", f"{machine} {json.dumps(settings.schedules)}"), float(seconds)
@@ -48,7 +52,7 @@ def tuned_schedules(
     if not entry or (known["seconds"] < seconds and not known["is_exhausted"]):
         unwatched = replace(settings, dump_dir=None, verify_each=False, weights_file="")
         try:
-            search = Search(bytecode, unwatched, workload, target.preferences.core, Cache("tuning", machine))
+            search = Search(bytecode, unwatched, workload, neighbours, Cache("tuning", machine))
         except RunError as error:
             raise InputError(f"option 'tune' needs example inputs on which the model runs: {error}") from None
         spent = seconds
@@ -67,15 +71,18 @@ def tuned_schedules(
     return found | settings.schedules
 
 
-def _tunable_target(settings: Settings) -> CpuTarget:
+def _neighbours_for(settings: Settings) -> Neighbours:
+    """What gives the changes to try on the target's schedules, or an `InputError` if it cannot be tuned here."""
     target = find_target(settings.target)
-    if not isinstance(target, CpuTarget) or target.accelerator or "tiles" not in stage_names(target):
+    if not isinstance(target, CpuTarget | GpuTarget) or target.accelerator or "tiles" not in stage_names(target):
         raise InputError(f"option 'tune': the target {settings.target} has no schedules that can be timed and changed")
-    if lacking := ", ".join(linker.missing(target.requirements)):
+    if lacking := ", ".join(find_runtime(target.device).missing(target.requirements)):
         raise InputError(f"option 'tune' times the program on this machine, which lacks {lacking}")
     if not settings.opt_level:
         raise InputError("option 'tune' has nothing to change in the plain loops of `opt_level=0`")
-    return target
+    if isinstance(target, GpuTarget):
+        return partial(candidates.gpu_neighbours, multipliers=[name for name, _ in target.gpu.matrix])
+    return partial(candidates.neighbours, core=target.preferences.core)
 
 
 def schedules_for(model: Model, target: str, options: Options, calls: Calls, progress: Progress) -> Schedules:
@@ -83,7 +90,7 @@ def schedules_for(model: Model, target: str, options: Options, calls: Calls, pro
     if options.tune is None:
         return read_overrides(options.schedules)
     unwatched = replace(options, dump_dir=None, dump="stages", verify_each=False)
-    _tunable_target(settings := compilation.settings_for(model, target, unwatched))
+    _neighbours_for(settings := compilation.settings_for(model, target, unwatched))
     with warnings.catch_warnings(action="ignore"):  # the final compilation gives them
         parts = compilation.compile_model(model, settings, Progress(progress.changed))
     signature, own = parts.signature, list(parts.typed_state().values())

@@ -15,6 +15,7 @@ from stepwell.lowering.schedules.fields import Field, Fields
 
 SCHEDULE = "stepwell.schedule"
 APPLIED = "stepwell.applied"  # on a kernel whose loops are written: a checksum of the schedule that they follow
+GRID = "stepwell.grid"  # on a GPU's kernel whose loops are written: what the runtime must know to launch it
 _UNTILED = "_untiled"  # ends the name of the function that a tiled kernel was made from, which stays until `vectorize`
 
 
@@ -80,9 +81,9 @@ def override_schedules(module: ir.Module, overrides: Mapping[str, Mapping[str, F
 
 
 def has_loops(func: Any) -> bool:
-    """Whether a kernel is past its linalg form, and so takes a range of pieces or has the calling convention."""
+    """Whether a kernel is past its linalg form, and so takes pieces, has a grid or has the calling convention."""
     marks = func.attributes.get("arg_attrs")
-    return marks is None or any("stepwell.first" in argument for argument in marks)
+    return marks is None or GRID in func.attributes or any("stepwell.first" in argument for argument in marks)
 
 
 def _too_late(kernel: str) -> InputError:

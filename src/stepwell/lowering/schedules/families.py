@@ -1,7 +1,7 @@
 """The families of kernels. Each chooses the fields of a kernel's schedule, and checks any that it is given."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from stepwell.errors import CompileError
 from stepwell.ir.analysis.attention import Attention
@@ -22,8 +22,10 @@ from stepwell.lowering.schedules.pipelines import FedWindowFamily, WinogradFamil
 from stepwell.lowering.schedules.register_tiles import RegisterFamily
 from stepwell.lowering.schedules.side_by_side import SideBySideFamily
 
+Writer_co = TypeVar("Writer_co", covariant=True)
 
-class Family(Protocol):
+
+class Family(Protocol[Writer_co]):
     """One kernel, as a member of its family."""
 
     @property
@@ -32,7 +34,7 @@ class Family(Protocol):
     def choose(self) -> dict[str, Field]:
         """The default value of each field."""
 
-    def schedule(self, fields: Fields) -> Schedule | None:
+    def schedule(self, fields: Fields) -> Writer_co:
         """What writes the kernel's loops, or None if they are left to upstream. An illegal field is an `InputError`."""
 
 
@@ -49,7 +51,7 @@ class PlainFamily:
         return None
 
 
-def family_of(kernel: Function, core: Core | None) -> Family:
+def family_of(kernel: Function, core: Core | None) -> Family[Schedule | None]:
     """With no description of a core, a kernel gets plain loops."""
     if isinstance(kernel.nodes[0], Opaque):
         return opaque_family(kernel.nodes[0], core or SCALAR)
@@ -84,11 +86,11 @@ def kernel_nests(kernel: Function) -> list[Nest]:
     return [nest for nest in nests_of(kernel) if isinstance(nest, Nest)]
 
 
-def default_fields(family: Family) -> dict[str, Field]:
+def default_fields(family: Family[Any]) -> dict[str, Field]:
     return {"family": family.name, **family.choose()}
 
 
-def checked_schedule(family: Family, fields: Fields) -> Schedule | None:
+def checked_schedule(family: Family[Writer_co], fields: Fields) -> Writer_co:
     fields.choice("family", [family.name], "that follows from what the kernel computes")
     schedule = family.schedule(fields)
     fields.require_all_read()

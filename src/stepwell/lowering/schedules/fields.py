@@ -72,6 +72,19 @@ class Fields:
         texts = ", ".join(map(json.dumps, allowed))
         raise self.refusal(name, texts if len(allowed) == 1 else f"one of {texts}", reason)
 
+    def pick(self, options: Sequence[Mapping[str, Field]]) -> int:
+        """The number of the one that these fields are, in a list of all the legal schedules with the best first."""
+        numbers = list(range(len(options)))
+        settled: list[str] = []
+        for name in sorted(options[0], key=lambda name: name in self._adjustable):
+            allowed = list(dict.fromkeys(options[number][name] for number in numbers))
+            is_narrowed = any(option[name] not in allowed for option in options)
+            reason = f"no other fits the device with {', '.join(settled)}" if is_narrowed else ""
+            value = self.choice(name, allowed if name in self._adjustable else sorted(allowed), reason)
+            numbers = [number for number in numbers if options[number][name] == value]
+            settled.append(f"`{name}` at {json.dumps(value)}")
+        return numbers[0]
+
     def flag(self, name: str, is_possible: bool = True, reason: str = "") -> bool:
         """`reason` says why the flag must be false, where it is not possible."""
         return bool(self.choice(name, [False, True] if is_possible else [False], "" if is_possible else reason))

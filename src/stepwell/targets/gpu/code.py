@@ -1,7 +1,7 @@
 """Emit what one thread of a block does. Threads see each other's writes, so this works on buffers from the start."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from torch_mlir import ir
@@ -13,6 +13,7 @@ from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.ir.mlir.vectors import extract
 from stepwell.lowering.emit.code import Code, stored_type, vector_type
+from stepwell.lowering.schedules.fields import Field
 from stepwell.targets.gpu.description import VECTOR_BYTES, Gpu
 
 SHARED_SPACE = "#gpu.address_space<workgroup>"
@@ -31,8 +32,8 @@ class ThreadSchedule(Protocol):
     @property
     def threads(self) -> int: ...
 
-    def describe(self) -> dict[str, int]:
-        """The tile sizes, for a reader of the IR."""
+    def describe(self) -> Mapping[str, Field]:
+        """The fields by which a user can ask for this schedule, and no other of the same kernel."""
 
     def emit(self, code: "ThreadCode") -> None: ...
 

@@ -42,3 +42,7 @@ def power_of_two_above(count: int) -> int:
 
 def power_of_two_below(count: int) -> int:
     return 1 << max(count, 1).bit_length() - 1
+
+
+def powers_of_two(least: int, most: int) -> list[int]:
+    return [1 << bit for bit in range(most.bit_length()) if 1 << bit >= least]

@@ -10,8 +10,8 @@ from torch_mlir import ir
 from stepwell.ir.loops.rewriting import kernels
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.context import name_of
+from stepwell.lowering.schedules.attribute import GRID
 from stepwell.runtime.gpu.kernel import Kernel
-from stepwell.targets.gpu.schedule import GRID
 
 _KERNELS = "stepwell.kernels"
 
@@ -26,7 +26,7 @@ def outline_kernels(module: ir.Module) -> None:
     with build.block(device.regions[0]):
         for func in funcs:
             with func.location:
-                kept = ("sym_name", "function_type", "arg_attrs", "stepwell.tiles")
+                kept = ("sym_name", "function_type", "arg_attrs")
                 attributes = {name: func.attributes[name] for name in kept if name in func.attributes}
                 kernel = build.operation("gpu.func", [], [], 1, kernel=ir.UnitAttr.get(), **attributes)
                 move_body(func, kernel, "gpu.return")

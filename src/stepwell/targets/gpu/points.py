@@ -17,10 +17,11 @@ from stepwell.lowering.emit.accumulate import Accumulation, Blocking, Step, is_f
 from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import Point, Vectorizer
 from stepwell.targets.gpu.code import ThreadCode
-from stepwell.targets.gpu.description import Gpu, power_of_two_below
+from stepwell.targets.gpu.description import Gpu, power_of_two_below, powers_of_two
 from stepwell.targets.gpu.units import Units, most_lanes
 
 THREADS = 128
+LEAST_THREADS = 64  # in a block: the widest subgroup
 LEAST_SHARE = 16  # terms for each thread that shares a reduction: combining the shares costs about as much
 UNROLLED_OPERATIONS = 128
 
@@ -54,26 +55,12 @@ class PointSchedule:
     def plain(nest: Nest) -> "PointSchedule":
         return PointSchedule(nest, Units.of(nest, range(nest.parallel)))
 
-    @staticmethod
-    def tuned(nest: Nest, gpu: Gpu) -> "PointSchedule":
-        max_width = min(most_lanes([nest]), 4 if nest.update else 8)
-        width = gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, max_width)
-        units = Units.of(nest, range(nest.parallel), width)
-        if not idioms.reduced_term(nest.update):
-            return PointSchedule(nest, units)
-        terms = poly.estimate(poly.product(nest.sizes[nest.parallel :]))
-        room = min(gpu.most_threads, gpu.shared_bytes // (byte_width(nest.update[0].type) * width))
-        side_by_side = min(8, power_of_two_below(poly.estimate(units.count)))  # a cache line of results
-        idle = gpu.threads // max(1, poly.estimate(units.count))
-        sharers = power_of_two_below(min(idle, terms // LEAST_SHARE, room // side_by_side))
-        return PointSchedule(nest, units, sharers, max(THREADS, sharers * side_by_side))
-
     @property
     def blocks(self) -> Size:
         return poly.ceil_div(self.units.count, self.threads // self.sharers)
 
     def describe(self) -> dict[str, int]:
-        return {"lanes": self.units.width, "sharers": self.sharers}
+        return {"lanes": self.units.width, "sharers": self.sharers, "threads": self.threads}
 
     def emit(self, code: ThreadCode) -> None:
         nest, count, across = self.nest, self.units.count, self.threads // self.sharers
@@ -145,6 +132,30 @@ class PointSchedule:
         assert neutral is not None
         turns = poly.ceil_div(terms.count, self.sharers)
         return self._accumulation(code, step).run((turns,), [Vectorizer(code).vector(neutral, point)])[0]
+
+
+def point_schedules(nest: Nest, gpu: Gpu) -> list[PointSchedule]:
+    """All the schedules of a nest that fit the device, with the default first."""
+    widest = gpu.width(nest.sizes[nest.parallel - 1], nest.stores[0].tensor.type, most_lanes([nest]))
+    default = PointSchedule(nest, Units.of(nest, range(nest.parallel), min(widest, 4 if nest.update else 8)))
+    may_share = idioms.reduced_term(nest.update) is not None
+
+    def most_sharing_threads(width: int) -> int:
+        return min(gpu.most_threads, gpu.shared_bytes // (byte_width(nest.update[0].type) * width))
+
+    if may_share:
+        terms, count = poly.estimate(poly.product(nest.sizes[nest.parallel :])), poly.estimate(default.units.count)
+        side_by_side = min(8, power_of_two_below(count))  # a cache line of results
+        room = most_sharing_threads(default.units.width) // side_by_side
+        sharers = power_of_two_below(min(gpu.threads // max(1, count), terms // LEAST_SHARE, room))
+        default = replace(default, sharers=sharers, threads=max(THREADS, sharers * side_by_side))
+    others = [
+        PointSchedule(nest, replace(default.units, width=width), sharers, threads)
+        for width in reversed(powers_of_two(1, widest))
+        for threads in powers_of_two(LEAST_THREADS, gpu.most_threads)
+        for sharers in powers_of_two(1, threads if may_share and threads <= most_sharing_threads(width) else 1)
+    ]
+    return [default, *others]
 
 
 def accumulate(code: ThreadCode, number: Size, count: Size, total: Value, update: Callable[[Size], Value]) -> Value:

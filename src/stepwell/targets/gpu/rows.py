@@ -5,8 +5,9 @@ the row is short enough to unroll, that is the same value and stays in registers
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stepwell.ir.analysis import idioms
 from stepwell.ir.loops import expr, poly
@@ -18,54 +19,75 @@ from stepwell.lowering.emit.accumulate import Accumulation
 from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import ANYWHERE, Point, Vectorizer, placeholder
 from stepwell.targets.gpu.code import ThreadCode, lanes_of
-from stepwell.targets.gpu.description import Gpu, power_of_two_above
+from stepwell.targets.gpu.description import Gpu, power_of_two_above, powers_of_two
 from stepwell.targets.gpu.points import THREADS, accumulate, blocking_for, combine, combiner_of
 from stepwell.targets.gpu.units import Units, most_lanes
 
 UNROLLED_TURNS = 4
 
 
+@dataclass(frozen=True)
 class RowSchedule:
-    def __init__(self, nests: Sequence[Nest], rows: Size, outputs: set[Tensor], gpu: Gpu) -> None:
-        self._rows, self._outputs, self._gpu, self._lanes = rows, outputs, gpu, most_lanes(nests)
-        made = {store.tensor: store.tensor for nest in nests for store in nest.stores}
-        self._nests: list[tuple[Nest, int]] = []
-        for whole in nests:
-            split = whole.with_boundary(rows)
-            assert split, "the nests share their rows"
-            self._nests.append((split[0].within_row(split[1], made).coalesced(split[1]), split[1]))
-        self._type = min((load.type for nest in nests for load in nest.loads), key=expr.byte_width, default="f32")
-        longest = max(poly.estimate(self._units(nest.inside([0] * outer)).count) for nest, outer in self._nests)
-        turns = 1 if poly.estimate(rows) * longest <= gpu.threads else UNROLLED_TURNS
-        self._group = min(gpu.most_threads, power_of_two_above(max(-(-longest // turns), min(longest, 32))))
-        self.threads = max(THREADS, self._group)
-        self.blocks = poly.ceil_div(rows, self.threads // self._group)
+    nests: Sequence[tuple[Nest, int]]  # each with the number of its first loops, which choose the row
+    rows: Size
+    outputs: set[Tensor]
+    gpu: Gpu
+    narrowest_type: str  # of the loads
+    lanes: int  # the most in a vector
+    group: int  # the threads that take one row
+
+    @property
+    def threads(self) -> int:
+        return max(THREADS, self.group)
+
+    @property
+    def blocks(self) -> Size:
+        return poly.ceil_div(self.rows, self.threads // self.group)
 
     def describe(self) -> dict[str, int]:
-        return {"threads_per_row": self._group}
+        return {"threads_per_row": self.group, "lanes": self.lanes}
 
-    def _units(self, nest: Nest) -> Units:
-        width = self._gpu.width(nest.sizes[-1], self._type, self._lanes) if nest.sizes else 1
+    def units(self, nest: Nest) -> Units:
+        width = self.gpu.width(nest.sizes[-1], self.narrowest_type, self.lanes) if nest.sizes else 1
         return Units.of(nest, range(len(nest.sizes)), width)
 
     def emit(self, code: ThreadCode) -> None:
         # Threads beyond the last row repeat it, since all must reach the barriers.
-        number = code.block * (self.threads // self._group) + code.thread // self._group
-        row = _Row(code, self._group, code.name(code.thread % self._group))
-        number = code.name(poly.minimum(number, self._rows - 1))
+        number = code.block * (self.threads // self.group) + code.thread // self.group
+        row = _Row(code, self.group, code.name(code.thread % self.group))
+        number = code.name(poly.minimum(number, self.rows - 1))
         outers: dict[Shape, list[Size]] = {}
         known: dict[Tensor, tuple[Shape, Expr]] = {}
-        for whole, outer in self._nests:
+        for whole, outer in self.nests:
             sizes = whole.sizes[:outer]
             if sizes not in outers:
                 outers[sizes] = [code.name(index) for index in poly.delinearize(number, sizes)]
             nest = _recomputing(whole.inside(outers[sizes]), known)
             if nest.update or not nest.sizes:
-                nest = row.settle(nest, row.reduce(nest, self._units(nest)) if nest.update else ())
+                nest = row.settle(nest, row.reduce(nest, self.units(nest)) if nest.update else ())
             known.update((store.tensor, (nest.sizes, store.value)) for store in nest.stores)
-            stores = tuple(store for store in nest.stores if store.tensor in self._outputs)
+            stores = tuple(store for store in nest.stores if store.tensor in self.outputs)
             if stores:
-                row.store(replace(nest, stores=stores), self._units(nest))
+                row.store(replace(nest, stores=stores), self.units(nest))
+
+
+def row_schedules(nests: Sequence[Nest], rows: Size, outputs: set[Tensor], gpu: Gpu) -> list[RowSchedule]:
+    """All the schedules of some nests that share their rows, with the default first."""
+    made = {store.tensor: store.tensor for nest in nests for store in nest.stores}
+    split = []
+    for whole in nests:
+        boundary = whole.with_boundary(rows)
+        assert boundary, "the nests share their rows"
+        nest, outer = boundary
+        split.append((nest.within_row(outer, made).coalesced(outer), outer))
+    type = min((load.type for nest in nests for load in nest.loads), key=expr.byte_width, default="f32")
+    widest = RowSchedule(split, rows, outputs, gpu, type, most_lanes(nests), 1)
+    units = [widest.units(nest.inside([0] * outer)) for nest, outer in split]
+    longest, lanes = max(poly.estimate(each.count) for each in units), max(each.width for each in units)
+    turns = 1 if poly.estimate(rows) * longest <= gpu.threads else UNROLLED_TURNS
+    group = min(gpu.most_threads, power_of_two_above(max(-(-longest // turns), min(longest, 32))))
+    choices = itertools.product(reversed(powers_of_two(1, lanes)), powers_of_two(1, gpu.most_threads))
+    return [replace(widest, lanes=lanes, group=group) for lanes, group in [(lanes, group), *choices]]
 
 
 def _recomputing(nest: Nest, known: dict[Tensor, tuple[Shape, Expr]]) -> Nest:

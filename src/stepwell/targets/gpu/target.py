@@ -14,7 +14,7 @@ from stepwell.ir.loops import poly
 from stepwell.ir.loops.nest import MIN_REUSE
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.mlir.context import to_bytecode
-from stepwell.ir.stage import ModulePass, Pass, Stage, upstream
+from stepwell.ir.stage import ModulePass, Pass, Stage, StagedPass, upstream
 from stepwell.lowering.memory.plan_memory import plan_memory
 from stepwell.runtime import container
 from stepwell.runtime.gpu import abi
@@ -23,7 +23,7 @@ from stepwell.targets.gpu.description import Gpu
 from stepwell.targets.gpu.host import INTERFACE, DeviceHost
 from stepwell.targets.gpu.outline import device_module, kernels_in, outline_kernels
 from stepwell.targets.gpu.remainders import expand_remainders
-from stepwell.targets.gpu.schedule import schedule_kernels
+from stepwell.targets.gpu.schedule import choose_schedules, write_threads
 
 PANEL = 64  # columns of packed weights: whole cache lines in half precision too
 _THREAD_CODE = ("func", "arith", "math", "scf", "vector", "memref", "gpu", "stepwell")
@@ -54,6 +54,7 @@ class GpuTarget:
 
     runtime_functions = abi.FUNCTIONS
     accelerator, dialects = None, ()
+    device: str
     dialect: str
 
     def __init__(self, gpu: Gpu, needs: Sequence[str]) -> None:
@@ -68,7 +69,9 @@ class GpuTarget:
         return _Preferences(self.gpu.threads)
 
     def stages(self, opt_level: int) -> Sequence[Stage]:
-        schedule = ModulePass("schedule", lambda module: schedule_kernels(module, self.gpu, opt_level > 0))
+        choose = ModulePass("choose-schedules", lambda module: choose_schedules(module, self.gpu, opt_level > 0))
+        vectorize = ModulePass("vectorize", lambda module: write_threads(module, self.gpu, opt_level > 0))
+        schedule = StagedPass.of("schedule", Stage("tiles", [choose], ("linalg",)), vectorize)
         outline = [ModulePass("expand-remainders", expand_remainders), ModulePass("outline-kernels", outline_kernels)]
         host = (
             ModulePass("set-data-layout", lambda module: llvm.set_data_layout(module, self._host)),

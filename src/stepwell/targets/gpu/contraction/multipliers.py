@@ -39,6 +39,7 @@ class Multiplier:
     rows: int
     columns: int
 
+    name: ClassVar[str]
     shapes: ClassVar[tuple[tuple[int, int], ...]]
     depths: ClassVar[tuple[int, ...]]  # how much of a step one group may take
     threads: ClassVar[int] = 32
@@ -84,6 +85,7 @@ class Work:
 class Scalar(Multiplier):
     """Four by eight threads, each with a register tile, run the contraction's own body."""
 
+    name = "scalar"
     shapes = ((8, 16), (16, 16), (16, 32), (32, 32), (32, 64))
     depths = (8, 16)
 
@@ -145,6 +147,7 @@ def _in_pairs(top: Size, lane: Size, totals: Sequence[Value]) -> Results:
 class Mma(Multiplier):
     """`mma.sync` of 16 by 8 by 16, on fragments from `ldmatrix`."""
 
+    name = "mma"
     shapes = ((16, 16), (16, 32), (32, 32), (32, 64), (64, 32), (64, 64))
     depths = (16, 32, 64)
 
@@ -183,6 +186,7 @@ class Mma(Multiplier):
 class Wgmma(Multiplier):
     """`wgmma` of 64 rows, by four warps. One step's products run while the next step's copies begin."""
 
+    name = "wgmma"
     shapes = ((64, 64), (64, 128), (64, 256))
     depths = (64,)  # a swizzled panel
     threads = 128
@@ -211,6 +215,7 @@ class Wgmma(Multiplier):
 class Mfma(Multiplier):
     """MFMA of 16 by 16 by 16. Of each operand a thread has four depths, and of the result four rows."""
 
+    name = "mfma"
     shapes = ((16, 16), (16, 32), (32, 32), (32, 64), (64, 32), (64, 64))
     depths = (16, 32)
     threads = 64
@@ -239,7 +244,7 @@ class Mfma(Multiplier):
                 yield top + lane // 16 * 4 + row, left + lane % 16, [total]
 
 
-_BY_NAME: dict[str, type[Multiplier]] = {"mma": Mma, "wgmma": Wgmma, "mfma": Mfma}
+_BY_NAME: dict[str, type[Multiplier]] = {kind.name: kind for kind in (Mma, Wgmma, Mfma)}
 
 
 def multipliers_for(product: Product, gpu: Gpu) -> list[tuple[type[Multiplier], int]]:

@@ -13,19 +13,24 @@ from stepwell.ir.loops.poly import Atom, Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
 from stepwell.lowering.emit.vectorizer import Vectorizer
+from stepwell.lowering.schedules.fields import Field
 from stepwell.targets.gpu.code import AWAIT_COPIES, COMMIT_COPIES, ThreadCode, pack
 from stepwell.targets.gpu.contraction.multipliers import AWAIT_PRODUCTS, PUBLISH, Work
+from stepwell.targets.gpu.contraction.product import Product
 from stepwell.targets.gpu.contraction.staging import Stager
-from stepwell.targets.gpu.contraction.tiles import LONGEST_SUM, RESULT_PADDING, Tiles
+from stepwell.targets.gpu.contraction.tiles import LONGEST_SUM, RESULT_PADDING, Tiles, ranked_tiles
+from stepwell.targets.gpu.description import Gpu
 from stepwell.targets.gpu.points import combine, combiner_of
 from stepwell.targets.gpu.units import MOST_OPERATIONS, most_lanes
 
-BAND = 8  # rows of tiles that blocks go down before they go across, so that those running together share L2
+# The most rows of tiles that blocks go down before they go across, so that those running together share L2.
+BANDS = (8, 16, 4, 1)
 
 
 @dataclass(frozen=True)
 class ContractionSchedule:
     tiles: Tiles
+    band: int
 
     @property
     def threads(self) -> int:
@@ -38,22 +43,26 @@ class ContractionSchedule:
             poly.ceil_div(product.rows.count, tiles.rows),
             poly.ceil_div(product.columns.count, tiles.columns),
         )
-        band = next(n for n in range(BAND, 0, -1) if poly.exact_quotient(down, n) is not None)
+        band = next(n for n in range(self.band, 0, -1) if poly.exact_quotient(down, n) is not None)
         return product.batch.count, down // band, across, band
 
     @property
     def blocks(self) -> Size:
         return poly.product(self.grid)
 
-    def describe(self) -> dict[str, int]:
-        names = ("rows", "columns", "depth", "down", "across", "slices", "stages")
-        return {name: getattr(self.tiles, name) for name in names}
+    def describe(self) -> dict[str, Field]:
+        return self.tiles.fields | {"band": self.band}
 
     def emit(self, code: ThreadCode) -> None:
         batch, band, across, within = map(code.name, poly.delinearize(code.block, self.grid))
         top, left = code.name(band * self.grid[3] + within) * self.tiles.rows, across * self.tiles.columns
         block = _Block(code, self.tiles, self.tiles.product.batch.counters(code, batch), top, left)
         block.finish(block.accumulate())
+
+
+def contraction_schedules(product: Product, gpu: Gpu) -> list[ContractionSchedule]:
+    """All the schedules of a product that fit the device, with the default first."""
+    return [ContractionSchedule(tiles, band) for tiles in ranked_tiles(product, gpu) for band in BANDS]
 
 
 class _Block:

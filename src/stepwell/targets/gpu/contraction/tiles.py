@@ -8,6 +8,7 @@ from functools import cached_property
 
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import byte_width
+from stepwell.lowering.schedules.fields import Field
 from stepwell.targets.gpu.contraction.multipliers import Multiplier, multipliers_for
 from stepwell.targets.gpu.contraction.product import Product
 from stepwell.targets.gpu.contraction.staging import Layout
@@ -57,6 +58,11 @@ class Tiles:
     @property
     def threads(self) -> int:
         return self.multiplier.threads * self.down * self.across * self.slices
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        names = ("rows", "columns", "depth", "stages", "down", "across", "slices")
+        return {"multiplier": self.multiplier.name, **{name: getattr(self, name) for name in names}}
 
     @property
     def ahead(self) -> int:
@@ -141,8 +147,7 @@ def cycles(tiles: Tiles, rate: int, gpu: Gpu) -> float:
     return each / together * turn
 
 
-def choose_tiles(product: Product, gpu: Gpu) -> Tiles | None:
-    best = min(
-        candidates(product, gpu), key=lambda pair: (cycles(pair[0], pair[1], gpu), pair[0].shared_bytes), default=None
-    )
-    return best[0] if best else None
+def ranked_tiles(product: Product, gpu: Gpu) -> list[Tiles]:
+    """Every tiling that fits the device, in the order of their modelled times."""
+    ranked = sorted(candidates(product, gpu), key=lambda pair: (cycles(pair[0], pair[1], gpu), pair[0].shared_bytes))
+    return [tiles for tiles, _ in ranked]
