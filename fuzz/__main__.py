@@ -15,11 +15,13 @@ from pebble import ProcessPool
 
 from fuzz import batches
 from fuzz.families import FAMILIES
+from fuzz.gpu_variants import GPU_VARIANTS
 from fuzz.variants import VARIANTS
 from stepwell.codegen.llvm import configure_process
 
 BATCH_SECONDS = 600
 BATCHES_IN_A_PROCESS = 100  # MLIR frees no type or attribute, so a process grows
+GROUPS = {"cpu": VARIANTS, "gpu": GPU_VARIANTS}
 
 
 def sweep(planned, processes, deadline):
@@ -49,12 +51,26 @@ def sweep(planned, processes, deadline):
         pool.join()
 
 
+def runnable(names):
+    """The variants that some names or groups stand for, without those whose device this machine lacks."""
+    variants = [variant for name in names for variant in GROUPS.get(name, [name])]
+    lacking = {name: reason for name in variants if name in GPU_VARIANTS and (reason := GPU_VARIANTS[name].missing())}
+    for name, reason in lacking.items():
+        print(f"Left out {name}: {reason}", flush=True)
+    if not (left := [name for name in dict.fromkeys(variants) if name not in lacking]):
+        raise SystemExit("This machine runs none of these variants.")
+    return left
+
+
 def main():
-    parser = argparse.ArgumentParser(description="Sweep every kernel family through every size, on every CPU variant.")
+    parser = argparse.ArgumentParser(description="Sweep every kernel family through its sizes, on CPUs and GPUs.")
     parser.add_argument("--minutes", type=float, help="run new laps for this long; by default, one whole lap")
     parser.add_argument("--seed", type=int, default=0, help="of the first lap")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES), metavar="FAMILY")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), metavar="VARIANT")
+    names = [*GROUPS, *VARIANTS, *GPU_VARIANTS]
+    parser.add_argument(
+        "--variants", nargs="+", choices=names, default=list(GROUPS), metavar="VARIANT", help=", ".join(names)
+    )
     parser.add_argument("--only", type=batches.Batch.parse, help="one batch, as a fault names it, in this process")
     parser.add_argument("--processes", type=int, default=loky.cpu_count())
     given, start = parser.parse_args(), time.monotonic()
@@ -63,10 +79,13 @@ def main():
         print(*total.faults, sep="\n")
     else:
         seeds = [given.seed] if given.minutes is None else itertools.count(given.seed)
-        planned = (batch for seed in seeds for batch in batches.lap(seed, given.variants, given.families))
+        variants = runnable(given.variants)
+        planned = (batch for seed in seeds for batch in batches.lap(seed, variants, given.families))
         deadline = float("inf") if given.minutes is None else start + 60 * given.minutes
         total = sweep(planned, given.processes, deadline)
     print("Reached:", ", ".join(f"{name} {count}" for name, count in sorted(total.reached.items())))
+    for reason in sorted(total.left_out):
+        print("Left out", reason)
     print(f"{total.refused} open sizes were ruled out by PyTorch's tracing")
     print(f"{total.cases} cases in {(time.monotonic() - start) / 60:.1f} minutes, with {len(total.faults)} faults")
     raise SystemExit(bool(total.faults))

@@ -1,5 +1,6 @@
 """Cut the sweep into batches of cases that are compiled together, and run one."""
 
+import functools
 import random
 import re
 from collections import Counter
@@ -13,8 +14,10 @@ import stepwell
 from fuzz.bounds import SHARES, first_fault
 from fuzz.draw import Draw
 from fuzz.edits import editing_schedules
-from fuzz.families import FAMILIES, FEW
+from fuzz.families import FAMILIES
+from fuzz.gpu_variants import GPU_VARIANTS, compiling_for
 from fuzz.patterns import PATTERNS, fill
+from fuzz.sizes import GPU_TILES, others_on_cpu, others_on_gpu, swept_on_cpu, swept_on_gpu
 from fuzz.variants import VARIANTS, compiling_as, with_cores
 
 MOST_CASES = 12  # in one compilation
@@ -44,7 +47,8 @@ class Batch:
     @staticmethod
     def parse(text):
         variant, family, dimension, kind, seed, sizes = text.split("/")
-        if variant not in VARIANTS or family not in FAMILIES or dimension not in FAMILIES[family].dimensions:
+        dimensions = FAMILIES[family].dimensions if family in FAMILIES else ()
+        if variant not in VARIANTS | GPU_VARIANTS or dimension not in dimensions:
             raise ValueError(text)
         sizes = tuple(map(int, sizes.split(",")))
         return Batch(variant, family, dimension, kind.startswith("open"), int(seed), sizes, kind.endswith("+edited"))
@@ -53,26 +57,34 @@ class Batch:
         return [replace(self, sizes=(size,)) for size in self.sizes]
 
 
-def largest_size(variant):
-    """Just past two vectors."""
-    return 2 * VARIANTS[variant].core.lanes("f32") + 2
+def _batches_of(variant, family, seed):
+    """On a CPU every size of every dimension, and on a GPU a sample of sizes around its tiles."""
+
+    def swept(*purpose):
+        if variant in VARIANTS:
+            return swept_on_cpu(variant)
+        return swept_on_gpu(random.Random(str((variant, family, seed, purpose))))
+
+    for dimension in FAMILIES[family].dimensions:
+        sizes = swept(dimension)
+        for first in range(0, len(sizes), MOST_CASES):
+            yield Batch(variant, family, dimension, False, seed, sizes[first : first + MOST_CASES])
+    for dimension in FAMILIES[family].open_dimensions:
+        yield Batch(variant, family, dimension, True, seed, swept(dimension, "open"))
 
 
 def lap(seed, variants=VARIANTS, families=FAMILIES):
-    """Every size of every dimension, for each family and variant, in an order that the seed picks.
+    """Every dimension of each family and variant, in an order that the seed picks.
 
     Some of the batches run once more, with their schedules edited.
     """
-    batches = []
-    for variant in variants:
-        sizes = tuple(range(1, largest_size(variant) + 1))
-        for name in families:
-            for dimension in FAMILIES[name].dimensions:
-                chunks = (sizes[first : first + MOST_CASES] for first in range(0, len(sizes), MOST_CASES))
-                batches += [Batch(variant, name, dimension, False, seed, chunk) for chunk in chunks]
-            batches += [Batch(variant, name, open, True, seed, sizes) for open in FAMILIES[name].open_dimensions]
+    batches = [batch for variant in variants for name in families for batch in _batches_of(variant, name, seed)]
     choose = random.Random(seed)
-    batches += [replace(batch, is_edited=True) for batch in batches if choose.random() < EDITED_SHARE]
+    batches += [
+        replace(batch, is_edited=True)
+        for batch in batches
+        if choose.random() < EDITED_SHARE and batch.variant in VARIANTS
+    ]
     choose.shuffle(batches)
     return batches
 
@@ -81,11 +93,13 @@ class _Case:
     def __init__(self, batch, size):
         self.family = FAMILIES[batch.family]
         self._seed = str(replace(batch, sizes=() if batch.is_open else (size,)))
-        choose, most = random.Random(f"sizes of {self._seed}"), largest_size(batch.variant)
-        self.sizes = {
-            name: choose.randint(1, 3 if name in FEW else choose.choice((4, most, most)))
-            for name in self.family.dimensions
-        } | {batch.dimension: size}
+        choose, dimensions = random.Random(f"sizes of {self._seed}"), self.family.dimensions
+        if batch.variant in VARIANTS:
+            others = others_on_cpu(choose, dimensions, batch.variant)
+        else:  # all sizes of an open dimension must get the same others
+            rest = [name for name in dimensions if name != batch.dimension]
+            others = others_on_gpu(choose, rest, GPU_TILES[-1] if batch.is_open else size)
+        self.sizes = others | {batch.dimension: size}
         draw = Draw(self._seed, is_reference=True)
         self.family.function(draw, **self.sizes)
         self.operands, self.patterns = draw.operands, [name for name in PATTERNS if name not in draw.patterns_left_out]
@@ -131,38 +145,56 @@ class Findings:
     faults: list[str] = field(default_factory=list)
     cases: int = 0
     refused: int = 0  # open sizes that PyTorch's tracing ruled out, since they make some dimension 1
-    reached: Counter = field(default_factory=Counter)  # kernel families, and dot-product instructions
+    reached: Counter = field(default_factory=Counter)  # kernel families, and dot-product and matrix instructions
+    left_out: set[str] = field(default_factory=set)  # families whose options a target refuses, with the reason
 
     def add(self, other):
         self.faults += other.faults
         self.cases += other.cases
         self.refused += other.refused
         self.reached += other.reached
+        self.left_out |= other.left_out
+
+
+@functools.cache
+def _refusal(variant, **options):
+    """Why a GPU variant's target compiles nothing with some options, or None if it takes them."""
+    try:
+        with compiling_for(variant):
+            stepwell.lower(torch.nn.ReLU(), (torch.ones(1),), variant.target, "kernels", **options)
+    except stepwell.UnsupportedError as error:
+        return str(error)
+    return None
 
 
 def _compile(batch, model, inputs, findings, **options):
     family, choose = FAMILIES[batch.family], random.Random(str(replace(batch, sizes=())))
-    with compiling_as(batch.variant, has_small_caches=choose.random() < 0.3) as selected, ExitStack() as patches:
+    if gpu := GPU_VARIANTS.get(batch.variant):
+        compiling, target = compiling_for(gpu), gpu.target
+    else:
+        compiling, target = compiling_as(batch.variant, has_small_caches=choose.random() < 0.3), "cpu"
+    with compiling as selected, ExitStack() as patches:
         for name, value in family.constants.items():
             patches.enter_context(patch(name, value))
         if batch.is_edited:
             patches.enter_context(editing_schedules(choose))
-        program = stepwell.compile(model, (inputs,), threads=1, **family.options, **options)
+        program = stepwell.compile(model, (inputs,), target, threads=1, **family.options, **options)
     findings.reached += selected
     findings.reached.update(launch.kernel.rpartition("_")[0] for launch in program._artifact.main.launches)
     return program
 
 
 def _judge(program, singles, cases, weights, findings):
-    faults = {}
+    faults, is_on_cpu = {}, singles[0].variant in VARIANTS
     for pattern in PATTERNS:
         inputs = [_inputs(case, compiled_in, pattern) for case, compiled_in in zip(cases, weights)]
         # One thread takes blocks, and a number that shares few counts evenly takes fine pieces.
-        program.threads = MANY_THREADS if pattern == "noise" else 1
+        varies_threads = pattern == "noise" and is_on_cpu
+        program.threads = MANY_THREADS if varies_threads else 1
         with with_cores(MANY_THREADS):
             outputs = program(inputs)
         program.threads = 1
-        alone = program(inputs) if pattern == "noise" else outputs
+        alone = program(inputs) if varies_threads else outputs
         for single, case, compiled_in, given, results, same in zip(singles, cases, weights, inputs, outputs, alone):
             if any(not torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in zip(results, same)):
                 faults.setdefault(single, f"{single} {case.sizes}: the results depend on the number of threads")
@@ -203,7 +235,9 @@ def _run_open(batch, findings):
 
 def run(batch):
     """Compile a batch and check each of its cases on each pattern of values. An error of the compiler's is raised."""
-    findings = Findings()
+    findings, gpu, options = Findings(), GPU_VARIANTS.get(batch.variant), FAMILIES[batch.family].options
+    if gpu and options and (refusal := _refusal(gpu, **options)):
+        return Findings(left_out={f"{batch.family} on {gpu.target}: {refusal}"})
     with torch.no_grad():
         (_run_open if batch.is_open else _run_fixed)(batch, findings)
     return findings

@@ -21,7 +21,6 @@ SHORT_BLOCKS = {"stepwell.graph.split_attention.BLOCK": 5}
 SHORT_PARTS = {f"stepwell.graph.split_depth.{name}": 1 for name in ("LEAST_DEPTH", "LEAST_TERMS", "REUSE")}
 ALWAYS_PIPELINES = {"stepwell.graph.fuse_producers._pays": lambda *sizes: True}
 ALWAYS_BF16 = {"stepwell.lowering.schedules.attention.LEAST_SPEED": 0}
-FEW = ("batch", "heads")  # dimensions that stay small while another is swept
 
 
 @dataclass(frozen=True)
@@ -236,12 +235,16 @@ def _filters(draw, *shape):
     return draw.weight(*shape, is_shared_scale=shape[2:] == (3, 3))
 
 
-@family(open_dimensions=("batch", "height", "width"))
-def convolution(draw, batch, channels, filters, height, width):
-    draw.float_type(*NARROW)
+def _convolve(draw, batch, channels, filters, height, width):
     (size, arguments, sides), groups = _window(draw, height, width), draw.choice(1, 1, 1, 2)
     image, weights = draw.data(batch, channels * groups, *sides), _filters(draw, filters * groups, channels, *size)
     return draw.epilogue(F.conv2d(image, weights, groups=groups, **arguments), 1)
+
+
+@family(open_dimensions=("batch", "height", "width"))
+def convolution(draw, batch, channels, filters, height, width):
+    draw.float_type(*NARROW)
+    return _convolve(draw, batch, channels, filters, height, width)
 
 
 @family(constants={"stepwell.graph.transpose_operands.LEAST_VECTORS_FOR_UNEVEN_ROWS": 0}, open_dimensions=("side",))
@@ -487,3 +490,129 @@ def scatter(draw, rows, length, updates):
         lambda: x.slice_scatter(draw.data(*shape).narrow(dim, 0, min(size, updates)), dim, -min(size, updates)),
     )
     return draw.epilogue(draw.choice(*steps)())
+
+
+@family(open_dimensions=("rows", "depth", "columns"))
+def half_product(draw, batch, rows, depth, columns):
+    """Always in 16 bits, for a GPU's matrix instructions. Now and then the depth is long, or the sums stay in f32."""
+    draw.dtype, depth = draw.choice(*NARROW), depth * draw.choice(1, 1, 1, 8)
+    left = draw.data(batch, rows, depth)
+    right = draw.choice(draw.weight, draw.weight, draw.data)(*[batch] * draw.chance(0.3), depth, columns)
+    if draw.chance(0.2):
+        left, right = draw.widened(left, torch.float32), draw.widened(right, torch.float32)
+    return draw.epilogue(left @ right)
+
+
+@family(open_dimensions=("batch", "width"))
+def half_convolution(draw, batch, channels, filters, height, width):
+    draw.dtype = draw.choice(*NARROW)
+    return _convolve(draw, batch, channels, filters, height, width)
+
+
+def _scaled_dot_product(draw, heads, queries, keys, features, values):
+    """PyTorch's own attention, whose scores are never rounded, with its masks and grouped heads."""
+    group, values = draw.choice(1, 1, 2, 3), draw.choice(features, features, values)
+    query, key = draw.data(1, heads * group, queries, features), draw.data(1, heads, keys, features)
+    value = draw.data(1, heads, keys, values)
+    position = torch.arange(query.shape[2])[:, None] - torch.arange(key.shape[2])
+    plain = (dict, lambda: {"scale": 0.3}, lambda: {"attn_mask": draw.weight(heads * group, queries, keys)})
+    hiding = (
+        lambda: {"is_causal": True},
+        lambda: {"attn_mask": position + key.shape[2] >= query.shape[2]},  # causal, after a cache
+        lambda: {"attn_mask": (position + draw.indices(1, limit=40)).abs() < 20},
+        lambda: {"attn_mask": draw.data(queries, keys, dtype=torch.bool)},
+        lambda: {"attn_mask": (torch.arange(key.shape[2]) <= draw.indices(1, limit=keys))[None]},  # padding
+    )
+    mask = draw.choice(*plain, *hiding, hiding[0])
+    if mask in hiding:
+        draw.patterns_left_out.add("NaN")  # whether a hidden NaN shows differs among eager's own kernels
+    return draw.epilogue(F.scaled_dot_product_attention(query, key, value, enable_gqa=group > 1, **mask()))
+
+
+@family(open_dimensions=("queries", "keys"))
+def half_attention(draw, heads, queries, keys, features, values):
+    draw.dtype = draw.choice(*NARROW)
+    return _scaled_dot_product(draw, heads, queries + draw.choice(0, 16), keys, features, values)
+
+
+@family(open_dimensions=("keys",))
+def few_queries(draw, heads, keys, features, values):
+    """One query or a few, in any type, over a cache that may be long enough to be cut into blocks."""
+    draw.dtype = draw.choice(torch.float32, *NARROW)
+    return _scaled_dot_product(draw, heads, draw.choice(1, 1, 2, 5), keys * draw.choice(1, 1, 9), features, values)
+
+
+def _long_lines(draw, length, dtype=None):
+    """A few lines of up to many thousand elements, which several blocks of a GPU share, and their dimension."""
+    dim, lines = draw.choice(0, 1, 1), draw.choice(1, 1, 2, 5)
+    length = length * draw.choice(8, 33, 64, 131) + draw.choice(0, 0, 1, 3)
+    return draw.data(*((lines, length) if dim else (length, lines)), dtype=dtype), dim
+
+
+@family(open_dimensions=("length",))
+def long_reduction(draw, length):
+    draw.float_type(*NARROW, torch.float64)
+    x, dim = _long_lines(draw, length)
+    steps = (
+        lambda: draw.epilogue(x.sum(dim)),
+        lambda: x.mean(),
+        lambda: draw.epilogue(x.amin(dim)),
+        lambda: (x * x.flip(dim)).sum(dim),
+        lambda: x.argmax(dim),
+        lambda: x.argmin(),
+        lambda: tuple(x.clamp(max=1).max(dim)),  # the first of many ties
+        lambda: ((x > 3.5).any(dim), (x > 0).sum(dim)),
+        lambda: x.var(dim),
+        lambda: x.log_softmax(dim),
+    )
+    return draw.choice(*steps)()
+
+
+@family(open_dimensions=("length",))
+def long_scan(draw, length):
+    draw.float_type(torch.float64)
+    x, dim = _long_lines(draw, length)
+    steps = (
+        lambda: draw.epilogue(x.cumsum(dim)),
+        lambda: x.flip(dim).cumsum(dim).flip(dim),
+        lambda: (x > 0).cumsum(dim),
+        lambda: torch.where(x > 0, 1, -1).cumprod(dim),
+        lambda: tuple(x.cummax(dim)),
+    )
+    return draw.choice(*steps)()
+
+
+@family(open_dimensions=("length",))
+def long_ordering(draw, length):
+    """A stable sort's positions are compared too. Bytes have many ties."""
+    x, dim = _long_lines(draw, length, draw.choice(torch.float32, torch.float32, torch.int8, torch.int64, *NARROW))
+    count, is_largest = draw.choice(1, 3, 8), draw.chance(0.5)
+    steps = (
+        lambda: tuple(x.sort(dim=dim, descending=is_largest, stable=True)),
+        lambda: x.argsort(dim=dim, descending=is_largest, stable=True),
+        lambda: x.topk(count, dim, is_largest).values,
+        lambda: x.median(dim).values,
+    )
+    return draw.choice(*steps)()
+
+
+@family(open_dimensions=("updates",))
+def long_scatter(draw, rows, length, updates):
+    """Many updates, of which several reach each place."""
+    draw.float_type(*NARROW, torch.float64)
+    x, updates = draw.data(rows, length), updates * draw.choice(1, 8, 17)
+
+    def places(*shape, limit=rows):
+        return draw.indices(*shape, limit=limit)
+
+    reduction, includes_self = draw.choice("amax", "amin", "sum", "mean"), draw.chance(0.5)
+    steps = (
+        lambda: x.index_add(0, places(updates), draw.data(updates, length)),
+        lambda: x.index_put((places(updates), places(updates, limit=length)), draw.data(updates), accumulate=True),
+        lambda: x.scatter_reduce(
+            0, places(updates, length), draw.data(updates, length), reduction, include_self=includes_self
+        ),
+        lambda: x.scatter(1, places(rows, updates, limit=length), 2.5),
+        lambda: torch.zeros(rows, dtype=torch.int64).scatter_add(0, places(updates), places(updates, limit=99)),
+    )
+    return draw.choice(*steps)()

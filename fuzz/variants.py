@@ -89,6 +89,18 @@ def run_jobs_here(jobs, announce=lambda step: None, done=lambda number, outcome:
 
 
 @contextmanager
+def compiling_here():
+    """While this is entered, the compiler runs in this process, with no cache."""
+    with (
+        patch.dict(os.environ, STEPWELL_CACHE_MB="0"),
+        patch("stepwell.driver.compilation.run_jobs", run_jobs_here),
+        patch("stepwell.driver.compilation.warm_up", lambda *count: None),
+        patch("stepwell.api.warm_up", lambda *count: None),
+    ):
+        yield
+
+
+@contextmanager
 def compiling_as(variant, has_small_caches=False):
     """Make the target `cpu` compile as a variant does, and yield a count of the dot products that it selects."""
     machine, selected, translate = VARIANTS[variant], Counter(), llvm.translate
@@ -108,14 +120,10 @@ def compiling_as(variant, has_small_caches=False):
     replacements = {
         "stepwell.targets.cpu.target.find_machine": lambda name: guest,
         "stepwell.codegen.llvm.translate": translate_for_host,
-        "stepwell.driver.compilation.run_jobs": run_jobs_here,
-        "stepwell.driver.compilation.warm_up": lambda *count: None,
-        "stepwell.api.warm_up": lambda *count: None,
     }
     if has_small_caches:  # then small work is also cut into many pieces
         replacements["stepwell.lowering.description.Core.least_tile_work"] = SMALL_PIECE
-    with ExitStack() as patches:
-        patches.enter_context(patch.dict(os.environ, STEPWELL_CACHE_MB="0"))
+    with compiling_here(), ExitStack() as patches:
         for name, replacement in replacements.items():
             patches.enter_context(patch(name, replacement))
         yield selected
