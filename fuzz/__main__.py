@@ -54,9 +54,9 @@ def sweep(planned, processes, deadline):
 def runnable(names):
     """The variants that some names or groups stand for, without those whose device this machine lacks."""
     variants = [variant for name in names for variant in GROUPS.get(name, [name])]
-    lacking = {name: reason for name in variants if name in GPU_VARIANTS and (reason := GPU_VARIANTS[name].missing())}
-    for name, reason in lacking.items():
-        print(f"Left out {name}: {reason}", flush=True)
+    lacking = [name for name in variants if name in GPU_VARIANTS and GPU_VARIANTS[name].missing()]
+    if lacking:
+        print("Left out, since no device here runs them:", ", ".join(lacking), flush=True)
     if not (left := [name for name in dict.fromkeys(variants) if name not in lacking]):
         raise SystemExit("This machine runs none of these variants.")
     return left

@@ -56,7 +56,7 @@ def _emulation():
 @contextmanager
 def compiling_for(variant):
     """Give the GPU targets a variant's device, and yield a count of the matrix instructions that they select."""
-    selected, translate, initialize = Counter(), llvm.translate, GpuTarget.__init__
+    selected, translate, initialize = Counter(), llvm.text_of, GpuTarget.__init__
 
     def translate_and_count(module):
         text = translate(module)
@@ -68,7 +68,7 @@ def compiling_for(variant):
         target.gpu = _DEVICES[variant.device](target.gpu)
 
     with compiling_here(), pytest.MonkeyPatch.context() as patches:
-        patches.setattr(llvm, "translate", translate_and_count)
+        patches.setattr(llvm, "text_of", translate_and_count)
         patches.setattr(GpuTarget, "__init__", initialize_resized)
         if variant.target in EMULATED:
             _emulation().emulate(patches)
