@@ -585,7 +585,7 @@ def long_scan(draw, length):
 @family(open_dimensions=("length",))
 def long_ordering(draw, length):
     """A stable sort's positions are compared too. Bytes have many ties."""
-    x, dim = _long_lines(draw, length, draw.choice(torch.float32, torch.float32, torch.int8, torch.int64, *NARROW))
+    x, dim = _long_lines(draw, length, draw.choice(torch.float32, torch.float32, torch.int8, torch.int32, *NARROW))
     count, is_largest = draw.choice(1, 3, 8), draw.chance(0.5)
     steps = (
         lambda: tuple(x.sort(dim=dim, descending=is_largest, stable=True)),
