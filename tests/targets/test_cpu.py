@@ -86,3 +86,13 @@ def test_program_for_another_machine_compiles_and_refuses_to_run():
     program = stepwell.compile(nn.Linear(3, 3), (torch.randn(3),), target=other)
     with pytest.raises(stepwell.StepwellError, match="needs a processor with"):
         program(torch.randn(3))
+
+
+def test_vectors_of_bf16_with_one_element_past_a_register():
+    def run(*inputs):
+        return [result for x in inputs for result in (x.clone(), x.masked_fill(x > 0, 2), x.flip(0))]
+
+    inputs = tuple(torch.randn(length).bfloat16() for length in (9, 25))
+    program = stepwell.compile(run, inputs, target="cpu:x86-64-v4-dot")
+    if not linker.missing(program.parts().artifact.requirements):
+        assert_same(program(*inputs), run(*inputs))

@@ -38,6 +38,7 @@ from stepwell.targets.cpu.effort import LEAN, ONLY_LAUNCHES, choose_effort
 from stepwell.targets.cpu.flush_denormals import flush_denormals
 from stepwell.targets.cpu.host import CpuHost
 from stepwell.targets.cpu.machine import NAMED, find_machine
+from stepwell.targets.cpu.mask_odd_bf16 import mask_odd_bf16
 
 _SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
 _TO_BRANCHES = (
@@ -159,6 +160,7 @@ class CpuTarget:
             *_TO_BRANCHES,
             *[ModulePass("convert-amx-to-llvm", convert_amx_to_llvm)] * uses_amx,
             *_FROM_BRANCHES,
+            *[ModulePass("mask-odd-bf16", mask_odd_bf16)] * ("avx512bf16" in processor.features),
             ModulePass("set-vector-length", self._set_vector_length),
         ]
         return [
