@@ -6,6 +6,7 @@ from unittest.mock import patch
 from stepwell import InputError
 from stepwell.lowering.schedules.families import checked_schedule, default_fields
 from stepwell.lowering.schedules.fields import Fields
+from stepwell.targets.gpu.families import GpuFamily
 
 TRIES = 8  # for each kernel
 _NAMES = (
@@ -48,3 +49,8 @@ def editing_schedules(choose):
         return fields
 
     return patch("stepwell.lowering.choose_schedules.default_fields", edited_fields)
+
+
+def editing_gpu_schedules(choose):
+    """The same for a GPU, whose families list all their legal schedules. Each is as likely as any other."""
+    return patch.object(GpuFamily, "choose", lambda family: dict(choose.choice(family.schedules).describe()))
