@@ -13,7 +13,7 @@ import torch
 import stepwell
 from fuzz.bounds import SHARES, first_fault
 from fuzz.draw import Draw
-from fuzz.edits import editing_schedules
+from fuzz.edits import editing_gpu_schedules, editing_schedules
 from fuzz.families import FAMILIES
 from fuzz.gpu_variants import GPU_VARIANTS, compiling_for
 from fuzz.patterns import PATTERNS, fill
@@ -80,11 +80,7 @@ def lap(seed, variants=VARIANTS, families=FAMILIES):
     """
     batches = [batch for variant in variants for name in families for batch in _batches_of(variant, name, seed)]
     choose = random.Random(seed)
-    batches += [
-        replace(batch, is_edited=True)
-        for batch in batches
-        if choose.random() < EDITED_SHARE and batch.variant in VARIANTS
-    ]
+    batches += [replace(batch, is_edited=True) for batch in batches if choose.random() < EDITED_SHARE]
     choose.shuffle(batches)
     return batches
 
@@ -100,7 +96,7 @@ class _Case:
             rest = [name for name in dimensions if name != batch.dimension]
             others = others_on_gpu(choose, rest, GPU_TILES[-1] if batch.is_open else size)
         self.sizes = others | {batch.dimension: size}
-        draw = Draw(self._seed, is_reference=True)
+        draw = Draw(self._seed, is_reference=True, is_for_gpu=batch.variant in GPU_VARIANTS)
         self.family.function(draw, **self.sizes)
         self.operands, self.patterns = draw.operands, [name for name in PATTERNS if name not in draw.patterns_left_out]
         self.share = max(self.family.share, SHARES[draw.dtype])
@@ -177,7 +173,7 @@ def _compile(batch, model, inputs, findings, **options):
         for name, value in family.constants.items():
             patches.enter_context(patch(name, value))
         if batch.is_edited:
-            patches.enter_context(editing_schedules(choose))
+            patches.enter_context((editing_gpu_schedules if gpu else editing_schedules)(choose))
         program = stepwell.compile(model, (inputs,), target, threads=1, **family.options, **options)
     findings.reached += selected
     findings.reached.update(launch.kernel.rpartition("_")[0] for launch in program._artifact.main.launches)

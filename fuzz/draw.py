@@ -22,10 +22,11 @@ class Operand:
 
 
 class Draw:
-    def __init__(self, seed, values=None, is_reference=False):
+    def __init__(self, seed, values=None, is_reference=False, is_for_gpu=False):
         """Without `values`, each operand is all ones, and `operands` says what they should be."""
         self._random, self._is_reference = random.Random(seed), is_reference
         self._values = None if values is None else iter(values)
+        self.is_for_gpu = is_for_gpu  # which may decide only the patterns that are left out
         self.operands = []
         self.dtype = torch.float32
         self.patterns_left_out = set()

@@ -364,7 +364,7 @@ def _attend(draw, query, key, value, may_be_few):
         lambda: scores.masked_fill((position + draw.indices(1, limit=9)).abs() > 3, -math.inf),
     )
     mask = draw.choice(*plain, *hiding)
-    if may_be_few and mask in hiding:
+    if (may_be_few or draw.is_for_gpu) and mask in hiding:
         draw.patterns_left_out.add("NaN")  # a hidden key is not read, where eager multiplies its NaN by 0
     return draw.epilogue(mask().softmax(-1) @ value)
 

@@ -1,10 +1,12 @@
 """A seeded part of the sweep of the GPU targets, which `make fuzz ARGS="--variants gpu"` runs whole."""
 
 import itertools
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
+import stepwell
 from fuzz import batches
 from fuzz.batches import Batch
 from fuzz.families import FAMILIES
@@ -59,6 +61,16 @@ def test_each_family_on_this_machines_gpu(variant, family):
 def test_each_matrix_instruction_is_reached(name, reached):
     findings = batches.run(Batch.parse(name))
     assert findings.faults == [] and findings.reached[reached]
+
+
+def test_edited_schedules_reach_the_kernels(monkeypatch):
+    programs, compile = [], stepwell.compile
+    monkeypatch.setattr(stepwell, "compile", lambda *args, **kw: programs.append(compile(*args, **kw)) or programs[-1])
+    batch = Batch.parse("cuda:sm_80/half_product/rows/fixed+edited/0/33,65")
+    assert batches.run(batch).faults == []
+    monkeypatch.setattr(batches, "editing_gpu_schedules", lambda choose: nullcontext())
+    batches.run(batch)
+    assert programs[0].schedules != programs[1].schedules
 
 
 def test_a_lap_takes_every_dimension_to_the_edge_of_each_tile():
