@@ -1,14 +1,17 @@
 """A stand-in for CUDA's and HIP's drivers that runs each kernel's LLVM IR on the host. It is test equipment only.
 
-The runtime above the driver is the real one.
+The runtime above the driver is the real one. `counting` says how much work the kernels do, which unlike a time is the
+same in every run.
 """
 
+import contextlib
 import ctypes
 import functools
 import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 from gpu.emulated_driver import HostDriver
@@ -146,13 +149,46 @@ def _for_host(text):
     return "\n".join([text, *added]), names
 
 
+def _with_counts(text):
+    """The same IR, in which each basic block ends by telling the emulator how many instructions it has."""
+    lines, count = [], 0
+    for line in text.splitlines():
+        count += bool(re.match(r"  [%a-z]", line))
+        if re.match(r"  (br|ret|switch|unreachable)\b", line):
+            lines.append(f"  call void @emulated_work(i32 {count})")
+            count = 0
+        lines.append(line)
+    return "\n".join([*lines, "declare void @emulated_work(i32)"])
+
+
+class Launch(NamedTuple):
+    """What one launch ran, in instructions of the optimized LLVM IR."""
+
+    blocks: int
+    work: int  # of all its threads together
+    span: int  # of the thread that ran the most
+
+
+_counts = []  # a list of launches for each `counting` that is open
+
+
+@contextlib.contextmanager
+def counting():
+    """Give a list, to which each emulated launch adds its `Launch`."""
+    _counts.append(launches := [])
+    try:
+        yield launches
+    finally:
+        _counts.pop()
+
+
 class EmulatedDriver(HostDriver):
     def __init__(self):
         super().__init__()
         self._library = _library()
 
     def load(self, code):
-        text, names = _for_host(code.decode())
+        text, names = _for_host(_with_counts(code.decode()))
         processor = find_machine("").processor
         module = llvm.parse_assembly(codegen.with_helpers(text))
         library, wanted = self._library, {"shared_memory", *re.findall(r"@(emulated_\w+)", text)}
@@ -166,6 +202,9 @@ class EmulatedDriver(HostDriver):
     def run_kernel(self, address, blocks, threads, shared_bytes, parameters):
         if fault := self._library.emulate(ctypes.c_void_p(address), blocks, threads, shared_bytes, parameters):
             raise RunError(fault.decode())
+        work, span = (ctypes.c_long.in_dll(self._library, f"{kind}_instructions").value for kind in ("total", "most"))
+        for launches in _counts:
+            launches.append(Launch(blocks, work, span))
 
 
 @functools.cache

@@ -14,12 +14,14 @@ typedef struct { void *to; const void *from; int size, read, group; } Copy;
 typedef struct {
   jmp_buf place;
   int is_done, committed, copies;
+  long instructions;  // that it has run for this block
   long arrivals[2];  // at the block's barriers, and at its subgroup's
   Copy pending[MOST_COPIES];
   uint32_t offered[2][8];
 } Thread;
 
 _Alignas(1024) unsigned char shared_memory[SHARED];
+long total_instructions, most_instructions;  // of the last launch: in all, and of any one thread
 static Thread threads[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK];
 static jmp_buf scheduler;
@@ -68,11 +70,13 @@ const char *emulate(void (*kernel)(void **), int blocks, int block_threads, int 
     if (!_setjmp(scheduler)) setcontext(&context);
   }
   entry = kernel, count = block_threads, shared_bytes = bytes, parameters = given, fault = NULL;
+  total_instructions = most_instructions = 0;
   for (block = 0; block < blocks; block++) {
     memset(shared_memory, 0xFF, bytes + 1024);
     for (int n = 0; n < count; n++) {
       Thread *thread = &threads[n];
       thread->is_done = thread->committed = thread->copies = thread->arrivals[0] = thread->arrivals[1] = 0;
+      thread->instructions = 0;
     }
     for (;;) {
       static int running, turn;
@@ -92,6 +96,11 @@ const char *emulate(void (*kernel)(void **), int blocks, int block_threads, int 
     if (fault) return started = 0, fault;
   }
   return NULL;
+}
+
+void emulated_work(int instructions) {
+  total_instructions += instructions;
+  if ((threads[me].instructions += instructions) > most_instructions) most_instructions = threads[me].instructions;
 }
 
 int emulated_thread(void) { return me; }
