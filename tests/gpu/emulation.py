@@ -41,6 +41,7 @@ _HELPERS = {
     "mma": "ptr, ptr, i32",
     "mfma": "ptr, ptr, i32",
     "wgmma": "ptr, i32, i64, i64, i32, i32, i32",
+    "wgmma_held": "ptr, i32, ptr, i64, i32, i32",
 }
 
 
@@ -96,6 +97,10 @@ def _body(name, result, types):
     if shape := re.search(r"wgmma\.mma_async\S*m64n(\d+)k16.*1, 1, 1, (\d), (\d);", name):
         arguments = f"i32 {int(shape[1]) // 2}, i64 %a0, i64 %a1, i32 {shape[2]}, i32 {shape[3]}, i32 {is_bf16}"
         return [*_spilled("out", types[2:], 2), f"call void @emulated_wgmma(ptr %out, {arguments})", *load]
+    if shape := re.search(r"wgmma\.mma_async\S*m64n(\d+)k16.*, 1, 1, 1, (\d);", name):  # with A in registers
+        arguments = f"i32 {int(shape[1]) // 2}, ptr %in, i64 %a4, i32 {shape[2]}, i32 {is_bf16}"
+        spills = [*_spilled("in", types[:4]), *_spilled("out", types[5:], 5)]
+        return [*spills, f"call void @emulated_wgmma_held(ptr %out, {arguments})", *load]
     if "wgmma.wait_group" in name and result != "void":
         return [*_spilled("out", types), *load]
     assert re.search(r"wgmma\.(fence|commit_group|wait_group)|fence\.proxy", name), f"{name} is not emulated"

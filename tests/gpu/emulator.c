@@ -199,3 +199,15 @@ void emulated_wgmma(float *totals, int length, uint64_t a, uint64_t b, int flips
       totals[n] += described(a, flips_a, row, k, is_bf16) * described(b, flips_b, column, k, is_bf16);
   }
 }
+
+// The same with A in four registers, in which each warp holds its 16 rows as it does for m16n8k16.
+void emulated_wgmma_held(float *totals, int length, const uint32_t *words, uint64_t b, int flips_b, int is_bf16) {
+  int slot = exchange(words, 16, 32);
+  for (int n = 0; n < length; n++) {
+    int row = me % 32 / 4 + n % 4 / 2 * 8, column = n / 4 * 8 + me % 4 * 2 + n % 2;
+    for (int k = 0; k < 16; k++) {
+      const uint16_t *a = (const uint16_t *)offer(slot, row % 8 * 4 + k % 8 / 2, 32);
+      totals[n] += widen(a[k / 8 * 4 + row / 8 * 2 + k % 2], is_bf16) * described(b, flips_b, column, k, is_bf16);
+    }
+  }
+}
