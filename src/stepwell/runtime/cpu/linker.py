@@ -1,19 +1,25 @@
-"""Load object code into this process, together with the runtime's own."""
+"""Load object code into this process, together with the runtime's own.
+
+llvmlite does that. A program for a GPU needs nothing else of it, and so also runs where it is missing or too old: the
+system's C compiler then links the code.
+"""
 
 import ctypes
 import functools
 import itertools
+import os
+import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import resources
 from typing import Any
 
-import llvmlite.binding as llvm
-
-from stepwell.errors import RunError
+from stepwell.errors import InputError, RunError
 from stepwell.locks import fork_safe_lock
 from stepwell.runtime.cpu import abi
-from stepwell.runtime.cpu.features import host_features
+from stepwell.runtime.cpu.system_linker import link_with_cc
 
+LINKER_VARIABLE = "STEPWELL_LINKER"  # names the one linker to use
 _RELAX = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "aarch64": "call void @llvm.aarch64.isb(i32 15)",  # `yield` does nothing on most cores
@@ -22,16 +28,28 @@ _PYTHON_FUNCTIONS = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSign
 _EXPORTS = ("stepwell_run", "stepwell_serve", "stepwell_seat", "stepwell_dismiss", "stepwell_watching_test")
 _serial = itertools.count()
 
+
+def _llvm() -> Any:
+    try:
+        import llvmlite.binding
+    except (ImportError, OSError) as error:
+        raise RunError(f"llvmlite cannot be imported: {error}") from None
+    return llvmlite.binding
+
+
 # llvmlite holds this around every call. A child that was forked during one would also find LLVM's own locks taken.
-fork_safe_lock(patience=10, existing=llvm.ffi.lib._lock._lock)
+with suppress(RunError, AttributeError):
+    fork_safe_lock(patience=10, existing=_llvm().ffi.lib._lock._lock)
 
 
-@functools.cache
 def architecture() -> str:
-    return str(llvm.get_process_triple().partition("-")[0])
+    return platform.machine()
 
 
 def missing(requirements: Sequence[str]) -> list[str]:
+    _llvm()  # which says what is wrong if the next import would fail
+    from stepwell.runtime.cpu.features import host_features
+
     wanted, *features = requirements
     present = host_features()
     if present.get("sve"):
@@ -42,6 +60,7 @@ def missing(requirements: Sequence[str]) -> list[str]:
 
 @functools.cache
 def _jit() -> Any:
+    llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # ORC, since MCJIT accepts a missing symbol and crashes at the call. JITLink, since RuntimeDyld maps each section
@@ -55,19 +74,34 @@ def immortal(resource: Any) -> Any:
     return resource
 
 
+def _link_with_llvmlite(objects: Sequence[bytes], exports: Sequence[str], imports: dict[str, int]) -> Any:
+    try:
+        jit, builder = _jit(), _llvm().JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        return builder.link(jit, f"stepwell{next(_serial)}")
+    except (RuntimeError, AttributeError, TypeError) as error:  # the last two are from an old llvmlite
+        raise RunError(str(error)) from None
+
+
+LINKERS = {"llvmlite": _link_with_llvmlite, "cc": link_with_cc}  # in the order in which they are tried
+
+
 def link(objects: Sequence[bytes], exports: Sequence[str], imports: dict[str, int]) -> Any:
     """Return a mapping from exports to addresses, which keeps the code loaded."""
-    jit, builder = _jit(), llvm.JITLibraryBuilder().add_current_process()
-    for code in objects:
-        builder.add_object_img(code)
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
-    for name in exports:
-        builder.export_symbol(name)
-    try:
-        return builder.link(jit, f"stepwell{next(_serial)}")
-    except RuntimeError as error:
-        raise RunError(f"the program's code cannot be loaded: {error}") from None
+    chosen, failures = os.environ.get(LINKER_VARIABLE), []
+    if chosen and chosen not in LINKERS:
+        raise InputError(f"{LINKER_VARIABLE} must be {' or '.join(LINKERS)}, not {chosen!r}")
+    for name in [chosen] if chosen else LINKERS:
+        try:
+            return LINKERS[name](objects, exports, imports)
+        except RunError as error:
+            failures.append(f"with {name}, {error}")
+    raise RunError(f"the program's code cannot be loaded: {'; '.join(failures)}")
 
 
 def runtime_ir(architecture: str) -> str:
@@ -78,6 +112,7 @@ def runtime_ir(architecture: str) -> str:
 @functools.cache
 def runtime_library() -> Any:
     _jit()
+    llvm = _llvm()
     text = runtime_ir(architecture()) + "\n" + resources.files(__package__).joinpath("python.ll").read_text()
     python = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _PYTHON_FUNCTIONS}
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(reloc="pic", codemodel="small")
