@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-models fuzz conformance zoo example-target check gpu-check bench bench-others bench-generation bench-shipping bench-kernels profile clean
+.PHONY: demo test test-models fuzz conformance zoo example-target check gpu-check gpu-bundle bench bench-others bench-generation bench-shipping bench-kernels profile clean
 
 demo: .venv/.torch
 	$(BIN)/python examples/demo.py
@@ -40,6 +40,10 @@ check: .venv/.dev
 gpu-check: .venv/.dev
 	$(BIN)/pytest -n 4 -m "(hardware or vulkan) and not models" tests/gpu
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# A folder that checks and times a GPU on a machine without Stepwell; ARGS="'matmul-*' --targets vulkan" picks what.
+gpu-bundle: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu_bundle $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.compare $(ARGS)
