@@ -74,6 +74,15 @@ def _callee(target):
     raise ValueError(f"a bundle's reference cannot call {target}, which is not one of ATen's operators")
 
 
+def _arguments(node):
+    """A call's arguments. Tracing forbids cuDNN, which would slow the eager peer, so it is allowed again."""
+    values = list(node.args)
+    for number, declared in enumerate(node.target._schema.arguments if hasattr(node.target, "_schema") else ()):
+        if declared.name.startswith("cudnn_enable") and number < len(values):
+            values[number] = True
+    return ", ".join([*map(_expression, values), *(f"{name}={_expression(v)}" for name, v in node.kwargs.items())])
+
+
 def _function(name, module: GraphModule, parameters):
     """The lines of a function that runs a graph. Each value is dropped after its last use, as a module's would be."""
     nodes = [node for node in module.graph.nodes if node.op != "placeholder" and not _is_assertion(node)]
@@ -86,8 +95,7 @@ def _function(name, module: GraphModule, parameters):
         elif node.op == "output":
             body.append(f"return {_expression(node.args[0])}")
         else:
-            arguments = [*map(_expression, node.args), *(f"{k}={_expression(v)}" for k, v in node.kwargs.items())]
-            body.append(f"{_name(node)} = {_callee(node.target)}({', '.join(arguments)})")
+            body.append(f"{_name(node)} = {_callee(node.target)}({_arguments(node)})")
             if dead := [_name(used) for used in node.all_input_nodes if last_users[used] is node]:
                 body.append(f"del {', '.join(dead)}")
     return [f"def {name}({', '.join(map(_name, parameters))}):", *(f"    {line}" for line in body)]

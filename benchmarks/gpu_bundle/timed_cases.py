@@ -49,14 +49,14 @@ def model(name, dtype, batch):
 def timed_cases(batch=1):
     """The cases that matter most come first, since the budget may cut the last."""
     return [
-        matmul(4096, "f16", candidates=11),
-        attention("f16", 128, candidates=5),
+        matmul(4096, "f16", candidates=19),
+        attention("f16", 128, candidates=9),
         attention("f16", 128, is_causal=True),
         *(model(name, dtype, batch) for dtype in ("f16", "f32") for name in models.MODELS),
-        matmul(4096, "f16", is_transposed=True, candidates=5),
+        matmul(4096, "f16", is_transposed=True, candidates=9),
         matmul(4096, "bf16"),
-        matmul(4096, "f32", candidates=5),
-        matmul(1024, "f16", candidates=5),
+        matmul(4096, "f32", candidates=9),
+        matmul(1024, "f16", candidates=9),
         matmul(1024, "f32"),
         *(attention(dtype, 64, is_causal=is_causal) for dtype in ("f16", "f32") for is_causal in (False, True)),
         *(attention(dtype, 128, queries) for dtype in ("f16", "f32") for queries in (1, 4)),

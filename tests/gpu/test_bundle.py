@@ -225,6 +225,8 @@ def test_the_reference_is_the_model_and_the_program_has_no_weights(tmp_path, mon
     with pytest.raises(stepwell.InputError, match="holds a program without its weights"):
         stepwell.load(folder / "cases/tiny/cuda-sm_80.stepwell.stepwell")
 
+    assert "1e-05, True)" in (folder / "cases/tiny/reference.py").read_text()  # the batch norm may use cuDNN
+
     (entry,) = json.loads((folder / layout.INDEX).read_text())["cases"]
     with torch.no_grad():
         case = LoadedCase(folder, entry, "cpu", seed=0)

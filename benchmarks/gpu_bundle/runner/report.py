@@ -67,7 +67,7 @@ class Report:
 
     def add(self, part, **fields):
         """Add the record of a job that is still to run, and return it."""
-        self.data[part].append({**fields, "status": NOT_RUN, "reason": "the run ended before this began"})
+        self.data[part].append({**fields, "status": NOT_RUN, "reason": "the run ended before its turn"})
         return self.data[part][-1]
 
     def counts(self):
