@@ -5,21 +5,31 @@ Allocations end at an unreadable page, so an overrun stops the test.
 
 import ctypes
 import mmap
+from collections import Counter
+from contextlib import nullcontext
 
 
 class HostDriver:
-    """A subclass gives `load`, which makes a module of device code, and `run_kernel`."""
+    """A subclass gives `load`, which makes a module of device code, and `run_kernel`.
+
+    `moved` counts the bytes that go "in", "out" and "within", `held` those allocated, and `peak` the most of that.
+    """
 
     def __init__(self):
         self.calls, self._memory, self._captured = [], {}, None
+        self.moved, self.held, self.peak = Counter(), 0, 0
 
     def __call__(self, name, *arguments):
         self.calls.append(name)
         if self._captured is not None and name != "StreamEndCapture":
-            assert name in ("LaunchKernel", "MemcpyDtoDAsync", "CtxPushCurrent", "CtxPopCurrent"), (
-                f"{name} in a capture"
-            )
+            assert name in ("LaunchKernel", "MemcpyDtoDAsync"), f"{name} in a capture"
         return getattr(self, name, lambda *_: 0)(*arguments)
+
+    def current(self, ordinal):
+        return nullcontext()
+
+    def has_pools(self, ordinal):
+        return True
 
     def allow_shared(self, function, size):
         pass
@@ -35,19 +45,38 @@ class HostDriver:
         end = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + pages
         ctypes.memset(end - pages, 0xFF, pages)
         assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0)
-        self._memory[end - size] = memory
+        self._memory[end - size] = memory, size
+        self.held += size
+        self.peak = max(self.peak, self.held)
         return end - size
 
     def MemFree(self, address):
-        del self._memory[address]
+        self.held -= self._memory.pop(address)[1]
+
+    def MemAllocAsync(self, size, stream):
+        return self.MemAlloc(size)
+
+    def MemFreeAsync(self, address, stream):
+        self.MemFree(address)
 
     def _enqueue(self, work):
         work() if self._captured is None else self._captured.append(work)
 
-    def MemcpyDtoDAsync(self, destination, source, size, stream):
-        self._enqueue(lambda: ctypes.memmove(destination, source, size))
+    def _copy(self, way, destination, source, size):
+        def run():
+            self.moved[way] += size
+            ctypes.memmove(destination, source, size)
 
-    MemcpyHtoDAsync = MemcpyDtoHAsync = MemcpyDtoDAsync
+        self._enqueue(run)
+
+    def MemcpyDtoDAsync(self, destination, source, size, stream):
+        self._copy("within", destination, source, size)
+
+    def MemcpyHtoDAsync(self, destination, source, size, stream):
+        self._copy("in", destination, source, size)
+
+    def MemcpyDtoHAsync(self, destination, source, size, stream):
+        self._copy("out", destination, source, size)
 
     def LaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, shared_bytes, stream, parameters, extra):
         address, count = function

@@ -58,7 +58,7 @@ def test_calls_checks_and_saved_programs(target, tmp_path):
 def test_weights_are_uploaded_once_and_intermediates_stay(emulated):
     model, x, calls = network(), torch.arange(7), emulation.device().call.calls
     program = stepwell.compile(model, (x,), target="cuda")
-    program(x), program(x), gc.collect(), calls.clear(), program(x)
+    program(x), program(x), program(x), gc.collect(), calls.clear(), program(x)
     moves = [name for name in calls if name.startswith(("Mem", "Graph"))]
     assert moves == ["MemcpyHtoDAsync", "MemcpyDtoHAsync", "GraphLaunch", "MemcpyDtoHAsync"]  # one is the check's flag
 

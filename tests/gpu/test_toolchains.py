@@ -15,7 +15,7 @@ from system_tools import require_compiler, require_tool
 import stepwell
 from benchmarks import models
 from stepwell.runtime import container
-from stepwell.runtime.gpu import driver, rocm
+from stepwell.runtime.gpu import driver, rocm, rocm_files
 
 # Triton's package has NVIDIA's assembler and AMD's headers.
 VENDORS = Path(importlib.util.find_spec("triton").origin).parent / "backends"
@@ -33,6 +33,7 @@ def assemble(source, inputs, name, folder):
     """Check that no contraction spills, and return the text of each."""
     text, (family, variant) = str(stepwell.lower(source, inputs, target=name, to="asm")), name.split(":")
     if family == "cuda":
+        assert ".version 8.0\n" in text  # which a driver for CUDA 12.0 takes, and to which `ptxas` holds the code
         (folder / "all.ptx").write_text(text)
         report = run(VENDORS / "nvidia/bin/ptxas", "-v", f"-arch={variant}", folder / "all.ptx", "-o", folder / "all")
         assert "serialized" not in report
@@ -43,10 +44,11 @@ def assemble(source, inputs, name, folder):
             r"\.name: +contraction\w+\s+.private_segment_fixed_size: (\d+).*?\.vgpr_spill_count: (\d+)", text, re.S
         )
         bodies = re.findall(r"^contraction\w+:.*?func_end", text, re.S | re.M)
-        require_tool("ld.lld-22", str(rocm._root() / "llvm/bin/ld.lld"))  # an older one refuses the object's version
+        require_tool(rocm_files.find_linker() or "ld.lld-22")
         for piece in stepwell.compile(source, inputs, target=name).parts().artifact.code:
             if len(code := container.parse(container.aligned(piece), "")[1][1]):
-                assert rocm.link(bytes(code))[16] == 3  # a shared object
+                linked = rocm_files.link(bytes(code))
+                assert (linked[8], linked[16]) == (3, 3)  # ELF's numbers for code object 5, and for a shared object
     assert spills == [("0", "0")] * len(bodies) != []
     return bodies
 
@@ -107,14 +109,15 @@ def test_each_stage_is_dumped_and_compiles_onward(name, last, tmp_path, monkeypa
 
 
 def used_calls():
-    return set(re.findall(r'(?:call|release|Handle)\((?:[\w.]+, )?"([A-Z]\w+)"', inspect.getsource(driver)))
+    return set(re.findall(r'[(,] ?"([A-Z][a-z]+[A-Z]\w+)"', inspect.getsource(driver)))
 
 
 def test_cudas_bindings_have_each_call_with_hips_parameters():
     from cuda.bindings import driver as api
 
-    assert used_calls() == rocm.CALLS.keys() - {"Init", "ModuleLoadData", "DeviceGetProperties"}
-    for name in used_calls():
+    hips_own, cudas_own = {"GetDevice", "SetDevice", "DeviceGetProperties"}, {"MemAllocAsync", "MemFreeAsync"}
+    assert used_calls() == rocm.CALLS.keys() - {*hips_own, "Init", "ModuleLoadData"} | cudas_own
+    for name in used_calls() - cudas_own:
         parameters = re.search(r"\((.*)\)", getattr(api, f"cu{name}").__doc__)[1]
         assert len(list(filter(None, parameters.split(",")))) == sum(map(str.islower, rocm.CALLS[name][1])), name
 

@@ -42,9 +42,29 @@ Allocate: TypeAlias = Callable[[int, tuple[int, ...]], int]  # from an output's 
 
 
 class Weights(Protocol):
+    """Prepared weights. If their `blocks` are costly to get, they may also declare `block_bytes`, the size of each."""
+
     @property
     def blocks(self) -> Sequence[Bytes]:
         """The bytes of the prepared weights, as a saved program holds them."""
+
+
+def block_bytes(weights: Weights) -> Sequence[int]:
+    """The size of each block of some weights, without fetching them from a device if they declare it."""
+    declared: Sequence[int] | None = getattr(weights, "block_bytes", None)
+    return [block.nbytes for block in weights.blocks] if declared is None else declared
+
+
+class Memory(Protocol):
+    """Memory that outlasts a call. A block of it has an `address`, and is freed when it is collected."""
+
+    def allocate(self, sizes: Sequence[int]) -> Sequence[Any]:
+        """A block for each number of bytes. They may hold anything."""
+
+    def write(self, block: Any, data: Bytes) -> None: ...
+
+    def read(self, block: Any) -> Bytes:
+        """The bytes of a block, after all the calls so far. They need not be a copy."""
 
 
 class Simulation(Protocol):
@@ -105,6 +125,10 @@ class RuntimeAbilities:
     overwrites: Sequence[tuple[int, int]] = ()
     # A subclass of `Caller` to use in its place, for a device that takes a framework's tensors where they lie.
     caller: type[Any] | None = None
+    # For a device with memory of its own: that memory, in which a generator keeps its caches. The two go together.
+    device_memory: Memory | None = None
+    # Gives the same code for calls whose marked inputs and outputs are blocks of `device_memory`.
+    keeping: Callable[[Sequence[bool]], Executable] | None = None
 
 
 def abilities_of(executable: Executable | type[Executable]) -> RuntimeAbilities:

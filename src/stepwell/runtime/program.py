@@ -21,7 +21,7 @@ from stepwell.runtime.arrays import TORCH, Bytes, kind_of
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.caller import Caller
 from stepwell.runtime.cores import default_threads
-from stepwell.runtime.executable import Simulation, abilities_of, load_executable
+from stepwell.runtime.executable import Simulation, abilities_of, block_bytes, load_executable
 from stepwell.runtime.profile import Profile
 from stepwell.runtime.saved import Saved
 
@@ -145,10 +145,9 @@ class Program:
         caller = caller_of(self)
         sizes = caller.plan(self._flatten(args, kwargs))[1].sizes
         held: Counter[str] = Counter()
-        for block, type in zip(
-            caller.weights.blocks, itertools.chain(self._artifact.weight_types, itertools.repeat("unknown"))
-        ):
-            held[type] += block.nbytes
+        types = itertools.chain(self._artifact.weight_types, itertools.repeat("unknown"))
+        for size, type in zip(block_bytes(caller.weights), types):
+            held[type] += size
         for array in self._state.values():
             held[array.dtype.name] += array.nbytes
         return Memory(held.total(), sizes.arena_bytes, sizes.scratch_bytes * self._threads, dict(held.most_common()))

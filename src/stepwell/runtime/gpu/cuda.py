@@ -1,6 +1,9 @@
 """NVIDIA's driver, through `cuda-bindings`. It has never run on a GPU."""
 
+import ctypes
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from stepwell.errors import RunError
@@ -15,6 +18,11 @@ class CudaDriver:
         except ImportError:
             raise RunError("`cuda-bindings` is not installed; Stepwell's extra `cuda` has it") from None
         self.api: Any = driver
+        self._contexts: dict[int, Any] = {}
+        self._functions: dict[str, Callable[..., Any]] = {
+            "StreamBeginCapture": self._begin_capture,
+            "EventElapsedTime": self._elapsed_time,
+        }
         try:
             self("Init", 0)
         except RuntimeError as error:
@@ -23,12 +31,34 @@ class CudaDriver:
             ) from None
 
     def __call__(self, name: str, *arguments: Any) -> Any:
-        if name == "StreamBeginCapture":
-            arguments = arguments[0], self.api.CUstreamCaptureMode(arguments[1])
-        status, *results = getattr(self.api, f"cu{name}")(*arguments)
-        if status:
-            raise RunError(f"cu{name} failed with {status.name}")
-        return results[0] if results else None
+        if (function := self._functions.get(name)) is None:
+            function = self._functions[name] = getattr(self.api, f"cu{name}")
+        results = function(*arguments)
+        if results[0]:
+            raise RunError(f"cu{name} failed with {results[0].name}")
+        return results[1] if len(results) > 1 else None
+
+    def _begin_capture(self, stream: Any, mode: int) -> Any:
+        return self.api.cuStreamBeginCapture(stream, self.api.CUstreamCaptureMode(mode))
+
+    def _elapsed_time(self, start: Any, stop: Any) -> tuple[Any, float]:
+        """Call the first `cuEventElapsedTime`, which every driver exports. The bindings' one came with CUDA 12.8."""
+        milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, stop))
+        status = _library().cuEventElapsedTime(ctypes.byref(milliseconds), *events)
+        return self.api.CUresult(status), milliseconds.value
+
+    @contextmanager
+    def current(self, ordinal: int) -> Iterator[None]:
+        if ordinal not in self._contexts:
+            self._contexts[ordinal] = self("DevicePrimaryCtxRetain", self("DeviceGet", ordinal))
+        self("CtxPushCurrent", self._contexts[ordinal])
+        try:
+            yield
+        finally:
+            self("CtxPopCurrent")
+
+    def has_pools(self, ordinal: int) -> bool:
+        return bool(self._attribute("MEMORY_POOLS_SUPPORTED", ordinal))
 
     def load(self, code: bytes) -> Any:
         return self("ModuleLoadData", code + b"\0")
@@ -38,12 +68,18 @@ class CudaDriver:
         self("FuncSetAttribute", function, limit, size)
 
     def capability(self, ordinal: int) -> int:
-        names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
-        device = self("DeviceGet", ordinal)
-        major, minor = (
-            self("DeviceGetAttribute", getattr(self.api.CUdevice_attribute, name), device) for name in names
-        )
-        return int(10 * major + minor)
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}", ordinal) for part in ("MAJOR", "MINOR"))
+        return 10 * major + minor
+
+    def _attribute(self, name: str, ordinal: int) -> int:
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self("DeviceGetAttribute", attribute, self("DeviceGet", ordinal)))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The driver's library, which the bindings have loaded under this name."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 _driver = functools.cache(CudaDriver)

@@ -26,6 +26,7 @@ class Copy(NamedTuple):
 
 
 Command: TypeAlias = Dispatch | Copy
+Recording: TypeAlias = Callable[[], None]  # submits some commands
 
 
 class Block:
@@ -33,7 +34,8 @@ class Block:
 
     def __init__(self, address: int, size: int, free: Callable[[int], None]) -> None:
         self.address, self.size = address, size
-        weakref.finalize(self, free, address).atexit = False
+        self.finalizer = weakref.finalize(self, free, address)
+        self.finalizer.atexit = False
 
 
 def require_opener(process: int) -> None:
@@ -48,6 +50,12 @@ def require_opener(process: int) -> None:
 class Queue(Protocol):
     """A stream of commands, which a device runs in order."""
 
+    def allocate(self, size: int) -> Block:
+        """Allocate memory that only this queue's commands will use."""
+
+    def discard(self, things: Sequence[Block | Recording]) -> None:
+        """Release some of this queue's blocks and recordings after the commands so far, without waiting for those."""
+
     def upload(self, address: int, host_address: int, size: int) -> None: ...
 
     def download(self, host_address: int, address: int, size: int) -> None:
@@ -55,7 +63,7 @@ class Queue(Protocol):
 
     def submit(self, commands: Sequence[Command]) -> None: ...
 
-    def record(self, commands: Sequence[Command]) -> Callable[[], None]:
+    def record(self, commands: Sequence[Command]) -> Recording:
         """Return a function that submits these commands, which is quicker if they are submitted again and again."""
 
     def nanoseconds(self, command: Command) -> int:

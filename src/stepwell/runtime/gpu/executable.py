@@ -14,14 +14,17 @@ from stepwell.runtime.cpu.executable import link_host
 from stepwell.runtime.cpu.linker import architecture
 from stepwell.runtime.executable import Allocate, Sizes
 from stepwell.runtime.gpu.abi import Interface
-from stepwell.runtime.gpu.calls import DeviceFunction, GpuWeights
+from stepwell.runtime.gpu.calls import DeviceFunction
 from stepwell.runtime.gpu.device import Block, Device
 from stepwell.runtime.gpu.kernel import Kernel
-from stepwell.runtime.gpu.recorder import runtime_function
+from stepwell.runtime.gpu.memory import GpuMemory
+from stepwell.runtime.gpu.recorder import LoadedKernel, runtime_function
+from stepwell.runtime.gpu.weights import GpuWeights, SourceRecorder
+from stepwell.runtime.gpu.workspace import Workspace
 
 
 class GpuExecutable:
-    """A program on a GPU. It takes the host's addresses, and copies in and out, unless it is made by `taking`."""
+    """A program on a GPU. It copies its operands in and out, but for those that `taking` or `keeping` marks."""
 
     @staticmethod
     def open(need: str) -> Device:
@@ -55,20 +58,28 @@ class GpuExecutable:
         library = link_host(artifact, [bytes(blocks[0]) for _, blocks in pieces if len(blocks[0])], runtime_function)
         with self.device.entered():
             functions = self.device.load([module for module in modules if module[1]])
-        kernels = {kernel.name: (kernel, functions[kernel.name]) for _, listed in modules for kernel in listed}
+        kernels = {k.name: LoadedKernel(k, functions[k.name]) for _, listed in modules for k in listed}
         interfaces = {name: Interface(**data) for listed, _ in pieces for name, data in listed["hosts"].items()}
         self._functions = {
-            name: DeviceFunction(library, name, entry, interfaces[name], self.device, kernels)
+            name: DeviceFunction(library, name, entry, interfaces[name], kernels)
             for name, entry in (("main", artifact.main), ("prepare", artifact.prepare))
             if entry
         }
         self._artifact, self.sizes = artifact, self._functions["main"].sizes
+        self.overwrites, self.device_memory = artifact.main.overwrites, GpuMemory(self.device)
         self._resident: Sequence[bool] = [False] * len(interfaces["main"].element_bytes)
+        self._is_on_callers_stream = False
 
     def taking(self, resident: Sequence[bool]) -> Self:
-        """The same code, for calls in which the inputs and outputs that `resident` marks are on the device already."""
+        """The same code, for calls in which the inputs and outputs that `resident` marks are a framework's tensors."""
+        other = self.keeping(resident)
+        other._is_on_callers_stream = any(resident)
+        return other
+
+    def keeping(self, resident: Sequence[bool]) -> Self:
+        """The same code, for calls in which the inputs and outputs that `resident` marks lie in `device_memory`."""
         other = copy.copy(self)
-        other._resident = resident
+        other._resident, other._is_on_callers_stream = resident, False
         return other
 
     def stream(self) -> int | None:
@@ -79,28 +90,30 @@ class GpuExecutable:
         self, sizes: Sizes, addresses: list[int], allocate: Allocate, weights: Any, threads: int, times: Any = None
     ) -> Sizes:
         with self.device.entered():
-            queue = self.device.queue(self.stream() if any(self._resident) else None)
+            queue = self.device.queue(self.stream() if self._is_on_callers_stream else None)
             return self._functions["main"].run(sizes, addresses, allocate, weights, queue, self._resident, times)
 
     def _upload(self, blocks: Sequence[Bytes]) -> list[Block]:
-        held = [self.device.allocate(len(block)) for block in blocks]
+        held = self.device_memory.allocate(list(map(len, blocks)))
         for place, block in zip(held, blocks):
-            self.device.queue(None).upload(place.address, block.ctypes.data, len(block))
+            self.device_memory.write(place, block)
+            self.device.queue(None).finish()  # or Vulkan would keep a second copy of each until the next wait
         return held
 
     def prepare(self, weights: Sequence[Bytes], snapshot: bool, threads: int) -> GpuWeights:
+        """Make the weights of `main`. Besides those, the device holds only what one launch of `prepare` reads."""
+        numbers, entry = self._artifact.main.kept, self._artifact.prepare
         with self.device.entered():
-            given, queue, entry = self._upload(weights), self.device.queue(None), self._artifact.prepare
-            made = [self.device.allocate(size) for size in entry.output_bytes] if entry else []
+            kept, queue = self._upload([weights[number] for number in numbers]), self.device.queue(None)
+            made = self.device_memory.allocate(entry.output_bytes if entry else ())
             if entry:
                 function, places = self._functions["prepare"], [block.address for block in made]
-                table, resident = GpuWeights(self.device, given), [True] * len(made)
-                function.run(function.sizes(()), places, lambda number, _: places[number], table, queue, resident)
-            queue.finish()
-        return GpuWeights(self.device, [*(given[number] for number in self._artifact.main.kept), *made])
+                recorder = SourceRecorder(queue, function.launches, weights, dict(zip(numbers, kept)))
+                workspace = Workspace(queue)  # not the shared one, which would keep the arena
+                function.record(recorder, function.sizes(()), places, lambda *_: None, recorder.table, workspace)
+                queue.finish()
+        return GpuWeights(self.device_memory, [*kept, *made])
 
     def restore(self, blocks: Sequence[Bytes]) -> GpuWeights:
         with self.device.entered():
-            held = self._upload(blocks)
-            self.device.queue(None).finish()
-        return GpuWeights(self.device, held)
+            return GpuWeights(self.device_memory, self._upload(blocks))

@@ -1,6 +1,8 @@
 """The functions that a host function calls. They gather its launches, and submit them when it must read a result."""
 
 import ctypes
+import functools
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +12,17 @@ from stepwell.runtime.gpu.device import Command, Copy, Dispatch, Queue
 from stepwell.runtime.gpu.kernel import Kernel
 
 _Word = ctypes.c_int64
+_MEASURED = 8  # the values of its symbols for which a kernel's sizes are remembered
+
+
+class LoadedKernel:
+    """A kernel on a device, with what makes its launches quick: most repeat the sizes of an earlier one."""
+
+    def __init__(self, kernel: Kernel, function: Any) -> None:
+        count = kernel.symbols + len(kernel.operand_bytes)
+        self.kernel, self.function = kernel, function
+        self.words_at, self.unpack = (_Word * count).from_address, struct.Struct(f"{count}q").unpack
+        self.measure = functools.lru_cache(_MEASURED)(kernel.measure)
 
 
 class Stretch(NamedTuple):
@@ -32,7 +45,7 @@ class Recorder:
     Once `status` is the number of a check or a measurement, it skips everything until it meets that again.
     """
 
-    def __init__(self, queue: Queue, launches: Sequence[tuple[Kernel, Any]], times: Any) -> None:
+    def __init__(self, queue: Queue, launches: Sequence[LoadedKernel], times: Any) -> None:
         self._queue, self._launches, self._times = queue, launches, times
         self._pending: list[Command] = []
         self._error: BaseException | None = None
@@ -55,13 +68,13 @@ class Recorder:
         """Keep an error for the end of the call. It cannot pass through compiled code, which now runs idly."""
         self._error = self._error or error
 
-    def add(self, command: Command) -> None:
-        self._pending.append(command)
-
     def _flush(self, flag: int = 0, check: int = 0) -> None:
         commands, self._pending = self._pending, []
         if self.stretches is not None:
             self.stretches.append(Stretch(commands, flag, check))
+        self._submit(commands)
+
+    def _submit(self, commands: Sequence[Command]) -> None:
         if self._times is None:
             self._queue.submit(commands)
             return
@@ -70,33 +83,37 @@ class Recorder:
             if isinstance(command, Dispatch):
                 self._times[command.number] += nanoseconds
 
+    def _readable(self, address: int) -> int:
+        """Where to download what the host function knows by an address. A subclass may give it addresses of its own."""
+        return address
+
     def launch(self, address: int, number: int) -> None:
         if not self.status:
-            kernel, function = self._launches[number]
-            words = (_Word * (kernel.symbols + len(kernel.operand_bytes))).from_address(address)[:]
-            blocks, sizes = kernel.measure(words[: kernel.symbols])
+            loaded = self._launches[number]
+            kernel, words = loaded.kernel, loaded.unpack(loaded.words_at(address))
+            blocks, sizes = loaded.measure(words[: kernel.symbols])
             if blocks:
-                self.add(Dispatch(kernel, function, blocks, words, sizes, number))
+                self._pending.append(Dispatch(kernel, loaded.function, blocks, words, sizes, number))
 
     def copy(self, size: int, source: int, destination: int) -> None:
         if not self.status and size > 0:
-            self.add(Copy(destination, source, size))
+            self._pending.append(Copy(destination, source, size))
 
     def check(self, flag: int, number: int) -> None:
         if not self.status:
             self._flush(flag, number)
-            self.status = 0 if is_set(self._queue, flag) else number
+            self.status = 0 if is_set(self._queue, self._readable(flag)) else number
 
     def test(self, flag: int) -> bool:
         self.stretches = None
         self._flush()
-        return not self.status and is_set(self._queue, flag)
+        return not self.status and is_set(self._queue, self._readable(flag))
 
     def measure(self, values: int, first: int, count: int, number: int) -> None:
         self.stretches = None
         if not self.status:
             self._flush()
-            self._queue.download(ctypes.addressof(self._frame) + 8 * first, values, 8 * count)
+            self._queue.download(ctypes.addressof(self._frame) + 8 * first, self._readable(values), 8 * count)
         self.status = 0 if self.status == number else self.status or number
 
 

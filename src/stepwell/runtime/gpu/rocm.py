@@ -1,27 +1,22 @@
 """AMD's HIP, under the names of CUDA's driver. It has been checked against HIP's header, but has never run on a GPU."""
 
 import ctypes
-import ctypes.util
 import functools
-import os
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from stepwell.errors import RunError
 from stepwell.runtime.gpu.driver import DriverDevice, open_device
 from stepwell.runtime.gpu.in_place import DriverExecutable, current_ordinal
+from stepwell.runtime.gpu.rocm_files import find_hip, link
 
 # HIP's name for each call, and its parameters: p a pointer or a handle, i an int, u an unsigned int, z a size, f a
 # float, and a capital for a pointer through which one of those is returned.
 CALLS = {
     "Init": ("hipInit", "u"),
-    "DeviceGet": ("hipDeviceGet", "Ii"),
-    "DevicePrimaryCtxRetain": ("hipDevicePrimaryCtxRetain", "Pi"),
-    "CtxPushCurrent": ("hipCtxPushCurrent", "p"),
-    "CtxPopCurrent": ("hipCtxPopCurrent", "P"),
+    "GetDevice": ("hipGetDevice", "I"),
+    "SetDevice": ("hipSetDevice", "i"),
     "CtxSynchronize": ("hipDeviceSynchronize", ""),
     "MemAlloc": ("hipMalloc", "Pz"),
     "MemFree": ("hipFree", "p"),
@@ -51,51 +46,52 @@ _TYPES: dict[str, Any] = dict(
     zip("piuzf", (ctypes.c_void_p, ctypes.c_int, ctypes.c_uint, ctypes.c_size_t, ctypes.c_float))
 )
 PROPERTIES_BYTES, ARCHITECTURE_OFFSET = 1472, 1160  # of `hipDeviceProp_tR0600`, and of its `gcnArchName`
-_LINKERS = ("ld.lld-22", "ld.lld")  # an old one does not know the object's version
-
-
-def _root() -> Path:
-    return Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
-
-
-def link(code: bytes) -> bytes:
-    """Link an object file into the shared object that HIP loads."""
-    linker = next(filter(None, map(shutil.which, (str(_root() / "llvm/bin/ld.lld"), *_LINKERS))), None)
-    if not linker:
-        raise RunError(f"a program for ROCm is linked as it is loaded, but there is no ld.lld in {_root()} or on PATH")
-    try:
-        scratch = tempfile.TemporaryDirectory()
-    except OSError as error:
-        raise RunError(f"linking a program for ROCm needs a temporary folder, which TMPDIR can name: {error}") from None
-    with scratch as folder:
-        source, result = Path(folder, "kernels.o"), Path(folder, "kernels.hsaco")
-        source.write_bytes(code)
-        done = subprocess.run(
-            [linker, "-shared", "--no-undefined", source, "-o", result], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RunError(f"{linker} cannot link the program's kernels: {done.stderr.strip()}")
-        return result.read_bytes()
 
 
 class HipDriver:
     def __init__(self) -> None:
+        self._functions: dict[str, tuple[Any, int, Any]] = {}
         try:
-            self._library = ctypes.CDLL(ctypes.util.find_library("amdhip64") or str(_root() / "lib/libamdhip64.so"))
+            self._library = ctypes.CDLL(find_hip())
             self._library.hipGetErrorName.restype = ctypes.c_char_p
             self("Init", 0)
         except (OSError, RunError) as error:
             raise RunError(f"there is no AMD GPU with ROCm here ({error})") from None
 
     def __call__(self, name: str, *arguments: Any) -> Any:
+        function, place, result_type = self._functions.get(name) or self._bind(name)
+        if result_type:
+            result = result_type()
+            arguments = (*arguments[:place], ctypes.byref(result), *arguments[place:])
+        if status := function(*arguments):
+            self._library.hipGetLastError()  # or PyTorch, which shares the library, would take the error for its own
+            raise RunError(f"{CALLS[name][0]} failed with {self._library.hipGetErrorName(status).decode()}")
+        return result.value if result_type else None
+
+    def _bind(self, name: str) -> tuple[Any, int, Any]:
+        """HIP's function for a call, with the place and the type of the parameter that it returns through, if any."""
         own, form = CALLS[name]
         if not hasattr(self._library, own):
             raise RunError(f"this HIP has no {own}; Stepwell needs ROCm 6 or later")
-        given, results = iter(arguments), [_TYPES[kind.lower()]() for kind in form if kind.isupper()]
-        values = (ctypes.byref(results[0]) if kind.isupper() else _argument(kind, next(given)) for kind in form)
-        if status := getattr(self._library, own)(*values):
-            raise RunError(f"{own} failed with {self._library.hipGetErrorName(status).decode()}")
-        return results[0].value if results else None
+        function = self._library[own]
+        function.argtypes = [ctypes.c_void_p if kind.isupper() else _TYPES[kind] for kind in form]
+        results = [(place, _TYPES[kind.lower()]) for place, kind in enumerate(form) if kind.isupper()]
+        self._functions[name] = (function, *results[0]) if results else (function, 0, None)
+        return self._functions[name]
+
+    @contextmanager
+    def current(self, ordinal: int) -> Iterator[None]:
+        """Choose a GPU, and then the earlier one again. HIP's contexts are deprecated, and a pop restores nothing."""
+        earlier = self("GetDevice")
+        self("SetDevice", ordinal)
+        try:
+            yield
+        finally:
+            self("SetDevice", earlier)
+
+    def has_pools(self, ordinal: int) -> bool:
+        """Return False, since HIP's header marks `hipMallocAsync` as a beta that may have faults."""
+        return False
 
     def load(self, code: bytes) -> Any:
         return self("ModuleLoadData", link(code))
@@ -107,10 +103,6 @@ class HipDriver:
         properties = ctypes.create_string_buffer(PROPERTIES_BYTES)
         self("DeviceGetProperties", ctypes.addressof(properties), ordinal)
         return ctypes.string_at(ctypes.addressof(properties) + ARCHITECTURE_OFFSET).decode().partition(":")[0]
-
-
-def _argument(kind: str, value: Any) -> Any:
-    return value if isinstance(value, bytes) else _TYPES[kind](value)
 
 
 _driver = functools.cache(HipDriver)

@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,18 +14,15 @@ import numpy as np
 
 from stepwell.errors import RunError
 from stepwell.runtime.gpu import shaders
-from stepwell.runtime.gpu.device import Block, Command, Copy, Dispatch, require_opener
+from stepwell.runtime.gpu.device import Block, Command, Recording, require_opener
 from stepwell.runtime.gpu.executable import GpuExecutable
 from stepwell.runtime.gpu.kernel import Kernel
+from stepwell.runtime.gpu.vulkan_batch import Batch, Range, whole_words
 
 _OFFSET_BITS = 40
 _FEATURES = {"i64": "shader-int64", "f64": "shader-f64"}
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "CPU")  # the best first
-_Step = Callable[[Any], None]  # encodes a command
-
-
-def _whole_words(size: int) -> int:
-    return size + -size % 4
+_MOST_GROUPS = 4096  # bind groups that are kept for later launches
 
 
 class VulkanDevice:
@@ -52,7 +49,10 @@ class VulkanDevice:
         self._device: Any = adapter.request_device_sync(required_features=self.features, required_limits=self.limits)
         self._lock, self._process, self._numbers = threading.RLock(), os.getpid(), itertools.count(1)
         self._buffers: dict[int, Any] = {}
-        self._status, self._may_have_cut = self._buffer(4), False
+        self.status, self._may_have_cut = self.buffer(4), False
+        self.operand_buffers = min(shaders.BUFFERS, self.limits["max-storage-buffers-per-shader-stage"] - 1)
+        self._uniform: Any = None
+        self._groups: dict[tuple[Range, ...], Any] = {}
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -63,31 +63,41 @@ class VulkanDevice:
             except self._wgpu.GPUError as error:
                 raise RunError(f"the Vulkan device {self.name} failed: {error}") from None
 
-    def _within(self, limit: str, size: int, what: str) -> None:
+    def within(self, limit: str, size: int, what: str) -> None:
         if size > self.limits[limit]:
             raise RunError(f"{what}: that is {size}, and the {limit} of the device {self.name} is {self.limits[limit]}")
 
-    def _buffer(self, size: int) -> Any:
-        self._within("max-buffer-size", size, "a tensor, or the arena of intermediates, has too many bytes")
+    def buffer(self, size: int) -> Any:
+        self.within("max-buffer-size", size, "a tensor, or the arena of intermediates, has too many bytes")
         usage = self._wgpu.BufferUsage
         return self._device.create_buffer(
-            size=max(4, _whole_words(size)), usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST
+            size=max(4, whole_words(size)), usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST
         )
 
     def allocate(self, size: int) -> Block:
         number = next(self._numbers)
-        self._buffers[number] = self._buffer(size)
-        return Block(number << _OFFSET_BITS, size, lambda _: self._buffers.pop(number))
+        self._buffers[number] = self.buffer(size)
+        return Block(number << _OFFSET_BITS, size, self._free)
 
-    def _place(self, address: int) -> tuple[Any, int]:
+    def _free(self, address: int) -> None:
+        del self._buffers[address >> _OFFSET_BITS]
+        self._groups.clear()  # which would keep the buffer alive
+
+    def discard(self, things: Sequence[Block | Recording]) -> None:
+        """Give up some buffers. wgpu itself keeps each until the commands that use it have run."""
+        for thing in things:
+            if isinstance(thing, Block):
+                thing.finalizer()
+
+    def place(self, address: int) -> tuple[Any, int]:
         number, offset = divmod(address, 1 << _OFFSET_BITS)
         return self._buffers[number], offset
 
     @functools.cache  # noqa: B019  (there is one device, for good)
     def _layout(self, buffers: int) -> Any:
-        kinds = ["uniform", *["storage"] * (1 + buffers)]
+        kinds = [{"type": "uniform", "has_dynamic_offset": True}, *[{"type": "storage"}] * (1 + buffers)]
         stage = self._wgpu.ShaderStage.COMPUTE
-        entries = [{"binding": n, "visibility": stage, "buffer": {"type": kind}} for n, kind in enumerate(kinds)]
+        entries = [{"binding": n, "visibility": stage, "buffer": kind} for n, kind in enumerate(kinds)]
         return self._device.create_bind_group_layout(entries=entries)
 
     def load(self, modules: Sequence[tuple[bytes, Sequence[Kernel]]]) -> dict[str, Any]:
@@ -95,11 +105,12 @@ class VulkanDevice:
         for code, kernels in modules:
             for kernel in kernels:
                 self._require(kernel)
+            if self.operand_buffers < shaders.BUFFERS:
+                code = shaders.with_buffers(code, self.operand_buffers)
             module = self._device.create_shader_module(code=code)
             for kernel in kernels:
-                layout = self._device.create_pipeline_layout(
-                    bind_group_layouts=[self._layout(1 + max(kernel.bindings))]
-                )
+                group = self._layout(min(1 + max(kernel.bindings), self.operand_buffers))
+                layout = self._device.create_pipeline_layout(bind_group_layouts=[group])
                 stage = {"module": module, "entry_point": kernel.name}
                 pipelines[kernel.name] = self._device.create_compute_pipeline(layout=layout, compute=stage)
         return pipelines
@@ -112,9 +123,8 @@ class VulkanDevice:
             ("max-compute-invocations-per-workgroup", kernel.threads),
             ("max-compute-workgroup-size-x", kernel.threads),
             ("max-compute-workgroup-storage-size", kernel.shared_bytes),
-            ("max-storage-buffers-per-shader-stage", 2 + max(kernel.bindings)),
         ):
-            self._within(limit, size, f"kernel {kernel.name} asks too much")
+            self.within(limit, size, f"kernel {kernel.name} asks too much")
 
     def queue(self, stream: int | None) -> "VulkanDevice":
         return self
@@ -122,19 +132,19 @@ class VulkanDevice:
     def upload(self, address: int, host_address: int, size: int) -> None:
         if size:
             data = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(host_address))
-            self._device.queue.write_buffer(*self._place(address), np.pad(data, (0, -size % 4)) if size % 4 else data)
+            self._device.queue.write_buffer(*self.place(address), np.pad(data, (0, -size % 4)) if size % 4 else data)
 
     def download(self, host_address: int, address: int, size: int) -> None:
-        if size:
-            data = self._device.queue.read_buffer(*self._place(address), _whole_words(size))
-            ctypes.memmove(host_address, np.frombuffer(data, np.uint8).ctypes.data, size)
         if self._may_have_cut:
-            self.finish()
+            self.finish()  # first, since the host's memory may be an input that a failed call must leave alone
+        if size:
+            data = self._device.queue.read_buffer(*self.place(address), whole_words(size))
+            ctypes.memmove(host_address, np.frombuffer(data, np.uint8).ctypes.data, size)
 
     def finish(self) -> None:
         self._may_have_cut = False
-        if any(self._device.queue.read_buffer(self._status)):
-            self._device.queue.write_buffer(self._status, 0, bytes(4))
+        if any(self._device.queue.read_buffer(self.status)):
+            self._device.queue.write_buffer(self.status, 0, bytes(4))
             raise RunError(f"the device {self.name} cut short a kernel's long loop, as Mesa's does after 65,535 turns")
 
     def submit(self, commands: Sequence[Command]) -> None:
@@ -149,79 +159,41 @@ class VulkanDevice:
         self.finish()
         return time.perf_counter_ns() - start
 
-    def record(self, commands: Sequence[Command]) -> Callable[[], None]:
-        steps = [step for c in commands for step in (self._copy(c) if isinstance(c, Copy) else self._dispatch(c))]
+    def record(self, commands: Sequence[Command]) -> Recording:
+        return Batch(self, commands)
 
-        def submit() -> None:
-            if steps:
-                encoder = self._device.create_command_encoder()
-                for step in steps:
-                    step(encoder)
-                self._device.queue.submit([encoder.finish()])
-                self._may_have_cut = True
+    def uniform(self, size: int) -> Any:
+        """The buffer that holds the parameters of a batch's launches, with room for at least `size` bytes."""
+        if self._uniform is None or self._uniform.size < size:
+            usage = self._wgpu.BufferUsage
+            self._uniform = self._device.create_buffer(size=2 * size, usage=usage.UNIFORM | usage.COPY_DST)
+            self._groups.clear()
+        return self._uniform
 
-        return submit
+    def bind_group(self, ranges: tuple[Range, ...], is_lasting: bool) -> Any:
+        """The bindings of a launch on some ranges, and on the latest `uniform`. Those of lasting buffers are kept."""
+        if (group := self._groups.get(ranges)) is None:
+            bound = [(self._uniform, 0, 4 * shaders.PARAMETER_WORDS), (self.status, 0, 4), *ranges]
+            entries = [
+                {"binding": number, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+                for number, (buffer, offset, size) in enumerate(bound)
+            ]
+            group = self._device.create_bind_group(layout=self._layout(len(ranges)), entries=entries)
+            if len(self._groups) >= _MOST_GROUPS:
+                self._groups.clear()
+            if is_lasting:
+                self._groups[ranges] = group
+        return group
 
-    def _copy(self, copy: Copy) -> list[_Step]:
-        """The steps of a copy.
+    def encoder(self) -> Any:
+        return self._device.create_command_encoder()
 
-        One within a single buffer goes through a spare buffer, since wgpu cannot do it directly.
-        """
-        source, destination = self._place(copy.source), self._place(copy.destination)
-        places = [source, *[(self._buffer(copy.size), 0)] * (source[0] is destination[0]), destination]
-        return [_copying(*pair, copy.size) for pair in itertools.pairwise(places)]
-
-    def _dispatch(self, command: Dispatch) -> list[_Step]:
-        kernel, sizes = command.kernel, command.operand_bytes
-        symbols, addresses = command.words[: kernel.symbols], command.words[kernel.symbols :]
-        places = [self._place(address) if size else (self._status, 0) for address, size in zip(addresses, sizes)]
-        before: list[_Step] = []
-        after: list[_Step] = []
-        sharing = [number for number, binding in enumerate(kernel.bindings) if binding == shaders.BUFFERS - 1]
-        if len(sharing) > 1:
-            starts = list(itertools.accumulate((_whole_words(sizes[number]) for number in sharing), initial=0))
-            common = self._buffer(starts[-1])
-            for number, start in zip(sharing, starts):
-                if sizes[number] and number < len(sizes) - kernel.outputs:
-                    before.append(_copying(places[number], (common, start), sizes[number]))
-                elif sizes[number]:
-                    after.append(_copying((common, start), places[number], sizes[number]))
-                places[number] = common, start
-
-        bound, firsts = [{"buffer": self._status}], [0] * len(places)
-        for binding in range(1 + max(kernel.bindings)):
-            numbers = [number for number, own in enumerate(kernel.bindings) if own == binding]
-            buffer, start = places[numbers[0]]
-            start -= start % self.limits["min-storage-buffer-offset-alignment"]
-            size = max(4, _whole_words(places[numbers[-1]][1] + sizes[numbers[-1]]) - start)
-            self._within("max-storage-buffer-binding-size", size, f"an operand of {kernel.name} has too many bytes")
-            bound.append({"buffer": buffer, "offset": start, "size": size})
-            for number in numbers:
-                firsts[number] = (places[number][1] - start) // 4
-
-        steps, max_blocks = [], self.limits["max-compute-workgroups-per-dimension"]
-        for first in range(0, command.blocks, max_blocks):
-            words = np.zeros(shaders.PARAMETER_WORDS, np.uint32)
-            words[[shaders.FIRST_BLOCK, shaders.TWO]] = first, 2
-            rest = [*firsts, *np.array(symbols, np.int64).view(np.uint32)]
-            words[shaders.OPERANDS : shaders.OPERANDS + len(rest)] = rest
-            parameters = self._device.create_buffer_with_data(data=words, usage=self._wgpu.BufferUsage.UNIFORM)
-            entries = [{"binding": n, "resource": item} for n, item in enumerate([{"buffer": parameters}, *bound])]
-            group = self._device.create_bind_group(layout=self._layout(len(bound) - 1), entries=entries)
-            steps.append(functools.partial(_run, command.function, group, min(max_blocks, command.blocks - first)))
-        return [*before, *steps, *after]
-
-
-def _copying(source: tuple[Any, int], destination: tuple[Any, int], size: int) -> _Step:
-    return lambda encoder: encoder.copy_buffer_to_buffer(*source, *destination, _whole_words(size))
-
-
-def _run(pipeline: Any, group: Any, blocks: int, encoder: Any) -> None:
-    compute = encoder.begin_compute_pass()
-    compute.set_pipeline(pipeline)
-    compute.set_bind_group(0, group)
-    compute.dispatch_workgroups(blocks)
-    compute.end()
+    def run(self, encoder: Any, uniform: Any, parameters: bytearray) -> None:
+        """Submit what an encoder holds, after writing its parameters. Earlier batches still see their own."""
+        if parameters:
+            self._device.queue.write_buffer(uniform, 0, parameters)
+        self._device.queue.submit([encoder.finish()])
+        self._may_have_cut = True
 
 
 the_device = functools.cache(VulkanDevice)

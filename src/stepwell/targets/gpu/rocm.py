@@ -9,14 +9,17 @@ from stepwell.codegen import llvm
 from stepwell.errors import InputError
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
+from stepwell.ir.stage import ModulePass, Pass
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.runtime.gpu.rocm import RocmExecutable
 from stepwell.targets.gpu.code import SHUFFLE
 from stepwell.targets.gpu.contraction.multipliers import MFMA
 from stepwell.targets.gpu.description import Gpu
+from stepwell.targets.gpu.outline import device_module
 from stepwell.targets.gpu.to_llvm import LlvmGpuTarget, coordinate, plain
 
 WAVEFRONT = 64
+CODE_OBJECT_VERSION = 5  # which ROCm 6.0 loads. LLVM's default of 6 needs ROCm 6.3.
 NAMED = {
     "gfx90a": Gpu(WAVEFRONT, 64 << 10, 1024, 104, 64, (("mfma", 512),)),
     "gfx942": Gpu(WAVEFRONT, 64 << 10, 1024, 304, 128, (("mfma", 1024),)),
@@ -50,6 +53,13 @@ _LOWERINGS = {
 }
 
 
+def _set_code_object_version(module: ir.Module) -> None:
+    if device := device_module(module):
+        flag = f'#llvm.mlir.module_flag<error, "amdhsa_code_object_version", {100 * CODE_OBJECT_VERSION} : i32>'
+        with ir.InsertionPoint(device.regions[0].blocks[0]):
+            build.operation("llvm.module_flags", flags=build.parse_attribute(f"[{flag}]"))
+
+
 class RocmTarget(LlvmGpuTarget):
     device = "rocm"
     dialect = "rocdl"
@@ -68,6 +78,9 @@ class RocmTarget(LlvmGpuTarget):
 
     def kernel_attributes(self, kernel: Kernel) -> dict[str, Any]:
         return {"rocdl.kernel": ir.UnitAttr.get(), "rocdl.flat_work_group_size": f"{kernel.threads},{kernel.threads}"}
+
+    def device_passes(self) -> Sequence[Pass]:
+        return [*super().device_passes(), ModulePass("set-code-object-version", _set_code_object_version)]
 
     def device_code(self, module: ir.Module) -> bytes:
         """An object file for the device. Linking it takes `lld`, which comes with ROCm, so the runtime does that."""

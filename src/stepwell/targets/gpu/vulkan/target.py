@@ -1,4 +1,4 @@
-"""The Vulkan target. Its description is the least that a device may offer, so one program runs on all."""
+"""The Vulkan target. Its threads and shared memory are the least that Vulkan guarantees, so every device has them."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from stepwell.targets.gpu.vulkan.disassemble import disassemble
 from stepwell.targets.gpu.vulkan.to_spirv import convert_to_spirv
 
 # The width of a subgroup differs from device to device, so reductions go through shared memory.
-PORTABLE = Gpu(subgroup=1, shared_bytes=16 << 10, most_threads=256, multiprocessors=16, multiply_adds=64)
+PORTABLE = Gpu(subgroup=1, shared_bytes=16 << 10, most_threads=128, multiprocessors=16, multiply_adds=64)
 
 
 class VulkanTarget(GpuTarget):

@@ -1,0 +1,118 @@
+"""The runtime on the least that each vendor's documents promise: the oldest drivers, and Vulkan's required limits."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from gpu.test_kernels import traced
+from helpers import assert_same, run_script
+from system_tools import require_compiler
+from torch import nn
+
+import stepwell
+from stepwell.runtime.gpu import rocm_files, vulkan
+
+# From the table "Required Limits" in Vulkan's specification.
+REQUIRED_LIMITS = {
+    "max-compute-invocations-per-workgroup": 128,
+    "max-compute-workgroup-size-x": 128,
+    "max-compute-workgroup-storage-size": 16384,
+    "max-compute-workgroups-per-dimension": 65535,
+    "max-storage-buffers-per-shader-stage": 4,
+    "max-storage-buffer-binding-size": 2**27,
+    "max-uniform-buffer-binding-size": 16384,
+    "max-dynamic-uniform-buffers-per-pipeline-layout": 8,
+    "max-bind-groups": 4,
+    "max-buffer-size": 2**30,
+    "min-storage-buffer-offset-alignment": 256,
+    "min-uniform-buffer-offset-alignment": 256,
+}
+
+
+@pytest.mark.parametrize(("name", "library"), [("cuda:sm_80", "libcuda.so.1"), ("rocm:gfx942", "libamdhip64.so.6")])
+def test_a_program_runs_through_the_oldest_drivers_interface(name, library, emulated, tmp_path):
+    require_compiler()
+    model = nn.Sequential(nn.Embedding(11, 9), nn.Linear(9, 70), nn.LayerNorm(70), nn.Linear(70, 5))
+    ids, shapes = torch.arange(9), ({0: torch.export.Dim.DYNAMIC},)
+    stepwell.compile(model, (ids,), dynamic_shapes=shapes, target=name).save(tmp_path / "model.stepwell")
+    script = f"""
+        import gc, sys
+        from pathlib import Path
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        import numpy as np
+        import stepwell
+        from gpu.native_driver import NativeDriver
+        from stepwell.runtime.gpu import rocm
+
+        folder = Path({str(tmp_path)!r})
+        driver, rocm.link = NativeDriver(folder / {library!r}), lambda code: code + bytes(1)
+        driver.device = 1
+        program = stepwell.load(folder / "model.stepwell")
+        results = [program(np.arange(count)) for count in (2, 2, 2, 9, 9, 9, 9)]
+        assert all(kernel.seconds > 0 for kernel in program.profile(np.arange(9)).kernels)
+        del program
+        gc.collect()
+        assert (driver.held, driver.device) == (0, 1) and "torch" not in sys.modules
+        assert driver.calls.count("GraphInstantiate") == driver.calls.count("GraphExecDestroy") > 0
+        assert driver.calls.count("CtxPushCurrent") == driver.calls.count("CtxPopCurrent")
+        print(results[-1].tolist())
+    """
+    assert_same(torch.tensor(json.loads(run_script(script, tmp_path))), model(ids).detach())
+
+
+def test_hip_is_found_where_pytorch_would_find_it_without_importing_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(rocm_files, "_MAPS", tmp_path / "maps")
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    monkeypatch.delitem(sys.modules, "torch")
+    monkeypatch.syspath_prepend(tmp_path)
+    for package in ("torch", "_rocm_sdk_core", "rocm"):
+        (tmp_path / package / "lib").mkdir(parents=True)
+        (tmp_path / package / "__init__.py").write_text("raise SystemExit")
+    for name in ("rocm/lib/libamdhip64.so", "_rocm_sdk_core/lib/libamdhip64.so.7", "torch/lib/libamdhip64.so"):
+        (tmp_path / name).touch()
+        assert rocm_files.find_hip() == str(tmp_path / name)
+    (tmp_path / "maps").write_text("7f00-7f10 r-xp 00000000 08:01 7      /a folder/libamdhip64.so.6.0.60002\n")
+    assert rocm_files.find_hip() == "/a folder/libamdhip64.so.6.0.60002"
+
+
+@pytest.fixture
+def least_vulkan(monkeypatch):
+    """Run programs on a device that was opened with only the required limits, which wgpu then enforces."""
+    import wgpu
+
+    monkeypatch.setattr(wgpu.GPUAdapter, "limits", property(lambda adapter: adapter._limits | REQUIRED_LIMITS))
+    device = vulkan.VulkanDevice()
+    assert REQUIRED_LIMITS.items() <= device._device.limits.items()
+    monkeypatch.setattr(vulkan, "the_device", lambda: device)
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize("name", ["rows", "columns", "expansions", "many_operands"])
+def test_kernels_need_only_vulkans_required_limits(name, least_vulkan):
+    exported, [(inputs, expected)] = traced(name)
+    assert_same(stepwell.compile(exported, target="vulkan")(*inputs), expected)
+
+
+@pytest.mark.vulkan
+def test_a_write_in_place_with_too_few_buffers(least_vulkan):
+    def write(cache, rows, columns, new):
+        cache[rows, columns] = new
+
+    cache, *others = torch.randn(3, 2), torch.tensor([0, 2] * 9), torch.tensor([1, 0] * 9), torch.ones(18)
+    program, expected = stepwell.compile(write, (cache.clone(), *others), target="vulkan"), cache.clone()
+    program(cache, *others), write(expected, *others)
+    assert_same(cache, expected)
+
+
+@pytest.mark.vulkan
+def test_an_arena_may_be_larger_than_a_binding(monkeypatch):
+    def run(x):
+        return sum(x.roll(shift).softmax(0).flip(0) * shift for shift in range(1, 6))
+
+    x, limit = torch.randn(31), 256 + 128
+    program = stepwell.compile(run, (x,), target="vulkan")
+    monkeypatch.setitem(vulkan.the_device().limits, "max-storage-buffer-binding-size", limit)
+    assert program.memory(x).arena > limit
+    assert_same(program(x), run(x))
