@@ -59,6 +59,7 @@ def _library():
                 source,
                 "-o",
                 built,
+                "-lm",
             ],
             check=True,
         )
@@ -84,6 +85,8 @@ def _body(name, result, types):
     if size := re.search(r"cp\.async\.c[ag]\.shared\.global\.(\d+)", name):
         read = "%a2" if len(types) == 3 else size[1]
         return [f"call void @emulated_copy(ptr %a0, ptr %a1, i32 {read}, i32 {size[1]})", "ret void"]
+    if re.search(r"nvvm\.ex2\.approx\.ftz\.f(32)?$|amdgcn\.exp2\.f32", name):
+        return ["%r = call float @emulated_exp2(float %a0)", "ret float %r"]
     if "ldmatrix" in name and ".x4." in name:
         return [
             *_spilled("out", []),
@@ -118,6 +121,7 @@ def _for_host(text):
     text = re.sub(r" (immarg|noundef|noalias|readonly|writeonly|dso_local)(?=[ ,)])", "", text)
     text = re.sub(r" (initializes\(\(.*?\)\)|captures\(\w+\)|range\(.*?\))", "", text)
     added = {f"declare void @emulated_{name}({types})": None for name, types in _HELPERS.items()}
+    added["declare float @emulated_exp2(float)"] = None
     bodies = {}
 
     def replace(call):

@@ -3,6 +3,8 @@
 // be, and shared memory starts out as NaNs, so that a missing wait or barrier shows in the numbers.
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
+#include <float.h>
+#include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <string.h>
@@ -113,6 +115,8 @@ int emulated_butterfly(int members, int value, int distance, int last) {
 }
 
 int emulated_permute(int address, int value) { return *offer(exchange(&value, 4, 64), address / 4 % 64, 64); }
+
+float emulated_exp2(float x) { return exp2f(x) < FLT_MIN ? 0 : exp2f(x); }  // denormals are flushed
 
 void emulated_copy(void *to, const void *from, int read, int size) {
   Thread *thread = &threads[me];

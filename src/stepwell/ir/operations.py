@@ -299,6 +299,11 @@ OPERATIONS: dict[str, Definition] = {
         Form([*_place("left"), *_place("right"), _TOTALS], [_TOTALS], [_results_match_destinations]),
         required={"left_transposed": _FLAG, "right_transposed": _FLAG, "depth": _COUNT},
     ),
+    "stepwell.held_wgmma": Definition(  # the same, with the left operand in registers
+        Form([Slot("left", _I32, 4, 4), *_place("right"), _TOTALS], [_TOTALS], [_results_match_destinations]),
+        required={"right_transposed": _FLAG, "depth": _COUNT},
+    ),
+    "stepwell.exp2": Definition(Form([Slot("exponent", _F32)], [Slot("power", _F32)])),
     "stepwell.begin_products": Definition(),
     "stepwell.commit_products": Definition(),
     "stepwell.await_products": Definition(
