@@ -37,6 +37,7 @@ from stepwell.graph.preferences import (
     declared_dots,
     declared_gpu_threads,
     has_cpu_schedules,
+    has_own_schedules,
 )
 from stepwell.graph.scatter_in_place import scatter_in_place
 from stepwell.graph.select_ranks import select_ranks
@@ -72,6 +73,7 @@ def tuned_passes(
 ) -> list[Pass]:
     without, is_cpu, dots = tuning.without, has_cpu_schedules(preferences), declared_dots(preferences) or ()
     precision, gpu_threads = tuning.precision, declared_gpu_threads(preferences)
+    is_ours = has_own_schedules(preferences)
     writes_in_place = device == "cpu" or bool(gpu_threads)
     if precision != "source" and not is_cpu:
         raise UnsupportedError(f"precision={precision!r} is not supported on this target; convert the model")
@@ -109,7 +111,7 @@ def tuned_passes(
     ]
     arranging: list[_Step] = [
         ("fuse-elementwise", fuse_elementwise, without != "fusion"),
-        ("read-narrow-caches", read_narrow_caches, is_cpu and without != "fusion"),
+        ("read-narrow-caches", read_narrow_caches, is_ours and without != "fusion"),
         ("mask-scatters", mask_scatters, writes_in_place),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
         # All of these need to know which loop is innermost.
@@ -125,11 +127,11 @@ def tuned_passes(
         *((name, run, bool(gpu_threads)) for name, run in after_layout(gpu_threads)),
         ("split-depth", partial(split_depth, preferences=preferences), is_cpu and lays_out and precision == "source"),
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
-        ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_cpu and lays_out),
+        ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_ours and lays_out),
         ("form-dots", partial(form_dots, dots=dots, preferences=preferences), is_cpu and lays_out),
         ("pack-weights", partial(pack_weights, preferences=preferences, choices=tuning.choices), lays_out),
         ("windows-in-floats", windows_in_floats, is_cpu and lays_out),
-        ("split-attention", split_attention, is_cpu and without != "fusion"),
+        ("split-attention", split_attention, is_ours and without != "fusion"),
     ]
     if accelerator:
         placing = OutliningPass("offload", partial(offload, accelerator=accelerator))
@@ -146,7 +148,7 @@ def tuned_passes(
     return [
         *optimizing,
         GraphPass("hoist-weights", hoist_weights),
-        ModulePass("outline", partial(_outline, device=device, group=group, has_versions=is_cpu and not without)),
+        ModulePass("outline", partial(_outline, device=device, group=group, has_versions=is_ours and not without)),
         _INLINE_LAYERS,
     ]
 

@@ -6,7 +6,7 @@ from stepwell.graph.choices import Choices
 from stepwell.graph.fuse_producers import fuse_producers
 from stepwell.graph.group_attention import group_attention
 from stepwell.graph.merge_products import merge_products
-from stepwell.graph.preferences import Preferences, has_cpu_schedules
+from stepwell.graph.preferences import Preferences, has_cpu_schedules, has_own_schedules
 from stepwell.ir.analysis.two_levels import with_two_levels
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Tensor
@@ -31,7 +31,7 @@ class Grouping:
 
 
 def group_kernels(function: Function, preferences: Preferences, choices: Choices | None = None) -> Grouping:
-    attention = group_attention(function) if has_cpu_schedules(preferences) else {}
+    attention = group_attention(function) if has_own_schedules(preferences) else {}
     groups: dict[int, list[Nest | Opaque]] = {}  # by the `id` of each list
     # A group runs where its last member stood, so it takes no more members once anything else has read from it.
     growing: dict[Tensor, list[Nest | Opaque]] = {}

@@ -15,6 +15,7 @@ from torch_mlir import ir
 from stepwell.ir.loops.expr import Tensor
 from stepwell.ir.loops.function import (
     CALL,
+    CHECK,
     CONTENTS,
     KEPT,
     LAUNCH,
@@ -46,6 +47,7 @@ class _Inliner:
         self._by_name, self._main, self._prepare = by_name, by_name["main"], by_name.get("prepare")
         self._contents = _contents(self._main)
         self._from_sizes: dict[object, Opaque] = {}  # the launches that read no tensor, which all layers can share
+        self._checked: set[Tensor] = set()  # a GPU would wait again for each repeated check
 
     def run(self) -> None:
         main, calling = self._main, self._main.nodes
@@ -75,6 +77,10 @@ class _Inliner:
                 if first is not copy:
                     renamed.update(zip(node.results, first.results))
                     continue
+            if copy.name == CHECK:
+                if copy.operands[0].tensor in self._checked:
+                    continue
+                self._checked.add(copy.operands[0].tensor)
             self._main.nodes.append(copy)
         return [renamed[view.tensor] for view in layer.outputs]
 

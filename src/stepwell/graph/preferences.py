@@ -45,5 +45,10 @@ def declared_gpu_threads(preferences: Preferences) -> int:
 
 
 def has_cpu_schedules(preferences: Preferences) -> bool:
-    """Whether kernels may hold attention, Winograd's transforms, reductions of two levels, and products of bytes."""
+    """Whether kernels may hold Winograd's transforms, reductions of two levels, and products of bytes."""
     return declared_dots(preferences) is not None
+
+
+def has_own_schedules(preferences: Preferences) -> bool:
+    """Whether the schedules are Stepwell's, for a CPU or a GPU. Kernels may then hold attention and narrow weights."""
+    return has_cpu_schedules(preferences) or bool(declared_gpu_threads(preferences))

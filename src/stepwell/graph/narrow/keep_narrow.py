@@ -13,7 +13,7 @@ from stepwell.graph.narrow.codes import Coded, coded
 from stepwell.graph.narrow.matrices import Matrices, elementwise_producers, formula_of, output_heads, weights_read
 from stepwell.graph.narrow.quantize_weights import BLOCK
 from stepwell.graph.narrow.storage import Layout, Place, Storage, fields_per_byte
-from stepwell.graph.preferences import Preferences
+from stepwell.graph.preferences import Preferences, has_cpu_schedules
 from stepwell.graph.shared_nodes import SharedNodes
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.dots import Operands
@@ -58,14 +58,15 @@ def keep_narrow(function: Function, preferences: Preferences, block_dots: Collec
             if is_column_last and is_computed and (codes := coded(matrices, formula_of(matrices, producers))):
                 readings.setdefault(reader, []).append(_reading(reader, matrices, codes, preferences, dots))
     products = {r.weight: r.layout for each in readings.values() for r in each if not r.matrices.is_table}
-    new = SharedNodes()
+    # A GPU's threads read the other operand in vectors along the depth, which must therefore stay one loop.
+    new, splits_depth = SharedNodes(), has_cpu_schedules(preferences)
     for node in function.nodes:
         new.location, own = node.location, readings.get(node, [])
         for reading in own:
             assert isinstance(node, Generic)
             # An embedding that is tied to a product reads the product's copy.
             layout = products.get(reading.weight, reading.layout) if reading.matrices.is_table else reading.layout
-            node = _rewritten(node, replace(reading, layout=layout), new, may_split=len(own) == 1)
+            node = _rewritten(node, replace(reading, layout=layout), new, may_split=len(own) == 1 and splits_depth)
         new.nodes.append(node)
     function.nodes = new.nodes
     function.drop_dead_nodes()
@@ -82,7 +83,8 @@ def _reading(
     if matrices.is_table:
         return _Reading(matrices, codes, Layout(block, 1, len(matrices.sizes) - 2, 1, is_signed))
     rows = poly.product(size for n, size in enumerate(node.shape) if poly.loop(n) not in matrices.load.loops)
-    width = preferences.panel(rows, columns, node.results[0].type, False) or 1
+    type = node.results[0].type
+    width = preferences.panel(rows, columns, type, False) or preferences.lanes(type)
     outer = sum(all(loop.number < node.parallel for loop in poly.loops_in(index)) for index in matrices.index[:-2])
     if _suits_integers(node, matrices, codes):
         block_size = codes.block or BLOCK
@@ -111,7 +113,7 @@ def _suits_integers(node: Generic, matrices: Matrices, codes: Coded) -> bool:
 
 
 def _rewritten(node: Generic, reading: _Reading, new: SharedNodes, may_split: bool) -> Generic:
-    """Without `may_split` the loops stay as they are, for the sake of the operation's other readings."""
+    """Without `may_split` the loops stay as they are, as the operation's other readings may need."""
     matrices, storage = reading.matrices, Storage(reading.matrices, reading.coded, reading.layout, new)
     if reading.types:
         return BlockProduct(node, _other_factor(node, matrices), matrices, storage, new).rewritten(reading.types)

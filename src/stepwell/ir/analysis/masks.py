@@ -13,9 +13,14 @@ MODERATE_BITS = (127 + 30) << 23
 _MOST_SCALE = 2**10
 
 
+def is_real(peak: Expr) -> Expr:
+    """Whether a row's largest score is one that no mask has lowered."""
+    return expr.compare("gt", peak, _REAL)
+
+
 def is_hidden(score: Expr, peak: Expr) -> Expr:
     """A condition under which a score gets no weight, if its operands are moderate. `peak` is its row's largest yet."""
-    limit = expr.select(expr.compare("gt", peak, _REAL), peak.like(_MASKED), -math.inf)
+    limit = expr.select(is_real(peak), peak.like(_MASKED), -math.inf)
 
     def hidden(part: Expr) -> Expr:
         if isinstance(part, Const) and not -math.inf < part.value <= _MASKED:

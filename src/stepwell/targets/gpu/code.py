@@ -22,6 +22,7 @@ COPY_ASYNC = "stepwell.copy_async"  # (destination, source, whether to read and 
 COMMIT_COPIES = "stepwell.commit_copies"  # makes a group of the copies that this thread has begun
 AWAIT_COPIES = "stepwell.await_copies"  # {pending}: waits for all but the last groups
 SHUFFLE = "stepwell.shuffle"  # (i32) {distance} -> the value of the thread whose number differs in that bit
+EXP2 = "stepwell.exp2"  # (f32) -> 2 to that power, to a few units in the last place, and 0 in place of a denormal
 MOST_PARTNERS = 16  # the most threads whose values one thread combines one by one
 
 
@@ -44,6 +45,7 @@ class ThreadCode(Code):
     ) -> None:
         super().__init__(symbols, buffers, {})
         self.gpu, self.threads, self.shared_bytes = gpu, threads, 0
+        self._reserved = 0  # the bytes of shared memory that `combine_across` must leave alone
         self._start = build.value("gpu.thread_id", [], "index", dimension=build.parse_attribute("#gpu<dim x>"))
         block = build.value("gpu.block_id", [], "index", dimension=build.parse_attribute("#gpu<dim x>"))
         self.thread = self.variable(self._start, 0, threads - 1)
@@ -58,6 +60,12 @@ class ThreadCode(Code):
             view = f"memref<{count}x{stored_type(tensor)}, {SHARED_SPACE}>"
             self._arguments[tensor] = build.value("memref.view", [memory, self.constant(start, "index")], view)
         return tensor
+
+    def reserve(self, type: str, count: int) -> Tensor:
+        """A part of shared memory that nothing else uses. It must hold whole vectors, so that the next is aligned."""
+        start = self._reserved
+        self._reserved += count * byte_width(type)
+        return self.share(type, count, start)
 
     def place(self, tensor: Tensor, offset: Size) -> list[Value]:
         return [self._arguments[tensor], self.index(offset)]
@@ -102,7 +110,7 @@ class ThreadCode(Code):
             count, stride = count // 2, stride * 2
         width, type = len(lanes_of(value)), str(lanes_of(value)[0].type)
         while count > 1:
-            partners, board = min(count, MOST_PARTNERS), self.share(type, self.threads * width)
+            partners, board = min(count, MOST_PARTNERS), self.share(type, self.threads * width, self._reserved)
             self.write(board, self.thread * width, value, width)
             self.barrier()
             first = self.name(self.thread - self.thread // stride % partners * stride)

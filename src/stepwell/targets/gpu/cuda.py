@@ -16,9 +16,9 @@ from stepwell.targets.gpu.to_llvm import LlvmGpuTarget
 KIB = 1024
 # Code for sm_80 and sm_90 runs on every later GPU too, and the least shared memory among those is 99 KiB.
 NAMED = {
-    "sm_80": Gpu(32, 99 * KIB, 1024, 108, 64, (("mma", 1024),), async_copies=True),
-    "sm_90": Gpu(32, 99 * KIB, 1024, 132, 128, (("mma", 1400),), async_copies=True),
-    "sm_90a": Gpu(32, 227 * KIB, 1024, 132, 128, (("mma", 1400), ("wgmma", 2048)), async_copies=True),
+    "sm_80": Gpu(32, 99 * KIB, 1024, 108, 64, (("mma", 1024),), async_copies=True, has_exp2=True),
+    "sm_90": Gpu(32, 99 * KIB, 1024, 132, 128, (("mma", 1400),), async_copies=True, has_exp2=True),
+    "sm_90a": Gpu(32, 227 * KIB, 1024, 132, 128, (("mma", 1400), ("wgmma", 2048)), async_copies=True, has_exp2=True),
 }
 
 

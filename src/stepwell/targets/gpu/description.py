@@ -20,6 +20,7 @@ class Gpu:
     multiply_adds: int
     matrix: tuple[tuple[str, int], ...] = ()
     async_copies: bool = False  # from global to shared memory, past the registers
+    has_exp2: bool = False  # an instruction for powers of two
     registers: int = 256  # of one thread
     vector_bytes: int = VECTOR_BYTES
 

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 from stepwell.errors import CompileError
 from stepwell.ir.analysis import idioms
+from stepwell.ir.analysis.attention import Attention
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.function import Function, Opaque
 from stepwell.ir.loops.nest import shared_rows
 from stepwell.lowering.emit import math_functions
 from stepwell.lowering.schedules.families import kernel_nests
 from stepwell.lowering.schedules.fields import Field, Fields
+from stepwell.targets.gpu.attention.loops import AttentionLoops
+from stepwell.targets.gpu.attention.rows import attention_row_schedules
+from stepwell.targets.gpu.attention.tiled import tiled_schedules
 from stepwell.targets.gpu.code import ThreadSchedule
 from stepwell.targets.gpu.contraction.product import product_of
 from stepwell.targets.gpu.contraction.schedule import contraction_schedules
@@ -37,6 +41,11 @@ class GpuFamily:
 def family_of(kernel: Function, gpu: Gpu, is_tuned: bool) -> GpuFamily:
     if isinstance(node := kernel.nodes[0], Opaque):
         return GpuFamily(node.name.removeprefix("stepwell."), [expansion_of(node, gpu)])
+    if attention := Attention.in_kernel(kernel):
+        loops = AttentionLoops.of(attention)
+        if not attention.has_few_queries and (tilings := tiled_schedules(loops, gpu)):
+            return GpuFamily("attention-tiles", tilings)
+        return GpuFamily("attention-rows", attention_row_schedules(loops, kernel.returned(), gpu))
     nests = kernel_nests(kernel)
     rows = shared_rows(nests) if is_tuned or len(nests) > 1 else None
     nests = [nest.with_expressions(math_functions.expand(nest.expressions)) for nest in nests]

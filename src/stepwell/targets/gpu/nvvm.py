@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value, parse_attribute
-from stepwell.targets.gpu.code import AWAIT_COPIES, COMMIT_COPIES, COPY_ASYNC, SHUFFLE
+from stepwell.targets.gpu.code import AWAIT_COPIES, COMMIT_COPIES, COPY_ASYNC, EXP2, SHUFFLE
 from stepwell.targets.gpu.contraction import multipliers
 from stepwell.targets.gpu.description import LINE_BYTES
 from stepwell.targets.gpu.to_llvm import Lowered, coordinate, plain
@@ -75,7 +75,8 @@ def _mma(op: Any, operands: list[Value]) -> Sequence[Value]:
 
 def _on_totals(op: Any, text: str, totals: Sequence[Value], others: Sequence[Value] = ()) -> Sequence[Value]:
     """Emit inline PTX that updates the totals' registers in place, for which LLVM has no intrinsic."""
-    constraints = ["=f"] * len(totals) + ["l"] * len(others) + [*map(str, range(len(totals))), "~{memory}"]
+    inputs = ["l" if str(other.type) == "i64" else "r" for other in others]
+    constraints = ["=f"] * len(totals) + inputs + [*map(str, range(len(totals))), "~{memory}"]
     attributes = {"asm_string": text, "constraints": ",".join(constraints), "has_side_effects": ir.UnitAttr.get()}
     return _fields(build.value("llvm.inline_asm", [*others, *totals], _struct(totals), **attributes), op)
 
@@ -94,14 +95,23 @@ def _descriptor(pointer: Value, depth: int) -> Value:
 
 
 def _wgmma(op: Any, operands: list[Value]) -> Sequence[Value]:
-    totals, element, count = operands[2:], op.operands[0].type.element_type, len(operands) - 2
-    registers = ", ".join(f"${number}" for number in range(count))
-    flips = ", ".join(str(int(op.attributes[f"{side}_transposed"].value)) for side in ("left", "right"))
+    count, depth, is_held = len(op.results), op.attributes["depth"].value, op.name == multipliers.HELD_WGMMA
+    element = op.operands[4 if is_held else 0].type.element_type
+    *lefts, right = operands[:-count]
+    lefts = lefts if is_held else [_descriptor(lefts[0], depth)]
+    left = _registers(count, len(lefts)) if is_held else f"${count}"
+    sides = ("right",) if is_held else ("left", "right")
+    flips = ", ".join(str(int(op.attributes[f"{side}_transposed"].value)) for side in sides)
     text = (
         f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{element}.{element} "
-        f"{{{registers}}}, ${count}, ${count + 1}, 1, 1, 1, {flips};"
+        f"{_registers(0, count)}, {left}, ${count + len(lefts)}, 1, 1, 1, {flips};"
     )
-    return _on_totals(op, text, totals, [_descriptor(tile, op.attributes["depth"].value) for tile in operands[:2]])
+    return _on_totals(op, text, operands[-count:], [*lefts, _descriptor(right, depth)])
+
+
+def _registers(first: int, count: int) -> str:
+    """Some of the operands of inline PTX, as a vector."""
+    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
 
 
 def _await_products(op: Any, operands: list[Value]) -> Sequence[Value]:
@@ -121,12 +131,14 @@ LOWERINGS: dict[str, Lowered] = {
     "gpu.block_id": coordinate("nvvm.read.ptx.sreg.ctaid.x"),
     "gpu.barrier": lambda op, operands: plain("nvvm.barrier", operandSegmentSizes=build.segments(0, 0))(op, operands),
     SHUFFLE: _shuffle,
+    EXP2: lambda op, operands: [build.intrinsic("llvm.nvvm.ex2.approx.ftz", operands, op.result.type)],
     COPY_ASYNC: _copy,
     COMMIT_COPIES: plain("nvvm.cp.async.commit.group"),
     AWAIT_COPIES: _await_copies,
     multipliers.LOAD_MATRICES: _load_matrices,
     multipliers.MMA: _mma,
     multipliers.WGMMA: _wgmma,
+    multipliers.HELD_WGMMA: _wgmma,
     multipliers.BEGIN_PRODUCTS: plain("nvvm.wgmma.fence.aligned"),
     multipliers.COMMIT_PRODUCTS: plain("nvvm.wgmma.commit.group.sync.aligned"),
     multipliers.AWAIT_PRODUCTS: _await_products,

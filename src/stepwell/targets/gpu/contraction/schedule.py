@@ -15,7 +15,7 @@ from stepwell.ir.mlir.build import Value
 from stepwell.lowering.emit.vectorizer import Vectorizer
 from stepwell.lowering.schedules.fields import Field
 from stepwell.targets.gpu.code import AWAIT_COPIES, COMMIT_COPIES, ThreadCode, pack
-from stepwell.targets.gpu.contraction.multipliers import AWAIT_PRODUCTS, PUBLISH, Work
+from stepwell.targets.gpu.contraction.multipliers import AWAIT_PRODUCTS, PUBLISH, Term, Work
 from stepwell.targets.gpu.contraction.product import Product
 from stepwell.targets.gpu.contraction.staging import Stager
 from stepwell.targets.gpu.contraction.tiles import LONGEST_SUM, RESULT_PADDING, Tiles, ranked_tiles
@@ -72,11 +72,12 @@ class _Block:
         group, self._lane = map(code.name, poly.divide(code.thread, multiplier.threads))
         self._slice, down, across = map(code.name, poly.delinearize(group, (tiles.slices, tiles.down, tiles.across)))
         self._corner = down * multiplier.rows, across * multiplier.columns
+        self._term = Term.of(product.nest.update[0], product.left.value, product.right.value)
         self._steps = poly.ceil_div(product.depth.count, tiles.depth)
         self._stagers: dict[bool, list[Stager]] = {True: [], False: []}  # by whether they copy asynchronously
         self._operands, start = [], 0
         for operand, layout, first in zip((product.left, product.right), tiles.layouts, (top, left)):
-            tensor = code.share(operand.load.type, tiles.stages * layout.count, start)
+            tensor = code.share(operand.type, tiles.stages * layout.count, start)
             self._operands.append(stager := Stager(code, operand, layout, tensor, batch, first))
             self._stagers[operand.is_async(code.gpu)].append(stager)
             start += tiles.stages * layout.count * layout.bytes
@@ -116,7 +117,7 @@ class _Block:
             self._begin_async(step + tiles.ahead)
         buffer, depth = code.name(step % tiles.stages), self._slice * tiles.slice_depth
         left, right = (replace(s.tile(buffer), own=own, depth=depth) for s, own in zip(self._operands, self._corner))
-        totals = multiplier.multiply(Work(code, self._product, self._lane, left, right, tiles.slice_depth), totals)
+        totals = multiplier.multiply(Work(code, self._term, self._lane, left, right, tiles.slice_depth), totals)
         for store in stores:
             store()
         if multiplier.is_async:
@@ -146,7 +147,7 @@ class _Block:
         pitch, join = tiles.columns + RESULT_PADDING, functools.partial(combine, combiner_of(nest))
         board = code.share(product.type, tiles.slices * tiles.rows * pitch)
         code.barrier()
-        for row, column, values in self._multiplier.results(product, self._lane, totals):
+        for row, column, values in self._multiplier.results(tiles.layouts, self._lane, totals):
             offset = (self._slice * tiles.rows + self._corner[0] + row) * pitch + self._corner[1] + column
             code.write(board, offset, pack(values), len(values))
         code.barrier()

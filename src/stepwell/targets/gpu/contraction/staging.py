@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Tensor
+from stepwell.ir.loops.expr import Expr, Load, Tensor
 from stepwell.ir.loops.poly import Atom, Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
-from stepwell.lowering.emit.vectorizer import ANYWHERE, Vectorizer, all_of
+from stepwell.lowering.emit.vectorizer import ANYWHERE, Lanes, Point, Vectorizer, all_of
 from stepwell.targets.gpu.code import COPY_ASYNC, ThreadCode
 from stepwell.targets.gpu.contraction.product import Operand
 from stepwell.targets.gpu.description import LINE_BYTES, VECTOR_BYTES
@@ -43,6 +43,11 @@ class Layout:
     @property
     def count(self) -> int:
         return self.lines * (self.length if self.is_swizzled else self.pitch)
+
+    @property
+    def transposed(self) -> "Layout":
+        """The same memory, for a product whose depth is this one's rows or columns."""
+        return replace(self, extent=self.depth, depth=self.extent, along_depth=not self.along_depth)
 
     def unswizzled(self, own: Size, depth: Size) -> Size:
         line, position = (own, depth) if self.along_depth else (depth, own)
@@ -79,29 +84,46 @@ class _Piece:
 
     destination: Size
     depth: Size  # in vectors, from the start of the step
-    offset: Size
-    bounds: tuple[tuple[Size, Size], ...]  # the indices that may lie in the padding, with their limits
+    counters: dict[Atom, Size]  # of the parallel loops
+    within: list[Value]  # conditions without which it is zero
+    offset: Size = 0  # of an operand that is merely copied
+    bounds: tuple[tuple[Size, Size], ...] = ()  # the indices that may lie in the padding, with their limits
 
 
 class Stager:
     def __init__(
-        self, code: ThreadCode, operand: Operand, layout: Layout, tensor: Tensor, batch: dict[Atom, Size], first: Size
+        self,
+        code: ThreadCode,
+        operand: Operand,
+        layout: Layout,
+        tensor: Tensor,
+        batch: dict[Atom, Size],
+        first: Size,
+        pads_with_zeros: bool = False,
     ) -> None:
         """Work out which vectors of an operand's tile this thread copies.
 
-        `first` is the tile's first row or column. Those beyond the last repeat the last, and their results are unused.
+        `first` is the tile's first row or column. Those beyond the last repeat the last, unless `pads_with_zeros`.
         """
         self._code, self._operand, self._layout, self._tensor = code, operand, layout, tensor
-        load, width, own = operand.load, operand.width, operand.own
+        width, own = operand.width, operand.own
         count = layout.lines * layout.length // width
         self._pieces = []
         for turn in range(0, count, code.threads):
             line, vector = poly.divide((turn + code.thread) % count, layout.length // width)
             along, deep = (line, vector) if operand.along_depth else (vector, line)
-            counters = batch | own.counters(code, code.name(poly.minimum(first // own.width + along, own.count - 1)))
+            number = first // own.width + along
+            counters = batch | own.counters(code, code.name(poly.minimum(number, own.count - 1)))
             destination = layout.offset(code, along * own.width, deep * operand.depth.width)
-            bounds = tuple((self._hoisted(load.index[dim], counters, 1), load.shape[dim]) for dim in load.padded_dims)
-            self._pieces.append(_Piece(destination, deep, self._hoisted(load.offset, counters, width), bounds))
+            piece = _Piece(destination, deep, counters, self._below(number, own.count) if pads_with_zeros else [])
+            if load := operand.copied:
+                bounds = [(self._hoisted(load.index[dim], counters, 1), load.shape[dim]) for dim in load.padded_dims]
+                piece = replace(piece, offset=self._hoisted(load.offset, counters, width), bounds=tuple(bounds))
+            self._pieces.append(piece)
+
+    def _below(self, number: Size, count: Size) -> list[Value]:
+        """The condition that a number is below a count, or none if it always is."""
+        return [] if poly.at_most(number + 1, count) else [self._code.less(number, count)]
 
     def _hoisted(self, index: Size, counters: dict[Atom, Size], multiple: int) -> Size:
         """An equal index whose terms that are the same in every step have been computed here, before the loop."""
@@ -120,24 +142,25 @@ class Stager:
 
         That function stores the loads that go through registers, so that other work can overlap them.
         """
-        code, operand, load = self._code, self._operand, self._operand.load
+        code, operand, load = self._code, self._operand, self._operand.copied
         depths: dict[Size, tuple[dict[Atom, Size], list[Value]]] = {}
         loaded: list[tuple[Size, Value]] = []
         for piece in self._pieces:
             if piece.depth not in depths:
                 number = code.name(step * (self._layout.depth // operand.depth.width) + piece.depth)
-                within = (
-                    [] if poly.at_most(number + 1, operand.depth.count) else [code.less(number, operand.depth.count)]
-                )
-                depths[piece.depth] = operand.depth.counters(code, number), within
+                depths[piece.depth] = operand.depth.counters(code, number), self._below(number, operand.depth.count)
             counters, within = depths[piece.depth]
+            within, destination = [*within, *piece.within], self.tile(buffer).start + piece.destination
+            if not load:
+                loaded.append((destination, self._compute(piece.counters | counters, within)))
+                continue
             bounds = [(poly.substitute(index, counters), size) for index, size in piece.bounds]
             inside = [
                 code.in_bounds(i, size) for i, size in bounds if not (poly.at_most(0, i) and poly.at_most(i + 1, size))
             ]
-            offset, destination = poly.substitute(piece.offset, counters), self.tile(buffer).start + piece.destination
+            offset = poly.substitute(piece.offset, counters)
             if not operand.is_async(code.gpu):
-                loaded.append((destination, self._load(offset, within, inside)))
+                loaded.append((destination, self._load(load, offset, within, inside)))
                 continue
             reads, source = code.constant(1, "i1"), code.place(load.tensor, offset)
             if within or inside:
@@ -152,9 +175,22 @@ class Stager:
 
         return finish
 
-    def _load(self, offset: Size, within: list[Value], inside: list[Value]) -> Value:
+    def _compute(self, counters: dict[Atom, Size], within: list[Value]) -> Value:
+        """Evaluate one vector of an operand that is a formula. Beyond the depth it is zero."""
+        code, operand = self._code, self._operand
+        loop = (operand.depth if operand.along_depth else operand.own).loops[-1]
+        point = Point(counters, Lanes(loop, counters[loop], operand.width))
+
+        def evaluate(value: Expr) -> list[Value]:
+            return [Vectorizer(code).vector(value, point)]
+
+        if not within:
+            return evaluate(operand.value)[0]
+        return code.choose(all_of(within), lambda: evaluate(operand.value), lambda: evaluate(operand.value.like(0)))[0]
+
+    def _load(self, load: Load, offset: Size, within: list[Value], inside: list[Value]) -> Value:
         """Read one vector of the operand into registers. Beyond the depth it is zero, whatever the padding is."""
-        code, load, width = self._code, self._operand.load, self._operand.width
+        code, width = self._code, self._operand.width
         if not within and not inside:
             return code.read(load.tensor, offset, width)
         point, zero = replace(ANYWHERE, lanes=replace(ANYWHERE.lanes, width=width)), expr.const(0, load.type)

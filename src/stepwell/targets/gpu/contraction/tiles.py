@@ -15,6 +15,7 @@ from stepwell.targets.gpu.contraction.staging import Layout
 from stepwell.targets.gpu.description import Gpu
 
 LONGEST_SUM = 8192  # terms that are added in a row; longer sums take a second set of registers
+MOST_THREADS = 256  # in a block, so that each can have all the registers that it may
 OPEN_EXTENT = 512  # what an open number of rows or columns, or an open depth, is planned for
 RESULT_PADDING = 8  # elements, which put the rows that a subgroup writes at once into different banks
 SPARE_REGISTERS = 56  # for addresses, and the assembler's own scheduling
@@ -93,22 +94,20 @@ class Tiles:
     def registers(self, gpu: Gpu) -> int:
         words = max(1, byte_width(self.product.type) // 4)
         count = (self.multiplier.totals * (1 + self.is_long) + self.multiplier.operand_registers()) * words
-        for operand, pieces in zip((self.product.left, self.product.right), self.pieces):
-            held = 0 if operand.is_async(gpu) else max(1, operand.width * operand.bytes // 4)
-            count += pieces * (2 + len(operand.load.padded_dims) + held)
-        return count + SPARE_REGISTERS
+        operands = zip((self.product.left, self.product.right), self.pieces)
+        return count + sum(pieces * operand.registers(gpu) for operand, pieces in operands) + SPARE_REGISTERS
 
 
 def candidates(product: Product, gpu: Gpu) -> Iterator[tuple[Tiles, int]]:
     """Yield each tiling that fits the device, with the rate of its multiplier."""
     operands = (product.left, product.right)
-    for kind, rate in multipliers_for(product, gpu):
+    for kind, rate in multipliers_for(product.left.type, product.right.type, product.type, gpu):
         stages = (4, 5) if kind.is_async else (3, 4) if any(o.is_async(gpu) for o in operands) else (2,)
         slices = (1,) if kind.is_async else (1, 2, 4, 8)
         for shape, *rest in itertools.product(kind.shapes, (1, 2, 4), (1, 2, 4), slices, kind.depths, stages):
             tiles = Tiles(product, kind(*shape), *rest)
             if (
-                64 <= tiles.threads <= 256
+                64 <= tiles.threads <= min(MOST_THREADS, gpu.most_threads)
                 and all(layout.length % operand.width == 0 for operand, layout in zip(operands, tiles.layouts))
                 and tiles.shared_bytes <= gpu.shared_bytes
                 and tiles.registers(gpu) <= gpu.registers
@@ -118,6 +117,12 @@ def candidates(product: Product, gpu: Gpu) -> Iterator[tuple[Tiles, int]]:
 
 def planned(size: poly.Size) -> int:
     return size if isinstance(size, int) else int(min(max(poly.estimate(size), OPEN_EXTENT), poly.interval(size)[1]))
+
+
+def occupancy(blocks: int, shared_bytes: int, registers: int, gpu: Gpu) -> tuple[int, int]:
+    """How many blocks a multiprocessor gets, and how many of them it holds at once, given what each needs."""
+    each = math.ceil(blocks / gpu.multiprocessors)
+    return each, max(1, min(each, gpu.shared_bytes // shared_bytes, REGISTER_FILE // registers))
 
 
 def cycles(tiles: Tiles, rate: int, gpu: Gpu) -> float:
@@ -130,7 +135,7 @@ def cycles(tiles: Tiles, rate: int, gpu: Gpu) -> float:
     copied = sum(layout.extent * tiles.depth * layout.bytes for layout in tiles.layouts)
     read = groups * tiles.slice_depth * multiplier.reads() * max(operand.bytes for operand in operands)
     multiplying = tiles.rows * tiles.columns * tiles.depth / rate
-    copying = sum(n * (6 + 4 * len(o.load.padded_dims)) for n, o in zip(tiles.pieces, operands)) + 20
+    copying = sum(n * (6 + 4 * o.tests) for n, o in zip(tiles.pieces, operands)) + 20
     busy = max(
         multiplying + copying * warps / SCHEDULERS / (1 if rate == gpu.multiply_adds else 4),
         (copied + read) / SHARED_BYTES_PER_CYCLE,
@@ -140,9 +145,7 @@ def cycles(tiles: Tiles, rate: int, gpu: Gpu) -> float:
     alone = multiplying * max(1, SCHEDULERS / warps) + (0 if multiplier.is_async else STEP_LATENCY + 2 * copying)
     finishing = tiles.rows * tiles.columns * (tiles.slices * 8 + len(product.nest.parts)) / SHARED_BYTES_PER_CYCLE
 
-    each = math.ceil(blocks / gpu.multiprocessors)
-    room = min(gpu.shared_bytes // tiles.shared_bytes, REGISTER_FILE // (tiles.threads * tiles.registers(gpu)))
-    together = max(1, min(each, room))
+    each, together = occupancy(blocks, tiles.shared_bytes, tiles.threads * tiles.registers(gpu), gpu)
     turn = steps * max(together * busy, alone, waits) + 2 * MEMORY_LATENCY + together * finishing
     return each / together * turn
 
