@@ -6,14 +6,14 @@ results.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch_mlir import ir
 
 from stepwell.errors import CompileError
 from stepwell.ir.loops.expr import byte_width
-from stepwell.ir.loops.function import DOTS, IN_PLACE
+from stepwell.ir.loops.function import DISTINCT, DOTS, IN_PLACE, PART
 from stepwell.ir.mlir.context import functions, name_of, source_line
 from stepwell.ir.mlir.forms import Definition, Form, Kind, Slot, exactly, integer_among, tensor, text_among
 
@@ -37,6 +37,7 @@ _ANY = Kind("anything", lambda _: True)
 _TEXT = Kind("a string", lambda value: isinstance(value, ir.StringAttr))
 _FLAG = Kind("true or false", lambda value: isinstance(value, ir.BoolAttr))
 _COUNT = Kind("an integer from 0", lambda value: isinstance(value, ir.IntegerAttr) and value.value >= 0)
+_LENGTH = Kind("an integer from 1", lambda value: _COUNT.holds(value) and value.value >= 1)
 _FUNCTION = Kind("a function's name, such as @kernel_0", lambda value: isinstance(value, ir.FlatSymbolRefAttr))
 _LOOP_SIZES = Kind(
     'a string of loop sizes, such as "4x?x8"',
@@ -96,7 +97,7 @@ def _combiner_suits_elements(op: Any) -> str | None:
 
 
 def _updates_fit(op: Any) -> str | None:
-    base, positions, updates, _ = op.operands
+    base, positions, updates, *_ = op.operands
     (outer, _, inner), (own_outer, count, own_inner) = _dims(base), _dims(positions)
     if not (own_outer == 1 or _fits(outer, own_outer)) or not (own_inner == 1 or _fits(own_inner, inner)):
         return "the first and the last dimension of its positions must each be 1, or that of its base"
@@ -105,6 +106,43 @@ def _updates_fit(op: Any) -> str | None:
     if not all(map(_fits, (outer, count, inner if own_inner == 1 else own_inner), _dims(updates))):
         return "its updates must have one row for each position, and otherwise the shape of its base"
     return None
+
+
+def _totals_fit(first: int) -> Callable[[Any], str | None]:
+    """The rule for an operation whose operands from a given one on, up to its destination, are totals of parts."""
+
+    def rule(op: Any) -> str | None:
+        totals = list(op.operands)[first:-1]
+        if bool(totals) != (PART in op.attributes):
+            return f"it takes the attribute `{PART}` if it has totals, and only then"
+        if any(value.type.element_type != op.results[0].type.element_type for value in totals):
+            return "its totals must have the element type of its result"
+        return None
+
+    return rule
+
+
+def _order_fits(op: Any) -> str | None:
+    _, positions, _, *others, _ = op.operands
+    if others and (
+        str(others[0].type.element_type) != "i64" or not all(map(_agree, _dims(others[0]), _dims(positions)))
+    ):
+        return "its order must be of i64, and have the shape of its positions"
+    return None
+
+
+def _runs_fit(op: Any) -> str | None:
+    (_, length, _), (planes, _, own_length) = _dims(op.operands[0]), _dims(op.results[0])
+    if planes not in (1, 4) or not _agree(length, own_length):
+        return "its result must have 1 or 4 planes of lines that are as long as those of its keys"
+    return None
+
+
+def _has_two_halves(op: Any) -> str | None:
+    runs, result = op.operands[1], op.results[0]
+    return (
+        None if runs.type == result.type and _dims(runs)[0] == 4 else "its runs and its result must have 4 equal planes"
+    )
 
 
 def _ranks_fit(op: Any) -> str | None:
@@ -198,22 +236,46 @@ OPERATIONS: dict[str, Definition] = {
     ),
     # What linalg cannot say, from `linalg` or `kernels` until a kernel's loops are written.
     "stepwell.scan": Definition(  # running totals
-        _writing([Slot("terms", _LINES)], _LINES, _result_matches_input, _combiner_suits_elements),
+        _writing(
+            [Slot("terms", _LINES), Slot("totals", _LINES, 0)],  # on a GPU: the running totals of the whole parts
+            _LINES,
+            _result_matches_input,
+            _combiner_suits_elements,
+            _totals_fit(1),
+        ),
         required={"combiner": _TEXT},
+        optional={PART: _LENGTH},
     ),
     "stepwell.scatter": Definition(  # a copy of the base, with the rows at some positions replaced or combined
         _writing(
-            [Slot("base", _LINES), Slot("positions", _INTEGER_LINES), Slot("updates", _LINES)],
+            [
+                Slot("base", _LINES),
+                Slot("positions", _INTEGER_LINES),
+                Slot("updates", _LINES),
+                Slot("order", _I64_LINES, 0),  # on a GPU: the stable order of the positions
+                Slot(
+                    "totals", _LINES, 0, None
+                ),  # of the whole parts of the updates in that order, and of those in turn
+            ],
             _LINES,
             _result_matches_input,
             _updates_fit,
             _combiner_suits_elements,
+            _order_fits,
+            _totals_fit(4),
         ),
         required={"combiner": _TEXT},
-        optional={IN_PLACE: _ANY},
+        optional={IN_PLACE: _ANY, DISTINCT: _ANY, PART: _LENGTH},
     ),
     "stepwell.sort": Definition(  # the positions that put the keys in stable ascending order
         _writing([Slot("keys", _I64_LINES)], _I64_LINES, _result_matches_input)
+    ),
+    "stepwell.sort_runs": Definition(  # on a GPU: the positions and the keys of each run of keys, sorted by itself
+        _writing([Slot("keys", _I64_LINES)], _I64_LINES, _runs_fit), required={"run": _LENGTH}
+    ),
+    "stepwell.merge": Definition(  # on a GPU: merges the pairs of runs in one half of that result into the other
+        _writing([Slot("keys beyond the first run", _INDEX), Slot("runs", _I64_LINES)], _I64_LINES, _has_two_halves),
+        required={"run": _LENGTH, "half": integer_among(0, 1), IN_PLACE: _ANY},
     ),
     "stepwell.rank": Definition(  # the first few of those positions, or the one that has a given rank
         _writing([Slot("keys", _I64_LINES), Slot("ranks", _I64_LINES, 0)], _I64_LINES, _ranks_fit)

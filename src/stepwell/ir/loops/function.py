@@ -128,6 +128,11 @@ SCAN = "stepwell.scan"  # running totals, by its `combiner`, along the middle of
 SCATTER = "stepwell.scatter"  # a copy with rows replaced or combined at given positions, along the same
 SORT = "stepwell.sort"  # the positions that put i64 keys in stable ascending order, along the same
 RANK = "stepwell.rank"  # the first few of those positions, or with a second operand the one that has that rank
+# A sort on a GPU, as `graph/many_blocks/merge_sorts.py` describes it.
+SORT_RUNS = "stepwell.sort_runs"  # sorts each `run` of keys by itself
+MERGE = "stepwell.merge"  # merges pairs of sorted runs. Its size is how many keys of a line lie beyond the first run.
+DISTINCT = "distinct"  # on a scatter: no position of a line that is in range occurs twice
+PART = "part"  # on a scan or a scatter that takes totals: how many elements each of those stands for
 LAUNCH = "stepwell.launch"  # runs a kernel on a device
 CALL = "stepwell.call"  # runs a layer, with the caller's symbols; `inline-layers` removes it
 WORDS = "stepwell.words"  # the same memory as its operand, as i32

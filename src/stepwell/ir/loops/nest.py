@@ -161,7 +161,7 @@ class Nest:
         if idioms.reduced_term(self.update) is None or self.parallel == len(self.sizes) or self.outer_level:
             return False
         loads, last = expr.loads(self.update), poly.loop(len(self.sizes) - 1)
-        if any(idioms.sliding_loops(load, self.parallel) for load in loads):
+        if any(_is_window(load, self.parallel) for load in loads):
             return False
         if self.parallel and any(idioms.panel_of(load, poly.loop(self.parallel - 1)) for load in loads):
             return False
@@ -201,6 +201,12 @@ class Nest:
         return poly.estimate(poly.product(s for n, s in enumerate(self.sizes) if poly.loop(n) not in load.loops))
 
 
+def _is_window(load: Load, parallel: int) -> bool:
+    """Whether a load slides a window. One that moves in long steps only reads the parts of a long row."""
+    sliding = idioms.sliding_loops(load, parallel)
+    return any(load.padding or idioms.spacing(load, loop) < LONG_STEP for loop in sliding)
+
+
 def _is_threshold(part: Expr) -> bool:
     """Whether an expression is `counter < constant`, for a loop's counter itself and no function of it."""
     if not isinstance(part, Apply) or part.name != "arith.cmpi" or part.attributes != expr.SIGNED_LESS:
@@ -210,6 +216,8 @@ def _is_threshold(part: Expr) -> bool:
     return atom is not None and atom.kind == "loop" and isinstance(b, Index) and isinstance(b.value, int)
 
 
+LONG_STEP = 1024  # elements
+MOST_EXPANSION = 4  # how many times longer than its reductions a row's other work may be, where one block takes it
 MOST_UNROLLED = 36  # a Winograd tile
 MIN_REUSE = 3  # how often a contraction must use each element before register tiles beat plain dot products
 
@@ -269,10 +277,13 @@ def shared_rows(nests: Sequence[Nest], for_cpu: bool = False) -> Size | None:
 
     A row is what the first reduction reduces. A later one may reduce fixed parts of it, as to scale each block of a
     norm's result. That, and rows that lie inside two nests' `table_loop`s, only the CPU's schedule takes: `for_cpu`.
+    So it does work that is far longer than the reductions, which on a GPU would be left to the few threads of those.
     """
     reductions = [nest for nest in nests if nest.update]
     tables = [nest.sizes[: nest.table_loop] for nest in nests if for_cpu and nest.table_loop]
     if not all(nest.reduces_along_memory for nest in reductions) or (not reductions and len(tables) < 2):
+        return None
+    if not for_cpu and not all(_is_about_as_long(nest, reductions) for nest in nests if not nest.update):
         return None
     shortest = min(tables, key=len, default=())
     rows = poly.product(reductions[0].sizes[: reductions[0].parallel] if reductions else shortest)
@@ -283,6 +294,16 @@ def shared_rows(nests: Sequence[Nest], for_cpu: bool = False) -> Size | None:
         if nest.parallel != outer and not (for_cpu and all(isinstance(size, int) for size in nest.sizes[outer:])):
             return None
     return rows if reads_own_rows(nests, rows) else None
+
+
+def _is_about_as_long(nest: Nest, reductions: Sequence[Nest]) -> bool:
+    """Whether a nest has at most a few times the iterations of one of some reductions, or just one for each result.
+
+    Sizes are compared term by term, so that the answer is the same once a kernel has symbols of its own.
+    """
+    terms = poly.terms(poly.product(nest.sizes)).items()
+    limits = (poly.terms(poly.product(sizes)) for other in reductions for sizes in (other.sizes, other.shape))
+    return any(all(abs(n) <= MOST_EXPANSION * abs(limit.get(term, 0)) for term, n in terms) for limit in limits)
 
 
 def reads_own_rows(nests: Sequence[Nest], rows: Size) -> bool:

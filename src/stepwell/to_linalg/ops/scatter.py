@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Index, apply, compare, is_float, select
-from stepwell.ir.loops.function import SCATTER
+from stepwell.ir.loops.function import DISTINCT, SCATTER
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, Op, Operand, element, scalar, with_item
@@ -15,22 +15,25 @@ from stepwell.to_linalg.ops.reductions import around
 _KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "multiply": "prod", "prod": "prod", "amax": "max", "amin": "min"}
 
 
-def scatter(op: Op, base: Array, where: Array, updates: Array, kind: str | None) -> Array:
+def scatter(op: Op, base: Array, where: Array, updates: Array, kind: str | None, distinct: bool = False) -> Array:
     """Update `[outer, position, inner]` arrays along the middle. `where` may have 1 for `outer` and for `inner`.
 
-    `kind` is "sum", "prod", "max", "min", or None to replace. A position that is out of range is skipped.
+    `kind` is "sum", "prod", "max", "min", or None to replace. A position that is out of range is skipped. `distinct`
+    promises that no other position occurs twice in a line, which spares a GPU from sorting them.
     """
     combiner = kind and dtypes.combine(
         kind, Accumulator(0, base.tensor.type), Accumulator(1, base.tensor.type), base.dtype
     )
     name = combiner.name if isinstance(combiner, Apply) else ""
-    return op.opaque(SCATTER, [base, where, updates], [(base.shape, base.dtype)], combiner=name)[0]
+    marks = {DISTINCT: True} if distinct or where.shape[1] == 1 else {}
+    return op.opaque(SCATTER, [base, where, updates], [(base.shape, base.dtype)], combiner=name, **marks)[0]
 
 
 def scatter_slice(op: Op, x: Array, source: Array, dim: int, first: Size, step: Size) -> Array:
     """An assignment to a slice, in the form that can be done in place."""
     where = op.map([1, source.shape[dim], 1], lambda index: _offset([first + step * index[1]], (1,)))
-    return scatter(op, around(x, dim), where, around(_converted(op, source, x.dtype), dim), None).reshape(x.shape)
+    updates = around(_converted(op, source, x.dtype), dim)
+    return scatter(op, around(x, dim), where, updates, None, distinct=True).reshape(x.shape)
 
 
 def _offset(index: Sequence[Size | Expr], shape: Shape) -> Expr:
