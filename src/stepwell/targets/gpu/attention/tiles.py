@@ -18,6 +18,7 @@ from stepwell.targets.gpu.description import LINE_BYTES, Gpu, power_of_two_above
 
 KEY_STEPS = (8, 16, 32, 64, 128)
 SOFTMAX_OPERATIONS = 8  # for each score
+SPARE_REGISTERS = 48  # for addresses, peaks and totals
 LANES_PER_CYCLE = 32 * model.SCHEDULERS
 
 
@@ -119,11 +120,11 @@ class AttentionTiles:
         return math.ceil(layout.extent * layout.depth / operand.width / self.threads)
 
     def registers(self, gpu: Gpu) -> int:
-        # Beside a step's scores lie the weights that they are rounded to, and the masks that are loaded for them.
-        scores = self.scoring.totals * (3 + 2 * len(expr.loads([self.operands.score]))) // 2
-        copies = sum(self.pieces(operand, layout) * operand.registers(gpu) for operand, layout in self.staged[1:])
+        scores = self.scoring.totals * (1 + len(expr.loads([self.operands.score])))  # each beside its masks
+        # Keys and values are not copied at the same time.
+        copies = max(self.pieces(operand, layout) * operand.registers(gpu) for operand, layout in self.staged[1:])
         fragments = self.mixing.operand_registers() // (1 if self.kind is Scalar else 4)  # which are used in turn
-        return scores + self.mixing.totals + fragments + copies + model.SPARE_REGISTERS
+        return scores + self.mixing.totals + fragments + copies + SPARE_REGISTERS
 
 
 def _candidates(loops: AttentionLoops, gpu: Gpu) -> Iterator[tuple[AttentionTiles, int]]:
