@@ -130,7 +130,7 @@ def _for_host(text):
         if name in _RENAMED:
             added[f"declare {result} @emulated_{_RENAMED[name]}({', '.join(types)})"] = None
             return f"call {result} @emulated_{_RENAMED[name]}({arguments})"
-        number = bodies.setdefault(name, len(bodies))
+        number = bodies.setdefault((name, result), len(bodies))
         parameters = ", ".join(f"{type} %a{n}" for n, type in enumerate(types))
         added[
             "\n".join(
