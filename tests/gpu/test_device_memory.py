@@ -169,3 +169,15 @@ def test_sources_are_there_for_each_launch_that_reads_them(target):
     program = stepwell.compile(model, (x,), target=target)
     assert len(program._artifact.prepare.launches) > 1
     assert_same(program(x), model(x))
+
+
+def test_only_a_frameworks_tensors_are_used_on_its_stream(driver, monkeypatch):
+    (model, program), x, y, streams = open_network(), torch.randn(3, 65), torch.empty(3, 65), []
+    caller, launch = caller_of(program), driver.LaunchKernel
+    monkeypatch.setattr(type(caller.executable), "stream", lambda self: 7)
+    monkeypatch.setattr(driver, "LaunchKernel", lambda *given: streams.append(given[8]) or launch(*given))
+    for code, stream in ((caller.executable.taking([True, True]), 7), (caller.executable.keeping([True, True]), 0)):
+        streams.clear()
+        code.run(code.sizes((3,)), [x.data_ptr(), y.zero_().data_ptr()], None, caller.weights, 1)
+        assert set(streams) == {stream}
+        assert_same(y, model(x))

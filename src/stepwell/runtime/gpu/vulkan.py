@@ -76,7 +76,8 @@ class VulkanDevice:
 
     def allocate(self, size: int) -> Block:
         number = next(self._numbers)
-        self._buffers[number] = self.buffer(size)
+        with self.entered():  # so that running out of memory is a `RunError` here already
+            self._buffers[number] = self.buffer(size)
         return Block(number << _OFFSET_BITS, size, self._free)
 
     def _free(self, address: int) -> None:
