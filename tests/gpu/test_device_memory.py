@@ -84,12 +84,13 @@ def open_network():
 
 def test_only_calls_that_come_again_are_recorded_and_none_waits(driver, monkeypatch):
     (model, program), x, y = open_network(), torch.randn(12, 65), torch.empty(12, 65)
+    assert sum(launch.kernel.startswith(("contraction", "reduction")) for launch in program._artifact.main.launches) > 2
     monkeypatch.setattr(replays, "KEPT_REPLAYS", 2)
     run_in_place(program, (12,), [x, y]), gc.collect(), driver.calls.clear()
     for rows in range(1, 12):
         run_in_place(program, (rows,), [x, y])
     assert set(driver.calls) == {"LaunchKernel"}
-    for rows in (1, 2, 3):  # a product may have a version for one row, which the host chooses by itself
+    for rows in (1, 2, 3):  # a product has a version for one row, which the host chooses by itself
         for _ in range(3):
             assert not WAITS & set(driver.calls)
             driver.calls.clear()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from gpu.test_kernels import traced
 from helpers import assert_same, run_script
 from system_tools import require_compiler
@@ -14,6 +15,7 @@ from torch import nn
 import stepwell
 from stepwell.runtime.gpu import rocm_files, vulkan
 
+SLOW = ("rows", "columns", "expansions")
 # From the table "Required Limits" in Vulkan's specification.
 REQUIRED_LIMITS = {
     "max-compute-invocations-per-workgroup": 128,
@@ -89,10 +91,22 @@ def least_vulkan(monkeypatch):
 
 
 @pytest.mark.vulkan
-@pytest.mark.parametrize("name", ["rows", "columns", "expansions", "many_operands"])
+@pytest.mark.parametrize(
+    "name", ["products_float32", "many_operands", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
 def test_kernels_need_only_vulkans_required_limits(name, least_vulkan):
     exported, [(inputs, expected)] = traced(name)
     assert_same(stepwell.compile(exported, target="vulkan")(*inputs), expected)
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize("queries", [1, 67])
+def test_attention_needs_only_vulkans_required_limits(queries, least_vulkan):
+    inputs, attend = (
+        tuple(torch.randn(1, 2, length, 64) for length in (queries, 131, 131)),
+        F.scaled_dot_product_attention,
+    )
+    assert_same(stepwell.compile(lambda q, k, v: attend(q, k, v), inputs, target="vulkan")(*inputs), attend(*inputs))
 
 
 @pytest.mark.vulkan

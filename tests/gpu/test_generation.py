@@ -31,8 +31,7 @@ def check_replies(generator, model, ids):
 
 def check_moves(generator):
     """Hold a step to the bytes that it must move, and to the waits for them."""
-    driver, program = emulation.device().call, generator._program
-    checks = len(program._artifact.main.stops)
+    driver, checks = emulation.device().call, 3  # of the tokens, of the position and of the rows, for all layers
     for length, sampling, logits in ((20, {}, 0), (23, {"temperature": 1}, 4 * VOCABULARY)):
         reply = generator.generate(some_ids(length), 3, **sampling)
         next(reply), driver.moved.clear(), driver.calls.clear(), next(reply)
