@@ -12,7 +12,7 @@ from stepwell.ir.mlir.build import Value
 from stepwell.ir.stage import ModulePass, Pass
 from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.runtime.gpu.rocm import RocmExecutable
-from stepwell.targets.gpu.code import SHUFFLE
+from stepwell.targets.gpu.code import EXP2, SHUFFLE
 from stepwell.targets.gpu.contraction.multipliers import MFMA
 from stepwell.targets.gpu.description import Gpu
 from stepwell.targets.gpu.outline import device_module
@@ -21,8 +21,8 @@ from stepwell.targets.gpu.to_llvm import LlvmGpuTarget, coordinate, plain
 WAVEFRONT = 64
 CODE_OBJECT_VERSION = 5  # which ROCm 6.0 loads. LLVM's default of 6 needs ROCm 6.3.
 NAMED = {
-    "gfx90a": Gpu(WAVEFRONT, 64 << 10, 1024, 104, 64, (("mfma", 512),)),
-    "gfx942": Gpu(WAVEFRONT, 64 << 10, 1024, 304, 128, (("mfma", 1024),)),
+    "gfx90a": Gpu(WAVEFRONT, 64 << 10, 1024, 104, 64, (("mfma", 512),), has_exp2=True),
+    "gfx942": Gpu(WAVEFRONT, 64 << 10, 1024, 304, 128, (("mfma", 1024),), has_exp2=True),
 }
 
 
@@ -49,6 +49,7 @@ _LOWERINGS = {
     "gpu.block_id": coordinate("rocdl.workgroup.id.x"),
     "gpu.barrier": plain("rocdl.barrier"),
     SHUFFLE: _shuffle,
+    EXP2: lambda op, operands: [build.intrinsic("llvm.amdgcn.exp2", operands, op.result.type)],
     MFMA: _mfma,
 }
 
