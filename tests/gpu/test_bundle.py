@@ -112,15 +112,28 @@ def test_on_a_machine_without_stepwell_or_its_dependencies(tmp_path):
     assert report["is_complete"] and report["counts"]["checks"] == {"right": 2, "not run": 3, "failed": 1}
 
 
+# PyTorch takes "cpu:0" for the CPU, and the runner for a GPU, whose clock says that each measurement took 8 ms.
+AS_ON_A_GPU = """
+    import torch
+    from unittest import mock
+
+    main._Run._device = lambda *_: "cpu:0"
+    for name in ("synchronize", "_sleep", "Event"):
+        setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
+    torch.cuda.Event.return_value.elapsed_time.return_value = 8.0
+"""
+
+
 def test_under_emulation_with_candidate_schedules(emulated, tmp_path):
     names = ["branch_and_loop", "updates_in_place", "sizes_from_data"]
     cases = [*map(SMALL.get, names), timed_cases.matmul(40, "f16", candidates=2)]
     assert not build(tmp_path / "bundle", cases, ["cuda:sm_90a"])
-    code, report, output = run_emulated(tmp_path / "bundle")
+    code, report, output = run_emulated(tmp_path / "bundle", before=AS_ON_A_GPU)
     assert code == 0 and report["counts"] == {"checks": {"right": 6}, "timings": {"timed": 1}, "inductor": {}}, output
     products = report["checks"][3:]
     assert len({json.dumps(record["schedules"]) for record in products}) == 3 and report["linker"] == "llvmlite"
     assert report["timings"][0]["seconds"].keys() == {"cublas", *(record["program"] for record in products)}
+    assert report["timings"][0]["device_seconds"]["cublas"]["median"] == 0.002 and "(2.000 1.00x)" in output
 
 
 # Each case's name says what goes wrong in its process.

@@ -1,8 +1,9 @@
 """One case of a bundle, with its weights made from the seed: its programs, and the same model in PyTorch."""
 
 import functools
+import importlib.util
 import json
-import runpy
+import sys
 from dataclasses import replace
 
 import torch
@@ -40,7 +41,15 @@ class _Model(torch.nn.Module):
         self.weights = torch.nn.ParameterList(torch.nn.Parameter(weight, requires_grad=False) for weight in weights)
 
     def forward(self, *inputs):
-        return self.function(*self.weights, *inputs)
+        return self.function(*self.parameters(), *inputs)  # PyTorch 2.11 cannot trace `*self.weights`
+
+
+def _import_reference(path):
+    """Import a case's source as a module with a name, by which `torch.compile` looks for its globals."""
+    spec = importlib.util.spec_from_file_location("bundle_reference", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _widened(tensor):
@@ -56,7 +65,7 @@ class LoadedCase:
         self.calls = recipes["calls"]  # for each, the recipes of its inputs
         self._generator = torch.Generator().manual_seed(seed)
         self._weights = [make_tensor(recipe, self._generator).to(device) for recipe in recipes["weights"]]
-        define = runpy.run_path(str(self._folder / layout.REFERENCE))["define"]
+        define = _import_reference(self._folder / layout.REFERENCE).define
         self._function, self._wide_function = define(device, None), define(device, torch.float64)
         self.eager = functools.partial(self._function, *self._weights)
         if entry["has_batch_norms"]:

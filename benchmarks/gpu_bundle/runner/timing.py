@@ -8,6 +8,8 @@ import traceback
 
 import torch
 
+from benchmarks.gpu_bundle.runner.compare import compare
+
 ROUNDS, ROUND_SECONDS = 7, 0.02
 WARM_CALLS = 4  # a rival that records a graph does so in its third
 QUEUED_CALLS = 4
@@ -53,14 +55,20 @@ def _interleaved(measures):
     return {name: {"median": statistics.median(s), "least": min(s), "most": max(s)} for name, s in samples.items()}
 
 
-def _compiled_peers(case, target, with_backend):
-    """The peers that `torch.compile` makes, by name. Each compiles in its first call."""
-    peers = {"inductor": torch.compile(case.module())}
-    if case.device != "cpu":
-        peers["inductor+graphs"] = torch.compile(case.module(), mode="reduce-overhead")
-    if with_backend:
-        peers["backend"] = torch.compile(case.module(), backend="stepwell", options={"target": target, "strict": True})
-    return peers
+def _inductors(case):
+    """Inductor's versions of the model, by name. Each compiles in its first call, and fails unless it does so whole."""
+    modes = {"inductor": None, **({} if case.device == "cpu" else {"inductor+graphs": "reduce-overhead"})}
+    return {name: torch.compile(case.module(), fullgraph=True, mode=mode) for name, mode in modes.items()}
+
+
+def _checked_backend(case, target, inputs):
+    """The model under `torch.compile` with Stepwell as its backend. A wrong result is an error."""
+    backend = torch.compile(case.module(), backend="stepwell", options={"target": target, "strict": True})
+    _warm(backend, inputs, case.device)
+    for name, *tensors in zip(case.entry["compared"], backend(*inputs), case.eager(*inputs), case.exact(inputs)):
+        if wrong := compare(*tensors, case.entry["tolerance"]).get("wrong"):
+            raise AssertionError(f"under torch.compile, {name} is wrong: {wrong}")
+    return backend
 
 
 def _warm(function, inputs, device):
@@ -112,7 +120,11 @@ def time_against_inductor(case, programs, with_backend, channel):
     """Time some programs and what `torch.compile` makes. A peer that cannot be compiled is left out, with its error."""
     inputs = case.new_inputs(case.calls[0])
     rivals, failures = _warm_programs(case, programs, inputs, channel), {}
-    for name, peer in _compiled_peers(case, programs[0]["target"], with_backend).items():
+    if with_backend:
+        channel.step("compiling under torch.compile", is_limited=False)
+        rivals["backend"] = _checked_backend(case, programs[0]["target"], inputs)
+    channel.step("importing Inductor")
+    for name, peer in _inductors(case).items():
         channel.step(f"compiling {name}", is_limited=False)
         try:
             _warm(peer, inputs, case.device)
