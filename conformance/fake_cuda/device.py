@@ -20,6 +20,8 @@ from torch.utils import _pytree as pytree
 
 # These launch no kernel, but make tensors or change their storage. Views launch none either.
 _OF_MEMORY = "empty empty_strided _efficientzerotensor record_stream resize_ set_ is_set_to".split()
+# These are registered once for all devices, and choose a kernel themselves.
+_CHOOSING_BY_DEVICE = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
 
 
 def _headers():
@@ -88,14 +90,13 @@ def install():
     library, run = torch.library.Library("aten", "IMPL"), torch.compiler.disable(_run_on_host)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that kernels are replaced
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+        for name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_CHOOSING_BY_DEVICE}:
             namespace, _, full_name = name.partition("::")
             packet, _, overload = full_name.partition(".")
             if namespace == "aten" and packet not in _OF_MEMORY:
                 operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
                 if not operator.is_view:
                     library.impl(operator, functools.partial(run, operator), "CUDA")
-        library.impl(torch.ops.aten.copy_.default, functools.partial(run, torch.ops.aten.copy_.default), "CUDA")
     # This only moves a recurrent layer's weights into one buffer, and asks cuDNN itself for the layout.
     torch.nn.RNNBase.flatten_parameters = lambda self: None
     return library

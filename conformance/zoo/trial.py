@@ -25,12 +25,12 @@ def library(name):
     return importlib.import_module(f"conformance.zoo.{LIBRARIES[name]}")
 
 
-def _tensors(result):
+def tensors_in(result):
     return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-def _assert_close(actual, expected):
-    for got, want in zip(_tensors(actual), _tensors(expected), strict=True):
+def assert_close(actual, expected):
+    for got, want in zip(tensors_in(actual), tensors_in(expected), strict=True):
         finite = want[want.isfinite()]
         scale = finite.abs().max().item() if want.is_floating_point() and finite.numel() else 0
         torch.testing.assert_close(got, want, rtol=0, atol=TOLERANCE * scale, equal_nan=True)
@@ -39,10 +39,10 @@ def _assert_close(actual, expected):
 def _errors_against_f64(model, inputs, actual):
     """Say how far a result and eager's are from eager's in f64, which tells a fault from a model's own rounding."""
     wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
-    exact = _tensors(copy.deepcopy(model).double()(**wide))
+    exact = tensors_in(copy.deepcopy(model).double()(**wide))
 
     def error(result):
-        pairs = [(got, want) for got, want in zip(_tensors(result), exact, strict=True) if want.any()]
+        pairs = [(got, want) for got, want in zip(tensors_in(result), exact, strict=True) if want.any()]
         return max(
             ((got.double() - want.double()).abs().max() / want.double().abs().max()).item() for got, want in pairs
         )
@@ -52,7 +52,7 @@ def _errors_against_f64(model, inputs, actual):
 
 def _is_repeatable(instance):
     try:
-        _assert_close(instance.model(**instance.inputs), instance.model(**instance.inputs))
+        assert_close(instance.model(**instance.inputs), instance.model(**instance.inputs))
     except AssertionError:
         return False
     return True
@@ -81,7 +81,7 @@ def _check(instance, dynamic_shapes):
     detail = ""
     for inputs in [instance.inputs, *[instance.other_inputs] * bool(dynamic_shapes)]:
         try:
-            _assert_close(program(**inputs), instance.model(**inputs))
+            assert_close(program(**inputs), instance.model(**inputs))
         except AssertionError as error:
             detail = " ".join(str(error).split())
             with contextlib.suppress(Exception):  # not every model runs in f64

@@ -24,8 +24,9 @@ from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.dropout import save_keys
 from stepwell.frontends.pytorch.freezing import can_freeze
 from stepwell.frontends.pytorch.mutations import updated_inputs
-from stepwell.frontends.pytorch.partition import HOST, Partition, Segment
+from stepwell.frontends.pytorch.partition import Partition, Segment
 from stepwell.frontends.pytorch.segment import CompiledSegment
+from stepwell.frontends.pytorch.support import HOST
 from stepwell.graph.choices import GRAPH
 from stepwell.options import BackendOptions
 from stepwell.runtime.artifact import Artifact

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,6 +30,8 @@ _BEYOND_CORE = """
 
 @functools.cache
 def _built_in() -> Table:
+    if torch.version.hip:  # only this module teaches tracing that MIOpen's batch norm is the usual one
+        importlib.import_module("torch._inductor.decomposition")
     beyond = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
     table = {**core_aten_decompositions(), **beyond, **REWRITES, torch.ops.aten.native_dropout.default: dropout}
     table |= foreach_decompositions()

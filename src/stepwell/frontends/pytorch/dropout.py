@@ -36,12 +36,17 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ _shifted(x, 16)
 
 
+def kept_elements(x: Tensor, p: float, key: Tensor) -> Tensor:
+    """The mask that a key gives for a tensor's shape. Each element is false with the probability `p`."""
+    counter = torch.arange(x.numel(), device=x.device).view(x.shape)
+    bits = _mix(_mix(counter.int() ^ key[0]) + (key[1] ^ (counter >> 32).int()))
+    return bits >= min(round(p * 2**32), 2**32 - 1) - 2**31
+
+
 def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False or p in (0, 1):
         keeps = train is False or p == 0
         return x * int(keeps), torch.full_like(x, keeps, dtype=torch.bool)
-    key, counter = DRAW_KEY(x.device), torch.arange(x.numel(), device=x.device).view(x.shape)
-    bits = _mix(_mix(counter.int() ^ key[0]) + (key[1] ^ (counter >> 32).int()))
     # In the layout of `x`, as the real operator's results are.
-    kept = torch.ops.aten.copy(torch.empty_like(x, dtype=torch.bool), bits >= min(round(p * 2**32), 2**32 - 1) - 2**31)
+    kept = torch.ops.aten.copy(torch.empty_like(x, dtype=torch.bool), kept_elements(x, p, DRAW_KEY(x.device)))
     return x * kept * (1 / (1 - p)), kept

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from stepwell.errors import RunError
 from stepwell.frontends.pytorch import nodes, support
 from stepwell.frontends.pytorch.dropout import DRAW_KEY
 from stepwell.frontends.pytorch.importer import Ranges, ranges_in
+from stepwell.frontends.pytorch.support import HOST
 
 
 @dataclass(eq=False)
@@ -29,9 +31,10 @@ class Segment:
     updates: dict[Node, Node] = field(default_factory=dict)  # for an output, the input that it may be written over
 
 
-HOST = torch.device("cpu")
 # These compute nothing that is worth compiling, so they run in PyTorch without being obstacles.
 _IN_PYTORCH = (DRAW_KEY, torch.ops.aten._local_scalar_dense.default, torch.ops.aten._linalg_check_errors.default)
+_COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy.default)
+MOST_COPIED_BYTES = 1 << 20  # which reach a GPU in about the time of a few of PyTorch's operators
 _ASSERT = torch.ops.aten._assert_scalar.default
 
 
@@ -92,7 +95,20 @@ class Partition:
             self._offer_symbols(node)
 
     def _obstacle(self, node: Node) -> str | None:
-        return support.obstacle(node, self._sources) or support.device_obstacle(node, self._device)
+        if reason := support.obstacle(node, self._sources) or support.device_obstacle(node, self._device):
+            return reason
+        # An operator may read little of such a tensor, as of an embedding that is kept on the CPU.
+        if not nodes.is_view(node) and node.target not in _COPIES and any(map(self._is_far, node.all_input_nodes)):
+            return f"{nodes.operator_name(node.target)} of a large tensor on device cpu"
+        return None
+
+    def _is_far(self, node: Node) -> bool:
+        """Whether a value is a large tensor in the CPU's memory, which a segment on a GPU would copy in each call."""
+        tensor = nodes.value_of(node)
+        if self._device == HOST or not isinstance(tensor, torch.Tensor) or tensor.device != HOST:
+            return False
+        is_large = optimization_hint(tensor.numel()) * tensor.element_size() > MOST_COPIED_BYTES
+        return is_large and nodes.storage_owner(node) not in self._compiled
 
     def _stays_in_pytorch(self, node: Node) -> bool:
         """Whether a node runs in PyTorch by design, without being an obstacle.
@@ -118,7 +134,9 @@ class Partition:
                 self._sources.setdefault(size.node.expr, (node, dim))
 
     def _is_free_view(self, node: Node) -> bool:
-        return nodes.is_view(node) and node not in self.obstacles and node not in self._compiled
+        """Whether a segment that reads a view makes it itself. That of a far tensor is cut first, and then copied."""
+        is_unplaced = nodes.is_view(node) and node not in self.obstacles and node not in self._compiled
+        return is_unplaced and not self._is_far(nodes.storage_owner(node))
 
     def _segments(self) -> dict[int, Segment]:
         segments: dict[int, Segment] = {}

@@ -11,7 +11,8 @@ from stepwell.frontends.pytorch import nodes
 from stepwell.frontends.pytorch.computed_sizes import ComputedSizes
 from stepwell.frontends.pytorch.freezing import FrozenWeights
 from stepwell.frontends.pytorch.importer import Port, Subgraph, import_graph
-from stepwell.frontends.pytorch.partition import HOST, Segment
+from stepwell.frontends.pytorch.partition import Segment
+from stepwell.frontends.pytorch.support import HOST
 from stepwell.locks import fork_safe_lock
 from stepwell.runtime.artifact import Artifact
 from stepwell.runtime.executable import Executable, Sizes, abilities_of, load_executable
@@ -28,6 +29,11 @@ def _port(node: Node) -> Port:
     """
     order = nodes.memory_order(Port(node).tensor)
     return Port(node, None if order is None or list(order) == sorted(order) else order)
+
+
+def _device_of(port: Port) -> torch.device:
+    """Where a port's tensor lies. A number leaves a segment in a tensor on the CPU."""
+    return HOST if nodes.is_number(port.node) else port.tensor.device
 
 
 class CompiledSegment:
@@ -65,7 +71,8 @@ class CompiledSegment:
             [(number, port.node.name, port.order) for number, port in part] for part in (live, fixed)
         )
         self._fixed_numbers = [number for number, _ in fixed]
-        self._outputs = [(port.tensor.dtype, port.order, port.inverse) for port in outputs]
+        self._outputs = [(port.tensor.dtype, _device_of(port), port.order, port.inverse) for port in outputs]
+        self._resident = [_device_of(port) != HOST for port in (*(port for _, port in live), *outputs)]
         self._build, self._threads, self._device = build, threads, segment.device
         self.last_sizes: Sizes | None = None
         self._checked: dict[int, int] = {}  # by argument, the address at which a weight was found to be dense
@@ -91,7 +98,7 @@ class CompiledSegment:
             for ports in (self._live, self._fixed)
         )
         call = Call(extend(args[: self._symbols], self._computed.sizes), inputs)
-        types = [str(dtype).removeprefix("torch.") for dtype, _, _ in self._outputs]
+        types = [str(dtype).removeprefix("torch.") for dtype, *_ in self._outputs]
         return Workload([call], types, weights, self._threads or torch.get_num_threads())
 
     def _on_device(self, artifact: Artifact) -> Executable:
@@ -99,7 +106,7 @@ class CompiledSegment:
             return load_executable(artifact)
         with torch.cuda.device(self._device):
             loaded: Any = load_executable(artifact)
-        in_place: Executable = loaded.taking([True] * (len(self._live) + len(self._outputs)))
+        in_place: Executable = loaded.taking(self._resident)
         return in_place
 
     def _prepare(self, weights: Sequence[torch.Tensor]) -> Any:
@@ -145,13 +152,13 @@ class CompiledSegment:
         outputs: list[Any] = [None] * len(self._outputs)
 
         def allocate(number: int, shape: tuple[int, ...]) -> int:
-            dtype, order, inverse = self._outputs[number]
+            dtype, device, order, inverse = self._outputs[number]
             shape = shape[:-1] if dtype.is_complex else shape  # without the dimension of its parts
             # A strided layout is made as such: a permuted view could not be changed in place by the caller's autograd.
             tensor = outputs[number] = (
-                torch.empty_permuted([shape[dim] for dim in inverse], order, dtype=dtype, device=self._device)
+                torch.empty_permuted([shape[dim] for dim in inverse], order, dtype=dtype, device=device)
                 if order
-                else torch.empty(shape, dtype=dtype, device=self._device)
+                else torch.empty(shape, dtype=dtype, device=device)
             )
             return address_of(tensor)
 

@@ -17,6 +17,7 @@ from stepwell.frontends.pytorch.random_operators import SAMPLING
 from stepwell.to_linalg.torch import COMPLEX_LOWERINGS, LOWERINGS
 from stepwell.to_linalg.torch.random_operators import RANDOM_OPERATORS
 
+HOST = torch.device("cpu")
 DTYPES = {
     torch.float64: "f64",
     torch.float32: "f32",
@@ -78,9 +79,12 @@ def tensor_obstacle(tensor: torch.Tensor) -> str | None:
 
 
 def device_obstacle(node: Node, device: torch.device) -> str | None:
-    """Name an operator that touches another device, or return None. A compiled segment has the tensors of only one."""
+    """Name an operator that touches a device which a segment on `device` cannot reach, or return None.
+
+    A segment on a GPU also takes and gives tensors of the CPU, which each call copies.
+    """
     values = pytree.tree_leaves([nodes.value_of(part) for part in (node, *node.all_input_nodes)])
-    others = (value.device for value in values if isinstance(value, torch.Tensor) and value.device != device)
+    others = (v.device for v in values if isinstance(v, torch.Tensor) and v.device not in (device, HOST))
     return next((f"{nodes.operator_name(node.target)} on device {other}" for other in others), None)
 
 

@@ -95,12 +95,18 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Array, ...]:
-    """Batch norm for inference, as one scale and one shift for each channel, which depend on weights alone."""
+    """Batch norm for inference, as one scale and one shift for each channel, which depend on weights alone.
+
+    On a GPU it also returns the mean and the reciprocal deviation. On the CPU those results are empty.
+    """
     dtype = op.compute
-    scale = op.map(
-        mean.shape, lambda c: apply("math.rsqrt", variance.at(c, dtype) + eps) * element(weight or 1, c, dtype)
-    )
+
+    def reciprocal_deviation(channel: Shape) -> Expr:
+        return apply("math.rsqrt", variance.at(channel, dtype) + eps)
+
+    scale = op.map(mean.shape, lambda c: reciprocal_deviation(c) * element(weight or 1, c, dtype))
     shift = op.map(mean.shape, lambda c: element(bias or 0, c, dtype) - mean.at(c, dtype) * scale.at(c))
     result = op.result(lambda index: x.at(index, dtype) * scale.at(index[1:2]) + shift.at(index[1:2]))
-    assert all(poly.product(shape) == 0 for shape, _ in op.results[1:]), "no statistics are saved outside training"
-    return result, *(op.result(lambda index: element(0, index, dtype), number) for number in (1, 2))
+    if all(poly.product(shape) == 0 for shape, _ in op.results[1:]):
+        return result, *(op.result(lambda index: element(0, index, dtype), number) for number in (1, 2))
+    return result, op.result(lambda channel: mean.at(channel, dtype), 1), op.result(reciprocal_deviation, 2)

@@ -8,6 +8,7 @@ from stepwell.frontends.pytorch.rewrites import (  # noqa: F401
     arithmetic,
     embedding,
     gpu_attention,
+    gpu_cells,
     grid_sample,
     layers,
     linear_algebra,

@@ -1,23 +1,118 @@
-"""Rewrite PyTorch's several GPU kernels for attention as its CPU kernel, which they equal when there is no dropout."""
+"""Rewrite PyTorch's several GPU kernels for attention as its CPU kernel.
 
+That kernel has no dropout, and gives no gradient for the bias, so with either the steps are spelled out. The key of
+dropout's mask then takes the place of the generator's seed, by which it reaches the backward pass.
+"""
+
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
-from stepwell.frontends.pytorch.rewrites.registry import aten, like, rewrites
+from stepwell.frontends.pytorch.dropout import DRAW_KEY, kept_elements
+from stepwell.frontends.pytorch.rewrites.registry import aten, counting, like, rewrites
 
 _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 _ROW_MULTIPLE = 32  # the memory-efficient kernel pads the rows' logarithms to this
 
 
-def _heads_inside(x: Tensor) -> Tensor:
-    return like(x.transpose(1, 2).contiguous().transpose(1, 2), x)
+def _wide_product(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """A product in f32 of operands that are rounded to the type of the right one, as matrix instructions take them."""
+    return lhs.to(rhs.dtype).float() @ rhs.float()
+
+
+@dataclass(frozen=True)
+class _Attention:
+    """One attention's arguments. Tensors are `[batch, head, position, feature]`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None
+    is_causal: bool
+    dropout: float
+    scale: float | None
+
+    def ending_at_last_key(self) -> "_Attention":
+        """The same with the flash kernel's causal mask, in which the last query sees the last key."""
+        queries, keys = self.query.shape[2], self.key.shape[2]
+        if not self.is_causal or statically_known_true(queries == keys):
+            return self
+        bias = torch.where(self._is_later(keys - queries), -math.inf, 0).to(self.query.dtype)
+        return replace(self, bias=bias, is_causal=False)
+
+    def _is_later(self, shift: int = 0) -> Tensor:
+        return counting(self.key.shape[2], self.key) > counting(self.query.shape[2], self.key)[:, None] + shift
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return x * self.scale if self.scale is not None else x / torch.sym_sqrt(self.query.shape[3])  # type: ignore[attr-defined,no-any-return]
+
+    def _per_query_head(self, x: Tensor) -> Tensor:
+        return x[:, :, None].expand(-1, -1, self.query.shape[1] // x.shape[1], -1, -1).flatten(1, 2)
+
+    def _per_key_head(self, gradient: Tensor) -> Tensor:
+        return gradient.unflatten(1, (self.key.shape[1], -1)).sum(2)
+
+    def _scores(self) -> Tensor:
+        scores = self._scaled(_wide_product(self.query, self._per_query_head(self.key).mT))
+        scores = scores if self.bias is None else scores + self.bias
+        return scores.masked_fill(self._is_later(), -math.inf) if self.is_causal else scores
+
+    def _dropped(self, weights: Tensor, seed: Tensor) -> Tensor:
+        if not self.dropout:
+            return weights
+        factor = 1 / (1 - self.dropout) if self.dropout < 1 else 0
+        return weights * kept_elements(weights, self.dropout, seed) * factor
+
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, the logarithm of each row's sum of exponentials, and the key of dropout's mask."""
+        if not self.dropout:
+            tensors = self.query, self.key, self.value
+            output, log_sum = _FORWARD(*tensors, 0.0, self.is_causal, attn_mask=self.bias, scale=self.scale)
+            return output, log_sum, _unused(self.query)
+        scores, seed = self._scores(), DRAW_KEY(self.query.device)
+        peak = scores.amax(-1, keepdim=True)
+        is_hidden = peak == -math.inf  # a row that sees no key gives zeros
+        peak = peak.masked_fill(is_hidden, 0)
+        powers = (scores - peak).exp()
+        total = powers.sum(-1, keepdim=True).masked_fill(is_hidden, 1)
+        output = _wide_product(self._dropped(powers / total, seed), self._per_query_head(self.value))
+        return output.to(self.query.dtype), (peak + total.log()).squeeze(-1), seed
+
+    def backward(self, gradient: Tensor, output: Tensor, log_sum: Tensor, seed: Tensor, of_bias: bool = False) -> Any:
+        """The gradients of the query, the key, the value and perhaps the bias, each in the layout of its tensor."""
+        tensors = self.query, self.key, self.value
+        if not self.dropout and not of_bias:
+            options = {"attn_mask": self.bias, "scale": self.scale}
+            return tuple(
+                map(like, tensors, _BACKWARD(gradient, *tensors, output, log_sum, 0.0, self.is_causal, **options))
+            )
+        weights = (self._scores() - log_sum[..., None]).exp()
+        of_weights = self._dropped(_wide_product(gradient, self._per_query_head(self.value).mT), seed)
+        of_scores = weights * (of_weights - (gradient.float() * output.float()).sum(-1, keepdim=True))
+        gradients = [
+            like(self.query, self._scaled(_wide_product(of_scores, self._per_query_head(self.key)))),
+            like(self.key, self._scaled(self._per_key_head(_wide_product(of_scores.mT, self.query)))),
+            like(self.value, self._per_key_head(_wide_product(self._dropped(weights, seed).mT, gradient))),
+        ]
+        if of_bias and self.bias is not None:
+            gradients.append(of_scores.sum_to_size(self.bias.shape).to(self.bias.dtype))
+        return tuple(gradients)
+
+
+def _in_order(x: Tensor, order: list[int]) -> Tensor:
+    """A copy whose dimensions lie in memory in the given order."""
+    return aten.copy(torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device), x)  # type: ignore[no-any-return]
 
 
 def _as_query(output: Tensor, query: Tensor) -> Tensor:
-    return like(query, output) if output.shape[-1] == query.shape[-1] else _heads_inside(output)
+    if statically_known_true(output.shape[-1] == query.shape[-1]):
+        return like(query, output)
+    return _in_order(output, sorted(range(4), key=lambda dim: -optimization_hint(query.stride(dim))))
 
 
 def _unused(beside: Tensor) -> Tensor:
@@ -25,9 +120,9 @@ def _unused(beside: Tensor) -> Tensor:
     return beside.new_zeros((), dtype=torch.int64)
 
 
-def _with_state(query: Tensor, key: Tensor, output: Tensor, log_sum: Tensor) -> Any:
-    state = _unused(query)
-    return _as_query(output, query), log_sum, None, None, query.shape[2], key.shape[2], state, state, state
+def _with_state(query: Tensor, key: Tensor, output: Tensor, log_sum: Tensor, seed: Tensor) -> Any:
+    unused = _unused(query)
+    return _as_query(output, query), log_sum, None, None, query.shape[2], key.shape[2], seed, unused, unused
 
 
 @rewrites(aten._scaled_dot_product_flash_attention.default)
@@ -41,9 +136,10 @@ def flash(
     *,
     scale: float | None = None,
 ) -> Any:
-    if dropout or debug or (is_causal and query.shape[2] != key.shape[2]):  # its mask would start at the other corner
+    if debug:
         return NotImplemented
-    return _with_state(query, key, *_FORWARD(query, key, value, 0.0, is_causal, scale=scale))
+    attention = _Attention(query, key, value, None, is_causal, dropout, scale).ending_at_last_key()
+    return _with_state(query, key, *attention.forward())
 
 
 @rewrites(aten._scaled_dot_product_cudnn_attention.default)
@@ -59,10 +155,10 @@ def cudnn(
     *,
     scale: float | None = None,
 ) -> Any:
-    if dropout or debug:
+    if debug:
         return NotImplemented
-    output, log_sum = _FORWARD(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)
-    return _with_state(query, key, output, log_sum.unsqueeze(-1))
+    output, log_sum, seed = _Attention(query, key, value, bias, is_causal, dropout, scale).forward()
+    return _with_state(query, key, output, log_sum.unsqueeze(-1), seed)
 
 
 @rewrites(aten._scaled_dot_product_efficient_attention.default)
@@ -77,40 +173,30 @@ def efficient(
     *,
     scale: float | None = None,
 ) -> Any:
-    if dropout:
-        return NotImplemented
-    output, log_sum = _FORWARD(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)
+    output, log_sum, seed = _Attention(query, key, value, bias, is_causal, dropout, scale).forward()
     if keeps_log_sum:
         log_sum = aten.constant_pad_nd(log_sum, [0, (_ROW_MULTIPLE - 1) - (query.shape[2] - 1) % _ROW_MULTIPLE])
-    return _heads_inside(output), log_sum, _unused(query), _unused(query)
-
-
-def _gradients(tensors: tuple[Tensor, ...], log_sum: Tensor, is_causal: bool, bias: Tensor | None, scale: Any) -> Any:
-    """The gradients of the query, the key and the value, each in the layout of its tensor.
-
-    `tensors` are the output's gradient, the query, the key, the value and the output.
-    """
-    gradients = _BACKWARD(*tensors, log_sum, 0.0, is_causal, attn_mask=bias, scale=scale)
-    return tuple(map(like, tensors[1:4], gradients))
+    return _in_order(output, [0, 2, 1, 3]), log_sum, seed, _unused(query)
 
 
 @rewrites(aten._scaled_dot_product_flash_attention_backward.default)
-def flash_backward(*args: Any, scale: float | None = None) -> Any:
-    log_sum, (dropout, is_causal) = args[5], args[10:12]
-    if dropout or (is_causal and args[1].shape[2] != args[2].shape[2]):
-        return NotImplemented
-    return _gradients(args[:5], log_sum, is_causal, None, scale)
+def flash_backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: Any = None) -> Any:
+    output, log_sum, *_, dropout, is_causal, seed, _ = rest
+    attention = _Attention(query, key, value, None, is_causal, dropout, scale).ending_at_last_key()
+    return attention.backward(gradient, output, log_sum, seed)
 
 
 @rewrites(aten._scaled_dot_product_cudnn_attention_backward.default)
-def cudnn_backward(*args: Any, scale: float | None = None) -> Any:
-    log_sum, bias, (dropout, is_causal) = args[5], args[8], args[13:15]
-    return NotImplemented if dropout else _gradients(args[:5], log_sum.squeeze(-1), is_causal, bias, scale)
+def cudnn_backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: Any = None) -> Any:
+    output, log_sum, seed, _, bias, *_, dropout, is_causal = rest
+    attention = _Attention(query, key, value, bias, is_causal, dropout, scale)
+    return attention.backward(gradient, output, log_sum.squeeze(-1), seed)
 
 
 @rewrites(aten._scaled_dot_product_efficient_attention_backward.default)
-def efficient_backward(*args: Any, scale: float | None = None) -> Any:
-    bias, output, log_sum, _, _, dropout, wanted, *is_causal = args[4:]
-    if dropout or wanted[3]:
-        return NotImplemented
-    return *_gradients((*args[:4], output), log_sum[..., : output.shape[2]], any(is_causal), bias, scale), None
+def efficient_backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: Any = None
+) -> Any:
+    bias, output, log_sum, seed, _, dropout, wanted, *is_causal = rest
+    attention = _Attention(query, key, value, bias, any(is_causal), dropout, scale)
+    return (*attention.backward(gradient, output, log_sum[..., : output.shape[2]], seed, wanted[3]), None)[:4]

@@ -1,5 +1,6 @@
 """One direction of one LSTM layer, unrolled over time. PyTorch traces it as an operator of oneDNN's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,16 @@ def _unroll(x: Tensor, parameters: tuple[Tensor, ...], reverse: bool, has_biases
     return steps
 
 
+def cell_gradients(
+    gates: Sequence[Tensor], old_cell: Tensor, cell: Tensor, of_state: Tensor, of_cell: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of one step's gates before their activations, side by side, and of its old cell."""
+    (i, f, g, o), squashed = gates, cell.tanh()
+    of_cell = of_cell + of_state * o * (1 - squashed * squashed)
+    slopes = (g * i * (1 - i), old_cell * f * (1 - f), i * (1 - g * g))
+    return torch.cat([*(of_cell * slope for slope in slopes), of_state * squashed * o * (1 - o)], -1), of_cell * f
+
+
 def _by_time(values: dict[int, Tensor]) -> Tensor:
     return torch.stack([values[time] for time in sorted(values)])
 
@@ -57,12 +68,9 @@ def _layer_backward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     )
     steps, of_gates = _unroll(x, parameters, reverse, has_biases), {}
     for time, step in reversed(steps.items()):
-        (i, f, g, o), squashed = step.gates, step.cell.tanh()
         of_state = of_state + of_states[time]
-        of_cell = of_cell + of_state * o * (1 - squashed * squashed)
-        slopes = (g * i * (1 - i), step.old_cell * f * (1 - f), i * (1 - g * g))
-        of_gates[time] = torch.cat([*(of_cell * slope for slope in slopes), of_state * squashed * o * (1 - o)], -1)
-        of_state, of_cell = of_gates[time] @ parameters[1], of_cell * f
+        of_gates[time], of_cell = cell_gradients(step.gates, step.old_cell, step.cell, of_state, of_cell)
+        of_state = of_gates[time] @ parameters[1]
     rows = _by_time(of_gates).flatten(0, -2)
     old_states = _by_time({time: step.old_state for time, step in steps.items()})
     of_weights = (rows.T @ operand.flatten(0, 1) for operand in (x, old_states))

@@ -1,0 +1,152 @@
+"""Compile a model whose tensors are on the fake GPU, and compare it with eager PyTorch on the CPU.
+
+Each graph must be taken whole, and is compiled to PTX. What then runs is the same graph compiled for the CPU, which can
+read the fake GPU's memory, since whole models are too slow under emulation.
+"""
+
+import copy
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import torch
+from torch.utils import _pytree as pytree
+
+import stepwell
+from conformance.fake_cuda import device
+from conformance.outcomes import ERROR, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSUPPORTED, WRONG, first_line
+from conformance.zoo import trial
+from stepwell.driver import compilation
+from stepwell.runtime.executable import load_executable
+
+TARGET = "cuda:sm_80"
+# "whole" is `stepwell.compile`, and the others are `torch.compile`. "gradients" are those of a model in eval mode.
+MODES = ("whole", "inference", "gradients", "training", "autocast")
+# A gradient's error, as shares of its own norm and of the largest gradient's. Rounding moves some inputs of a ReLU
+# across zero, and a gradient that should cancel, as that of a bias before a norm does, is only noise.
+GRADIENT_TOLERANCES = 1e-2, 1e-5
+
+
+def prepare_process():
+    trial.prepare_process()
+    device.install()
+
+
+@contextmanager
+def _running_on_the_cpu():
+    """Yield a list, which gets an entry for each graph that is compiled for the GPU."""
+    build, graphs = compilation.build, []
+
+    def build_both(model, settings, *rest):
+        assert settings.target == TARGET, f"a graph was compiled for {settings.target}"
+        graphs.append(build(model, settings).artifact.main)
+        return build(model, replace(settings, target="cpu"), *rest)
+
+    loading = "stepwell.frontends.pytorch.segment.CompiledSegment._on_device"
+    with patch.object(compilation, "build", build_both), patch(loading, lambda _, artifact: load_executable(artifact)):
+        yield graphs
+
+
+def _moved(tree, place):
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(place), tree)
+
+
+def _step(model, call, inputs, mode):
+    """The tensors that a call gives, and with a backward pass the model's buffers and its gradients, on the CPU."""
+    has_backward = mode not in ("whole", "inference")
+    with torch.set_grad_enabled(has_backward), torch.autocast("cuda", torch.bfloat16, enabled=mode == "autocast"):
+        results = trial.tensors_in(call(*inputs[0], **inputs[1]))
+    if not has_backward:
+        return _moved(results, "cpu"), []
+    generator, outputs = torch.Generator().manual_seed(0), [result for result in results if result.requires_grad]
+    weights = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(outputs, parameters, weights, materialize_grads=True)
+    return _moved(([*results, *model.buffers()], gradients), "cpu")
+
+
+def _assert_close(actual, expected):
+    trial.assert_close(actual[0], expected[0])
+    own, of_largest = GRADIENT_TOLERANCES
+    floor = of_largest * max((gradient.norm() for gradient in expected[1]), default=0)
+    for number, (got, want) in enumerate(zip(actual[1], expected[1], strict=True)):
+        error = (got - want).norm()
+        assert error <= own * want.norm() + floor, f"gradient {number} of norm {want.norm():.3g} is off by {error:.3g}"
+
+
+def _assert_finite(actual, expected):
+    for got, want in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        assert got.shape == want.shape and (got.isfinite().all() or not want.isfinite().all()), "a result is not finite"
+
+
+def _eager(model, inputs, mode):
+    """Eager's results on the CPU, and whether they are random."""
+    twin, state = copy.deepcopy(model), torch.get_rng_state()
+    return _step(twin, twin, inputs, mode), not torch.equal(state, torch.get_rng_state())
+
+
+def _compiled(model, inputs, mode):
+    model, on_gpu = copy.deepcopy(model).cuda(), _moved(inputs, "cuda")
+    if mode == "whole":
+        return _step(model, stepwell.compile(model, on_gpu[0] or on_gpu[1], TARGET, threads=1), inputs, mode)
+    torch.compiler.reset()
+    return _step(
+        model, torch.compile(model, backend="stepwell", options={"strict": True, "target": TARGET}), on_gpu, mode
+    )
+
+
+def _is_captured(model, inputs, mode):
+    """Whether PyTorch itself traces a model on the fake GPU, and can run what it leaves out of the graphs."""
+    model, on_gpu = copy.deepcopy(model).cuda(), _moved(inputs, "cuda")
+
+    def tracing_only(graph, examples):
+        values = [node.meta.get("example_value") for node in graph.graph.output_node().args[0]]
+        return lambda *_: pytree.tree_map_only(
+            torch.Tensor, lambda v: torch.zeros(v.shape, dtype=v.dtype, device=v.device), values
+        )
+
+    try:
+        with torch.no_grad():
+            if mode == "whole":
+                torch.export.export(model, *on_gpu)
+            else:
+                torch.compiler.reset()
+                torch.compile(model, backend=tracing_only)(*on_gpu[0], **on_gpu[1])
+    except Exception:
+        return False
+    return True
+
+
+def check(model, args, kwargs, mode):
+    """Return the outcome of one mode, and a line of detail. Results that are random or in bf16 must only be finite."""
+    model, inputs = model.train(mode in ("training", "autocast")), (args, kwargs)
+    try:
+        expected, is_random = _eager(model, inputs, mode)
+    except Exception as error:
+        return NOT_APPLICABLE, f"{type(error).__name__}: {first_line(error)}"
+    try:
+        with _running_on_the_cpu() as graphs:
+            actual = _compiled(model, inputs, mode)
+    except stepwell.UnsupportedError as error:
+        return UNSUPPORTED, first_line(error)
+    except Exception as error:
+        detail = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return ERROR if _is_captured(model, inputs, mode) else NOT_CAPTURED, detail
+    if not graphs:
+        return NOT_CAPTURED, "PyTorch handed over no graph"
+    is_compared = not is_random and mode != "autocast"
+    try:
+        (_assert_close if is_compared else _assert_finite)(actual, expected)
+    except AssertionError as error:
+        return WRONG, " ".join(str(error).split())
+    return PASS, f"{len(graphs)} graphs, {'compared' if is_compared else 'finite'}"
+
+
+def run(library_name, name, modes=MODES):
+    """Return the outcome and its detail for each mode, of one of the zoo's architectures."""
+    torch.manual_seed(0)
+    try:
+        instance = trial.library(library_name).instance(name)
+    except Exception as error:
+        return dict.fromkeys(modes, (NOT_APPLICABLE, f"{type(error).__name__}: {first_line(error)}"))
+    return {mode: check(instance.model, (), instance.inputs, mode) for mode in modes}
