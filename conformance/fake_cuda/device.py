@@ -53,6 +53,8 @@ def _on_host(value):
         return torch.device("cpu")
     if not (isinstance(value, torch.Tensor) and value.is_cuda):
         return value
+    if not value.numel():  # an `out` that may be resized
+        return torch.empty(value.shape, dtype=value.dtype, device="cpu")
     storage = value.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
     alias = torch.empty(0, dtype=value.dtype, device="cpu")
@@ -72,6 +74,9 @@ def _run_on_host(operator, *args, **kwargs):
     given, structure = pytree.tree_flatten((args, kwargs))
     aliases = list(map(_on_host, given))
     args, kwargs = pytree.tree_unflatten(aliases, structure)
+    # PyTorch hands a number that it had wrapped in a tensor back as a number, which another overload takes.
+    if any(str(a.type) == "Tensor" and not torch.is_tensor(x) for a, x in zip(operator._schema.arguments, args)):
+        operator = operator.overloadpacket
     originals = {id(alias): value for alias, value in zip(aliases, given)}
 
     def returned(result):

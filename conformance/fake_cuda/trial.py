@@ -13,12 +13,15 @@ import torch
 from torch.utils import _pytree as pytree
 
 import stepwell
+from benchmarks import models
 from conformance.fake_cuda import device
 from conformance.outcomes import ERROR, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSUPPORTED, WRONG, first_line
 from conformance.zoo import trial
 from stepwell.driver import compilation
 from stepwell.runtime.executable import load_executable
 
+BENCHMARKS = "benchmarks"
+LIBRARIES = (BENCHMARKS, *trial.LIBRARIES)
 TARGET = "cuda:sm_80"
 # "whole" is `stepwell.compile`, and the others are `torch.compile`. "gradients" are those of a model in eval mode.
 MODES = ("whole", "inference", "gradients", "training", "autocast")
@@ -142,11 +145,22 @@ def check(model, args, kwargs, mode):
     return PASS, f"{len(graphs)} graphs, {'compared' if is_compared else 'finite'}"
 
 
-def run(library_name, name, modes=MODES):
-    """Return the outcome and its detail for each mode, of one of the zoo's architectures."""
+def names(library):
+    return list(models.MODELS) if library == BENCHMARKS else trial.library(library).names()
+
+
+def _model_and_inputs(library, name):
+    if library == BENCHMARKS:
+        return *models.load(name, pretrained=False), {}
+    instance = trial.library(library).instance(name)
+    return instance.model, (), instance.inputs
+
+
+def run(library, name, modes=MODES):
+    """Return the outcome and its detail for each mode, of a benchmark model or one of the zoo's architectures."""
     torch.manual_seed(0)
     try:
-        instance = trial.library(library_name).instance(name)
+        subject = _model_and_inputs(library, name)
     except Exception as error:
         return dict.fromkeys(modes, (NOT_APPLICABLE, f"{type(error).__name__}: {first_line(error)}"))
-    return {mode: check(instance.model, (), instance.inputs, mode) for mode in modes}
+    return {mode: check(*subject, mode) for mode in modes}

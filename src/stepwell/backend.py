@@ -118,7 +118,7 @@ def _compile(
 ) -> Any:
     device, target = _placement(graph, options.target)
     # A backward pass might read an input's old value.
-    partition = Partition(graph, device, updated_inputs(graph.graph) if is_inference and device == HOST else {})
+    partition = Partition(graph, device, updated_inputs(graph.graph) if is_inference else {})
     if partition.obstacles and options.strict:
         return make_boxed_func(_raising(support.refuse(partition.obstacles, "leave out `strict` to run it in PyTorch")))
     if partition.obstacles:

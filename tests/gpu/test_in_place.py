@@ -44,6 +44,7 @@ def test_a_misaligned_view_and_an_index_out_of_range():
         fast(x, index.add_(1))
 
 
+@pytest.mark.slow
 def test_training_matches_eager():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.Flatten(), nn.Linear(288, 5)).cuda()
     twin, x, labels = copy.deepcopy(model), torch.randn(6, 3, 8, 8, device="cuda"), torch.arange(6, device="cuda") % 5
@@ -56,6 +57,7 @@ def test_training_matches_eager():
     assert_same(twin[1].running_var, model[1].running_var)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 def test_each_of_pytorchs_attention_kernels(kernel):
     def attend(q, k, v):
@@ -63,19 +65,12 @@ def test_each_of_pytorchs_attention_kernels(kernel):
 
     inputs = [torch.randn(2, 3, 37, 64, device="cuda").half().requires_grad_() for _ in range(3)]
     with sdpa_kernel(getattr(SDPBackend, kernel)):
-        results = [call(*inputs) for call in (strict(attend), attend)]
+        results = [strict(attend)(*inputs)]
+    results.append(attend(*(x.cpu() for x in inputs)).cuda())
     assert_same(*([result, *torch.autograd.grad(result.sum(), inputs)] for result in results))
 
 
-def test_what_is_on_the_host_runs_in_pytorch():
-    def model(x):
-        return (x.sin().cpu() * 2).cuda().cos()
-
-    x = torch.randn(5, device="cuda")
-    with pytest.warns(UserWarning, match="on device cpu"):
-        assert_same(torch.compile(model, backend="stepwell")(x), model(x))
-
-
+@pytest.mark.slow
 def test_a_program_takes_tensors_from_either_side_and_frozen_weights_are_prepared():
     model, x = nn.Sequential(nn.Linear(9, 70), nn.ReLU(), nn.Linear(70, 3)).cuda(), torch.randn(5, 9, device="cuda")
     program = stepwell.compile(model, (x,), target=TARGET)

@@ -50,7 +50,7 @@ def _order(op: Op, keys: Array) -> Array:
 def _inverse(op: Op, order: Array, values: Array) -> Array:
     """Put each value at the position that a permutation gives for it."""
     line = values.reshape([1, *order.shape, 1])
-    return scatter(op, line, order.reshape(line.shape), line, None).reshape(order.shape)
+    return scatter(op, line, order.reshape(line.shape), line, None, distinct=True).reshape(order.shape)
 
 
 def _slice_order(op: Op, lines: Array) -> Array:

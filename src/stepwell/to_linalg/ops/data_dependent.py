@@ -35,9 +35,8 @@ class Selection:
         op = self._op
         ranks = op.map(self._ones.shape, lambda i: select(self.is_set(i[1]), self.rank(i[1]), -1))
         every = op.map(self._ones.shape, lambda i: scalar(i[1], "i64"))
-        return scatter.scatter(op, op.map([1, count, 1], lambda _: scalar(fill, "i64")), ranks, every, None).reshape(
-            [count]
-        )
+        filled = op.map([1, count, 1], lambda _: scalar(fill, "i64"))
+        return scatter.scatter(op, filled, ranks, every, None, distinct=True).reshape([count])
 
     def coordinates(self, offset: Expr) -> list[Expr]:
         def limit(size: Size) -> Expr:
@@ -229,7 +228,7 @@ def _unique(op: Op, x: Array, order: Array | None) -> tuple[Array, ...]:
     first, run, lengths = runs(op, op.map(x.shape, starts), op.shape[0])
     if order:
         line = (1, x.shape[0], 1)
-        run = scatter.scatter(op, run.reshape(line), order.reshape(line), run.reshape(line), None)
+        run = scatter.scatter(op, run.reshape(line), order.reshape(line), run.reshape(line), None, distinct=True)
     # What was not asked for is empty.
     others = (
         op.result(lambda _: scalar(0, "i64"), number) if 0 in op.results[number][0] else op.finish(array, number)

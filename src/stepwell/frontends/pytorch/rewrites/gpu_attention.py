@@ -1,7 +1,7 @@
 """Rewrite PyTorch's several GPU kernels for attention as its CPU kernel.
 
-That kernel has no dropout, and gives no gradient for the bias, so with either the steps are spelled out. The key of
-dropout's mask then takes the place of the generator's seed, by which it reaches the backward pass.
+That kernel has no dropout, no gradient for the bias, and no values of another size than the keys, so for those the
+steps are spelled out. The key of dropout's mask takes the place of the generator's seed, and so reaches the gradient.
 """
 
 import math
@@ -45,6 +45,9 @@ class _Attention:
         bias = torch.where(self._is_later(keys - queries), -math.inf, 0).to(self.query.dtype)
         return replace(self, bias=bias, is_causal=False)
 
+    def _suits_cpu_kernel(self) -> bool:
+        return not self.dropout and statically_known_true(self.query.shape[3] == self.value.shape[3])
+
     def _is_later(self, shift: int = 0) -> Tensor:
         return counting(self.key.shape[2], self.key) > counting(self.query.shape[2], self.key)[:, None] + shift
 
@@ -70,23 +73,20 @@ class _Attention:
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
         """The output, the logarithm of each row's sum of exponentials, and the key of dropout's mask."""
-        if not self.dropout:
+        seed = DRAW_KEY(self.query.device) if self.dropout else _unused(self.query)
+        if self._suits_cpu_kernel():
             tensors = self.query, self.key, self.value
             output, log_sum = _FORWARD(*tensors, 0.0, self.is_causal, attn_mask=self.bias, scale=self.scale)
-            return output, log_sum, _unused(self.query)
-        scores, seed = self._scores(), DRAW_KEY(self.query.device)
-        peak = scores.amax(-1, keepdim=True)
-        is_hidden = peak == -math.inf  # a row that sees no key gives zeros
-        peak = peak.masked_fill(is_hidden, 0)
-        powers = (scores - peak).exp()
-        total = powers.sum(-1, keepdim=True).masked_fill(is_hidden, 1)
-        output = _wide_product(self._dropped(powers / total, seed), self._per_query_head(self.value))
-        return output.to(self.query.dtype), (peak + total.log()).squeeze(-1), seed
+            return output, log_sum, seed
+        scores = self._scores()
+        weights, log_sum = aten._safe_softmax(scores, -1), scores.logsumexp(-1)  # a row that sees no key gives zeros
+        output = _wide_product(self._dropped(weights, seed), self._per_query_head(self.value))
+        return output.to(self.query.dtype), log_sum.masked_fill(log_sum == -math.inf, 0), seed
 
     def backward(self, gradient: Tensor, output: Tensor, log_sum: Tensor, seed: Tensor, of_bias: bool = False) -> Any:
         """The gradients of the query, the key, the value and perhaps the bias, each in the layout of its tensor."""
         tensors = self.query, self.key, self.value
-        if not self.dropout and not of_bias:
+        if self._suits_cpu_kernel() and not of_bias:
             options = {"attn_mask": self.bias, "scale": self.scale}
             return tuple(
                 map(like, tensors, _BACKWARD(gradient, *tensors, output, log_sum, 0.0, self.is_causal, **options))
