@@ -52,13 +52,13 @@ class _Attention:
         return counting(self.key.shape[2], self.key) > counting(self.query.shape[2], self.key)[:, None] + shift
 
     def _scaled(self, x: Tensor) -> Tensor:
-        return x * self.scale if self.scale is not None else x / torch.sym_sqrt(self.query.shape[3])  # type: ignore[attr-defined,no-any-return]
+        return x * self.scale if self.scale is not None else x / torch.sym_sqrt(self.query.shape[3])
 
     def _per_query_head(self, x: Tensor) -> Tensor:
         return x[:, :, None].expand(-1, -1, self.query.shape[1] // x.shape[1], -1, -1).flatten(1, 2)
 
     def _per_key_head(self, gradient: Tensor) -> Tensor:
-        return gradient.unflatten(1, (self.key.shape[1], -1)).sum(2)
+        return torch.unflatten(gradient, 1, (self.key.shape[1], -1)).sum(2)
 
     def _scores(self) -> Tensor:
         scores = self._scaled(_wide_product(self.query, self._per_query_head(self.key).mT))
@@ -112,7 +112,7 @@ def _in_order(x: Tensor, order: list[int]) -> Tensor:
 def _as_query(output: Tensor, query: Tensor) -> Tensor:
     if statically_known_true(output.shape[-1] == query.shape[-1]):
         return like(query, output)
-    return _in_order(output, sorted(range(4), key=lambda dim: -optimization_hint(query.stride(dim))))
+    return _in_order(output, sorted(range(4), key=lambda dim: -optimization_hint(query.stride()[dim])))
 
 
 def _unused(beside: Tensor) -> Tensor:
