@@ -210,7 +210,7 @@ def add_at(x, positions, updates):
 # that. A square would grow by 100, and one block's span by 10. From 5,000 keys to 50,000, n log n grows by 12.7, and
 # the number of merges is rounded up.
 GROWTH = {
-    "sum": (torch.sum, lambda n: [whole(n)], 300_007, 10.5, 2),
+    "sum": (torch.sum, lambda n: [whole(n)], 500_009, 10.5, 2),
     "sum of columns": (lambda x: x.sum(0), lambda n: [whole(n, 3)], 30_011, 10.5, 2),
     "argmax": (torch.argmax, lambda n: [rand(n)], 100_003, 10.5, 2),
     "scan": (lambda x: x.cumsum(0), lambda n: [whole(n)], 30_011, 10.5, 2),
@@ -250,7 +250,7 @@ def test_an_open_sort_launches_only_the_merges_that_it_needs(emulated):
 def test_every_pass_over_a_huge_softmax_has_many_blocks(size, emulated):
     shapes = None if size else ({0: Dim("n")},)
     launches = launches_of(lambda x: x.softmax(0), rand(36_864), dynamic_shapes=shapes)
-    assert max(launch.span for launch in launches) < 2500
+    assert max(launch.span for launch in launches) < 500  # one block of 1,024 threads would take over 2,700
 
 
 def test_positions_of_several_digits(emulated, monkeypatch):

@@ -1,7 +1,7 @@
 """Spread a long reduction that has few results over many blocks.
 
-%y = sum over k of %x[k]        %parts[p] = sum over k of %x[4096 p + k]
-                                %rest = sum over k of %x[4096 * parts + k]
+%y = sum over k of %x[k]        %parts[p] = sum over k of %x[2048 p + k]
+                                %rest = sum over k of %x[2048 * parts + k]
                                 %y = sum over p of %parts[p] + %rest
 
 What the whole parts leave over is a reduction of its own, so any length will do, and no load needs a mask. The parts
@@ -36,7 +36,7 @@ class _Family:
 
     sharers: int  # about how many threads it gives each result
     open_sharers: int  # the same if the depth is open, and so is taken to be short
-    part: int  # the least depth of a part, and the depth of each if the whole is open
+    part: int  # the depth of a part
     least_depth: int  # below this the whole takes no longer than another launch
 
 
@@ -66,9 +66,11 @@ def _split(node: Generic, threads: int) -> list[Generic]:
     busy = results * (family.sharers if isinstance(depth, int) else family.open_sharers)
     if longest(depth) < family.least_depth or IDLE * busy > threads or 0 in node.sizes:
         return [node]
-    if isinstance(depth, int):
-        return _in_parts(node, family, max(family.part, depth * busy // (IDLE * threads)), threads) or [node]
-    return _in_parts(_with_merged_depth(node), family, family.part, threads) or [node]
+    if not isinstance(depth, int):
+        return _in_parts(_with_merged_depth(node), family, family.part, threads) or [node]
+    # Each part of a contraction stores whole tiles, so it gets no more parts than fill the device a few times.
+    part = max(family.part, depth * busy // (IDLE * threads)) if family is _TILES else family.part
+    return _in_parts(node, family, part, threads) or [node]
 
 
 def _family_of(node: Generic) -> tuple[_Family, int]:

@@ -31,11 +31,13 @@ class Scan(Expansion):
         self._longest = poly.minimum(self.length, self._part) if self._part else self.length
         self._shape = (self.outer, poly.ceil_div(self.length, self._part) if self._part else 1, self.inner)
         side_by_side = min(NEIGHBOURS, power_of_two_above(poly.estimate(self.inner)))
-        useful = power_of_two_above(-(-int(min(poly.interval(self._longest)[1], self.threads * ITEMS)) // ITEMS))
+        # An open length is taken to be long, unless there may be many lines, which would then each hold a block.
+        planned = (
+            poly.interval(self._longest)[1] if poly.at_most(self.outer, NEIGHBOURS) else poly.estimate(self._longest)
+        )
+        useful = power_of_two_above(-(-int(min(planned, self.threads * ITEMS)) // ITEMS))
         idle = power_of_two_below(gpu.threads // max(1, poly.estimate(poly.product(self._shape))))
         self._group = min(useful, max(idle, NEIGHBOURS // side_by_side), self.threads // side_by_side)
-        if not isinstance(self.outer * self.inner * self.length, int) and not poly.at_most(self.outer, NEIGHBOURS):
-            self._group = min(self._group, power_of_two_above(-(-poly.estimate(self._longest) // ITEMS)))
         self._lines = self.threads // self._group  # of a block
         self._stride = 1 if side_by_side == 1 else self._lines  # between the threads of a group
         self.blocks = poly.ceil_div(poly.product(self._shape), self._lines)
