@@ -6,7 +6,8 @@ from typing import Any
 from stepwell.ir.loops.function import DEVICE, LAUNCH, Function, Opaque
 from stepwell.ir.mlir.context import origins_with_layers
 
-EXPANDED = ("scan", "sort", "rank", "scatter")  # the families of kernels that hold one operation, and no linalg
+# The families of kernels that hold one operation, and no linalg.
+EXPANDED = ("scan", "sort", "sort_runs", "merge", "rank", "scatter")
 # LLVM turns these intrinsics into calls of the C library.
 _LIBRARY_CALLS = {
     f"llvm.intr.{name}" for name in "sin cos tan asin acos atan atan2 sinh cosh tanh exp exp2 log log2 pow".split()

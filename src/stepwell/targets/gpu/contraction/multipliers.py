@@ -243,16 +243,18 @@ class Wgmma(Multiplier):
 
     def multiply(self, at: Work, totals: list[Value]) -> list[Value]:
         left, right, types = at.left, at.right, [total.type for total in totals]
-        flags, depths = {"right_transposed": not right.layout.along_depth}, range(0, at.depth, 16)
-        if isinstance(left, Held):  # its registers must be written before the products begin
-            name, lefts = HELD_WGMMA, [left.words(depth, at.depth, right.tensor.type)[0] for depth in depths]
-        else:
-            name, lefts = WGMMA, [at.code.place(left.tensor, left.offset(0, depth)) for depth in depths]
-            flags["left_transposed"] = not left.layout.along_depth
+        marks, depths = {"right_transposed": not right.layout.along_depth, "depth": at.depth}, range(0, at.depth, 16)
+        # A held operand's registers must be written before the products begin.
+        held = {depth: left.words(depth, at.depth, right.tensor.type)[0] for depth in depths if isinstance(left, Held)}
         build.operation(BEGIN_PRODUCTS)
-        for depth, first in zip(depths, lefts):
-            operands = [*first, *at.code.place(right.tensor, right.offset(0, depth)), *totals]
-            totals = list(build.operation(name, operands, types, depth=at.depth, **flags).results)
+        for depth in depths:
+            rest = [*at.code.place(right.tensor, right.offset(0, depth)), *totals]
+            if isinstance(left, Held):
+                product = build.operation(HELD_WGMMA, [*held[depth], *rest], types, **marks)
+            else:
+                operands = [*at.code.place(left.tensor, left.offset(0, depth)), *rest]
+                product = build.operation(WGMMA, operands, types, left_transposed=not left.layout.along_depth, **marks)
+            totals = list(product.results)
         build.operation(COMMIT_PRODUCTS)
         return totals
 
