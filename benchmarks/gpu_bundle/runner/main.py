@@ -123,11 +123,13 @@ class _Run:
             case.program(listed).memory(*case.new_inputs(case.calls[0]))
             channel.send(status="right")
 
-        for name in () if os.environ.get(LINKER_VARIABLE) else LINKERS:
+        self.report.data["linker"] = chosen = os.environ.get(LINKER_VARIABLE)
+        for number, name in enumerate(() if chosen else LINKERS):
             if self._probe(f"linking with {name}", functools.partial(try_linker, name))["status"] == "right":
-                os.environ[LINKER_VARIABLE] = name
+                self.report.data["linker"] = name
+                if number:  # otherwise the runtime keeps the later ones to fall back on
+                    os.environ[LINKER_VARIABLE] = name
                 break
-        self.report.data["linker"] = os.environ.get(LINKER_VARIABLE)
 
     def _check(self, entry, listed, channel):
         device = self._device(listed["target"])
