@@ -22,7 +22,8 @@ def main():
     if not torch.cuda.is_available() and given.targets != ["vulkan"]:
         raise SystemExit("PyTorch sees no GPU, so there is nothing to compare with")
     build_as_asked(given)
-    options = ["--out", f"{given.folder}.json", "--budget", given.budget]
+    # A Vulkan driver may compile the kernels in the first call, which then takes long.
+    options = ["--out", f"{given.folder}.json", "--budget", given.budget, "--patience", "120"]
     options += ["--until", "timings"] if given.quick else ["--backend"]
     raise SystemExit(subprocess.run([sys.executable, "-c", RUN, given.folder, *options]).returncode)
 
