@@ -14,8 +14,15 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *device, int ordinal) 
   *device = (struct cudaDeviceProp){
       .name = "No GPU", .major = capability / 10, .minor = capability % 10, .totalGlobalMem = MEMORY,
       .multiProcessorCount = 108, .warpSize = 32, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
-      .maxThreadsDim = {1024, 1024, 64}, .maxGridSize = {0x7fffffff, 65535, 65535}, .sharedMemPerBlock = 48 << 10};
+      .maxThreadsDim = {1024, 1024, 64}, .maxGridSize = {0x7fffffff, 65535, 65535}, .sharedMemPerBlock = 48 << 10,
+      .memoryBusWidth = 5120};
   return cudaSuccess;
+}
+
+// Models of transformers choose how to run their experts by the memory's bandwidth.
+cudaError_t cudaDeviceGetAttribute(int *kilohertz, enum cudaDeviceAttr attribute, int ordinal) {
+  *kilohertz = 1215000;
+  return attribute == cudaDevAttrMemoryClockRate || attribute == cudaDevAttrClockRate ? cudaSuccess : cudaErrorNotSupported;
 }
 
 ANSWER(cudaGetDeviceCount, 1, int *answer)

@@ -14,10 +14,11 @@ from system_tools import lacking, require_compiler
 from conformance.fake_cuda import device
 
 HERE = Path(__file__).parent
-ON_A_GPU = "test_in_place.py", "test_traced_on_gpu.py"  # these are also run on real ones, with `-m hardware`
+# The first two are also for real GPUs, with `-m hardware`.
+FILES = "test_in_place.py", "test_traced_on_gpu.py", "whole_models.py"
 
 
-def run_tests(files, *options, capability=80):
+def run_tests(*options, capability=80):
     if reason := device.missing():
         lacking(reason)
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "gpu.fake_cuda_plugin", *options]
@@ -25,22 +26,22 @@ def run_tests(files, *options, capability=80):
     with device.in_new_processes(capability, require_compiler()):
         environment = os.environ | {"PYTHONPATH": path}
         done = subprocess.run(
-            [*command, *(HERE / name for name in files)], cwd=HERE.parents[1], env=environment, capture_output=True
+            [*command, *(HERE / name for name in FILES)], cwd=HERE.parents[1], env=environment, capture_output=True
         )
     output = (done.stdout + done.stderr).decode()
     assert done.returncode == 0 and "skipped" not in output, output
 
 
 def test_a_sample():
-    run_tests([*ON_A_GPU, "whole_models.py"], "-m", "not slow and not models")
+    run_tests("-m", "not slow and not models")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-def test_all_operators(capability):
-    run_tests(ON_A_GPU, "-m", "hardware", capability=capability)
+def test_all(capability):
+    run_tests("-m", "not models", capability=capability)
 
 
 @pytest.mark.models
 def test_the_benchmark_models():
-    run_tests(["whole_models.py"], "-m", "models")
+    run_tests("-m", "models")

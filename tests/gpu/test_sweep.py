@@ -22,10 +22,14 @@ def marks(batch):
 
 
 def sample():
-    """For each family its first batch of the lap, with the variants in turn. By default it has two of its sizes."""
-    for family, variant in zip(FAMILIES, itertools.cycle(VARIANTS)):
+    """For each family its first batch of the lap, with the variants in turn.
+
+    The default tests have two of its sizes, for the families that are meant for GPUs and for a quarter of the others.
+    """
+    for number, (family, variant) in enumerate(zip(FAMILIES, itertools.cycle(VARIANTS))):
         batch = next(batch for batch in LAP if (batch.family, batch.variant) == (family, variant))
-        yield pytest.param(replace(batch, sizes=batch.sizes[1:3]), marks=marks(batch))
+        if number % 4 == 0 or family.startswith(("half_", "few_", "long_")):
+            yield pytest.param(replace(batch, sizes=batch.sizes[1:3]), marks=marks(batch))
         yield pytest.param(batch, marks=[*marks(batch), pytest.mark.slow])
 
 

@@ -91,7 +91,7 @@ class Unrolled(nn.Module):
         return pytree.tree_leaves(self.cell(x[1], self.cell(x[0])))[-1]
 
 
-@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+@pytest.mark.parametrize("kind", [nn.LSTMCell, pytest.param(nn.GRUCell, marks=slow)])
 def test_recurrent_cells(kind):
     check(Unrolled(kind(7, 5)), torch.randn(2, 3, 7, requires_grad=True))
 
@@ -124,6 +124,7 @@ def attend(kernel, q, k, v, *bias, **options):
         return F.scaled_dot_product_attention(q, k, v, *bias, **options)
 
 
+@slow
 def test_the_gradient_of_an_attentions_bias():
     bias = torch.randn(3, 13, 21, requires_grad=True)
     check(lambda *tensors: attend("EFFICIENT", *tensors), *attention_inputs(torch.float32, features=(8, 24)), bias)
@@ -218,3 +219,64 @@ def test_an_input_is_updated_where_it_lies(monkeypatch):
     inputs = moved((cache, row, position), "cuda")
     assert_same([strict(run)(*inputs).cpu(), inputs[0].cpu()], [run(cache, row, position), cache])
     assert [tensor.data_ptr() for _, tensor in overwritten] == [inputs[0].data_ptr()]
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(sum(shape)), requires_grad=True)
+
+
+def half(*shape):
+    return noise(*shape, dtype=torch.float16)
+
+
+def products_in_f32(a, b, c):
+    if not a.is_cuda:
+        return (a[0].float() @ b[0].float()), a.float() @ b.float(), 2 * c + 3 * a[0].float() @ b[0].float()
+    wide = {"out_dtype": torch.float32}
+    return torch.mm(a[0], b[0], **wide), torch.bmm(a, b, **wide), torch.addmm(c, a[0], b[0], beta=2, alpha=3, **wide)
+
+
+# On a GPU each of these is another operator, or one whose further results have other shapes or types.
+OTHERS = {
+    "grid_sample": (lambda x, grid: F.grid_sample(x, grid, align_corners=True), noise(2, 3, 5, 4), noise(2, 3, 7, 2)),
+    "embedding_bag": (
+        lambda table, rows, starts: [F.embedding_bag(rows, table, starts, mode=how) for how in ("sum", "mean", "max")],
+        noise(9, 5),
+        torch.tensor([3, 0, 8, 3, 1]),
+        torch.tensor([0, 2, 2]),
+    ),
+    "log_sigmoid": (lambda x: F.logsigmoid(x), noise(3, 5)),
+    "norms": (
+        lambda x, w: (F.layer_norm(x, (6,), w), F.rms_norm(x, (6,), w), F.group_norm(x, 2), F.instance_norm(x)),
+        half(3, 4, 6),
+        half(6),
+    ),
+    "softmax_to_f32": (lambda x: (x.softmax(1, torch.float32), x.log_softmax(0, torch.float32)), half(3, 5)),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_operators(name):
+    check(*OTHERS[name])
+
+
+@slow
+@torch.no_grad()
+def test_products_of_halves_in_f32():
+    check(products_in_f32, half(2, 5, 16), half(2, 16, 7), noise(7))
+
+
+@slow
+def test_an_optimizer_whose_counts_are_on_the_cpu():
+    model = nn.Linear(5, 3)
+    twin = copy.deepcopy(model).cuda()
+    optimizers = [torch.optim.AdamW(each.parameters(), lr=0.1) for each in (model, twin)]
+    steps = optimizers[0].step, torch.compile(optimizers[1].step, backend="stepwell", options={"strict": True})
+    for _ in range(3):
+        for ours, theirs in zip(twin.parameters(), model.parameters()):
+            theirs.grad = torch.randn_like(theirs)
+            ours.grad = theirs.grad.cuda()
+        for step in steps:
+            step()
+    assert_same(moved(list(twin.parameters()), "cpu"), list(model.parameters()))

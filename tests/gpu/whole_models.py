@@ -7,7 +7,9 @@ from conformance.outcomes import PASS
 from fuzz.variants import compiling_here
 
 
-@pytest.mark.parametrize(("name", "mode"), [("bert", "training"), ("gpt2", "whole")])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("bert", "training"), pytest.param("gpt2", "whole", marks=pytest.mark.slow)]
+)
 def test_an_architecture_of_the_zoo(name, mode):
     with compiling_here():
         outcome, detail = trial.run("transformers", name, [mode])[mode]

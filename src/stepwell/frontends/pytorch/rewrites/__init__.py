@@ -9,6 +9,7 @@ from stepwell.frontends.pytorch.rewrites import (  # noqa: F401
     embedding,
     gpu_attention,
     gpu_cells,
+    gpu_others,
     grid_sample,
     layers,
     linear_algebra,

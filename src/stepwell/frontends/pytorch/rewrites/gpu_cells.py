@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepwell.frontends.pytorch.rewrites.lstm import cell_gradients
-from stepwell.frontends.pytorch.rewrites.registry import aten, rewrites, widened
+from stepwell.frontends.pytorch.rewrites.registry import aten, rewrites, rewrites_with_shapes, widened
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -47,7 +47,7 @@ def _lstm_gradients(
     return of_gates, of_old_cell.contiguous(), of_gates.sum(0) if has_bias else None
 
 
-@rewrites(aten._thnn_fused_gru_cell.default)
+@rewrites_with_shapes(aten._thnn_fused_gru_cell.default)
 @widened
 def _gru(
     from_input: Tensor,
@@ -63,7 +63,7 @@ def _gru(
     return (new + update * (old_state - new)).contiguous(), torch.cat([reset, update, new, old_state, state_new], 1)
 
 
-@rewrites(aten._thnn_fused_gru_cell_backward.default)
+@rewrites_with_shapes(aten._thnn_fused_gru_cell_backward.default)
 @widened
 def _gru_backward(gradient: Tensor, workspace: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
     reset, update, new, old_state, state_new = workspace.chunk(5, 1)
@@ -71,10 +71,3 @@ def _gru_backward(gradient: Tensor, workspace: Tensor, has_bias: bool) -> tuple[
     of_reset, of_update = of_new * state_new * reset * (1 - reset), gradient * (old_state - new) * update * (1 - update)
     of_gates = [torch.cat([of_reset, of_update, last], 1) for last in (of_new, of_new * reset)]
     return *of_gates, (gradient * update).contiguous(), *(part.sum(0) if has_bias else None for part in of_gates)
-
-
-# PyTorch has no rule for the shapes of a GRU's cell. It would trace by running the kernel, and only at fixed sizes.
-_SHAPES = torch.library.Library("aten", "IMPL")
-for _name, _rule in (("_thnn_fused_gru_cell", _gru), ("_thnn_fused_gru_cell_backward", _gru_backward)):
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{_name}", "Meta"):
-        _SHAPES.impl(_name, _rule, "Meta")

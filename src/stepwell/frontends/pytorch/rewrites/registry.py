@@ -12,12 +12,27 @@ aten = torch.ops.aten
 Rewrite = TypeVar("Rewrite", bound=Callable[..., Any])
 REWRITES: dict[Any, Callable[..., Any]] = {}
 LIBRARY_REWRITES: dict[str, Callable[..., Any]] = {}  # by name, such as "torchao.dequantize_affine.default"
+_SHAPE_RULES = torch.library.Library("aten", "IMPL")
 
 
 def rewrites(*operators: Any) -> Callable[[Rewrite], Rewrite]:
     def register(function: Rewrite) -> Rewrite:
         REWRITES.update(dict.fromkeys(operators, function))
         return function
+
+    return register
+
+
+def rewrites_with_shapes(operator: Any) -> Callable[[Rewrite], Rewrite]:
+    """Register a rewrite that also gives the shapes of a GPU operator's results, where PyTorch has no rule for them.
+
+    Without a rule it traces an operator by running its kernel, and so only at fixed sizes.
+    """
+
+    def register(function: Rewrite) -> Rewrite:
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta"):
+            _SHAPE_RULES.impl(operator, function, "Meta")
+        return rewrites(operator)(function)
 
     return register
 
