@@ -5,7 +5,7 @@ read the fake GPU's memory, since whole models are too slow under emulation.
 """
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -88,6 +88,21 @@ def _eager(model, inputs, mode):
     return _step(twin, twin, inputs, mode), not torch.equal(state, torch.get_rng_state())
 
 
+def _errors_against_f64(model, inputs, mode, actual, expected):
+    """Say how far the results and eager's are from eager's in f64, which tells a fault from a model's own rounding."""
+    wide = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
+    exact, _ = _eager(copy.deepcopy(model).double(), wide, mode)
+
+    def flat(tensors):
+        return torch.cat([tensor.double().flatten() for tensor in tensors])
+
+    def errors(results):
+        parts = [(flat(got), flat(want)) for got, want in zip(results, exact) if want]
+        return " and ".join(f"{(got - want).norm() / want.norm():.0e}" for got, want in parts)
+
+    return f". Against eager in f64, results and gradients are off by {errors(actual)}; eager's by {errors(expected)}"
+
+
 def _compiled(model, inputs, mode):
     model, on_gpu = copy.deepcopy(model).cuda(), _moved(inputs, "cuda")
     if mode == "whole":
@@ -141,7 +156,10 @@ def check(model, args, kwargs, mode):
     try:
         (_assert_close if is_compared else _assert_finite)(actual, expected)
     except AssertionError as error:
-        return WRONG, " ".join(str(error).split())
+        detail = " ".join(str(error).split())
+        with suppress(Exception):  # not every model runs in f64
+            detail += _errors_against_f64(model, inputs, mode, actual, expected) if is_compared else ""
+        return WRONG, detail
     return PASS, f"{len(graphs)} graphs, {'compared' if is_compared else 'finite'}"
 
 

@@ -267,6 +267,16 @@ def test_products_of_halves_in_f32():
     check(products_in_f32, half(2, 5, 16), half(2, 16, 7), noise(7))
 
 
+def test_a_histogram_of_integers():
+    """A mixture of experts counts its tokens so."""
+
+    def run(x):
+        return [torch.histc(x, *bins) for bins in ((7, 0, 6), (4, -2, 5), (3,))]
+
+    x = torch.randint(-3, 9, (5, 13), dtype=torch.int32)
+    assert_same(moved(strict(run)(x.cuda()), "cpu"), [counts.int() for counts in run(x.double())])
+
+
 @slow
 def test_an_optimizer_whose_counts_are_on_the_cpu():
     model = nn.Linear(5, 3)

@@ -38,12 +38,14 @@ def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]
 
 @rewrites(aten.histc.default)
 def _histogram(x: Tensor, bins: int = 100, lower: float = 0, upper: float = 0) -> Any:
-    if x.dtype not in (torch.float32, torch.float64):
+    dtype, is_whole = x.dtype, x.is_cuda and not x.is_floating_point()  # only a GPU counts integers
+    if dtype not in (torch.float32, torch.float64) and not is_whole:
         return NotImplemented  # PyTorch rounds both the bins and the counts
-    x = x.flatten()
+    x, lower, upper = (x.flatten().long(), int(lower), int(upper)) if is_whole else (x.flatten(), lower, upper)
     low, high = x.aminmax() if lower == upper and x.numel() else (x.new_full([], lower), x.new_full([], upper))
     require(low.isfinite() & high.isfinite() & (low <= high), "the range of a histogram must be finite and in order")
     low, high = low - (low == high).int(), high + (low == high).int()
     inside = (x >= low) & (x <= high)
-    chosen = torch.where(inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
-    return chosen.new_zeros(bins).index_add(0, chosen, inside.long()).to(x.dtype)
+    places = torch.div((x - low) * bins, high - low, rounding_mode="trunc" if is_whole else None)
+    chosen = torch.where(inside, places, 0).long().clamp(max=bins - 1)
+    return chosen.new_zeros(bins).index_add(0, chosen, inside.long()).to(dtype)
