@@ -88,21 +88,6 @@ def _eager(model, inputs, mode):
     return _step(twin, twin, inputs, mode), not torch.equal(state, torch.get_rng_state())
 
 
-def _errors_against_f64(model, inputs, mode, actual, expected):
-    """Say how far the results and eager's are from eager's in f64, which tells a fault from a model's own rounding."""
-    wide = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
-    exact, _ = _eager(copy.deepcopy(model).double(), wide, mode)
-
-    def flat(tensors):
-        return torch.cat([tensor.double().flatten() for tensor in tensors])
-
-    def errors(results):
-        parts = [(flat(got), flat(want)) for got, want in zip(results, exact) if want]
-        return " and ".join(f"{(got - want).norm() / want.norm():.0e}" for got, want in parts)
-
-    return f". Against eager in f64, results and gradients are off by {errors(actual)}; eager's by {errors(expected)}"
-
-
 def _compiled(model, inputs, mode):
     model, on_gpu = copy.deepcopy(model).cuda(), _moved(inputs, "cuda")
     if mode == "whole":
@@ -111,6 +96,16 @@ def _compiled(model, inputs, mode):
     return _step(
         model, torch.compile(model, backend="stepwell", options={"strict": True, "target": TARGET}), on_gpu, mode
     )
+
+
+def _error_in_f64(model, inputs, mode):
+    """Say how far compiled code is from eager when both run in f64. That tells a wrong graph from rounding."""
+    model = copy.deepcopy(model).double()
+    inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
+    with _running_on_the_cpu():
+        both = _compiled(model, inputs, mode), _eager(model, inputs, mode)[0]
+    got, want = (torch.cat([x.double().flatten() for x in pytree.tree_leaves(results)]) for results in both)
+    return f"; with both in f64, all is off by {(got - want).norm() / want.norm():.0e} of its norm"
 
 
 def _is_captured(model, inputs, mode):
@@ -158,7 +153,7 @@ def check(model, args, kwargs, mode):
     except AssertionError as error:
         detail = " ".join(str(error).split())
         with suppress(Exception):  # not every model runs in f64
-            detail += _errors_against_f64(model, inputs, mode, actual, expected) if is_compared else ""
+            detail += _error_in_f64(model, inputs, mode) if is_compared else ""
         return WRONG, detail
     return PASS, f"{len(graphs)} graphs, {'compared' if is_compared else 'finite'}"
 
