@@ -57,6 +57,7 @@ static void start(void) {
   for (;;) {
     yield();
     entry(parameters);
+    if (threads[me].copies) fail("a thread ends while its copies are in flight");
     threads[me].is_done = 1;
     progress++;
   }

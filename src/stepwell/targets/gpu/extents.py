@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from stepwell.ir.analysis.attention import Attention
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Apply
 from stepwell.ir.loops.function import Function, Generic
@@ -38,13 +39,21 @@ def _magnitude(index: Size, loops: Shape) -> Size:
 
 def reach_of(kernel: Function) -> Sequence[Size] | None:
     """Bounds on a kernel's indices, or None unless 32 bits hold them at usual sizes. The runtime checks open ones."""
-    bounds = [_magnitude(tensor.count, ()) for tensor in (*kernel.inputs, *kernel.made())]
-    for node in kernel.nodes:
-        if not isinstance(node, Generic):
-            continue
-        bounds += [_magnitude(poly.product(part), ()) for part in (node.shape, node.sizes[node.parallel :])]
-        for part in expr.walk(node.body + node.init):
-            bounds += [_magnitude(index, node.sizes) for index in part.indices]
+    if attention := Attention.in_kernel(kernel):
+        # The scores are never stored, so nothing counts all the pairs of a query and a key.
+        tensors, nest = [view.tensor for view in kernel.outputs], attention.nest
+        roots = [attention.query, attention.key, attention.value, attention.score, attention.shift, attention.result]
+        ranges = [nest.sizes[: nest.parallel], nest.sizes[nest.parallel :]]
+        bodies = [([*roots, *nest.values], (*nest.sizes, attention.features))]
+    else:
+        tensors, nodes = [*kernel.made()], [node for node in kernel.nodes if isinstance(node, Generic)]
+        ranges = [part for node in nodes for part in (node.shape, node.sizes[node.parallel :])]
+        bodies = [([*node.body, *node.init], node.sizes) for node in nodes]
+    bounds = [_magnitude(tensor.count, ()) for tensor in (*kernel.inputs, *tensors)]
+    bounds += [_magnitude(poly.product(sizes), ()) for sizes in ranges]
+    for roots, loops in bodies:
+        for part in expr.walk(roots):
+            bounds += [_magnitude(index, loops) for index in part.indices]
             if isinstance(part, Apply) and any(isinstance(arg, Apply) and arg.type == "index" for arg in part.args):
                 return None  # it computes on an index from data, which may be anything
     if any(poly.estimate(bound) > NARROW_INDICES for bound in bounds):

@@ -160,12 +160,15 @@ class _Block:
 
     def _await_tile(self) -> None:
         """Wait until the tile that was begun last has arrived, and every thread is done with the other."""
-        if self._code.gpu.async_copies:
-            build.operation(COMMIT_COPIES)
-            build.operation(AWAIT_COPIES, pending=0)
+        self._await_own_copies()
         if self._tiles.kind.is_async:
             build.operation(PUBLISH)
         self._code.barrier()
+
+    def _await_own_copies(self) -> None:
+        if self._code.gpu.async_copies:
+            build.operation(COMMIT_COPIES)
+            build.operation(AWAIT_COPIES, pending=0)
 
     def _multiply(self, multiplier: Multiplier, left: Staged | Held, right: Staged, totals: list[Value]) -> list[Value]:
         a, b = placeholder(left.tensor.type if isinstance(left, Staged) else "f32"), placeholder(right.tensor.type)
@@ -230,6 +233,7 @@ class _Block:
         return list(self._tiles.mixing.results(layouts, self._lane, list(sums)))
 
     def _finish(self, peaks: Value, totals: Value, *sums: Value) -> None:
+        self._await_own_copies()  # in a block that took no step, those of the queries
         code, loops, results = self._code, self._loops, self._results(sums)
         for (row, counters), peak, total in zip(
             self._rows.items(), lanes_of(peaks), lanes_of(self._across_row(totals, plus))
