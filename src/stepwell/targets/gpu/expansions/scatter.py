@@ -71,7 +71,8 @@ class _Plain(_Scatter):
         super().__init__(node, gpu)
         vectors = self.inner // self.width
         idle = 1 if IN_PLACE in node.attributes else gpu.threads // max(1, poly.estimate(self.outer * vectors))
-        self._owners = max(1, min(idle, self.length if isinstance(self.length, int) else idle))  # of a line
+        # A line has no more owners than rows, so the threads are no more than the elements, which an index can count.
+        self._owners = poly.maximum(poly.minimum(self.length, idle), 1) if idle > 1 else 1
         self._shape = (self.outer, self._owners, vectors)
         self.blocks = poly.ceil_div(poly.product(self._shape), self.threads)
 
