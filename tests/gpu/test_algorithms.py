@@ -1,14 +1,13 @@
 """Reductions, scans, sorts and scatters over many blocks: their results against eager, and how their work grows."""
 
 import functools
-import re
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from gpu import emulation
-from gpu.test_toolchains import VENDORS, run
+from gpu.test_toolchains import assemble_with_no_spills
 from helpers import Function, assert_same, kernels
 from torch.export import Dim
 
@@ -189,9 +188,7 @@ def test_the_plain_path(name, emulated):
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "open_scatters")) for n in CASES])
 def test_ptxas_assembles_the_kernels_without_spills(name, tmp_path):
-    (tmp_path / "all.ptx").write_text(str(stepwell.lower(traced(name)[0], target="cuda:sm_80", to="asm")))
-    report = run(VENDORS / "nvidia/bin/ptxas", "-v", "-arch=sm_80", tmp_path / "all.ptx", "-o", tmp_path / "all")
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}
+    assemble_with_no_spills(traced(name)[0], None, "cuda:sm_80", tmp_path)
 
 
 def launches_of(model, *inputs, **options):
@@ -251,6 +248,32 @@ def test_every_pass_over_a_huge_softmax_has_many_blocks(size, emulated):
     shapes = None if size else ({0: Dim("n")},)
     launches = launches_of(lambda x: x.softmax(0), rand(36_864), dynamic_shapes=shapes)
     assert max(launch.span for launch in launches) < 500  # one block of 1,024 threads would take over 2,700
+
+
+def test_the_levels_of_a_long_reduction_are_not_named_as_windows():
+    text = str(
+        stepwell.lower(lambda x: (x.sum(), x.cumsum(0)), (torch.empty(100_003),), target="cuda:sm_80", to="kernels")
+    )
+    assert "@reduction_" in text and "@window_" not in text
+
+
+def test_a_scatter_into_short_open_lines_has_no_more_threads_than_elements(emulated):
+    """Many lines would otherwise get more threads than 32 bits can count."""
+
+    def model(x, positions, updates):
+        return x.index_add(1, positions, updates), x + 1
+
+    def inputs(lines, length):
+        return whole(lines, length), torch.tensor([1, 0, 1]), whole(lines, 3)
+
+    torch.manual_seed(0)
+    lines = Dim("lines")
+    shapes = {0: lines, 1: Dim("length")}, None, {0: lines}
+    program = stepwell.compile(model, inputs(5, 7), target="cuda:sm_80", dynamic_shapes=shapes)
+    for given in (inputs(2, 5003), inputs(640, 2)):
+        with emulation.counting() as launches:
+            assert_same(program(*given), model(*given))
+        assert max(launch.blocks for launch in launches) <= given[0].numel() // 64
 
 
 def test_positions_of_several_digits(emulated, monkeypatch):

@@ -1,5 +1,6 @@
 """Fused attention on a GPU, against eager in f64."""
 
+import json
 import math
 import re
 from dataclasses import replace
@@ -7,11 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu.test_toolchains import VENDORS, run
+from gpu.test_toolchains import assemble_with_no_spills
 from helpers import compile_here
 from torch.export import Dim
 
 import stepwell
+from stepwell import RunError
+from stepwell.runtime.gpu.kernel import Kernel
 from stepwell.targets import find_target
 
 attend = F.scaled_dot_product_attention
@@ -72,6 +75,18 @@ def test_many_queries(dtype, sizes, is_causal, best_multiplier):
     assert_right(program, function, inputs)
     (fields,), matrix = attentions(program).values(), find_target(best_multiplier).gpu.matrix
     assert fields["multiplier"] == (matrix[-1][0] if matrix and dtype != torch.float32 else "scalar")
+
+
+def test_halves_that_the_source_widens_keep_the_precision_of_f32(emulated):
+    def function(q, k, v):
+        padded = F.pad(v, (0, 0, 1, 0), value=3)
+        return attend(k.float(), q.float(), q.float()), attend(q.float(), k.float(), padded.float()).transpose(1, 2)
+
+    q, k, v = heads(torch.bfloat16, 20, 27, 16)
+    inputs = q, k, v[:, :, 1:].clone()
+    program = stepwell.compile(function, inputs, target="cuda:sm_80")
+    assert len(attentions(program)) == 2
+    torch.testing.assert_close(program(*inputs), function(*inputs))
 
 
 def with_small_steps(function, inputs, target, **options):
@@ -163,6 +178,25 @@ def test_memory_is_linear_in_the_length(target):
     assert arenas[1] == 4 * arenas[0] == inputs[0].nbytes
 
 
+def test_indices_count_the_operands_and_not_the_scores():
+    """These scores are more than 32 bits can count, which would be an error for open lengths."""
+    length = {2: Dim("length")}
+    module = stepwell.lower(
+        causal,
+        heads(torch.float16, 20, 20, 16, count=32),
+        target="cuda:sm_80",
+        to="vector",
+        dynamic_shapes=[length] * 3,
+    )
+    grids = [json.loads(text.replace("\\22", '"')) for text in re.findall(r'stepwell\.grid = "(.*?)"', str(module))]
+    kernels = [Kernel(**grid) for grid in grids if grid["name"].startswith("attention")]
+    assert kernels
+    for kernel in kernels:
+        assert kernel.reach and kernel.measure([16384] * kernel.symbols)[0] > 0
+        with pytest.raises(RunError, match="would count to"):
+            kernel.measure([2**27] * kernel.symbols)
+
+
 @pytest.mark.parametrize("name", ["cuda:sm_80", "cuda:sm_90a", "rocm:gfx942"])
 @pytest.mark.parametrize(
     ("dtype", "queries", "features"),
@@ -177,14 +211,6 @@ def test_memory_is_linear_in_the_length(target):
 )
 def test_4096_tokens_assemble_with_no_spills(name, dtype, queries, features, tmp_path):
     inputs = heads(dtype, queries, 4096, features, count=16)
-    text, (family, variant) = str(stepwell.lower(causal, inputs, target=name, to="asm")), name.split(":")
-    if family == "cuda":
-        (tmp_path / "all.ptx").write_text(text)
-        report = run(VENDORS / "nvidia/bin/ptxas", "-v", f"-arch={variant}", tmp_path / "all.ptx", "-o", tmp_path / "a")
-        assert "serialized" not in report
-        spills = re.findall(r"(\d+) bytes (?:stack frame|spill)", report)
-    else:
-        spills = re.findall(r"\.(?:private_segment_fixed_size|vgpr_spill_count): (\d+)", text)
-    assert set(spills) == {"0"}
+    text = assemble_with_no_spills(causal, inputs, name, tmp_path)
     if queries > 4 and dtype != torch.float32:
-        assert {"sm_80": "mma.sync", "sm_90a": "wgmma.mma_async", "gfx942": "v_mfma"}[variant] in text
+        assert {"sm_80": "mma.sync", "sm_90a": "wgmma.mma_async", "gfx942": "v_mfma"}[name.split(":")[1]] in text

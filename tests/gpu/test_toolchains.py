@@ -29,14 +29,31 @@ def run(*command):
     return done.stdout + done.stderr
 
 
+def ptxas_report(text, architecture, folder):
+    """Assemble some PTX, check that its `wgmma`s stay as they were written, and return what the assembler says."""
+    assert ".version 8.0\n" in text  # which a driver for CUDA 12.0 takes, and to which `ptxas` holds the code
+    (folder / "all.ptx").write_text(text)
+    report = run(VENDORS / "nvidia/bin/ptxas", "-v", f"-arch={architecture}", folder / "all.ptx", "-o", folder / "all")
+    assert "serialized" not in report and "injected" not in report
+    return report
+
+
+def assemble_with_no_spills(source, inputs, name, folder):
+    """Check that no kernel spills or has a stack, and return the text of them all."""
+    text, (family, variant) = str(stepwell.lower(source, inputs, target=name, to="asm")), name.split(":")
+    if family == "cuda":
+        spills = re.findall(r"(\d+) bytes (?:stack frame|spill)", ptxas_report(text, variant, folder))
+    else:
+        spills = re.findall(r"\.(?:private_segment_fixed_size|vgpr_spill_count): (\d+)", text)
+    assert set(spills) == {"0"}
+    return text
+
+
 def assemble(source, inputs, name, folder):
     """Check that no contraction spills, and return the text of each."""
     text, (family, variant) = str(stepwell.lower(source, inputs, target=name, to="asm")), name.split(":")
     if family == "cuda":
-        assert ".version 8.0\n" in text  # which a driver for CUDA 12.0 takes, and to which `ptxas` holds the code
-        (folder / "all.ptx").write_text(text)
-        report = run(VENDORS / "nvidia/bin/ptxas", "-v", f"-arch={variant}", folder / "all.ptx", "-o", folder / "all")
-        assert "serialized" not in report
+        report = ptxas_report(text, variant, folder)
         spills = re.findall(r"properties for contraction\w+\s+(\d+) bytes stack frame, (\d+) bytes spill", report)
         bodies = re.findall(r"\.entry contraction.*?(?=\.entry|\Z)", text, re.S)
     else:

@@ -17,7 +17,12 @@ from stepwell.graph.hoist_weights import hoist_weights, lift_from_regions
 from stepwell.graph.inline_layers import inline_layers
 from stepwell.graph.integer_products import integer_products
 from stepwell.graph.lay_out import lay_out
-from stepwell.graph.many_blocks.steps import after_layout, before_fusion
+from stepwell.graph.many_blocks.distinct_positions import mark_distinct_positions
+from stepwell.graph.many_blocks.locate_extrema import locate_extrema
+from stepwell.graph.many_blocks.merge_sorts import merge_sorts
+from stepwell.graph.many_blocks.order_scatters import order_scatters
+from stepwell.graph.many_blocks.split_reductions import split_reductions
+from stepwell.graph.many_blocks.split_scans import split_scans
 from stepwell.graph.mask_scatters import mask_scatters
 from stepwell.graph.narrow.fold_scales import fold_scales
 from stepwell.graph.narrow.keep_narrow import keep_narrow
@@ -46,6 +51,7 @@ from stepwell.graph.split_attention import split_attention
 from stepwell.graph.split_depth import split_depth
 from stepwell.graph.transpose_operands import transpose_operands
 from stepwell.graph.versions import add_versions
+from stepwell.graph.widen_attention import widen_attention
 from stepwell.graph.widen_sums import widen_sums
 from stepwell.graph.winograd import winograd
 from stepwell.graph.write_through_views import write_through_views
@@ -73,8 +79,8 @@ def tuned_passes(
 ) -> list[Pass]:
     without, is_cpu, dots = tuning.without, has_cpu_schedules(preferences), declared_dots(preferences) or ()
     precision, gpu_threads = tuning.precision, declared_gpu_threads(preferences)
-    is_ours = has_own_schedules(preferences)
-    writes_in_place = device == "cpu" or bool(gpu_threads)
+    is_gpu, is_built_in = bool(gpu_threads), has_own_schedules(preferences)
+    writes_in_place = device == "cpu" or is_gpu
     if precision != "source" and not is_cpu:
         raise UnsupportedError(f"precision={precision!r} is not supported on this target; convert the model")
     # The dot product of bf16 flushes denormals, so level 1 uses it only if that precision was asked for.
@@ -101,7 +107,10 @@ def tuned_passes(
     ]
     choosing_types: list[_Step] = [
         ("simplify", fold_views, True),
-        *((name, run, bool(gpu_threads)) for name, run in before_fusion(gpu_threads)),
+        ("mark-distinct-positions", mark_distinct_positions, is_gpu),
+        ("locate-extrema", locate_extrema, is_gpu),
+        ("merge-sorts", merge_sorts, is_gpu),
+        ("simplify-again", simplify, is_gpu),  # an extremum may now be computed twice, and a sort's order is a view
         (
             "lower-precision",
             partial(lower_precision, precision=precision, dots=narrow_dots, preferences=preferences),
@@ -111,7 +120,7 @@ def tuned_passes(
     ]
     arranging: list[_Step] = [
         ("fuse-elementwise", fuse_elementwise, without != "fusion"),
-        ("read-narrow-caches", read_narrow_caches, is_ours and without != "fusion"),
+        ("read-narrow-caches", read_narrow_caches, is_built_in and without != "fusion"),
         ("mask-scatters", mask_scatters, writes_in_place),
         ("lay-out", partial(lay_out, preferences=preferences), lays_out),
         # All of these need to know which loop is innermost.
@@ -124,14 +133,21 @@ def tuned_passes(
         ),
         ("narrow-activations", narrow_activations, is_cpu and precision != "source"),
         ("transpose-operands", partial(transpose_operands, preferences=preferences), lays_out),
-        *((name, run, bool(gpu_threads)) for name, run in after_layout(gpu_threads)),
+        ("split-reductions", partial(split_reductions, threads=gpu_threads), is_gpu),
+        ("split-scans", partial(split_scans, threads=gpu_threads), is_gpu),
+        ("order-scatters", partial(order_scatters, threads=gpu_threads), is_gpu),
         ("split-depth", partial(split_depth, preferences=preferences), is_cpu and lays_out and precision == "source"),
         ("narrow-weights", partial(narrow_weights, precision=precision), is_cpu and precision != "source"),
-        ("keep-narrow", partial(keep_narrow, preferences=preferences, block_dots=block_dots), is_ours and lays_out),
+        (
+            "keep-narrow",
+            partial(keep_narrow, preferences=preferences, block_dots=block_dots),
+            is_built_in and lays_out,
+        ),
         ("form-dots", partial(form_dots, dots=dots, preferences=preferences), is_cpu and lays_out),
         ("pack-weights", partial(pack_weights, preferences=preferences, choices=tuning.choices), lays_out),
         ("windows-in-floats", windows_in_floats, is_cpu and lays_out),
-        ("split-attention", split_attention, is_ours and without != "fusion"),
+        ("widen-attention", widen_attention, is_gpu),
+        ("split-attention", split_attention, is_built_in and without != "fusion"),
     ]
     if accelerator:
         placing = OutliningPass("offload", partial(offload, accelerator=accelerator))
@@ -148,7 +164,7 @@ def tuned_passes(
     return [
         *optimizing,
         GraphPass("hoist-weights", hoist_weights),
-        ModulePass("outline", partial(_outline, device=device, group=group, has_versions=is_ours and not without)),
+        ModulePass("outline", partial(_outline, device=device, group=group, has_versions=is_built_in and not without)),
         _INLINE_LAYERS,
     ]
 

@@ -9,6 +9,8 @@ from torch_mlir import ir
 
 from stepwell.graph.choices import loops_text
 from stepwell.graph.group_kernels import Grouping
+from stepwell.graph.many_blocks.order_scatters import PART_LENGTH
+from stepwell.graph.many_blocks.parts import longest
 from stepwell.ir.analysis import idioms
 from stepwell.ir.analysis.pipelines import FedWindow, transformed_rows
 from stepwell.ir.analysis.side_by_side import chains_of
@@ -82,7 +84,7 @@ class Outliner:
             if isinstance(group[0], Opaque) and group[0].name in (CALL, CHECK, MEASURE, IF, WHILE, LAUNCH, WORDS):
                 function.nodes += group
             else:
-                family = "attention" if group[-1] in grouping.attentions else _family(group)
+                family = "attention" if group[-1] in grouping.attentions else _family(group, self._device)
                 function.nodes.append(self.launch(group, outputs, family))
                 launched[function.nodes[-1]] = group
         return launched
@@ -174,7 +176,7 @@ def with_shapes(node: Node, local: dict[Tensor, Tensor], binding: poly.Binding) 
     return node.with_expressions(lambda roots: expr.substitute(roots, binding)) if binding else node
 
 
-def _family(group: Sequence[Node]) -> str:
+def _family(group: Sequence[Node], device: str) -> str:
     """The word that starts the name of a kernel which is not an attention."""
     if isinstance(group[0], Opaque):
         return group[0].name.removeprefix("stepwell.")
@@ -194,4 +196,11 @@ def _family(group: Sequence[Node]) -> str:
         return "contraction" if len(nests) == 1 or chains_of(nests) else "rows"
     if idioms.factors(first.body):
         return "contraction"
-    return "window" if any(idioms.sliding_loops(load, first.parallel) for load in first.loads) else "reduction"
+    slides = any(idioms.sliding_loops(load, first.parallel) for load in first.loads)
+    return "window" if slides and (device == "cpu" or not _reads_parts(first)) else "reduction"
+
+
+def _reads_parts(node: Generic) -> bool:
+    """Whether a sliding reduction looks like the first level of one that was cut: it is long, and has no padding."""
+    depth = longest(poly.product(node.sizes[node.parallel :]))
+    return depth >= PART_LENGTH and not any(load.padding for load in node.loads)

@@ -7,15 +7,15 @@ The parts are the same for any number of threads. They are equal, so a depth wit
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
+from stepwell.graph.cut_reductions import combined, cut_reductions, neutral_of
 from stepwell.graph.preferences import Preferences
 from stepwell.ir.analysis import idioms
-from stepwell.ir.analysis.attention import attentions_in
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Apply, Expr, Load, Tensor
-from stepwell.ir.loops.function import Function, Generic, Node, View
+from stepwell.ir.loops.expr import Accumulator, Expr, Load, Tensor
+from stepwell.ir.loops.function import Function, Generic, View
 from stepwell.ir.loops.nest import Nest
 from stepwell.ir.threads import MANY_THREADS
 
@@ -28,20 +28,15 @@ TILE_ROWS, TILE_VECTORS = 6, 4  # of a typical register tile. One of a single ro
 
 
 def split_depth(function: Function, preferences: Preferences) -> None:
-    weight_only = function.weight_only()
-    computed = weight_only.difference(function.weights)  # which may be codes that must stay narrow
-    candidates = (n for n in function.nodes if isinstance(n, Generic) and computed.isdisjoint([*n.inputs, *n.results]))
-    cuts: dict[Node, Sequence[Node]] = {
-        node: cut for node in candidates if (cut := _cut(node, function.weights, preferences))
-    }
-    if cuts:
-        fused = {node for attention in attentions_in(function) for node in attention.operations}
-        function.nodes = [new for node in function.nodes for new in (node not in fused and cuts.get(node)) or [node]]
+    weight_only = function.weight_only()  # such work is done once, and is not worth cutting
+    cut_reductions(
+        function, lambda node: _cut(node, function.weights, preferences) if weight_only.isdisjoint(node.results) else []
+    )
 
 
 def _cut(node: Generic, weights: Collection[Tensor], preferences: Preferences) -> list[Generic]:
     """The reduction of each part and that of the parts, or nothing if the node is to stay as it is."""
-    term, depths = idioms.reduced_term(node.body) if node.is_reduction else None, node.sizes[node.parallel :]
+    term, depths = idioms.reduced_term(node.body), node.sizes[node.parallel :]
     if not term or term.type not in ("f32", "f64", "i32", "i64") or not all(isinstance(n, int) for n in node.sizes):
         return []
     depth, results = (poly.estimate(poly.product(sizes)) for sizes in (depths, node.shape))
@@ -93,17 +88,11 @@ def _in_parts(term: Expr, node: Generic, number: int, parts: int) -> Expr | None
 
 
 def _both_levels(node: Generic, term: Expr, number: int, parts: int) -> list[Generic]:
-    (combiner,) = node.body
-    assert isinstance(combiner, Apply)
-    neutral = idioms.identity(combiner)
-    assert neutral is not None
-
-    def combining(value: Expr) -> tuple[Expr]:
-        return (expr.apply(combiner.name, expr.Accumulator(0, value.type), value),)
-
-    partial = Tensor(term.type, (parts, *node.shape))
+    partial, total = Tensor(term.type, (parts, *node.shape)), Accumulator(0, term.type)
     sizes = (parts, *(size // parts if n == number else size for n, size in enumerate(node.sizes)))
-    first = Generic(sizes, node.parallel + 1, (partial,), combining(term), (neutral,), node.location)
+    first = Generic(
+        sizes, node.parallel + 1, (partial,), (combined(node, total, term),), (neutral_of(node),), node.location
+    )
     *position, part = poly.counters(node.parallel + 1)
-    body = combining(View(partial, partial.shape).at([part, *position]))
+    body = (combined(node, total, View(partial, partial.shape).at([part, *position])),)
     return [first, replace(node, sizes=(*node.shape, parts), body=body)]

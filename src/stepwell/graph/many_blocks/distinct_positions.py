@@ -6,8 +6,8 @@ A slice at an offset that comes from data is one, as `dynamic_update_slice` writ
 from dataclasses import replace
 
 from stepwell.ir.analysis.attention import producers_in
-from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Apply, Const, Expr, Index
+from stepwell.ir.analysis.polynomials import as_polynomial
+from stepwell.ir.loops import poly
 from stepwell.ir.loops.function import DISTINCT, Function, Generic, Node, as_scatter
 from stepwell.ir.loops.poly import Size
 
@@ -27,7 +27,7 @@ def mark_distinct_positions(function: Function) -> None:
 
 def _never_repeats(node: Generic) -> bool:
     """Whether each loop's step is longer than all that the loops with shorter steps cover together."""
-    if (position := _as_polynomial(node.body[0])) is None:
+    if (position := as_polynomial(node.body[0], allows_unknowns=True)) is None:
         return False
     steps = []
     for number, size in enumerate(node.sizes):
@@ -41,16 +41,3 @@ def _never_repeats(node: Generic) -> bool:
             return False
         covered += step * (size - 1)
     return covered == 0 or poly.estimate(covered) < 2**63  # beyond that, positions would wrap around
-
-
-def _as_polynomial(value: Expr) -> Size | None:
-    """A 64-bit integer in terms of the loops, with a variable for each part that is the same in every iteration."""
-    if expr.bit_width(value.type) != 64:
-        return None
-    if isinstance(value, Index | Const):
-        return int(value.value) if isinstance(value, Const) else value.value
-    if isinstance(value, Apply) and value.name in ("arith.index_cast", "arith.addi", "arith.subi", "arith.muli"):
-        args = [size for arg in value.args if (size := _as_polynomial(arg)) is not None]
-        if len(args) == len(value.args):
-            return expr.INDEX_ARITHMETIC[value.name](*args) if len(args) == 2 else args[0]
-    return None if value.loops else poly.bounded_variable().poly

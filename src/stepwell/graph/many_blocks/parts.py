@@ -10,11 +10,17 @@ from stepwell.ir.loops.poly import Shape, Size
 
 IDLE = 4  # work is cut only if this many times its threads would fit the device, since another launch costs time too
 HUGE = 1 << 18  # a line of this many elements is likely to come alone, where the number of lines is open
+OPEN_EXTENT = 512  # what an open number of a product's rows or columns, or an open depth, is planned for
 
 
 def longest(size: Size) -> float:
     """The highest value that a size may have, which may be infinite."""
     return poly.interval(size)[1]
+
+
+def planned_extent(size: Size) -> int:
+    """The extent of a product to plan for. The GPU's schedules choose their tiles for the same one."""
+    return size if isinstance(size, int) else int(min(max(poly.estimate(size), OPEN_EXTENT), longest(size)))
 
 
 def planned_lines(lines: Size, length: Size) -> int:

@@ -9,16 +9,15 @@ depend only on the sizes and the target, so results are the same in every run.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from stepwell.graph.many_blocks.parts import IDLE, longest, planned_lines, whole_parts
+from stepwell.graph.cut_reductions import combined, cut_reductions, neutral_of
+from stepwell.graph.many_blocks.parts import IDLE, longest, planned_extent, planned_lines, whole_parts
 from stepwell.graph.shared_nodes import element_of
 from stepwell.ir.analysis import idioms
-from stepwell.ir.analysis.attention import attentions_in
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Accumulator, Apply, Expr, Tensor
-from stepwell.ir.loops.function import Function, Generic, Node, View, elementwise
+from stepwell.ir.loops.expr import Accumulator, Tensor
+from stepwell.ir.loops.function import Function, Generic, View, elementwise
 from stepwell.ir.loops.nest import MIN_REUSE, Nest
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.loops.reindex import tidy
@@ -26,7 +25,6 @@ from stepwell.ir.loops.writer import has_indexing_map
 
 TILE = 64  # rows and columns of a contraction's results that keep a multiprocessor busy
 TILE_THREADS = 1024  # a multiprocessor's share of the threads that fill a device
-OPEN_EXTENT = 512  # what an open number of a contraction's rows or columns is planned for
 ALIGNMENT = 8  # elements: parts that start at multiples of it are read in whole vectors
 
 
@@ -46,15 +44,7 @@ _TILES = _Family(sharers=TILE_THREADS, open_sharers=TILE_THREADS, part=1024, lea
 
 
 def split_reductions(function: Function, threads: int) -> None:
-    codes = function.weight_only().difference(function.weights)  # which may have to stay narrow
-    splits: dict[Node, Sequence[Node]] = {
-        node: nodes
-        for node in function.nodes
-        if isinstance(node, Generic) and codes.isdisjoint(node.inputs) and len(nodes := _split(node, threads)) > 1
-    }
-    for attention in attentions_in(function) if splits else ():
-        splits = {node: nodes for node, nodes in splits.items() if node not in attention.operations}
-    function.nodes = [new for node in function.nodes for new in splits.get(node) or [node]]
+    cut_reductions(function, lambda node: nodes if len(nodes := _split(node, threads)) > 1 else [])
 
 
 def _split(node: Generic, threads: int) -> list[Generic]:
@@ -80,8 +70,7 @@ def _family_of(node: Generic) -> tuple[_Family, int]:
     sides = [poly.product(s for n, s in enumerate(node.shape) if poly.loop(n) not in e.loops) for e in operands]
     if operands and min(map(poly.estimate, sides)) >= MIN_REUSE and not any(load.args for load in operands):
         batch = poly.product(s for n, s in enumerate(node.shape) if all(poly.loop(n) in e.loops for e in operands))
-        extents = (side if isinstance(side, int) else min(OPEN_EXTENT, longest(side)) for side in sides)
-        return _TILES, poly.estimate(batch) * math.prod(math.ceil(extent / TILE) for extent in extents)
+        return _TILES, poly.estimate(batch) * math.prod(math.ceil(planned_extent(side) / TILE) for side in sides)
     family = _ROWS if Nest.of(node).reduces_along_memory else _COLUMNS
     return family, planned_lines(poly.product(node.shape), depth)
 
@@ -116,14 +105,14 @@ def _in_parts(node: Generic, family: _Family, part_depth: int, threads: int) -> 
         partial = View(first.results[0], (*node.shape, count)).at([*position, part])
     else:
         partial = View(first.results[0], (count, *node.shape)).at([part, *position])
-    second = replace(node, sizes=(*node.shape, count), body=(_combined(node, Accumulator(0, partial.type), partial),))
+    second = replace(node, sizes=(*node.shape, count), body=(combined(node, Accumulator(0, partial.type), partial),))
     # The second level has a share of the work, so it needs only that share of the device. Outer loops may be long
     # while the one that was cut is short, and then it has all the work.
     fewer = threads if outer or isinstance(count, int) else threads // part_depth
     if left_over == 0:
         return [first, *_split(second, fewer)]
     second = replace(second, results=(Tensor(partial.type, node.shape),))
-    total = _combined(node, element_of(second.results[0]), element_of(rest.results[0]))
+    total = combined(node, element_of(second.results[0]), element_of(rest.results[0]))
     last = elementwise(node.shape, total, node.location, node.results[0])
     return [first, *_split(rest, threads), *_split(second, fewer), last]
 
@@ -153,14 +142,5 @@ def _of_each_part(node: Generic, number: int, parts: Size, length: Size, stride:
 
 def _from_nothing(node: Generic) -> Generic:
     """A reduction of the same terms into a new tensor, which starts from the neutral element."""
-    (combiner,) = node.body
-    neutral = idioms.identity(combiner) if isinstance(combiner, Apply) else None
-    assert neutral is not None
-    node = replace(node, results=(Tensor(combiner.type, node.shape),), init=(neutral,))
+    node = replace(node, results=(Tensor(node.body[0].type, node.shape),), init=(neutral_of(node),))
     return node.with_loads(lambda load: tidy(load, node.sizes))
-
-
-def _combined(node: Generic, a: Expr, b: Expr) -> Expr:
-    (combiner,) = node.body
-    assert isinstance(combiner, Apply)
-    return expr.apply(combiner.name, a, b, attributes=combiner.attributes)

@@ -4,8 +4,9 @@ import functools
 import operator
 from collections.abc import Mapping
 
+from stepwell.ir.analysis.polynomials import as_polynomial
 from stepwell.ir.loops import expr, poly
-from stepwell.ir.loops.expr import Apply, Const, Expr, Index, is_op
+from stepwell.ir.loops.expr import Apply, Const, Expr, is_op
 from stepwell.ir.loops.poly import Atom, Size
 
 _ALWAYS = expr.const(1, "i1")
@@ -37,24 +38,8 @@ def _is_affine(value: Expr, loop: Atom) -> bool:
     """Whether an integer changes evenly along a loop, if at all."""
     if loop not in value.loops:
         return True
-    index = _as_index(value)
+    index = as_polynomial(value)
     return index is not None and poly.coefficient(index, loop) is not None
-
-
-def _as_index(value: Expr) -> Size | None:
-    """An integer as an index, if it is only sums and products of indices and small constants, which cannot wrap."""
-    if isinstance(value, Index):
-        return value.value
-    if expr.bit_width(value.type) < 64:
-        return None
-    if isinstance(value, Const):
-        return int(value.value) if abs(value.value) < 2**31 else None
-    if not isinstance(value, Apply):
-        return None
-    a, b = _as_index(value.args[0]), _as_index(value.args[-1])
-    if a is None or b is None:
-        return None
-    return {"arith.index_cast": a, "arith.addi": a + b, "arith.subi": a - b, "arith.muli": a * b}.get(value.name)
 
 
 def without_masks(score: Expr, box: Mapping[Atom, tuple[Size, Size]]) -> tuple[Expr, Expr]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from stepwell.graph.many_blocks.parts import planned_extent
 from stepwell.ir.analysis.attention import DOT, stored_operand
 from stepwell.ir.loops import expr, poly
 from stepwell.ir.loops.expr import Expr
@@ -145,8 +146,8 @@ def _candidates(loops: AttentionLoops, gpu: Gpu) -> Iterator[tuple[AttentionTile
 
 def _cycles(tiles: AttentionTiles, rate: int, gpu: Gpu) -> float:
     loops, scoring, mixing = tiles.loops, tiles.scoring, tiles.mixing
-    blocks = poly.estimate(loops.heads.count) * math.ceil(model.planned(loops.queries.count) / tiles.queries)
-    steps, scores = math.ceil(model.planned(loops.keys.count) / tiles.keys), tiles.queries * tiles.keys
+    blocks = poly.estimate(loops.heads.count) * math.ceil(planned_extent(loops.queries.count) / tiles.queries)
+    steps, scores = math.ceil(planned_extent(loops.keys.count) / tiles.keys), tiles.queries * tiles.keys
     copied = sum(layout.extent * layout.depth * layout.bytes for _, layout in tiles.staged[1:])
     read = tiles.groups * (tiles.features * scoring.reads() + tiles.keys * mixing.reads()) * tiles.operands.key.bytes
     copying = sum(tiles.pieces(*pair) for pair in tiles.staged[1:]) * 6 * tiles.threads

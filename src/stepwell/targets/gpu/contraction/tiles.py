@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from stepwell.graph.many_blocks.parts import planned_extent
 from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import byte_width
 from stepwell.lowering.schedules.fields import Field
@@ -16,7 +17,6 @@ from stepwell.targets.gpu.description import Gpu
 
 LONGEST_SUM = 8192  # terms that are added in a row; longer sums take a second set of registers
 MOST_THREADS = 256  # in a block, so that each can have all the registers that it may
-OPEN_EXTENT = 512  # what an open number of rows or columns, or an open depth, is planned for
 RESULT_PADDING = 8  # elements, which put the rows that a subgroup writes at once into different banks
 SPARE_REGISTERS = 56  # for addresses, and the assembler's own scheduling
 
@@ -115,10 +115,6 @@ def candidates(product: Product, gpu: Gpu) -> Iterator[tuple[Tiles, int]]:
                 yield tiles, rate
 
 
-def planned(size: poly.Size) -> int:
-    return size if isinstance(size, int) else int(min(max(poly.estimate(size), OPEN_EXTENT), poly.interval(size)[1]))
-
-
 def occupancy(blocks: int, shared_bytes: int, registers: int, gpu: Gpu) -> tuple[int, int]:
     """How many blocks a multiprocessor gets, and how many of them it holds at once, given what each needs."""
     each = math.ceil(blocks / gpu.multiprocessors)
@@ -128,9 +124,9 @@ def occupancy(blocks: int, shared_bytes: int, registers: int, gpu: Gpu) -> tuple
 def cycles(tiles: Tiles, rate: int, gpu: Gpu) -> float:
     product, multiplier = tiles.product, tiles.multiplier
     operands, groups = (product.left, product.right), tiles.threads // multiplier.threads
-    blocks = poly.estimate(product.batch.count) * math.ceil(planned(product.rows.count) / tiles.rows)
-    blocks *= math.ceil(planned(product.columns.count) / tiles.columns)
-    steps, warps = math.ceil(planned(product.depth.count) / tiles.depth), tiles.threads / 32
+    blocks = poly.estimate(product.batch.count) * math.ceil(planned_extent(product.rows.count) / tiles.rows)
+    blocks *= math.ceil(planned_extent(product.columns.count) / tiles.columns)
+    steps, warps = math.ceil(planned_extent(product.depth.count) / tiles.depth), tiles.threads / 32
 
     copied = sum(layout.extent * tiles.depth * layout.bytes for layout in tiles.layouts)
     read = groups * tiles.slice_depth * multiplier.reads() * max(operand.bytes for operand in operands)
