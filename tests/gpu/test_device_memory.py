@@ -1,6 +1,7 @@
 """What a program holds on a device and moves to it: updates in place, replays, a growing arena, and weights."""
 
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.export import Dim
 
 import stepwell
 from stepwell.errors import RunError
-from stepwell.runtime.gpu import replays
+from stepwell.runtime.gpu import in_place, replays
 from stepwell.runtime.gpu.driver import DriverDevice
 from stepwell.runtime.gpu.workspace import Workspace
 from stepwell.runtime.program import caller_of
@@ -101,6 +102,22 @@ def test_only_calls_that_come_again_are_recorded_and_none_waits(driver, monkeypa
     assert driver.calls.count("GraphExecDestroy") == 1
 
 
+@pytest.mark.parametrize("failing", ["LaunchKernel", "StreamEndCapture", "GraphInstantiate"])
+def test_a_call_whose_graph_cannot_be_recorded_is_launched_without_one(driver, failing, monkeypatch):
+    """A capture fails if another thread waits for the whole device meanwhile."""
+    (model, program), x, working = open_network(), torch.randn(12, 65), getattr(driver, failing)
+
+    def fail_once(*arguments):
+        monkeypatch.setattr(driver, failing, working)
+        working(*arguments)
+        raise RunError("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
+
+    program(x), program(x), monkeypatch.setattr(driver, failing, fail_once)
+    with pytest.warns(RuntimeWarning, match="CAPTURE_INVALIDATED"):
+        assert_same(program(x.normal_()), model(x))
+    assert_same(program(x.normal_()), model(x))
+
+
 @pytest.mark.parametrize("has_pools", [True, False])
 def test_a_block_grows_by_large_steps_without_waiting(driver, has_pools):
     device = emulation.device()
@@ -182,3 +199,25 @@ def test_only_a_frameworks_tensors_are_used_on_its_stream(driver, monkeypatch):
         code.run(code.sizes((3,)), [x.data_ptr(), y.zero_().data_ptr()], None, caller.weights, 1)
         assert set(streams) == {stream}
         assert_same(y, model(x))
+
+
+class OnGpu(torch.Tensor):
+    """A tensor that a program takes for one on its GPU. The emulated device's memory is the host's."""
+
+    is_cuda = True
+
+
+@pytest.mark.parametrize("on_gpu", [(0, 1, 2), (0,), (1, 2)], ids=str)
+def test_a_program_copies_only_the_tensors_that_are_not_on_its_gpu(driver, on_gpu, monkeypatch):
+    expected, rows, new = rows_to_write()
+    program = stepwell.compile(write_rows, (expected.clone(), rows, new), target="cuda")
+    monkeypatch.setattr(in_place._OnDevice, "__init__", lambda self, ordinal: setattr(self, "device", new.device))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda ordinal: SimpleNamespace(cuda_stream=7))
+    given = [x.as_subclass(OnGpu) if n in on_gpu else x for n, x in enumerate((expected.clone(), rows, new))]
+    for _ in range(4):
+        driver.moved.clear(), new.normal_()
+        assert_same(program(*given), write_rows(expected, rows, new))
+        assert torch.equal(given[0], expected)
+        assert driver.moved["in"] == sum(x.nbytes for x in given if not x.is_cuda)
+        assert driver.moved["out"] == 1 + (0 if 0 in on_gpu else expected.nbytes + expected[0].nbytes)
+    assert program.profile(*given).kernels and torch.equal(given[0], expected)

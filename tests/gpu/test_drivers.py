@@ -40,13 +40,14 @@ def test_a_program_runs_through_the_oldest_drivers_interface(name, library, emul
     ids, shapes = torch.arange(9), ({0: torch.export.Dim.DYNAMIC},)
     stepwell.compile(model, (ids,), dynamic_shapes=shapes, target=name).save(tmp_path / "model.stepwell")
     script = f"""
-        import gc, sys
+        import gc, os, sys
         from pathlib import Path
         sys.path.insert(0, {str(Path(__file__).parents[1])!r})
         import numpy as np
         import stepwell
         from gpu.native_driver import NativeDriver
         from stepwell.runtime.gpu import rocm
+        from stepwell.runtime.program import caller_of
 
         folder = Path({str(tmp_path)!r})
         driver, rocm.link = NativeDriver(folder / {library!r}), lambda code: code + bytes(1)
@@ -54,7 +55,27 @@ def test_a_program_runs_through_the_oldest_drivers_interface(name, library, emul
         program = stepwell.load(folder / "model.stepwell")
         results = [program(np.arange(count)) for count in (2, 2, 2, 9, 9, 9, 9)]
         assert all(kernel.seconds > 0 for kernel in program.profile(np.arange(9)).kernels)
-        del program
+
+        # A framework names a stream by a number, which is 0 for the default one.
+        caller, ids = caller_of(program), np.arange(9)
+        code = caller.executable.taking([True, True])
+        for stream in (0, 2**46):
+            code.stream, output = lambda: stream, np.zeros((9, 5), np.float32)
+            for count in (2, 9, 9, 9, 9):
+                output.fill(0)
+                code.run(code.sizes((count,)), [ids.ctypes.data, output.ctypes.data], None, caller.weights, 1)
+            assert np.array_equal(output, results[-1])
+
+        if not os.fork():
+            driver.calls.clear()
+            try:
+                stepwell.load(folder / "model.stepwell")
+            except stepwell.RunError as error:
+                os._exit("forked" not in str(error) or len(driver.calls))
+            os._exit(1)
+        assert os.wait()[1] == 0, "a forked process must be refused before it calls the driver"
+
+        del program, caller, code
         gc.collect()
         assert (driver.held, driver.device) == (0, 1) and "torch" not in sys.modules
         assert driver.calls.count("GraphInstantiate") == driver.calls.count("GraphExecDestroy") > 0

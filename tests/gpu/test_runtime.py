@@ -153,6 +153,28 @@ def test_a_long_loop_is_right_or_an_error():
         assert program(x) == len(x) - 1
 
 
+@pytest.mark.vulkan
+def test_a_loop_that_is_cut_short_leaves_an_array_that_is_updated_in_place_alone(monkeypatch):
+    def write_row(cache, new):
+        cache[3] = new
+
+    def run_and_report_a_cut(*arguments):
+        run(*arguments)
+        device._device.queue.write_buffer(device.status, 0, b"\1\0\0\0")  # as a kernel does
+
+    cache, new, device, run = torch.zeros(301, 7), torch.ones(7), the_device(), the_device().run
+    program = stepwell.compile(write_row, (cache.clone(), new), target="vulkan")
+    assert program._artifact.main.overwrites == ((0, 0),)
+    with monkeypatch.context() as patches:
+        patches.setattr(device, "run", run_and_report_a_cut)
+        for _ in range(3):  # the last is a replay
+            with pytest.raises(RunError, match="cut short"):
+                program(cache, new)
+            assert not cache.any()
+    program(cache, new)
+    assert cache.sum(1).nonzero().tolist() == [[3]]
+
+
 @pytest.mark.parametrize("name", ["cuda:sm_90", "rocm:gfx90a"])
 def test_with_no_device_a_program_is_saved_and_does_not_run(name, tmp_path, monkeypatch):
     def absent():

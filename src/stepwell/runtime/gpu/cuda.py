@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from stepwell.errors import RunError
+from stepwell.runtime.gpu.device import require_opener
 from stepwell.runtime.gpu.driver import DriverDevice, open_device
 from stepwell.runtime.gpu.in_place import DriverExecutable, current_ordinal
 
@@ -18,6 +20,7 @@ class CudaDriver:
         except ImportError:
             raise RunError("`cuda-bindings` is not installed; Stepwell's extra `cuda` has it") from None
         self.api: Any = driver
+        self._process = os.getpid()
         self._contexts: dict[int, Any] = {}
         self._functions: dict[str, Callable[..., Any]] = {
             "StreamBeginCapture": self._begin_capture,
@@ -68,6 +71,7 @@ class CudaDriver:
         self("FuncSetAttribute", function, limit, size)
 
     def capability(self, ordinal: int) -> int:
+        require_opener(self._process)
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}", ordinal) for part in ("MAJOR", "MINOR"))
         return 10 * major + minor
 

@@ -5,6 +5,7 @@ import functools
 import os
 import struct
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -206,10 +207,17 @@ class _Stream:
             call("LaunchKernel", function, blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, stream, pointers, 0)
 
     def record(self, commands: Sequence[Command]) -> Recording:
-        if len(commands) < LEAST_RECORDED:
-            return lambda: self.submit(commands)
         if len(self._retired) > MOST_RETIRED:
             self.finish()
+        if len(commands) >= LEAST_RECORDED:
+            try:
+                return self._capture(commands)
+            except RunError as error:  # as when another thread waits for the whole device during the capture
+                message = f"Stepwell launches a call's kernels one by one, since recording their graph failed: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return lambda: self.submit(commands)
+
+    def _capture(self, commands: Sequence[Command]) -> _Graph:
         own = self._device.queue(None)  # the default stream cannot be captured
         self._call("StreamBeginCapture", own._stream, _CAPTURE_THREAD_LOCAL)
         try:

@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from stepwell.errors import RunError
+from stepwell.runtime.gpu.device import require_opener
 from stepwell.runtime.gpu.driver import DriverDevice, open_device
 from stepwell.runtime.gpu.in_place import DriverExecutable, current_ordinal
 from stepwell.runtime.gpu.rocm_files import find_hip, link
@@ -50,6 +52,7 @@ PROPERTIES_BYTES, ARCHITECTURE_OFFSET = 1472, 1160  # of `hipDeviceProp_tR0600`,
 
 class HipDriver:
     def __init__(self) -> None:
+        self._process = os.getpid()
         self._functions: dict[str, tuple[Any, int, Any]] = {}
         try:
             self._library = ctypes.CDLL(find_hip())
@@ -100,6 +103,7 @@ class HipDriver:
         """Do nothing, since under HIP a kernel may use all the shared memory without asking."""
 
     def architecture(self, ordinal: int) -> str:
+        require_opener(self._process)
         properties = ctypes.create_string_buffer(PROPERTIES_BYTES)
         self("DeviceGetProperties", ctypes.addressof(properties), ordinal)
         return ctypes.string_at(ctypes.addressof(properties) + ARCHITECTURE_OFFSET).decode().partition(":")[0]
