@@ -143,17 +143,20 @@ class HostFunction:
         return _QueriedSizes.of(entry, symbols, answers)
 
 
-def link_host(artifact: Artifact, objects: Sequence[bytes], functions: Callable[[str], int | None]) -> Any:
+def link_host(
+    artifact: Artifact, objects: Sequence[bytes], functions: Callable[[str], int | None], falls_back: bool = False
+) -> Any:
     """Link a program's host functions, and return the address of each entry point by name.
 
-    `functions` gives the address of each of the runtime's functions, or None for one that it lacks.
+    `functions` gives the address of each of the runtime's functions, or None for one that it lacks. With
+    `falls_back`, the system's C compiler links what llvmlite cannot.
     """
     imports = {name: functions(name) for name in artifact.imports}
     if unknown := [name for name, address in imports.items() if address is None]:
         raise RunError(f"this program calls {', '.join(unknown)}, which this runtime lacks: upgrade Stepwell")
     names = ["main", *(["prepare"] if artifact.prepare else [])]
     exports = [*names, *(f"{name}_query" for name in names)]
-    return linker.link(objects, exports, {name: address for name, address in imports.items() if address})
+    return linker.link(objects, exports, {name: address for name, address in imports.items() if address}, falls_back)
 
 
 def _run_with_callbacks(run: Callable[[Any], None], frame: Any) -> None:

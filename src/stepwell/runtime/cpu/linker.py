@@ -91,12 +91,16 @@ def _link_with_llvmlite(objects: Sequence[bytes], exports: Sequence[str], import
 LINKERS = {"llvmlite": _link_with_llvmlite, "cc": link_with_cc}  # in the order in which they are tried
 
 
-def link(objects: Sequence[bytes], exports: Sequence[str], imports: dict[str, int]) -> Any:
-    """Return a mapping from exports to addresses, which keeps the code loaded."""
+def link(objects: Sequence[bytes], exports: Sequence[str], imports: dict[str, int], falls_back: bool = False) -> Any:
+    """Return a mapping from exports to addresses, which keeps the code loaded.
+
+    Only with `falls_back` is `cc` tried unasked. A CPU's program needs llvmlite anyway, and `cc` would hide that its
+    code calls a helper which only a C compiler's library has.
+    """
     chosen, failures = os.environ.get(LINKER_VARIABLE), []
     if chosen and chosen not in LINKERS:
         raise InputError(f"{LINKER_VARIABLE} must be {' or '.join(LINKERS)}, not {chosen!r}")
-    for name in [chosen] if chosen else LINKERS:
+    for name in [chosen] if chosen else LINKERS if falls_back else ["llvmlite"]:
         try:
             return LINKERS[name](objects, exports, imports)
         except RunError as error:

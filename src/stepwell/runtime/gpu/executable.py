@@ -55,7 +55,8 @@ class GpuExecutable:
             raise RunError(f"this program's host code is for {host}; compile it on this machine to run it here")
         pieces = [container.parse(np.frombuffer(code, np.uint8), "the program's code") for code in artifact.code]
         modules = [(bytes(blocks[1]), [Kernel(**data) for data in listed["kernels"]]) for listed, blocks in pieces]
-        library = link_host(artifact, [bytes(blocks[0]) for _, blocks in pieces if len(blocks[0])], runtime_function)
+        objects = [bytes(blocks[0]) for _, blocks in pieces if len(blocks[0])]
+        library = link_host(artifact, objects, runtime_function, falls_back=True)
         with self.device.entered():
             functions = self.device.load([module for module in modules if module[1]])
         kernels = {k.name: LoadedKernel(k, functions[k.name]) for _, listed in modules for k in listed}
