@@ -67,7 +67,7 @@ class NativeDriver(EmulatedDriver):
 
     def _find(self, symbol, version, flags, status):
         """A driver gives no function in a version that is later than its own."""
-        name = ctypes.string_at(symbol).decode()
+        name = ctypes.string_at(symbol).decode().replace("GetProcAddress", "GetProcAddress_v2")
         is_known = name in self._calls and version <= CUDA_VERSION
         return ctypes.cast(self._native[name], ctypes.c_void_p).value if is_known else None
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, compile_here
-from system_tools import require_compiler
+from system_tools import lacking, require_compiler
 from torch import nn
 
 import stepwell
@@ -26,6 +26,7 @@ from benchmarks.gpu_bundle.case import Case, Example
 from benchmarks.gpu_bundle.runner import layout
 from benchmarks.gpu_bundle.runner.compare import compare
 from benchmarks.gpu_bundle.runner.loaded_case import LoadedCase
+from conformance.fake_cuda import device as fake_cuda
 from stepwell.runtime.cpu import linker
 
 ROOT = Path(__file__).parents[2]
@@ -108,7 +109,7 @@ def test_on_a_machine_without_stepwell_or_its_dependencies(tmp_path):
         code == 1 and "checksum does not match" in broken["error"] and str(folder / "stepwell") in broken["traceback"]
     )
     timed = report["timings"][0]
-    assert timed["seconds"].keys() == {"stepwell", "eager"} and timed["profile"][0]["launches"] >= 1
+    assert timed["seconds"].keys() == {"stepwell", "eager-on-cpu"} and timed["profile"][0]["launches"] >= 1
     assert report["is_complete"] and report["counts"]["checks"] == {"right": 2, "not run": 3, "failed": 1}
 
 
@@ -134,6 +135,31 @@ def test_under_emulation_with_candidate_schedules(emulated, tmp_path):
     assert len({json.dumps(record["schedules"]) for record in products}) == 3 and report["linker"] == "llvmlite"
     assert report["timings"][0]["seconds"].keys() == {"cublas", *(record["program"] for record in products)}
     assert report["timings"][0]["device_seconds"]["cublas"]["median"] == 0.002 and "(2.000 1.00x)" in output
+
+
+# The fake GPU has no clock and no cuDNN.
+ON_THE_FAKE_GPU = """
+    import torch
+    from conformance.fake_cuda import device
+
+    device.install()
+    torch.backends.cudnn.enabled = False
+    torch.cuda._sleep = torch.cuda.Event.synchronize = lambda _: None
+    torch.cuda.Event.elapsed_time = lambda start, end: 8.0
+"""
+
+
+@pytest.mark.slow
+def test_with_cuda_tensors_on_the_fake_gpu(emulated, tmp_path):
+    if reason := fake_cuda.missing():
+        lacking(reason)
+    cases = [*map(SMALL.get, ["branch_and_loop", "updates_in_place", "sizes_from_data"]), HALVES, TINY]
+    assert not build(tmp_path / "bundle", cases, ["cuda:sm_90a"])
+    with fake_cuda.in_new_processes(90, require_compiler()):
+        code, report, output = run_emulated(tmp_path / "bundle", "--until", "timings", before=ON_THE_FAKE_GPU)
+    assert code == 0 and report["counts"] == {"checks": {"right": 5}, "timings": {"timed": 1}, "inductor": {}}, output
+    assert report["checks"][-1]["repeated_calls"] == 3 and report["timings"][0]["tensors_on"] == "cuda"
+    assert report["timings"][0]["device_seconds"].keys() == {"stepwell", "eager"}
 
 
 # Each case's name says what goes wrong in its process.
@@ -288,13 +314,26 @@ def test_cc_links_a_program_for_the_cpu_too(monkeypatch):
         program(x, index + 1)
 
 
+def test_a_program_for_the_cpu_does_not_fall_back_on_cc(monkeypatch):
+    """`cc` would supply the compiler's helpers, and so hide that the code fails on a machine without it."""
+
+    def refuse(*arguments):
+        raise stepwell.RunError("__truncdfhf2 is missing")
+
+    x = torch.randn(3)
+    parts = stepwell.compile(torch.relu, (x,)).parts()
+    monkeypatch.setitem(linker.LINKERS, "llvmlite", refuse)
+    with pytest.raises(stepwell.RunError, match=r"with llvmlite, __truncdfhf2 is missing$"):
+        stepwell.Program(parts, None)(x)
+
+
 def test_a_failure_to_link_names_each_linkers_reason(monkeypatch):
     require_compiler()
     with pytest.raises(stepwell.RunError, match=r"(?s)cannot be loaded: with llvmlite, .*; with cc, .*0\.o"):
-        linker.link([b"no object"], ["main"], {})
+        linker.link([b"no object"], ["main"], {}, falls_back=True)
     monkeypatch.setenv("PATH", "")
     with pytest.raises(stepwell.RunError, match="with cc, there is no C compiler on the path"):
-        linker.link([b"no object"], ["main"], {})
+        linker.link([b"no object"], ["main"], {}, falls_back=True)
     monkeypatch.setenv(linker.LINKER_VARIABLE, "ld")
     with pytest.raises(stepwell.InputError, match="STEPWELL_LINKER must be llvmlite or cc, not 'ld'"):
         linker.link([], [], {})
@@ -313,4 +352,4 @@ def test_against_inductor_and_the_backend(tmp_path):
     folder = tmp_path / "bundle"
     assert not build(folder, [TINY], ["vulkan"])
     code, report, output = run(["-c", RUN, folder], folder, "--backend")
-    assert code == 0 and report["inductor"][0]["seconds"].keys() == {"stepwell", "inductor", "backend"}, output
+    assert code == 0 and report["inductor"][0]["seconds"].keys() == {"stepwell", "inductor-on-cpu", "backend"}, output

@@ -4,7 +4,7 @@ import math
 
 from benchmarks.gpu_bundle.runner.compare import compare
 
-REPEATS = 4  # With the same addresses, a second call is replayed, a third makes a graph, and a fourth only launches it.
+REPEATS = 4  # With the same addresses, the third call records a graph, and the fourth only launches it.
 
 
 def _poison(tensor):

@@ -17,7 +17,7 @@ import torch
 from benchmarks.gpu_bundle.runner import layout, machine, timing
 from benchmarks.gpu_bundle.runner.checking import check
 from benchmarks.gpu_bundle.runner.loaded_case import LoadedCase
-from benchmarks.gpu_bundle.runner.report import Report
+from benchmarks.gpu_bundle.runner.report import PARTS, Report
 from benchmarks.gpu_bundle.runner.workers import Job, Workers
 from stepwell.runtime.cores import available_cpus
 from stepwell.runtime.cpu.linker import LINKER_VARIABLE, LINKERS
@@ -44,7 +44,7 @@ def _parse(arguments):
     add("cases", nargs="*", help="names or shell patterns; all the bundle's cases by default")
     add("--out", type=Path, default=Path("gpu-results.json"), help="the JSON file (default: %(default)s)")
     add("--budget", type=_positive(float), default=480, help="the seconds for all of it (default: %(default)s)")
-    add("--until", choices=("checks", "timings", "inductor"), default="inductor", help="the last part to run")
+    add("--until", choices=PARTS, default=PARTS[-1], help="the last part to run")
     add("--jobs", type=_positive(int), help="processes at a time; by default as the cores and the GPU's memory allow")
     add("--patience", type=_positive(float), default=20, help="the seconds after which a call has hung (default: 20)")
     add("--seed", type=int, default=0, help="of the weights and the inputs")
@@ -74,8 +74,7 @@ class _Run:
             if "error" in listed:
                 record.update(status="not compiled", reason="the compiler failed when the bundle was built")
             self._checks.append((entry, listed, record))
-        parts = ["timings", "inductor"][: ("checks", "timings", "inductor").index(self._options.until)]
-        for part in parts:
+        for part in PARTS[1 : PARTS.index(self._options.until) + 1]:
             for entry in self._entries:
                 for target in self._targets if entry["peer" if part == "timings" else "against_inductor"] else ():
                     record = self.report.add(part, case=entry["name"], target=target, flops=entry["flops"])

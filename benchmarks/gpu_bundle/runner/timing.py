@@ -57,7 +57,8 @@ def _interleaved(measures):
 
 def _inductors(case):
     """Inductor's versions of the model, by name. Each compiles in its first call, and fails unless it does so whole."""
-    modes = {"inductor": None, **({} if case.device == "cpu" else {"inductor+graphs": "reduce-overhead"})}
+    on_gpu = {"inductor": None, "inductor+graphs": "reduce-overhead"}
+    modes = {"inductor-on-cpu": None} if case.device == "cpu" else on_gpu
     return {name: torch.compile(case.module(), fullgraph=True, mode=mode) for name, mode in modes.items()}
 
 
@@ -108,7 +109,8 @@ def _warm_programs(case, programs, inputs, channel):
 def time_against_eager(case, programs, channel):
     """Time some programs and the case's peer, which is PyTorch's own kernels. The first program is also profiled."""
     inputs = case.new_inputs(case.calls[0])
-    rivals = _warm_programs(case, programs, inputs, channel) | {case.entry["peer"]: case.eager}
+    peer = "eager-on-cpu" if case.device == "cpu" else case.entry["peer"]
+    rivals = _warm_programs(case, programs, inputs, channel) | {peer: case.eager}
     _warm(case.eager, inputs, case.device)
     channel.wait_for_turn()
     _time(rivals, inputs, case.device, channel)
