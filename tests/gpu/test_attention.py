@@ -158,7 +158,7 @@ def test_open_lengths_with_a_version_for_one_query(target):
     shapes = {2: Dim("queries")}, keys, keys
     program = stepwell.compile(function, heads(torch.float16, 5, 9, 16), target=target, dynamic_shapes=shapes)
     assert {fields["family"] for fields in attentions(program).values()} == {"attention-tiles", "attention-rows"}
-    for sizes in ((1, 1), (1, 300), (2, 3), (70, 200)):
+    for sizes in ((1, 1), (1, 300), (2, 3), (70, 200), (20, 0), (1, 0), (0, 5)):
         assert_right(program, function, heads(torch.float16, *sizes, 16))
 
 
