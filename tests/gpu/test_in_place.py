@@ -48,8 +48,9 @@ def test_a_misaligned_view_and_an_index_out_of_range():
 def test_training_matches_eager():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.Flatten(), nn.Linear(288, 5)).cuda()
     twin, x, labels = copy.deepcopy(model), torch.randn(6, 3, 8, 8, device="cuda"), torch.arange(6, device="cuda") % 5
-    for call in (model, strict(twin)):
-        F.cross_entropy(call(x), labels).backward()
+    with torch.backends.cudnn.flags(enabled=False):  # which the fake GPU cannot run
+        F.cross_entropy(model(x), labels).backward()
+    F.cross_entropy(strict(twin)(x), labels).backward()
     assert_same(
         [layer.weight.grad for layer in twin if hasattr(layer, "weight")],
         [layer.weight.grad for layer in model if hasattr(layer, "weight")],

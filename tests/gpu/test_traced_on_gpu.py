@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 import stepwell
+from stepwell.frontends.pytorch import decompositions
 from stepwell.frontends.pytorch.segment import CompiledSegment
 
 pytestmark = [pytest.mark.hardware, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")]
@@ -70,14 +71,19 @@ def test_batch_norm_returns_its_statistics():
 
 @slow
 @pytest.mark.parametrize("is_training", [False, True])
-def test_the_batch_norm_of_cudnn(is_training):
+@pytest.mark.parametrize("operator", [torch.cudnn_batch_norm, torch.miopen_batch_norm], ids=["cuDNN", "MIOpen"])
+def test_the_batch_norms_of_the_vendors(operator, is_training, monkeypatch):
+    if operator is torch.miopen_batch_norm:  # the table is made as for a build of PyTorch for ROCm
+        with monkeypatch.context() as patches:
+            patches.setattr(torch.version, "hip", "6.3")
+            decompositions._built_in.__wrapped__()
     norm, x = batch_norm().train(is_training), torch.randn(3, 5, 4, 7, requires_grad=True)
     twin = copy.deepcopy(norm).cuda()
 
     def run(x):
         tensors = twin.weight, twin.bias, twin.running_mean, twin.running_var
         twin.num_batches_tracked.add_(int(is_training))
-        return torch.cudnn_batch_norm(x, *tensors, is_training, 0.1, 1e-5)[0]
+        return operator(x, *tensors, is_training, 0.1, 1e-5)[0]
 
     assert_same(with_gradients(strict(run), twin, [moved(x, "cuda")]), with_gradients(norm, norm, [x]))
 
