@@ -164,7 +164,11 @@ def names(library):
 
 def _model_and_inputs(library, name):
     if library == BENCHMARKS:
-        return *models.load(name, pretrained=False), {}
+        model, args = models.load(name, pretrained=False)
+        for layer in model.modules():  # they were left with a cumulative average, at which Dynamo breaks the graph
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 0.1
+        return model, args, {}
     instance = trial.library(library).instance(name)
     return instance.model, (), instance.inputs
 
