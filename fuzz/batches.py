@@ -4,11 +4,12 @@ import functools
 import random
 import re
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepwell
 from fuzz.bounds import SHARES, first_fault
@@ -103,7 +104,9 @@ class _Case:
         self.generator = torch.Generator().manual_seed(choose.getrandbits(32) + size)
 
     def results(self, values, is_reference=True):
-        results = self.family.function(Draw(self._seed, values, is_reference), **self.sizes)
+        # PyTorch's fused attention on the CPU gives zeros for a short row of scores that are all NaN.
+        with sdpa_kernel(SDPBackend.MATH) if is_reference else nullcontext():
+            results = self.family.function(Draw(self._seed, values, is_reference), **self.sizes)
         return list(results) if isinstance(results, tuple) else [results]
 
 
