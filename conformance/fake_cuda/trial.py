@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 import stepwell
 from benchmarks import models
 from conformance.fake_cuda import device
-from conformance.outcomes import ERROR, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSUPPORTED, WRONG, first_line
+from conformance.outcomes import ERROR, EXACT, NOT_APPLICABLE, NOT_CAPTURED, PASS, UNSUPPORTED, WRONG, first_line
 from conformance.zoo import trial
 from stepwell.driver import compilation
 from stepwell.runtime.executable import load_executable
@@ -28,6 +28,9 @@ MODES = ("whole", "inference", "gradients", "training", "autocast")
 # A gradient's error, as shares of its own norm and of the largest gradient's. Rounding moves some inputs of a ReLU
 # across zero, and a gradient that should cancel, as that of a bias before a norm does, is only noise.
 GRADIENT_TOLERANCES = 1e-2, 1e-5
+# In a deep network those crossings can add up to more. Gradients within this many tolerances then have the outcome
+# EXACT, and not WRONG, if the same model compiled in f64, where nothing crosses, is within EXACT_TOLERANCE of eager.
+MOST_SLACK, EXACT_TOLERANCE = 5, 1e-10
 
 
 def prepare_process():
@@ -68,9 +71,9 @@ def _step(model, call, inputs, mode):
     return _moved(([*results, *model.buffers()], gradients), "cpu")
 
 
-def _assert_close(actual, expected):
+def _assert_close(actual, expected, slack=1):
     trial.assert_close(actual[0], expected[0])
-    own, of_largest = GRADIENT_TOLERANCES
+    own, of_largest = (slack * share for share in GRADIENT_TOLERANCES)
     floor = of_largest * max((gradient.norm() for gradient in expected[1]), default=0)
     for number, (got, want) in enumerate(zip(actual[1], expected[1], strict=True)):
         error = (got - want).norm()
@@ -99,13 +102,13 @@ def _compiled(model, inputs, mode):
 
 
 def _error_in_f64(model, inputs, mode):
-    """Say how far compiled code is from eager when both run in f64. That tells a wrong graph from rounding."""
+    """How far compiled code is from eager when both run in f64. That tells a wrong graph from rounding."""
     model = copy.deepcopy(model).double()
     inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
     with _running_on_the_cpu():
         both = _compiled(model, inputs, mode), _eager(model, inputs, mode)[0]
     got, want = (torch.cat([x.double().flatten() for x in pytree.tree_leaves(results)]) for results in both)
-    return f"; with both in f64, all is off by {(got - want).norm() / want.norm():.0e} of its norm"
+    return ((got - want).norm() / want.norm()).item()
 
 
 def _is_captured(model, inputs, mode):
@@ -153,7 +156,11 @@ def check(model, args, kwargs, mode):
     except AssertionError as error:
         detail = " ".join(str(error).split())
         with suppress(Exception):  # not every model runs in f64
-            detail += _error_in_f64(model, inputs, mode) if is_compared else ""
+            if is_compared:
+                wide_error = _error_in_f64(model, inputs, mode)
+                detail += f"; with both in f64, all is off by {wide_error:.0e} of its norm"
+                _assert_close(actual, expected, MOST_SLACK)
+                return EXACT if wide_error < EXACT_TOLERANCE else WRONG, detail
         return WRONG, detail
     return PASS, f"{len(graphs)} graphs, {'compared' if is_compared else 'finite'}"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from conformance.fake_cuda import trial
-from conformance.outcomes import PASS
+from conformance.outcomes import EXACT, PASS
 from fuzz.variants import compiling_here
 
 
@@ -21,4 +21,4 @@ def test_an_architecture_of_the_zoo(name, mode):
 @pytest.mark.parametrize("name", trial.names("benchmarks"))
 def test_a_benchmark_model(name, mode):
     outcome, detail = trial.run("benchmarks", name, [mode])[mode]
-    assert outcome == PASS, detail
+    assert outcome in (PASS, EXACT), detail
