@@ -26,6 +26,28 @@ def _movements(operands, values, share, generator):
             yield None
 
 
+def _trials(operands, values, share):
+    """Yield the values, moved in one way after another that rounding might.
+
+    The last trials also put at 0 what one operand's shared scale rounds to 0. That cancels a huge term exactly, which
+    no random movement does, and can leave a result in a dip.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def moved_by(fractions):
+        for fraction in fractions:
+            steps = list(_movements(operands, values, share * fraction, generator))
+            for sign in (1, -1):  # both ways, so that an element on the edge of a ReLU or a tie crosses it
+                yield [value if step is None else value.double() + sign * step for value, step in zip(values, steps)]
+
+    yield from moved_by([1] * MOST_TRIALS + SMALLER_TRIALS)
+    for number, (operand, value) in enumerate(zip(operands, values)):
+        if operand.is_shared_scale and value.is_floating_point():
+            is_small = value.abs() < share / 2 * value.nan_to_num(0).abs().max()
+            for moved in moved_by(SMALLER_TRIALS):
+                yield [*moved[:number], moved[number].masked_fill(is_small, 0), *moved[number + 1 :]]
+
+
 def first_fault(results, reference, operands, values, share):
     """Describe the first element that is out of its bound, or return None. `reference` maps values to results."""
     expected = reference(values)
@@ -35,16 +57,13 @@ def first_fault(results, reference, operands, values, share):
     is_rounded = torch.cat([torch.full((result.numel(),), result.is_floating_point()) for result in results])
     actual, expected = _flat(results), _flat(expected)
     is_equal = (actual == expected) | (actual.isnan() & expected.isnan())
-    error, generator = (actual - expected).abs(), torch.Generator().manual_seed(0)
+    error = (actual - expected).abs()
     bound = torch.where(is_rounded & expected.isfinite() & (expected != 0), share * expected.abs() + floor, 0)
-    for fraction in [1] * MOST_TRIALS + SMALLER_TRIALS:
+    for moved in _trials(operands, values, share):
         if (is_equal | (error <= bound)).all():
             break
-        movements = list(_movements(operands, values, share * fraction, generator))
-        for sign in (1, -1):  # both ways, so that an element on the edge of a ReLU or a tie crosses it
-            moved = [value if step is None else value.double() + sign * step for value, step in zip(values, movements)]
-            distance = (_flat(reference(moved)) - expected).abs()
-            bound = torch.fmax(bound, MARGIN * distance.where(is_rounded, 0))  # a position or a flag must be exact
+        distance = (_flat(reference(moved)) - expected).abs()
+        bound = torch.fmax(bound, MARGIN * distance.where(is_rounded, 0))  # a position or a flag must be exact
     wrong = (~is_equal & ~(error <= bound)).nonzero().flatten().tolist()
     if not wrong:
         return None

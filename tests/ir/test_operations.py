@@ -133,9 +133,13 @@ def test_every_operation_that_has_a_constant_is_in_the_table():
     """Such a constant is the first argument of a call that builds an operation."""
     source = "".join(path.read_text() for path in Path(stepwell.__file__).parent.rglob("*.py"))
     built = set(
-        re.findall(r"(?:build\.operation|build\.value|[oO]paque|Operation\.create|Apply)\(\s*([A-Z_]+),?", source)
+        re.findall(
+            r"(?:build\.operation|build\.value|[oO]paque|Operation\.create|Apply)\(\s*([A-Z][A-Z_\d]*),?", source
+        )
     )
-    names = {name for constant, name in re.findall(r'(?m)^([A-Z_]+) = "(stepwell\.\w+)"', source) if constant in built}
+    names = {
+        name for constant, name in re.findall(r'(?m)^([A-Z][A-Z_\d]*) = "(stepwell\.\w+)"', source) if constant in built
+    }
     assert names == set(OPERATIONS)
 
 

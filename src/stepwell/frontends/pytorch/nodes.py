@@ -82,7 +82,7 @@ def is_view(node: Node) -> bool:
 
 
 def storage_owner(node: Node) -> Node:
-    while is_view(node):
+    while is_view(node) and node.all_input_nodes:  # the conjugate of a Python number is a view of nothing
         node = node.all_input_nodes[0]
     return node
 
