@@ -29,8 +29,8 @@ def _movements(operands, values, share, generator):
 def _trials(operands, values, share):
     """Yield the values, moved in one way after another that rounding might.
 
-    The last trials also put at 0 what one operand's shared scale rounds to 0. That cancels a huge term exactly, which
-    no random movement does, and can leave a result in a dip.
+    The last trials move one operand alone, and put at 0 what its shared scale rounds to 0. That cancels a huge term
+    exactly, which no random movement does, and can leave a result in a dip.
     """
     generator = torch.Generator().manual_seed(0)
 
@@ -44,8 +44,8 @@ def _trials(operands, values, share):
     for number, (operand, value) in enumerate(zip(operands, values)):
         if operand.is_shared_scale and value.is_floating_point():
             is_small = value.abs() < share / 2 * value.nan_to_num(0).abs().max()
-            for moved in moved_by(SMALLER_TRIALS):
-                yield [*moved[:number], moved[number].masked_fill(is_small, 0), *moved[number + 1 :]]
+            for moved in moved_by([1] * MOST_TRIALS):
+                yield [*values[:number], moved[number].masked_fill(is_small, 0), *values[number + 1 :]]
 
 
 def first_fault(results, reference, operands, values, share):
