@@ -96,3 +96,13 @@ def test_vectors_of_bf16_with_one_element_past_a_register():
     program = stepwell.compile(run, inputs, target="cpu:x86-64-v4-dot")
     if not linker.missing(program.parts().artifact.requirements):
         assert_same(program(*inputs), run(*inputs))
+
+
+def test_a_kernel_with_many_branches_has_its_vectors_converted_before_its_loops(monkeypatch, tmp_path):
+    monkeypatch.setattr("stepwell.targets.cpu.many_branches.MANY_BRANCHES", 1)
+    compile_here(monkeypatch)
+    model, x = nn.Conv2d(19, 19, 3, padding=1, groups=19).eval(), torch.randn(1, 19, 5, 6)
+    program = stepwell.compile(model, (x,), dump_dir=tmp_path, dump="passes")
+    assert_same(program(x), model(x).detach())
+    (dump,) = tmp_path.glob("*-convert-scf-to-cf.mlir")
+    assert "cf.cond_br" in dump.read_text() and not re.search(r"= vector\.\w", dump.read_text())

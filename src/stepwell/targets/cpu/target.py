@@ -38,6 +38,7 @@ from stepwell.targets.cpu.effort import LEAN, ONLY_LAUNCHES, choose_effort
 from stepwell.targets.cpu.flush_denormals import flush_denormals
 from stepwell.targets.cpu.host import CpuHost
 from stepwell.targets.cpu.machine import NAMED, find_machine
+from stepwell.targets.cpu.many_branches import convert_scf_to_cf, convert_vector_to_llvm
 from stepwell.targets.cpu.mask_odd_bf16 import mask_odd_bf16
 
 _SCALAR = ("func", "arith", "math", "scf", "affine", "ub", "vector", LAUNCH, CHECK, MEASURE)
@@ -45,10 +46,10 @@ _TO_BRANCHES = (
     upstream("expand-strided-metadata"),
     upstream("lower-affine"),
     upstream("arith-expand{include-bf16=true}"),  # without it x86-64-v3 calls a helper that the process lacks
-    upstream("convert-scf-to-cf"),
+    ModulePass("convert-scf-to-cf", convert_scf_to_cf),
 )
 _FROM_BRANCHES = (
-    upstream("convert-vector-to-llvm"),
+    ModulePass("convert-vector-to-llvm", convert_vector_to_llvm),
     upstream("convert-math-to-llvm"),
     upstream("convert-ub-to-llvm"),
     upstream("finalize-memref-to-llvm"),
