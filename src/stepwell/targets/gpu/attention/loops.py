@@ -106,4 +106,4 @@ def corrected(
     """
     (factor,) = math_functions.expand([apply("math.exp", finite_peak(PEAK) - attention.shift)])
     correction = evaluate(code, factor, counters, {PEAK: peak})
-    return correction, evaluate(code, FIRST * SECOND, {}, {FIRST: total, SECOND: correction})
+    return correction, times(total, correction)

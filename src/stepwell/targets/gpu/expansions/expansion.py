@@ -15,10 +15,10 @@ from stepwell.lowering.emit import math_functions
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer, placeholder
 from stepwell.targets.gpu.code import ThreadCode
 from stepwell.targets.gpu.description import Gpu
+from stepwell.targets.gpu.points import THREADS
 
-THREADS = 128  # in a block, which every device allows
 INDEX_BITS = 31  # of an open size
-UNEQUAL, LESS, AT_MOST, GREATER, UNSIGNED_LESS = 1, 2, 3, 4, 6  # predicates of `arith.cmpi`
+UNEQUAL, LESS, AT_MOST, GREATER = 1, 2, 3, 4  # predicates of `arith.cmpi`
 
 
 class Expansion:

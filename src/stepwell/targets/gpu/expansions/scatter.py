@@ -8,11 +8,11 @@ from stepwell.ir.loops.function import DISTINCT, IN_PLACE, PART, Opaque, View
 from stepwell.ir.loops.poly import Size
 from stepwell.ir.mlir import build
 from stepwell.ir.mlir.build import Value
+from stepwell.lowering.emit.code import UNSIGNED_LESS
 from stepwell.targets.gpu.code import ThreadCode, ThreadSchedule
 from stepwell.targets.gpu.description import Gpu
 from stepwell.targets.gpu.expansions.expansion import (
     UNEQUAL,
-    UNSIGNED_LESS,
     Expansion,
     compare,
     first_where,
