@@ -10,21 +10,24 @@
 #include <string.h>
 #include <ucontext.h>
 
-enum { MOST_THREADS = 1024, STACK = 1 << 16, MOST_COPIES = 1024, SHARED = 228 << 10 };
+// A stack is no power of two long, so that the threads' frames do not all fall into the same sets of the host's cache.
+enum { MOST_THREADS = 1024, STACK = (1 << 16) + 448, MOST_COPIES = 1024, SHARED = 228 << 10 };
 
 typedef struct { void *to; const void *from; int size, read, group; } Copy;
 typedef struct {
   jmp_buf place;
   int is_done, committed, copies;
   long instructions;  // that it has run for this block
-  long arrivals[2];  // at the block's barriers, and at its subgroup's
-  Copy pending[MOST_COPIES];
+  int exchanges;
   uint32_t offered[2][8];
 } Thread;
+typedef struct { int waiting, meetings; } Barrier;
 
 _Alignas(1024) unsigned char shared_memory[SHARED];
 long total_instructions, most_instructions;  // of the last launch: in all, and of any one thread
 static Thread threads[MOST_THREADS];
+static Copy pending[MOST_THREADS][MOST_COPIES];
+static Barrier of_block, of_subgroups[MOST_THREADS / 32];
 static char stacks[MOST_THREADS][STACK];
 static jmp_buf scheduler;
 static volatile int me;
@@ -37,18 +40,19 @@ static long progress;
 static void yield(void) { if (!_setjmp(threads[me].place)) _longjmp(scheduler, 1); }
 static void fail(const char *why) { fault = why; _longjmp(scheduler, 1); }
 
-static void meet(int kind, int size) {
-  long mine = ++threads[me].arrivals[kind];
+// Waits for the other threads of a group that has `size` of them, or fewer at the block's end.
+static inline void meet(Barrier *barrier, int size) {
+  int left = count - me / size * size, meeting = barrier->meetings;
   progress++;
-  for (int other = me / size * size; other < me / size * size + size && other < count; other++)
-    while (threads[other].arrivals[kind] < mine) yield();
+  if (++barrier->waiting == (left < size ? left : size)) *barrier = (Barrier){0, meeting + 1};
+  while (barrier->meetings == meeting) yield();
 }
 
 // Returns the slot in which each thread of the subgroup has offered its words.
-static int exchange(const void *words, int bytes, int size) {
-  int slot = threads[me].arrivals[1] % 2;
+static inline int exchange(const void *words, int bytes, int size) {
+  int slot = threads[me].exchanges++ % 2;
   memcpy(threads[me].offered[slot], words, bytes);
-  meet(1, size);
+  meet(&of_subgroups[me / size], size);
   return slot;
 }
 static const uint32_t *offer(int slot, int lane, int size) { return threads[me / size * size + lane].offered[slot]; }
@@ -74,11 +78,13 @@ const char *emulate(void (*kernel)(void **), int blocks, int block_threads, int 
   }
   entry = kernel, count = block_threads, shared_bytes = bytes, parameters = given, fault = NULL;
   total_instructions = most_instructions = 0;
+  of_block = (Barrier){0};
+  memset(of_subgroups, 0, sizeof of_subgroups);
   for (block = 0; block < blocks; block++) {
     memset(shared_memory, 0xFF, bytes + 1024);
     for (int n = 0; n < count; n++) {
       Thread *thread = &threads[n];
-      thread->is_done = thread->committed = thread->copies = thread->arrivals[0] = thread->arrivals[1] = 0;
+      thread->is_done = thread->committed = thread->copies = thread->exchanges = 0;
       thread->instructions = 0;
     }
     for (;;) {
@@ -108,7 +114,7 @@ void emulated_work(int instructions) {
 
 int emulated_thread(void) { return me; }
 int emulated_block(void) { return block; }
-void emulated_barrier(void) { meet(0, MOST_THREADS); }
+void emulated_barrier(void) { meet(&of_block, MOST_THREADS); }
 
 int emulated_butterfly(int members, int value, int distance, int last) {
   if (members != -1 || last != 31) fail("a shuffle of part of a warp");
@@ -124,7 +130,7 @@ void emulated_copy(void *to, const void *from, int read, int size) {
   if ((uintptr_t)to % size || (uintptr_t)from % size) fail("an asynchronous copy is misaligned");
   if (thread->copies == MOST_COPIES) fail("too many copies in flight");
   memset(to, 0xFF, size);
-  thread->pending[thread->copies++] = (Copy){to, from, size, read, thread->committed};
+  pending[me][thread->copies++] = (Copy){to, from, size, read, thread->committed};
 }
 
 void emulated_commit(void) { threads[me].committed++; }
@@ -132,13 +138,13 @@ void emulated_commit(void) { threads[me].committed++; }
 void emulated_wait(int groups) {
   Thread *thread = &threads[me];
   int done = 0;
-  for (; done < thread->copies && thread->pending[done].group < thread->committed - groups; done++) {
-    Copy copy = thread->pending[done];
+  for (; done < thread->copies && pending[me][done].group < thread->committed - groups; done++) {
+    Copy copy = pending[me][done];
     memset(copy.to, 0, copy.size);
     memcpy(copy.to, copy.from, copy.read);
   }
   thread->copies -= done;
-  memmove(thread->pending, thread->pending + done, thread->copies * sizeof(Copy));
+  memmove(pending[me], pending[me] + done, thread->copies * sizeof(Copy));
 }
 
 static float widen(uint16_t bits, int is_bf16) {
