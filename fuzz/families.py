@@ -205,10 +205,20 @@ def projections_in_int4(draw, rows, depth, columns):
     return _projections(draw, rows, 4 * depth + 28, columns, is_shared_scale=True)
 
 
+def _ends_of_runs(draw, rows, groups):
+    return draw.indices(groups, limit=rows + 1).sort().values.to(torch.int32)
+
+
 def _experts(draw, rows, groups, depth, columns, **properties):
-    ends = draw.indices(groups, limit=rows + 1).sort().values.to(torch.int32)
+    ends = _ends_of_runs(draw, rows, groups)
     weights = draw.weight(groups, depth, columns, **properties)
     return torch.ops.transformers.grouped_mm_fallback(draw.data(rows, depth, **properties), weights, ends)
+
+
+@family(open_dimensions=("rows",))
+def experts_gradients(draw, rows, groups, depth, columns):
+    x, weights, gradient = draw.data(rows, depth), draw.weight(groups, depth, columns), draw.data(rows, columns)
+    return torch.ops.transformers.grouped_mm_fallback_backward(x, weights, _ends_of_runs(draw, rows, groups), gradient)
 
 
 @family(constants=ALWAYS_VERSIONS, open_dimensions=("rows",))

@@ -48,6 +48,27 @@ def test_grouped_product_in_bfloat16():
     )
 
 
+@pytest.mark.parametrize("ends", [[0, 2, 2, 3], [5, 5, 32, 71], [0, 0, 0, 200], [0, 0, 0, 0]])
+def test_the_gradients_of_a_grouped_product_keep_the_groups_apart(ends):
+    x, gradient, weights = torch.randn(ends[-1] + 2, 24), torch.randn(ends[-1] + 2, 19), torch.randn(4, 24, 19)
+    x[0, 1] = x[-1, 2] = gradient[0, 3] = math.nan
+    backward = torch.ops.transformers.grouped_mm_fallback_backward
+    check(lambda *operands: backward(*operands), x, weights, torch.tensor(ends, dtype=torch.int32), gradient)
+
+
+def test_a_mixture_in_bfloat16_trains_with_no_fallback():
+    def loss(x, weights, columns):
+        ends = torch.tensor([8, 8, 40], dtype=torch.int32)
+        return (
+            torch._grouped_mm(x, weights, ends).square().sum() + torch._grouped_mm(weights, columns, ends).sin().sum()
+        )
+
+    shapes = (40, 16), (3, 16, 24), (24, 40)
+    operands = [torch.randint(-2, 3, shape).bfloat16().requires_grad_() for shape in shapes]
+    compiled = torch.compile(loss, backend="stepwell", options={"strict": True})
+    assert_same(*(torch.autograd.grad(function(*operands), operands) for function in (compiled, loss)))
+
+
 def test_histograms_modes_and_running_sums_of_exponentials():
     def function(x, scores):
         counts = [x.histc(7, -2, 5), x.histc(10), (x * 0).histc(4)]

@@ -166,8 +166,8 @@ def _argument_obstacle(name: str, node: Node) -> str | None:
             return "of a tensor that is broadcast to its mask"
     if name == "aten.unique_consecutive" and given["dim"] is not None:
         return "along a dimension"
-    if name == "aten._grouped_mm" and [nodes.value_of(given[part]).ndim for part in ("self", "mat2")] != [2, 3]:
-        return "with groups that are not runs of rows"
+    if name == "aten._grouped_mm" and given["offs"] is None:
+        return "without offsets"
     if name == "aten.linalg_lu_factor_ex" and not given["pivot"]:
         return "without pivoting"
     if given.get("sorter") is not None:
