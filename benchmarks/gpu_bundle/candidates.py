@@ -2,7 +2,6 @@
 
 import math
 
-from stepwell.driver.tuning.candidates import gpu_neighbours
 from stepwell.errors import InputError
 from stepwell.targets import find_target
 
@@ -15,7 +14,7 @@ def candidates(artifact, target, compile_with):
     launches = [launch for launch in artifact.main.launches if launch.kernel in artifact.schedules]
     kernel = max(launches, key=lambda launch: math.prod(map(int, launch.loops.split("x")))).kernel
     seen = [artifact.schedules]
-    for changes in gpu_neighbours(artifact.schedules[kernel], [name for name, _ in find_target(target).gpu.matrix]):
+    for changes in find_target(target).neighbouring_schedules(artifact.schedules[kernel]):
         try:
             parts = compile_with({kernel: changes})
         except InputError:

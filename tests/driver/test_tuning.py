@@ -9,9 +9,10 @@ from torch import nn
 
 import stepwell
 from stepwell import InputError
-from stepwell.driver.tuning import candidates, search, variants
+from stepwell.driver.tuning import search, variants
 from stepwell.driver.tuning.duel import is_gain
 from stepwell.driver.tuning.runner import Runner, Timing
+from stepwell.targets.cpu.target import CpuTarget
 
 X = torch.randn(24, 40)
 
@@ -56,7 +57,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(variants.Variants, "_loaded", marked)
     monkeypatch.setattr(Runner, "burst", burst)
     monkeypatch.setattr(
-        candidates, "neighbours", lambda *_, core: iter([{"rows": 99}, {"prefetch": False}, {"unroll": 1}])
+        CpuTarget, "neighbouring_schedules", lambda *_: iter([{"rows": 99}, {"prefetch": False}, {"unroll": 1}])
     )
     return Clock
 
@@ -124,12 +125,12 @@ def test_given_fields_stay(model, clock):
 
 
 def test_ctrl_c_keeps_the_best_so_far(model, clock, monkeypatch):
-    def neighbours(schedule, core):
+    def neighbours(target, schedule):
         if schedule["unroll"] == 1:
             raise KeyboardInterrupt
         return iter([{"unroll": 1}])
 
-    monkeypatch.setattr(candidates, "neighbours", neighbours)
+    monkeypatch.setattr(CpuTarget, "neighbouring_schedules", neighbours)
     with pytest.warns(UserWarning, match="interrupted"):
         program = stepwell.compile(model, (X,), tune=600)
     assert [fields["unroll"] for fields in program.schedules.values()] == [1]

@@ -8,9 +8,10 @@ from helpers import Function, assert_same, compile_here
 
 import stepwell
 from stepwell import InputError
-from stepwell.driver.tuning import candidates, search
+from stepwell.driver.tuning import search
 from stepwell.runtime.executable import find_runtime
 from stepwell.targets import find_target
+from stepwell.targets.gpu.target import GpuTarget
 
 PRODUCT, ROWS, POINTS = "contraction_0", "rows_1", "reduction_2"
 CUDA = {"target": "cuda:sm_80"}
@@ -92,7 +93,7 @@ def test_tuning_needs_the_device(exported):
 @pytest.mark.vulkan
 def test_tuning_keeps_the_schedule_that_the_device_times_as_fastest(monkeypatch):
     """The device's clock is replaced by one that favours blocks of 64 threads, so that the outcome is certain."""
-    monkeypatch.setattr(candidates, "gpu_neighbours", lambda *_, multipliers: iter([{"threads": 3}, {"threads": 64}]))
+    monkeypatch.setattr(GpuTarget, "neighbouring_schedules", lambda *_: iter([{"threads": 3}, {"threads": 64}]))
     monkeypatch.setattr(search, "FINAL", 7)
 
     def nanoseconds(device, command):
@@ -108,6 +109,6 @@ def test_tuning_keeps_the_schedule_that_the_device_times_as_fastest(monkeypatch)
 
 def test_the_tuner_offers_each_size_and_each_multiplier():
     fields = {"family": "block-tiles", "multiplier": "mma", "rows": 64, "columns": 128, "stages": 3}
-    offered = list(candidates.gpu_neighbours(fields, ["mma", "wgmma"]))
+    offered = list(find_target("cuda:sm_90a").neighbouring_schedules(fields))
     wanted = [{"multiplier": "wgmma"}, {"stages": 4}, {"rows": 128}, {"columns": 64}, {"rows": 128, "columns": 64}]
     assert all(changes in offered for changes in wanted) and {"multiplier": "mma"} not in offered

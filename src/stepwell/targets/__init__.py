@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # a target's runtime may lie in this package, and must not lo
     from stepwell.graph.accelerator import Accelerator
     from stepwell.graph.preferences import Preferences
     from stepwell.ir.stage import Stage
+    from stepwell.lowering.schedules.neighbours import Neighbours
 
 
 class Target(Protocol):
@@ -66,6 +67,7 @@ class Abilities:
     accelerator: Accelerator | None = None  # which takes the contractions that suit it, and leaves all else to the CPU
     dialects: Sequence[Any] = ()  # classes of `torch_mlir.dialects.ext.Dialect`, loaded before any IR is read
     name: str = ""  # itself in full, if the name that it was given depends on this machine or on a file
+    neighbouring_schedules: Neighbours | None = None  # from a kernel's schedule to the changes that `tune` tries
 
     @staticmethod
     def of(target: Target) -> Abilities:

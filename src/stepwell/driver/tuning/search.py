@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stepwell.driver.cache import Cache
-from stepwell.driver.tuning.candidates import Changes, Neighbours
 from stepwell.driver.tuning.duel import Duel, is_gain, ratio
 from stepwell.driver.tuning.runner import NARROW_TOLERANCE, Runner
 from stepwell.driver.tuning.variants import Variants
 from stepwell.driver.workers.lowering import Settings
 from stepwell.graph.choices import GRAPH, PANEL, PIPELINE, WINOGRAD, choice_name
+from stepwell.lowering.schedules.neighbours import Changes, Neighbours
 from stepwell.runtime.artifact import Launch, Schedules
 from stepwell.runtime.workload import Workload
 

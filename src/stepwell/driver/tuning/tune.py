@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,13 +14,12 @@ from stepwell.driver.cache import Cache
 from stepwell.driver.compilation import Progress, Tuned
 from stepwell.driver.overrides import read_overrides
 from stepwell.driver.pipeline import stage_names
-from stepwell.driver.tuning import candidates
-from stepwell.driver.tuning.candidates import Neighbours
 from stepwell.driver.tuning.search import Search
 from stepwell.driver.workers.lowering import Settings
 from stepwell.errors import InputError, RunError
 from stepwell.frontends.model import Model
 from stepwell.ir.loops.poly import TYPICAL_SIZE
+from stepwell.lowering.schedules.neighbours import Neighbours
 from stepwell.options import Options
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.cores import default_threads
@@ -29,9 +27,7 @@ from stepwell.runtime.examples import flat_examples, random_inputs, within_range
 from stepwell.runtime.executable import find_runtime
 from stepwell.runtime.signature import Signature
 from stepwell.runtime.workload import Call, Workload
-from stepwell.targets import find_target, fingerprint
-from stepwell.targets.cpu.target import CpuTarget
-from stepwell.targets.gpu.target import GpuTarget
+from stepwell.targets import Abilities, find_target, fingerprint
 
 # From a signature to some calls, each of which is a flat list of NumPy arrays.
 Calls: TypeAlias = Callable[[Signature], Sequence[Sequence[Any]]]
@@ -74,15 +70,14 @@ def tuned_schedules(
 def _neighbours_for(settings: Settings) -> Neighbours:
     """What gives the changes to try on the target's schedules, or an `InputError` if it cannot be tuned here."""
     target = find_target(settings.target)
-    if not isinstance(target, CpuTarget | GpuTarget) or target.accelerator or "tiles" not in stage_names(target):
+    abilities = Abilities.of(target)
+    if not abilities.neighbouring_schedules or abilities.accelerator or "tiles" not in stage_names(target):
         raise InputError(f"option 'tune': the target {settings.target} has no schedules that can be timed and changed")
     if lacking := ", ".join(find_runtime(target.device).missing(target.requirements)):
         raise InputError(f"option 'tune' times the program on this machine, which lacks {lacking}")
     if not settings.opt_level:
         raise InputError("option 'tune' has nothing to change in the plain loops of `opt_level=0`")
-    if isinstance(target, GpuTarget):
-        return partial(candidates.gpu_neighbours, multipliers=[name for name, _ in target.gpu.matrix])
-    return partial(candidates.neighbours, core=target.preferences.core)
+    return abilities.neighbouring_schedules
 
 
 def schedules_for(model: Model, target: str, options: Options, calls: Calls, progress: Progress) -> Schedules:

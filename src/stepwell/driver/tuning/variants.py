@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from stepwell.driver import compilation
-from stepwell.driver.tuning.candidates import Changes
 from stepwell.driver.tuning.runner import Runner
 from stepwell.driver.workers.job import PART, PROGRAM, Job, Outcome
 from stepwell.driver.workers.lowering import Settings
@@ -14,6 +13,7 @@ from stepwell.driver.workers.pool import run_jobs
 from stepwell.driver.workers.step import Announce
 from stepwell.errors import InputError
 from stepwell.graph.choices import GRAPH
+from stepwell.lowering.schedules.neighbours import Changes
 from stepwell.runtime.artifact import Schedules
 from stepwell.runtime.workload import Workload
 

@@ -1,7 +1,7 @@
 """The CPU target: the shared lowering steps, driven by a description of the machine."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from stepwell.lowering.multipliers.lower_multipliers import lower_multipliers
 from stepwell.lowering.multipliers.matching import fitting_multipliers
 from stepwell.lowering.multipliers.multiplier import Multiplier
 from stepwell.lowering.schedules.choose_tiling import register_tile
+from stepwell.lowering.schedules.neighbours import Changes, cpu_neighbours
 from stepwell.lowering.tile import tile
 from stepwell.lowering.vectorize import vectorize
 from stepwell.lowering.written.distribute_forall import distribute_forall
@@ -179,6 +180,9 @@ class CpuTarget:
         other = copy.copy(self)
         other.machine = replace(self.machine, core=replace(self.machine.core, **changes.get(technique, {})))  # type: ignore[arg-type]
         return other
+
+    def neighbouring_schedules(self, schedule: Mapping[str, Any]) -> Iterator[Changes]:
+        return cpu_neighbours(schedule, self.preferences.core)
 
     def _set_vector_length(self, module: ir.Module) -> None:
         """State the least length of an SVE register on each function, or LLVM would not use SVE for our vectors."""

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -16,11 +16,13 @@ from stepwell.ir.loops.poly import Size
 from stepwell.ir.mlir.context import to_bytecode
 from stepwell.ir.stage import ModulePass, Pass, Stage, StagedPass, upstream
 from stepwell.lowering.memory.plan_memory import plan_memory
+from stepwell.lowering.schedules.neighbours import Changes
 from stepwell.runtime import container
 from stepwell.runtime.gpu import abi
 from stepwell.targets.cpu.target import TO_LLVM
 from stepwell.targets.gpu.description import Gpu
 from stepwell.targets.gpu.host import INTERFACE, DeviceHost
+from stepwell.targets.gpu.neighbours import gpu_neighbours
 from stepwell.targets.gpu.outline import device_module, kernels_in, outline_kernels
 from stepwell.targets.gpu.remainders import expand_remainders
 from stepwell.targets.gpu.schedule import choose_schedules, write_threads
@@ -98,6 +100,9 @@ class GpuTarget:
         other = copy.copy(self)
         other.gpu = replace(self.gpu, **changes.get(technique, {}))
         return other
+
+    def neighbouring_schedules(self, schedule: Mapping[str, Any]) -> Iterator[Changes]:
+        return gpu_neighbours(schedule, [name for name, _ in self.gpu.matrix])
 
     def emit(self, module: ir.Module) -> bytes:
         """One piece of code, as `stepwell.runtime.gpu.abi` describes it."""

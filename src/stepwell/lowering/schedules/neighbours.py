@@ -12,7 +12,7 @@ Neighbours: TypeAlias = Callable[[Mapping[str, Any]], Iterator[Changes]]
 _FLAGS = ("prefetch", "columns_outermost", "copy_panels", "copy_window", "separate_epilogue")
 
 
-def neighbours(schedule: Mapping[str, Any], core: Core) -> Iterator[Changes]:
+def cpu_neighbours(schedule: Mapping[str, Any], core: Core) -> Iterator[Changes]:
     """The changes to try on a schedule, with each field's near values first. Some may be illegal or change no code."""
     groups = [*_tiles(schedule, core), *_blocks(schedule)]
     groups += [[{name: not schedule[name]}] for name in _FLAGS if name in schedule]
@@ -24,23 +24,8 @@ def neighbours(schedule: Mapping[str, Any], core: Core) -> Iterator[Changes]:
             yield changes
 
 
-def gpu_neighbours(schedule: Mapping[str, Any], multipliers: Sequence[str]) -> Iterator[Changes]:
-    """The same for a GPU's schedule, most of whose sizes are powers of two. The fields left out move to suit."""
-    if schedule.get("multiplier") in multipliers:
-        for name in sorted({*multipliers} - {schedule["multiplier"]}):
-            yield {"multiplier": name}
-    if "stages" in schedule:
-        yield from _each("stages", [schedule["stages"] + 1, schedule["stages"] - 1])
-    sizes = {name: value for name, value in schedule.items() if isinstance(value, int) and name != "stages"}
-    for factor in (2, 4):
-        for name, value in sizes.items():
-            yield from _each(name, [value * factor, value // factor])
-    if "columns" in sizes:
-        for rows, columns in itertools.product((1, 4), repeat=2):
-            yield {"rows": sizes["rows"] * rows // 2, "columns": sizes["columns"] * columns // 2}
-
-
-def _each(name: str, values: Sequence[int]) -> list[Changes]:
+def each_of(name: str, values: Sequence[int]) -> list[Changes]:
+    """A change of one field to each of some values, without repeats and without those below 1."""
     return [{name: value} for value in dict.fromkeys(values) if value > 0]
 
 
@@ -50,7 +35,7 @@ def _tiles(schedule: Mapping[str, Any], core: Core) -> Iterator[list[Changes]]:
     rows, lanes = schedule["rows"], schedule.get("lanes", 1)
     vectors = schedule.get("columns", lanes) // lanes
     tallest = core.registers // vectors - 1
-    yield _each(
+    yield each_of(
         "rows", [height for height in (rows + 1, rows - 1, tallest - 1, rows - 2, rows // 2) if height <= tallest]
     )
     if "columns" in schedule:
@@ -59,22 +44,22 @@ def _tiles(schedule: Mapping[str, Any], core: Core) -> Iterator[list[Changes]]:
             {"columns": count * lanes, "rows": max(1, min(14, (core.registers - 1) // count - 1))} for count in widths
         ]
     if "unroll" in schedule:
-        yield _each("unroll", [2 * schedule["unroll"], schedule["unroll"] // 2, 1])
+        yield each_of("unroll", [2 * schedule["unroll"], schedule["unroll"] // 2, 1])
 
 
 def _blocks(schedule: Mapping[str, Any]) -> Iterator[list[Changes]]:
     def scaled(name: str) -> list[Changes]:
-        return _each(name, [2 * schedule[name], schedule[name] // 2, 8 * schedule[name], schedule[name] // 4])
+        return each_of(name, [2 * schedule[name], schedule[name] // 2, 8 * schedule[name], schedule[name] // 4])
 
     yield from map(
         scaled, (name for name in ("block_rows", "block_columns", "band", "queries", "keys") if name in schedule)
     )
     if "block_rows" in schedule:
         rows, columns, passes = (schedule[name] for name in ("block_rows", "block_columns", "passes"))
-        yield _each("passes", [passes // 2, 2 * passes, 1, 3 * passes, 4 * passes])
+        yield each_of("passes", [passes // 2, 2 * passes, 1, 3 * passes, 4 * passes])
         yield [
             {"block_rows": 4 * rows, "block_columns": max(1, columns // 4)},
             {"block_rows": max(1, rows // 4), "block_columns": 4 * columns},
         ]
     if "work_per_piece" in schedule:
-        yield _each("work_per_piece", [schedule["work_per_piece"] // 4, schedule["work_per_piece"] * 4])
+        yield each_of("work_per_piece", [schedule["work_per_piece"] // 4, schedule["work_per_piece"] * 4])
