@@ -4,11 +4,13 @@ from contextlib import suppress
 from unittest.mock import patch
 
 from stepwell import InputError
+from stepwell.ir.loops import poly
 from stepwell.lowering.schedules.families import checked_schedule, default_fields
 from stepwell.lowering.schedules.fields import Fields
 from stepwell.targets.gpu.families import GpuFamily
 
 TRIES = 8  # for each kernel
+MOST_GPU_THREADS = 1 << 21  # in one launch, which are a few seconds under emulation
 _NAMES = (
     "none",
     "fma",
@@ -52,5 +54,14 @@ def editing_schedules(choose):
 
 
 def editing_gpu_schedules(choose):
-    """The same for a GPU, whose families list all their legal schedules. Each is as likely as any other."""
-    return patch.object(GpuFamily, "choose", lambda family: dict(choose.choice(family.schedules).describe()))
+    """The same for a GPU, whose families list all their legal schedules. Each is as likely as any other.
+
+    One that gives each result a whole block is drawn only for few results, since an emulator runs every thread.
+    """
+
+    def edited_fields(family):
+        threads = [poly.estimate(schedule.blocks) * schedule.threads for schedule in family.schedules]
+        most = max(MOST_GPU_THREADS, threads[0])
+        return dict(choose.choice([s for s, count in zip(family.schedules, threads) if count <= most]).describe())
+
+    return patch.object(GpuFamily, "choose", edited_fields)
