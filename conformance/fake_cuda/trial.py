@@ -91,8 +91,28 @@ def _eager(model, inputs, mode):
     return _step(twin, twin, inputs, mode), not torch.equal(state, torch.get_rng_state())
 
 
+def _keep_on_the_cpu(layer):
+    """Let a recurrent layer run on the CPU. Dynamo leaves it to eager PyTorch, for which the fake GPU has no cuDNN."""
+    forward = layer.cpu().forward
+
+    def on_the_cpu(*args, **kwargs):
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, forward(*args, **kwargs))
+
+    layer.forward = torch.compiler.disable(on_the_cpu)
+
+
+def _on_gpu(model, inputs, mode):
+    """A copy of a model on the fake GPU, and its inputs there."""
+    model = copy.deepcopy(model).cuda()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.RNNBase) and mode != "whole":
+            _keep_on_the_cpu(layer)
+    return model, _moved(inputs, "cuda")
+
+
 def _compiled(model, inputs, mode):
-    model, on_gpu = copy.deepcopy(model).cuda(), _moved(inputs, "cuda")
+    model, on_gpu = _on_gpu(model, inputs, mode)
     if mode == "whole":
         return _step(model, stepwell.compile(model, on_gpu[0] or on_gpu[1], TARGET, threads=1), inputs, mode)
     torch.compiler.reset()
@@ -113,7 +133,7 @@ def _error_in_f64(model, inputs, mode):
 
 def _is_captured(model, inputs, mode):
     """Whether PyTorch itself traces a model on the fake GPU, and can run what it leaves out of the graphs."""
-    model, on_gpu = copy.deepcopy(model).cuda(), _moved(inputs, "cuda")
+    model, on_gpu = _on_gpu(model, inputs, mode)
 
     def tracing_only(graph, examples):
         values = [node.meta.get("example_value") for node in graph.graph.output_node().args[0]]
