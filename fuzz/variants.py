@@ -5,7 +5,6 @@ each is replaced by its arithmetic in the LLVM IR, after Stepwell has selected i
 this machine has its instructions.
 """
 
-import os
 import re
 from collections import Counter
 from contextlib import ExitStack, contextmanager
@@ -92,7 +91,8 @@ def run_jobs_here(jobs, announce=lambda step: None, done=lambda number, outcome:
 def compiling_here():
     """While this is entered, the compiler runs in this process, with no cache."""
     with (
-        patch.dict(os.environ, STEPWELL_CACHE_MB="0"),
+        # Not through `os.environ`, which threads of Mesa's Vulkan driver read: a change under them can crash.
+        patch("stepwell.driver.cache.limit", lambda: 0),
         patch("stepwell.driver.compilation.run_jobs", run_jobs_here),
         patch("stepwell.driver.compilation.warm_up", lambda *count: None),
         patch("stepwell.api.warm_up", lambda *count: None),

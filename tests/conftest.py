@@ -6,6 +6,8 @@ import pytest
 
 # Test processes share the cores, and PyTorch's idle threads would spin on them. It reads this as it loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# The thread that writes Mesa's cache of shaders reads the environment, and can crash if pytest changes that meanwhile.
+os.environ.setdefault("MESA_SHADER_CACHE_DISABLE", "true")
 import torch
 from system_tools import require_vulkan
 
