@@ -19,7 +19,7 @@ def test_pretrained_model(name):
     program = stepwell.compile(model, inputs)
     for compiled in (program, strict(model), strict(model, freeze=True)):
         assert_close(compiled(*inputs), expected)
-    program = stepwell.compile(model, inputs, opt_level=1)  # Winograd's weights are larger
+    program = stepwell.compile(model, inputs, opt_level=1, threads=2)  # Winograd's weights are larger
     memory = program.memory(*inputs)
     assert memory.weights <= 1.01 * sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     assert memory.arena + memory.scratch <= 1.3 * program._artifact.main.live_bytes

@@ -54,6 +54,15 @@ def test_rows_that_are_all_masked_are_what_each_spelling_makes_them():
     fused(lambda q, k, v, mask: (q @ k.mT).masked_fill(~mask, -math.inf).softmax(-1) @ v, *operands(17, 140), mask)
 
 
+def test_what_a_mask_reads_for_each_query_alone_takes_one_row_of_scratch():
+    def from_positions(q, k, v, of_queries, of_keys):
+        return sdpa(q, k, v, of_keys <= of_queries[:, None])
+
+    inputs = [*operands(128, 128), torch.arange(128), torch.arange(128)]
+    masked, plain = fused(from_positions, *inputs, threads=1), fused(sdpa, *inputs[:3], threads=1)
+    assert masked.memory(*inputs).scratch <= plain.memory(*inputs[:3]).scratch + 4096
+
+
 def test_a_skipped_block_hides_no_nan():
     def windowed(q, k, v):
         i, j = torch.arange(280)[:, None], torch.arange(280)

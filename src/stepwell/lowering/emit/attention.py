@@ -89,7 +89,9 @@ class AttentionSchedule(CpuSchedule):
         moving = (load for load in _outermost_loads(attention.score) if self._loops[0] in load.loops)
         is_masked = is_hidden(attention.score, PEAK) is not NEVER
         self._may_skip = is_masked and not poly.at_most(self._keys, self._key_block)
-        self._masks = {load: Tensor(load.type, (self._key_block, across)) for load in moving}
+        self._masks = {
+            load: Tensor(load.type, (self._key_block if self._loops[2] in load.loops else 1, across)) for load in moving
+        }
         floats = Floats(self._q, self._k, self._v, self._scores, attention.features, poly.estimate(self._values))
         self._operands: Floats | Words = floats
         if tiles.multiplier and tiles.multiplier.operands == BF16:
