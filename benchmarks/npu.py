@@ -44,7 +44,9 @@ def model(name, folder):
         quantize(folder / "f32.onnx", source, inputs, {"qdq": "QDQ", "operators": "QOperator"}[form[0]])
     else:
         source, inputs = network.half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)
-    npu, cpu = (stepwell.compile(source, inputs, target=target) for target in ("npu", "cpu"))
+    npu = stepwell.compile(source, inputs, target="npu")
+    # The CPU's tuned path combines a layer's scales ahead of time, which may round a code the other way.
+    cpu = stepwell.compile(source, inputs, opt_level=0 if form else 2)
     ours, expected = npu(*inputs).float(), cpu(*inputs).float()
     error = float((ours - expected).abs().max() / expected.abs().max())
     assert error <= (F16_TOLERANCE if precision == "f16" else 0), f"{name} differs from the CPU by {error:.1e}"

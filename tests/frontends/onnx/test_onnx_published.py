@@ -32,10 +32,11 @@ def test_sentence_embeddings():
     assert_matches(program, path, [tokens(1, 1), tokens(3, 17), tokens(1, 130), tokens(2, 512)])
     with pytest.raises(stepwell.InputError, match="/embeddings/"):
         program(**tokens(1, 513))
-    # Each layer is eight products, a softmax and two norms. The embeddings have a norm too.
+    # Each layer is an attention, two norms and six products. The embeddings have a norm too. For a single row the
+    # products have versions of their own: four, since the queries, keys and values then share one.
     families = [launch.kernel.rpartition("_")[0] for launch in program._artifact.main.launches]
     assert families[families.index("rows") :].count("elementwise") == measured_sizes(program, 2) == 0
-    assert (families.count("contraction"), families.count("rows")) == (6 * 8, 6 * 3 + 1)
+    assert [families.count(name) for name in ("attention", "rows", "contraction")] == [6, 6 * 2 + 1, 6 * (6 + 4)]
 
 
 def test_speech_encoder():
