@@ -35,7 +35,7 @@ def matmul(size, operand, total, target):
 
 
 def model(name, folder):
-    """Compare with the CPU target, exactly for int8, and count the multiply-adds that each device does."""
+    """Compare with the CPU target, for int8 exactly and at `opt_level=0`, and count each device's multiply-adds."""
     architecture, precision, *form = name.split("-")
     network, inputs = models.load(architecture)
     if form:

@@ -19,7 +19,8 @@ def test_pretrained_model(name):
     program = stepwell.compile(model, inputs)
     for compiled in (program, strict(model), strict(model, freeze=True)):
         assert_close(compiled(*inputs), expected)
-    program = stepwell.compile(model, inputs, opt_level=1, threads=2)  # Winograd's weights are larger
+    # At level 2, Winograd's weights are larger. Scratch grows with the threads.
+    program = stepwell.compile(model, inputs, opt_level=1, threads=2)
     memory = program.memory(*inputs)
     assert memory.weights <= 1.01 * sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     assert memory.arena + memory.scratch <= 1.3 * program._artifact.main.live_bytes

@@ -92,6 +92,28 @@ def test_grouped_product_of_no_rows():
     assert program(torch.empty(0, 8), weights, ends * 0).shape == (0, 8)
 
 
+def test_grouped_products_with_open_sizes_take_no_groups_and_refuse_operands_that_disagree():
+    def both(x, weights, ends, gradient):
+        operators = torch.ops.transformers
+        return operators.grouped_mm_fallback(x, weights, ends), *operators.grouped_mm_fallback_backward(
+            x, weights, ends, gradient
+        )
+
+    def operands(rows, ends, gradient_rows):
+        ends = torch.tensor(ends, dtype=torch.int32)
+        return torch.randn(rows, 8), torch.randn(len(ends), 8, 5), ends, torch.randn(gradient_rows, 5)
+
+    rows, groups, others = torch.export.dims("rows", "groups", "others")
+    shapes = ({0: rows}, {0: groups}, {0: groups}, {0: others})
+    program = check(both, *operands(9, [2, 2, 9], 9), levels=(2,), dynamic_shapes=shapes)
+    for given in (operands(2, [], 2), operands(40, [], 40), operands(0, [0, 0], 0), operands(70, [1, 2, 3, 69], 70)):
+        assert_same(program(*given), both(*given))
+    with pytest.raises(stepwell.InputError, match="a size does not fit"):
+        program(*operands(40, [3, 40], 4))
+    with pytest.raises(stepwell.CompileError, match="different sizes, 4 and 40"):
+        stepwell.compile(both, operands(40, [3, 40], 4))
+
+
 def test_a_mixture_with_open_rows_packs_its_experts_and_has_a_version_for_few_rows():
     weights = torch.randn(16, 70, 40)
 

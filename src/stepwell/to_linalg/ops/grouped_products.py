@@ -8,17 +8,17 @@ from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.function import SCAN
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
-from stepwell.to_linalg.builder.op import Array, Op, scalar
+from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar
 from stepwell.to_linalg.ops.lowering import lowers
 from stepwell.to_linalg.ops.scatter import scatter
-from stepwell.to_linalg.ops.views import never_empty
+from stepwell.to_linalg.ops.views import never_empty, transpose
 
 TILE_ROWS = 6  # a block has one row, or a multiple of these, which is the height of most register tiles
 MOST_TILES = 16  # so many rows reuse each weight enough to hide its way from memory
 
 
-def _as_index(value: Expr, size: Size) -> Expr:
-    return apply("arith.index_cast", select(compare("lt", value, scalar(size, "i64"), True), value, 0), type="index")
+def _index_or_first(value: Expr, size: Size) -> Expr:
+    return as_index(select(compare("lt", value, scalar(size, "i64"), True), value, 0))
 
 
 def _block_height(rows: Size, groups: Size) -> Size:
@@ -31,10 +31,13 @@ def _block_height(rows: Size, groups: Size) -> Size:
 class _Blocks:
     """Runs of rows, each filled up to whole blocks of one height. The blocks are as many as any runs could need."""
 
-    def __init__(self, op: Op, ends: Array, rows: Size, height: Size) -> None:
+    def __init__(self, op: Op, ends: Array, rows: Size, height: Size, without_first: bool = False) -> None:
+        """`without_first` leaves out the first block of each run, which `first_blocks` then gives."""
         self._op, self._ends, self._rows, self._groups, self.height = op, ends, rows, ends.shape[0], height
         groups, step = self._groups, scalar(height, "i64")
-        self.count = poly.minimum(rows, (rows + groups * (height - 1)) // height)
+        self._skipped: Size = height if without_first else 0
+        filling = 0 if without_first else groups * (height - 1)
+        self.count = poly.minimum(rows * poly.minimum(groups, 1), (rows + filling) // height)
 
         def is_in_order(group: Shape) -> Expr:
             return compare("le", ends.padded([group[0] - 1], [0], dtype="i64"), ends.at(group, "i64"))
@@ -61,8 +64,14 @@ class _Blocks:
         self._firsts = op.map([self.count], first_row)
         self._lengths = op.map([self.count], rows_left)
 
-    def _start(self, group: Size) -> Expr:
+    def _run_start(self, group: Size) -> Expr:
         return apply("arith.minsi", self._ends.padded([group - 1], [0], dtype="i64"), scalar(self._rows, "i64"))
+
+    def _start(self, group: Size) -> Expr:
+        """The first row of a run that these blocks hold."""
+        if self._skipped == 0:
+            return self._run_start(group)
+        return apply("arith.minsi", self._run_start(group) + scalar(self._skipped, "i64"), self._end(group))
 
     def _end(self, group: Size | Expr) -> Expr:
         return apply("arith.minsi", self._ends.at([group], "i64"), scalar(self._rows, "i64"))
@@ -77,17 +86,28 @@ class _Blocks:
 
     def group_at(self, block: Size) -> Expr:
         """The index of a block's group, or 0 if no run needs the block."""
-        return _as_index(self.group_of_block.at([block]), self._groups)
+        return _index_or_first(self.group_of_block.at([block]), self._groups)
 
     def gathered(self, x: Array) -> Array:
         """The rows of a matrix, as `[block, row, column]`. Those that are left over in a block hold any other row."""
         x = never_empty(self._op, x, 0)
 
         def value(index: Shape) -> Expr:
-            row = _as_index(self._firsts.at(index[:1]) + scalar(index[1], "i64"), self._rows)
+            row = _index_or_first(self._firsts.at(index[:1]) + scalar(index[1], "i64"), self._rows)
             return x.at([row, index[2]], self._op.compute)
 
         return self._op.map([self.count, self.height, x.shape[1]], value)
+
+    def first_blocks(self, x: Array) -> Array:
+        """The first rows of each run, as `[group, row, column]`, with zeros after a run's end."""
+        x = never_empty(self._op, x, 0)
+
+        def value(index: Shape) -> Expr:
+            row = self._run_start(index[0]) + scalar(index[1], "i64")
+            element = x.at([_index_or_first(row, self._rows), index[2]], self._op.compute)
+            return select(compare("lt", row, self._end(index[0])), element, 0)
+
+        return self._op.map([self._groups, self.height, x.shape[1]], value)
 
     def masked(self, blocks: Array) -> Array:
         """The same blocks, with zeros in the rows that are left over."""
@@ -97,13 +117,15 @@ class _Blocks:
 
         return self._op.map(blocks.shape, value)
 
-    def as_rows(self, blocks: Array) -> Array:
+    def as_result(self, blocks: Array) -> Array:
         """The operator's result, from its rows in blocks. Rows past the last run are zeros."""
         group_of_row, places = self._groups_ended(self._rows, self._end), self.count * self.height
 
         def value(index: Shape) -> Expr:
             group = group_of_row.at(index[:1])
-            place = _as_index(scalar(index[0], "i64") + self._shifts.at([_as_index(group, self._groups)]), places)
+            place = _index_or_first(
+                scalar(index[0], "i64") + self._shifts.at([_index_or_first(group, self._groups)]), places
+            )
             total = blocks.reshape([places, blocks.shape[2]]).at([place, index[1]])
             return select(compare("lt", group, scalar(self._groups, "i64")), total, 0)
 
@@ -111,8 +133,16 @@ class _Blocks:
 
 
 def _transposed(op: Op, x: Array) -> Array:
-    shape = (*x.shape[:-2], x.shape[-1], x.shape[-2])
-    return op.map(shape, lambda index: x.at([*index[:-2], index[-1], index[-2]]), x.dtype)
+    return transpose(op.giving(((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)), x, -2, -1)
+
+
+def _require_equal(op: Op, what: str, *pairs: tuple[Size, Size]) -> None:
+    """Fail the call unless some sizes agree. Tracing does not compare them for these operators."""
+    for a, b in pairs:
+        if isinstance(a, int) and isinstance(b, int) and a != b:
+            raise op.invalid(f"has {what} of different sizes, {a} and {b}")
+        if a != b:
+            op.require(compare("eq", scalar(a, "i64"), scalar(b, "i64")))
 
 
 def _product_by_rows(op: Op, x: Array, weights: Array, ends: Array) -> Array:
@@ -128,26 +158,30 @@ def _product_by_rows(op: Op, x: Array, weights: Array, ends: Array) -> Array:
         return rows.at([*index[:2], *k]) * weights.at([blocks.group_at(index[0]), *k, index[2]], op.compute)
 
     sums = op.reduce("sum", [*rows.shape[:2], op.shape[1]], x.shape[1:], op.compute, term)
-    return blocks.as_rows(blocks.masked(sums) if blocks.height != 1 else sums)
+    return blocks.as_result(blocks.masked(sums) if blocks.height != 1 else sums)
 
 
 def _product_by_depth(op: Op, x: Array, y: Array, ends: Array) -> Array:
     """For each group, the transpose of its run of `x`'s rows times the same run of `y`'s.
 
-    A block is as high as the average run, so there are at most twice as many as groups. Each gives one product, which
-    is added to its group's.
+    A block is half as high again as the average run, so that most runs are one block, whose product is the result.
+    The products of any further blocks are added to it, and take at most two thirds as much memory as it does.
     """
     rows, (groups, *matrix) = x.shape[0], op.shape
-    blocks = _Blocks(op, ends, rows, poly.maximum(poly.ceil_div(rows, poly.maximum(groups, 1)), 1))
-    lhs, rhs = (blocks.masked(blocks.gathered(operand)) for operand in (x, y))
+    _require_equal(op, "operands with depths", (rows, y.shape[0]))
+    height = poly.maximum(poly.ceil_div(3 * rows, 2 * poly.maximum(groups, 1)), 1)
+    further = _Blocks(op, ends, rows, height, without_first=True)
 
-    def term(index: Shape, row: Shape) -> Expr:
-        return lhs.at([index[0], *row, index[1]]) * rhs.at([index[0], *row, index[2]])
+    def products(lhs: Array, rhs: Array) -> Array:
+        def term(index: Shape, row: Shape) -> Expr:
+            return lhs.at([index[0], *row, index[1]]) * rhs.at([index[0], *row, index[2]])
 
-    products = op.reduce("sum", [blocks.count, *matrix], [blocks.height], op.compute, term)
-    zeros = op.map([1, groups, poly.product(matrix)], lambda _: scalar(0, op.compute))
-    where = blocks.group_of_block.reshape([1, blocks.count, 1])
-    return op.finish(scatter(op, zeros, where, products.reshape([1, blocks.count, zeros.shape[2]]), "sum"))
+        sums = op.reduce("sum", [lhs.shape[0], *matrix], [height], op.compute, term)
+        return sums.reshape([1, lhs.shape[0], poly.product(matrix)])
+
+    of_first = products(further.first_blocks(x), further.first_blocks(y))
+    of_further = products(further.masked(further.gathered(x)), further.masked(further.gathered(y)))
+    return op.finish(scatter(op, of_first, further.group_of_block.reshape([1, further.count, 1]), of_further, "sum"))
 
 
 @lowers("_grouped_mm", "transformers.grouped_mm_fallback")
@@ -163,6 +197,11 @@ def grouped_product(op: Op, lhs: Array, rhs: Array, ends: Array, *options: Any) 
 
 @lowers("transformers.grouped_mm_fallback_backward")
 def grouped_product_gradients(op: Op, x: Array, weights: Array, ends: Array, gradient: Array) -> tuple[Array, Array]:
+    _require_equal(
+        op,
+        "operands",
+        *zip((*ends.shape, x.shape[1], *gradient.shape), (*weights.shape[:2], x.shape[0], weights.shape[2])),
+    )
     of_x, of_weights = (op.giving(result) for result in op.results)
     return (
         _product_by_rows(of_x, gradient, _transposed(op, weights), ends),
