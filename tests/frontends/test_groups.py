@@ -37,6 +37,21 @@ def test_grouped_product(ends):
     check(lambda x, w, ends: torch.ops.transformers.grouped_mm_fallback(x, w.mT, ends), x, weights, ends)
 
 
+def test_live_experts_are_copied_to_panels_only_if_their_columns_lie_apart():
+    x, weights, ends = torch.randn(90, 70), torch.randn(3, 70, 70), torch.tensor([9, 9, 90], dtype=torch.int32)
+    for view, is_copied in ((torch.clone, False), (lambda w: w.mT, True)):
+        program = check(
+            lambda x, w, ends: torch.ops.transformers.grouped_mm_fallback(x, view(w), ends),
+            x,
+            weights,
+            ends,
+            levels=(2,),
+        )
+        assert [fields["copy_panels"] for name, fields in program.schedules.items() if "contraction" in name] == [
+            is_copied
+        ]
+
+
 def test_grouped_product_in_bfloat16():
     x, weights = torch.randn(33, 16).bfloat16(), torch.randn(3, 16, 24).bfloat16()
     check(

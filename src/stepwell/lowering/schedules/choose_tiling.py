@@ -105,7 +105,7 @@ def choose_tiling(nest: Nest, roles: Roles, core: Core, multiplier: Multiplier |
 
     if window and _is_worth_copying(window, nest, roles) and is_box(window, nest):
         tiling = replace(tiling, window=window)
-    if panel and not packed and not panel.args and _is_worth_packing(panel, nest, tiling, core):
+    if panel and not packed and roles.can_copy_panels and _is_worth_packing(panel, nest, tiling, core):
         tiling = replace(tiling, panel=panel)
     if is_unpacked_once:
         tiling = replace(tiling, panel=roles.unpacked)
@@ -163,6 +163,8 @@ def _is_worth_copying(window: Load, nest: Nest, roles: Roles) -> bool:
 def _is_worth_packing(load: Load, nest: Nest, tiling: Tiling, core: Core) -> bool:
     if load.padding or load.stride(poly.loop(nest.parallel - 1)) != 1:
         return poly.estimate(tiling.row_tiles) > 1 or load.stride(poly.loop(len(nest.sizes) - 1)) == 1
+    if load.args:
+        return False  # each block has a matrix of its own, and reads it too seldom to pay for a copy
     # Rows that are far apart fall into few cache sets, and defeat the prefetchers.
     reach = sum(
         idioms.spacing(load, poly.loop(n)) * poly.estimate(nest.sizes[n]) for n in range(nest.parallel, len(nest.sizes))

@@ -98,13 +98,12 @@ class RegisterFamily:
             fields.integer("passes", 1, 1, reason=_IN_MEMORY) if tiling.has_strips else self._checked_passes(fields)
         )
         can_copy_window = roles.window is not None and is_box(roles.window, nest)
-        can_copy_panels = roles.panel is not None and not roles.panel.args
         copies_window = fields.flag("copy_window", can_copy_window, "no operand slides over a box of its tensor")
         if not words_per_step(multiplier, nest.sizes[nest.parallel :]) and can_copy_window:
             copies_window = fields.choice(
                 "copy_window", [True], "only in a copy does the multiplier find enough words in a row"
             )
-        copies_panels = fields.flag("copy_panels", can_copy_panels, "no operand holds the columns of a product")
+        copies_panels = fields.flag("copy_panels", roles.can_copy_panels, "no operand holds the columns of a product")
         if tiling.has_strips:
             is_separate = fields.choice("separate_epilogue", [True], _IN_MEMORY)
         else:

@@ -67,6 +67,12 @@ class Roles:
         return ProductShape(rows, line, depth, run)
 
     @property
+    def can_copy_panels(self) -> bool:
+        """Whether an operand has the columns. If data chooses it, as an expert, the choice must hold for a block."""
+        choosing = {loop.number for arg in (self.panel.args if self.panel else ()) for loop in arg.loops}
+        return self.panel is not None and not (self.panel.args and self.unpacked) and choosing <= set(self.outer)
+
+    @property
     def shared(self) -> Load | None:
         """The operand that every row of a tile reads."""
         return None if self.is_window else self.panel
