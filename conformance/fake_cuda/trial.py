@@ -121,14 +121,17 @@ def _compiled(model, inputs, mode):
     )
 
 
-def _error_in_f64(model, inputs, mode):
-    """How far compiled code is from eager when both run in f64. That tells a wrong graph from rounding."""
+def _errors_against_f64(model, inputs, mode, *others):
+    """How far compiled code in f64, and then some other results, are from eager in f64, as shares of its norm.
+
+    That tells a wrong graph from a model that magnifies its own rounding.
+    """
     model = copy.deepcopy(model).double()
     inputs = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
     with _running_on_the_cpu():
-        both = _compiled(model, inputs, mode), _eager(model, inputs, mode)[0]
-    got, want = (torch.cat([x.double().flatten() for x in pytree.tree_leaves(results)]) for results in both)
-    return ((got - want).norm() / want.norm()).item()
+        results = _eager(model, inputs, mode)[0], _compiled(model, inputs, mode), *others
+    want, *rest = (torch.cat([x.double().flatten() for x in pytree.tree_leaves(each)]) for each in results)
+    return [((got - want).norm() / want.norm()).item() for got in rest]
 
 
 def _is_captured(model, inputs, mode):
@@ -177,8 +180,9 @@ def check(model, args, kwargs, mode):
         detail = " ".join(str(error).split())
         with suppress(Exception):  # not every model runs in f64
             if is_compared:
-                wide_error = _error_in_f64(model, inputs, mode)
-                detail += f"; with both in f64, all is off by {wide_error:.0e} of its norm"
+                wide_error, ours, eagers = _errors_against_f64(model, inputs, mode, actual, expected)
+                detail += f"; against eager in f64, the error is {ours:.0e}, eager's own is {eagers:.0e}"
+                detail += f", and compiled in f64 it is {wide_error:.0e}"
                 _assert_close(actual, expected, MOST_SLACK)
                 return EXACT if wide_error < EXACT_TOLERANCE else WRONG, detail
         return WRONG, detail
