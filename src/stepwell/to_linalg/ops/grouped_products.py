@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.expr import Expr, apply, compare, select
+from stepwell.ir.loops.expr import Expr, apply, compare, equal, select
 from stepwell.ir.loops.function import SCAN
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
@@ -141,8 +141,7 @@ def _require_equal(op: Op, what: str, *pairs: tuple[Size, Size]) -> None:
     for a, b in pairs:
         if isinstance(a, int) and isinstance(b, int) and a != b:
             raise op.invalid(f"has {what} of different sizes, {a} and {b}")
-        if a != b:
-            op.require(compare("eq", scalar(a, "i64"), scalar(b, "i64")))
+        op.require(equal(a, b))
 
 
 def _product_by_rows(op: Op, x: Array, weights: Array, ends: Array) -> Array:
