@@ -32,7 +32,7 @@ from stepwell.lowering.emit.tile_operations import TileOperations
 from stepwell.lowering.emit.tile_reduction import words_per_step
 from stepwell.lowering.emit.vector_math import fused
 from stepwell.lowering.emit.vectorizer import Lanes, Point, Vectorizer, all_of
-from stepwell.lowering.schedules.tiling import Tiling
+from stepwell.lowering.schedules.tiling import Tiling, is_chosen_by_block
 
 LEAST_DEPTH = 32  # a shallower tile ends before its epilogue's operands would come from L3
 FEW_TILES = 3  # with open rows, the first tiles of a block do all its prefetching, since there may be no others
@@ -334,11 +334,7 @@ class RegisterSchedule(CpuSchedule):
         sizes = reduction.sizes[reduction.first_inner_loop :]
         words = max(1, words_per_step(tiling.multiplier, sizes))
         count = words * steps_per_body((*sizes[:-1], *(size // words for size in sizes[-1:])), tiling.unroll)
-        if (
-            not tiling.prefetch
-            or not tiling.shared
-            or any(not arg.loops <= set(block.outer) for arg in tiling.shared.args)
-        ):
+        if not tiling.prefetch or not tiling.shared or not is_chosen_by_block(tiling.shared, tiling.outer):
             return []
         if self._grid.blocks[-1] == tiling.passes == 1 or count <= 1:
             return []

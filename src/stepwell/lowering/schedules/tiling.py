@@ -69,13 +69,19 @@ class Roles:
     @property
     def can_copy_panels(self) -> bool:
         """Whether an operand has the columns. If data chooses it, as an expert, the choice must hold for a block."""
-        choosing = {loop.number for arg in (self.panel.args if self.panel else ()) for loop in arg.loops}
-        return self.panel is not None and not (self.panel.args and self.unpacked) and choosing <= set(self.outer)
+        if self.panel is None or (self.panel.args and self.unpacked):
+            return False
+        return is_chosen_by_block(self.panel, self.outer)
 
     @property
     def shared(self) -> Load | None:
         """The operand that every row of a tile reads."""
         return None if self.is_window else self.panel
+
+
+def is_chosen_by_block(operand: Load, outer: tuple[int, ...]) -> bool:
+    """Whether the data that chooses an operand's matrix, if any does, changes only with the outer loops."""
+    return all(loop.number in outer for arg in operand.args for loop in arg.loops)
 
 
 def _unpacked(nest: Nest, panel: Load | None) -> Expr | None:
