@@ -35,10 +35,24 @@ SUCCEED(cudaDeviceSynchronize, void)
 
 static size_t rounded(size_t bytes) { return (bytes + 511) / 512 * 512; }
 ANSWER(cudaMalloc, aligned_alloc(512, rounded(bytes)), void **answer, size_t bytes)
-ANSWER(cudaHostAlloc, aligned_alloc(512, rounded(bytes)), void **answer, size_t bytes, unsigned flags)
 cudaError_t cudaFree(void *memory) { return free(memory), cudaSuccess; }
-cudaError_t cudaFreeHost(void *memory) { return cudaFree(memory); }
 cudaError_t cudaMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = MEMORY, cudaSuccess; }
+
+// Pinned memory is kept in a list, so that `is_pinned` has an answer. PyTorch reuses it, so it need never be freed.
+static struct pinned { char *start, *end; struct pinned *next; } *pinned;
+cudaError_t cudaHostAlloc(void **answer, size_t bytes, unsigned flags) {
+  struct pinned *block = malloc(sizeof *block);
+  char *start = *answer = aligned_alloc(512, rounded(bytes));
+  *block = (struct pinned){start, start + bytes, pinned};
+  return pinned = block, cudaSuccess;
+}
+SUCCEED(cudaFreeHost, void *memory)
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *answer, const void *memory) {
+  struct pinned *block = pinned;
+  while (block && !(block->start <= (char *)memory && (char *)memory < block->end)) block = block->next;
+  *answer = (struct cudaPointerAttributes){.type = block ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered};
+  return cudaSuccess;
+}
 
 static size_t handles;
 ANSWER(cudaStreamCreateWithPriority, (cudaStream_t)(handles += 64), cudaStream_t *answer, unsigned flags, int priority)

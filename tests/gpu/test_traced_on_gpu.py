@@ -213,6 +213,23 @@ def test_a_large_table_on_the_cpu_is_read_there():
         assert_same(torch.compile(run, backend="stepwell")(*inputs), run(*inputs))
 
 
+def test_a_result_that_is_asked_for_in_pinned_memory_is_made_by_pytorch():
+    def returned(x):
+        return x.cos(), torch.ones(4, pin_memory=True)[1:]
+
+    def passed_on(x):
+        return x + torch.ones(3, pin_memory=True).to(x.device, non_blocking=True)
+
+    x = torch.randn(3, device="cuda")
+    with pytest.warns(UserWarning, match="ones in pinned memory"):
+        results = torch.compile(returned, backend="stepwell")(x)
+    assert results[1].is_pinned() and not results[1].clone().is_pinned()
+    assert_same(results, returned(x))
+    with pytest.raises(stepwell.UnsupportedError, match="in pinned memory"):
+        stepwell.compile(returned, (x,), TARGET)
+    check(passed_on, torch.randn(3, requires_grad=True))
+
+
 @torch.no_grad()
 def test_an_input_is_updated_where_it_lies(monkeypatch):
     def run(cache, row, position):

@@ -170,6 +170,8 @@ def _argument_obstacle(name: str, node: Node) -> str | None:
         return "without offsets"
     if name == "aten.linalg_lu_factor_ex" and not given["pivot"]:
         return "without pivoting"
+    if given.get("pin_memory") and _is_returned(node):  # inside compiled code, nothing can tell where a tensor lies
+        return "in pinned memory"
     if given.get("sorter") is not None:
         return "with a sorter"
     if name == "aten.as_strided":
@@ -181,6 +183,11 @@ def _argument_obstacle(name: str, node: Node) -> str | None:
         if nodes.memory_order(owner) is None or not statically_known_true((first >= 0) & (last < owner.numel())):
             return "beyond the elements of a dense tensor"
     return None
+
+
+def _is_returned(node: Node) -> bool:
+    """Whether a node's tensor, or a view of it, is a result of its graph."""
+    return any(nodes.storage_owner(result) is node for result in node.graph.output_node().all_input_nodes)
 
 
 def describe(node: Node, what: str) -> str:
