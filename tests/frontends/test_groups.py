@@ -125,7 +125,7 @@ def test_grouped_products_with_open_sizes_take_no_groups_and_refuse_operands_tha
         assert_same(program(*given), both(*given))
     with pytest.raises(stepwell.InputError, match="a size does not fit"):
         program(*operands(40, [3, 40], 4))
-    with pytest.raises(stepwell.CompileError, match="different sizes, 4 and 40"):
+    with pytest.raises(stepwell.CompileError, match="4 rows in its gradient, where it needs 40"):
         stepwell.compile(both, operands(40, [3, 40], 4))
 
 

@@ -173,10 +173,13 @@ def test_zero_point_that_is_no_byte():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: ops.quantize_per_channel(x, x[0], x[0].long(), 0, *BYTES), "has 6 scales, and needs 4"),
+        (lambda x: ops.quantize_per_channel(x, x[0], x[0].long(), 0, *BYTES), "has 6 scales, where it needs 4"),
         (lambda x: ops.quantize_per_channel(x, x[0], x[0].long(), -3, *BYTES), "axis -3"),
         (lambda x: ops.quantize_per_token(x, x[:3, :1], x[:, :1], *BYTES), r"scales of shape \[3, 1\]"),
-        (lambda x: ops.quantize_per_channel_group(x, x[:, :2], x[:, :3], *BYTES, 3), "has 12 zero points, and needs 8"),
+        (
+            lambda x: ops.quantize_per_channel_group(x, x[:, :2], x[:, :3], *BYTES, 3),
+            "has 12 zero points, where it needs 8",
+        ),
         (lambda x: ops.quantize_per_tensor(x, 0.1, 0, 0, 255, torch.int8), "from 0 to 255, which int8 cannot hold"),
         (lambda x: ops.quantize_per_tensor(x, 0.1, 0, -448, 448, torch.float8_e4m3fn), "float8_e4m3fn"),
     ],

@@ -238,6 +238,21 @@ class Op:
     def require(self, condition: Expr) -> None:
         self.scope.requirements.setdefault(condition, self.where)
 
+    def require_equal(self, what: str, actual: Size, wanted: Size) -> None:
+        """Refuse the model if a count cannot be the wanted one, and fail a call in which it turns out to differ."""
+        if isinstance(actual - wanted, int) and actual != wanted:
+            raise self.invalid(f"has {actual} {what}, where it needs {wanted}")
+        self.require(expr.equal(actual, wanted))
+
+    def same_size(self, sizes: Sequence[Size], what: str = "sizes") -> Size:
+        """Require some sizes to be equal, of which none is more right than another, and return the simplest."""
+        if len({size for size in sizes if isinstance(size, int)}) > 1:
+            raise self.invalid(f"has {what} that must be equal, and are {', '.join(map(str, sizes))}")
+        simplest = min(sizes, key=lambda size: (not isinstance(size, int), len(str(size)), str(size)))
+        for size in sizes:
+            self.require(expr.equal(size, simplest))
+        return simplest
+
     def _append(self, node: Generic) -> None:
         if any(poly.interval(x.count)[0] * expr.byte_width(x.type) > MOST_BYTES for x in node.results):
             raise self.unsupported(TOO_LARGE)

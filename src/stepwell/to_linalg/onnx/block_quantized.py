@@ -12,7 +12,7 @@ from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, Position, as_index, element, scalar, with_item, word
 from stepwell.to_linalg.onnx.arguments import wrapped
 from stepwell.to_linalg.onnx.gathering import axis_of
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.products import matrix_product
 from stepwell.to_linalg.onnx.small_types import decode, integer_limits
 from stepwell.to_linalg.ops.indexing import positions
@@ -54,7 +54,7 @@ def _in_shape(op: Node, name: str, x: Array, shape: Shape, may_be_flat: bool = F
     if x.rank != len(needed) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
         raise op.invalid(f"has {name} of shape {list(x.shape)}, which must be {list(shape)}")
     for pair in pairs:
-        same_size(op, pair)
+        op.same_size(pair)
     return x.reshape(shape)
 
 

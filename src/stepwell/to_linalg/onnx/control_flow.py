@@ -13,7 +13,7 @@ from stepwell.to_linalg.builder.control import Body
 from stepwell.to_linalg.builder.op import Array, Op, as_index, scalar, word
 from stepwell.to_linalg.onnx.arguments import most, single
 from stepwell.to_linalg.onnx.gathering import axis_of
-from stepwell.to_linalg.onnx.lowering import Node, in_iteration, lowers, same_size, takes_sequences, tensors
+from stepwell.to_linalg.onnx.lowering import Node, in_iteration, lowers, takes_sequences, tensors
 from stepwell.to_linalg.onnx.reshaping import transpose
 from stepwell.to_linalg.onnx.sequences import stack
 from stepwell.to_linalg.ops.reductions import around
@@ -191,7 +191,7 @@ def _scan(
     writes_backward: Sequence[int] = (),
     limit: Expr | None = None,
 ) -> list[Array]:
-    count = same_size(op, [x.shape[axis] for x, axis in zip(sources, axes)])
+    count = op.same_size([x.shape[axis] for x, axis in zip(sources, axes)])
 
     def step(op: Op, iteration: Array, *state: Array) -> Sequence[Array]:
         def row(x: Array, axis: int, is_backward: int) -> Array:

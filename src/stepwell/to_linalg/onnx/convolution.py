@@ -1,6 +1,6 @@
 """Convolutions in any number of dimensions, and their transposes."""
 
-from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops import poly
 from stepwell.ir.loops.poly import Size
 from stepwell.to_linalg.builder.op import Array
 from stepwell.to_linalg.onnx.lowering import Node, lowers
@@ -8,30 +8,23 @@ from stepwell.to_linalg.onnx.window import Ints, Window, per_axis
 from stepwell.to_linalg.ops.convolution import Convolution
 
 
-def require_equal(op: Node, what: str, actual: Size, wanted: Size) -> None:
-    """Refuse the model if two sizes cannot be equal, and fail a call in which they turn out to differ."""
-    if isinstance(actual - wanted, int) and actual != wanted:
-        raise op.invalid(f"has {actual} {what}, where it needs {wanted}")
-    op.require(expr.equal(actual, wanted))
-
-
 def with_shape(op: Node, what: str, x: Array, shape: tuple[Size, ...]) -> Array:
     """Check that an operand has the shape that follows from the other operands, and return it under that shape."""
-    require_equal(op, f"dimensions in {what}", x.rank, len(shape))
+    op.require_equal(f"dimensions in {what}", x.rank, len(shape))
     for axis, (actual, wanted) in enumerate(zip(x.shape, shape)):
-        require_equal(op, f"elements along axis {axis} of {what}", actual, wanted)
+        op.require_equal(f"elements along axis {axis} of {what}", actual, wanted)
     return x if x.shape == shape else op.map(shape, x.at, x.dtype)
 
 
 def check_filters(op: Node, x: Array, weight: Array, kernel_shape: Ints, group: int) -> None:
-    require_equal(op, "dimensions in its weight", weight.rank, max(x.rank, 3))
+    op.require_equal("dimensions in its weight", weight.rank, max(x.rank, 3))
     for actual, wanted in zip(
         weight.shape[2:], per_axis(op, "kernel_shape", kernel_shape or weight.shape[2:], x.rank - 2, 1)
     ):
-        require_equal(op, "taps along an axis of its weight", actual, wanted)
+        op.require_equal("taps along an axis of its weight", actual, wanted)
     if group < 1:
         raise op.invalid(f"has {group} groups")
-    require_equal(op, "filters left over from its groups", weight.shape[0] % group, 0)
+    op.require_equal("filters left over from its groups", weight.shape[0] % group, 0)
 
 
 def with_bias(op: Node, total: Array, bias: Array | None, dtype: str) -> Array:

@@ -5,7 +5,7 @@ from stepwell.ir.loops.expr import Expr, compare
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import control, dtypes
 from stepwell.to_linalg.builder.op import Array, as_index, scalar
-from stepwell.to_linalg.onnx.convolution import require_equal, with_shape
+from stepwell.to_linalg.onnx.convolution import with_shape
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.ops.data_dependent import Selection
 from stepwell.to_linalg.ops.sorting import sort
@@ -27,14 +27,14 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Array:
-    require_equal(op, "dimensions in its scores", scores.rank, 3)
+    op.require_equal("dimensions in its scores", scores.rank, 3)
     shape, count = scores.shape, scores.shape[2]
     boxes = with_shape(op, "its boxes", boxes, (shape[0], count, 4))
     if not max_boxes or 0 in shape:
         return op.map([0, 3], lambda _: scalar(0, "i64"))
 
     def number(x: Array) -> Expr:
-        require_equal(op, "elements in a threshold", poly.product(x.shape), 1)
+        op.require_equal("elements in a threshold", poly.product(x.shape), 1)
         return x.reshape(()).at(())
 
     limit, threshold = number(max_boxes), number(overlap) if overlap else scalar(0, "f32")

@@ -3,7 +3,7 @@
 from stepwell.ir.loops.expr import Expr, compare, select
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder.op import Array, scalar
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.pointwise import floats_only
 from stepwell.to_linalg.ops.factorizations import as_matrices, lu
 
@@ -13,7 +13,7 @@ def determinant(op: Node, x: Array) -> Array:
     floats_only(op, x)
     if x.rank < 2:
         raise op.invalid(f"has an input of rank {x.rank}, which is not a matrix")
-    same_size(op, [x.shape[-2], x.shape[-1]], "numbers of rows and of columns")
+    op.same_size([x.shape[-2], x.shape[-1]], "numbers of rows and of columns")
     factors, pivots, _ = lu(op, as_matrices(op, x))
 
     def signed(index: Shape, step: Shape) -> Expr:

@@ -14,7 +14,7 @@ from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect, resolve
 from stepwell.to_linalg.builder.op import Array, as_index, element, scalar, word
 from stepwell.to_linalg.onnx.arguments import least, most, single
-from stepwell.to_linalg.onnx.convolution import require_equal, with_shape
+from stepwell.to_linalg.onnx.convolution import with_shape
 from stepwell.to_linalg.onnx.fused_layers import plus, require_both
 from stepwell.to_linalg.onnx.lowering import Node, broadcast, lowers
 from stepwell.to_linalg.onnx.normalization import rms_norm
@@ -37,7 +37,7 @@ def _attend(
     """The result as `[batch, position, hidden]`. A head's sink is one more score, which has no value."""
     key = with_shape(op, "its keys", key, (query.shape[0], *key.shape[1:3], query.shape[3]))
     value = with_shape(op, "its values", value, (*key.shape[:3], value.shape[3]))
-    require_equal(op, "query heads left over from its key heads", query.shape[1] % key.shape[1], 0)
+    op.require_equal("query heads left over from its key heads", query.shape[1] % key.shape[1], 0)
     op = op.giving(((*query.shape[:3], value.shape[3]), query.dtype))
     steps = AttentionSteps.of(op, query, key, scale or None)
     dots, group = steps.dots(query, key), steps.heads[2]
@@ -83,7 +83,7 @@ def _padding_of(op: Node, mask: Array, shape: Shape, fill: float, dtype: str) ->
             (batch, 1, rows, keys), lambda i: select(compare("gt", element(flags, i, "i64"), 0), 0, scalar(fill, dtype))
         )
     # The end of each sequence, and then perhaps the start of each.
-    require_equal(op, "dimensions in its mask", mask.rank, 1)
+    op.require_equal("dimensions in its mask", mask.rank, 1)
     (count,) = mask.shape
     expect(
         op,
@@ -146,11 +146,11 @@ def _self_attention(
     if do_rotary or past_present_share_buffer:
         raise op.unsupported("has do_rotary or past_present_share_buffer, which is not supported")
     sizes: Sequence[Size] = qkv_hidden_sizes or [width // 3] * 3
-    require_equal(op, "hidden sizes", len(sizes), 3)
-    require_equal(op, "columns of weights", width, sum(sizes))
+    op.require_equal("hidden sizes", len(sizes), 3)
+    op.require_equal("columns of weights", width, sum(sizes))
     parts = [in_heads(op, project(sum(sizes[:number]), size), num_heads) for number, size in enumerate(sizes)]
     if past:
-        require_equal(op, "dimensions in its past", past.rank, 5)
+        op.require_equal("dimensions in its past", past.rank, 5)
     earlier = [part(op, past, 0, number, 1).reshape(past.shape[1:]) for number in range(2)] if past else []
     result, *present = op.checked(_attend_with_past, parts, earlier, mask, bias, **options)
     return [result, *([stack(op, present, 0)] if op.outputs > 1 else [])]
@@ -170,7 +170,7 @@ def attention(
     def project(start: Size, count: Size) -> Array:
         return plus(op, matmul(op, x, part(op, weights, 1, start, count)), bias and part(op, bias, 0, start, count))
 
-    require_equal(op, "dimensions in its weights", weights.rank, 2)
+    op.require_equal("dimensions in its weights", weights.rank, 2)
     results: list[Array] = op.checked(
         _self_attention, project, weights.shape[1], mask, past, attention_bias, **attributes
     )
@@ -206,7 +206,7 @@ def quantized_attention(
             columns(bias),
         )
 
-    require_equal(op, "dimensions in its weights", weights.rank, 2)
+    op.require_equal("dimensions in its weights", weights.rank, 2)
     results: list[Array] = op.checked(_self_attention, project, weights.shape[1], mask, past, None, **attributes)
     return results
 
@@ -317,8 +317,8 @@ def group_query_attention(
             rms_norm(op, x, weight, epsilon=qk_norm_epsilon) for x, weight in ((query, query_norm), (key, key_norm))
         )
     (batch, _, count, _), held = query.shape, past_key.shape[2] if past_key and past_key.rank == 4 else 0
-    require_equal(op, "new keys", key.shape[2], count)
-    require_equal(op, "lengths of sequences", poly.product(last_positions.shape), batch)
+    op.require_equal("new keys", key.shape[2], count)
+    op.require_equal("lengths of sequences", poly.product(last_positions.shape), batch)
     (total,), lasts = (
         resolve(op, [single(op, total_length, "its total length", "i64")]),
         last_positions.reshape([batch]),

@@ -13,7 +13,6 @@ from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect, vector
 from stepwell.to_linalg.builder.op import Array, element, scalar
 from stepwell.to_linalg.onnx.activations import gelu
-from stepwell.to_linalg.onnx.convolution import require_equal
 from stepwell.to_linalg.onnx.gathering import gather
 from stepwell.to_linalg.onnx.lowering import STANDARD_OPSET, Node, lowers
 from stepwell.to_linalg.onnx.normalization import layer_norm, rms_norm
@@ -177,9 +176,9 @@ def embedding_norm(
     mask_index_type: int = 1,
 ) -> list[Array]:
     """The sum of three embeddings, normalized. The second result is how many tokens of each sequence are not masked."""
-    require_equal(op, "dimensions in its input_ids", ids.rank, 2)
+    op.require_equal("dimensions in its input_ids", ids.rank, 2)
     require_both(op, segment_ids=segments, segment_embedding=segment_table)
-    require_equal(op, "dimensions in its position_embedding", places.rank, 2)
+    op.require_equal("dimensions in its position_embedding", places.rank, 2)
 
     def look_up(table: Array, rows: Array) -> Array:
         op.check(rows.shape, lambda i: compare("ge", rows.at(i), 0), "IndexError", "an embedding's index is negative")

@@ -6,7 +6,7 @@ from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder.constants import expect, folded
 from stepwell.to_linalg.builder.op import Array, as_index, with_item, word
 from stepwell.to_linalg.onnx.arguments import every, single, wrapped
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.reshaping import counts
 from stepwell.to_linalg.onnx.slicing import part
 from stepwell.to_linalg.ops.indexing import positions
@@ -71,7 +71,7 @@ def row_numbers(op: Node, indices: Array, shape: Shape) -> Array:
 def gather_nd(op: Node, x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     if not 0 <= batch_dims < min(x.rank, indices.rank):
         raise op.invalid(f"has {batch_dims} batch dimensions, with data of rank {x.rank} and indices of {indices.rank}")
-    batch = tuple(same_size(op, pair) for pair in zip(x.shape[:batch_dims], indices.shape))
+    batch = tuple(op.same_size(pair) for pair in zip(x.shape[:batch_dims], indices.shape))
     rows = row_numbers(op, indices, x.shape[batch_dims:])
     end = batch_dims + poly.estimate(indices.shape[-1])
     table = x.reshape([*x.shape[:batch_dims], poly.product(x.shape[batch_dims:end]), *x.shape[end:]])
@@ -100,7 +100,7 @@ def one_hot(op: Node, indices: Array, depth: Array, values: Array, *, axis: int 
 def reverse_sequence(op: Node, x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
     if x.rank < 2 or lengths.rank != 1 or {batch_axis, time_axis} != {0, 1}:
         raise op.invalid("needs a batch axis and a time axis among its first two, and a list of lengths")
-    same_size(op, [x.shape[batch_axis], lengths.shape[0]])
+    op.same_size([x.shape[batch_axis], lengths.shape[0]])
     limit = word(x.shape[time_axis])
     op.check(
         lengths.shape,

@@ -84,16 +84,6 @@ def tensors(op: Op, values: Sequence[Any]) -> list[Array]:
     return list(values)
 
 
-def same_size(op: Op, sizes: Sequence[Size], what: str = "sizes") -> Size:
-    """Require some sizes to be equal, and return the simplest of them."""
-    if len({size for size in sizes if isinstance(size, int)}) > 1:
-        raise op.invalid(f"has {what} that must be equal, and are {', '.join(map(str, sizes))}")
-    result = min(sizes, key=lambda size: (not isinstance(size, int), len(str(size)), str(size)))
-    for size in sizes:
-        op.require(expr.equal(size, result))
-    return result
-
-
 def _uncapped(size: Size) -> Size:
     """A size without its cap: for `min(n, 512)` it is `n`. Either is 1 just when the other is."""
     atom = poly.as_atom(size)
@@ -112,7 +102,7 @@ def common_shape(op: Op, *shapes: Sequence[Size]) -> Shape:
         if len(fixed) > 1:
             raise op.invalid(f"cannot broadcast the shapes {', '.join(str(list(shape)) for shape in shapes)}")
         if len({_uncapped(size) for size in others}) == 1:
-            return same_size(op, others)
+            return op.same_size(others)
         result = min(fixed) if fixed else functools.reduce(poly.maximum, others or [1])
         for size in sizes:
             op.require(expr.equal(size, result) | expr.equal(size, 1))

@@ -7,7 +7,7 @@ from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, element, scalar
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.pointwise import floats_only, pointwise, stretched
 from stepwell.to_linalg.onnx.reductions import along, position_of
 from stepwell.to_linalg.ops import normalization as aten
@@ -103,7 +103,7 @@ def _channels(op: Node, x: Array, *parts: Array) -> Size:
     if x.rank < 2:
         raise op.invalid(f"has an input of rank {x.rank}, which has no channels")
     for part in parts:
-        same_size(op, [poly.product(part.shape), x.shape[1]], "numbers of parameters and of channels")
+        op.same_size([poly.product(part.shape), x.shape[1]], "numbers of parameters and of channels")
     return x.shape[1]
 
 
@@ -120,10 +120,10 @@ def group_norm(
     if num_groups < 1:
         raise op.invalid(f"has {num_groups} groups")
     members = _channels(op, x) // num_groups
-    same_size(op, [members * num_groups, x.shape[1]], "numbers of channels in its groups and in its input")
+    op.same_size([members * num_groups, x.shape[1]], "numbers of channels in its groups and in its input")
     shape = [num_groups, members if op.opset >= 21 else 1] + [1] * (x.rank - 2)
     for part in (weight, bias):
-        same_size(op, [poly.product(part.shape), poly.product(shape)], "numbers of parameters given and needed")
+        op.same_size([poly.product(part.shape), poly.product(shape)], "numbers of parameters given and needed")
     grouped = x.reshape([x.shape[0], num_groups, members, *x.shape[2:]])
     parts = weight.reshape(shape), bias.reshape(shape)
     return _normalize(op, grouped, range(2, grouped.rank), *parts, epsilon, stash_type)[0].reshape(x.shape)

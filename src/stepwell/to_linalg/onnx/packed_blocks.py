@@ -8,7 +8,7 @@ from stepwell.ir.loops.expr import Expr, apply, compare, is_float, select
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, scalar
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.small_types import decode
 
 _ELEMENTS = 32
@@ -86,7 +86,7 @@ def dequantize_blocks(op: Node, x: Array, *, format: str, shape: list[int], outp
     if not shape or min(shape) < 0 or shape[-1] % _ELEMENTS:
         raise op.invalid(f"has the shape {shape}, which is not made of blocks of {_ELEMENTS}")
     (size, formula), count = _FORMATS[format], math.prod(shape) // _ELEMENTS
-    same_size(op, [x.shape[0], count * size], "numbers of bytes given and needed")
+    op.same_size([x.shape[0], count * size], "numbers of bytes given and needed")
 
     def value(index: Shape) -> Expr:
         return formula(_Element(x.reshape((count, size)), *index))

@@ -11,7 +11,7 @@ from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import sizes
 from stepwell.to_linalg.builder.op import Array, scalar, with_item
-from stepwell.to_linalg.onnx.convolution import require_equal, with_shape
+from stepwell.to_linalg.onnx.convolution import with_shape
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.window import Ints, Window
 from stepwell.to_linalg.ops.pooling import largest
@@ -175,7 +175,7 @@ def max_unpool(
     parts = zip(window.space, window.strides, window.size, window.before, window.after)
     space = [(n - 1) * stride + size - before - after for n, stride, size, before, after in parts]
     shape = sizes(op, output_shape) if output_shape else (*x.shape[:2], *space)
-    require_equal(op, "items in its output_shape", len(shape), x.rank)
+    op.require_equal("items in its output_shape", len(shape), x.rank)
     if any(poly.at_most(size, -1) for size in shape):
         raise op.invalid(f"would give the shape {list(shape)}")
     count, line = poly.product(shape), (1, poly.product(x.shape), 1)
@@ -203,11 +203,11 @@ def columns_to_image(
 ) -> Array:
     """Fold columns back into an image, in which each pixel sums what every tap of a block puts there."""
     window = Window.of(op, sizes(op, image_shape), sizes(op, block_shape, low=1), strides, dilations, pads)
-    require_equal(op, "dimensions in its input", x.rank, 3)
+    op.require_equal("dimensions in its input", x.rank, 3)
     counts, area = window.counts(op), poly.product(window.size)
     channels = x.shape[1] // area
-    require_equal(op, "rows", x.shape[1], channels * area)
-    require_equal(op, "columns", x.shape[2], poly.product(counts))
+    op.require_equal("rows", x.shape[1], channels * area)
+    op.require_equal("columns", x.shape[2], poly.product(counts))
     op = op.giving(((x.shape[0], channels, *window.space), x.dtype))
     if 0 in counts:
         return op.result(lambda _: scalar(0, x.dtype))

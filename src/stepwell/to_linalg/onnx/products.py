@@ -10,7 +10,7 @@ from stepwell.ir.loops.expr import Expr, is_float
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, element
-from stepwell.to_linalg.onnx.lowering import Node, broadcast, common_shape, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, broadcast, common_shape, lowers
 from stepwell.to_linalg.onnx.pointwise import same_type, stretched
 
 
@@ -21,7 +21,7 @@ def matrix_product(op: Node, a: Array, b: Array, dtype: str | None = None) -> Ar
     if dtype is None:
         same_type(op, a, b)
     dtype, depth = dtype or dtypes.widened(a.dtype), a.shape[-1]
-    same_size(op, [depth, b.shape[-min(b.rank, 2)]], "inner dimensions")
+    op.same_size([depth, b.shape[-min(b.rank, 2)]], "inner dimensions")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     batch = common_shape(op, a.shape[:-2], b.shape[:-2])
     shape = (*batch, *rows, *columns)

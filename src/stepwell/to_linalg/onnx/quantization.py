@@ -8,7 +8,7 @@ from stepwell.ir.loops.expr import Expr, apply, compare, is_float, select
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, element, with_item
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.pointwise import pointwise, stretched
 from stepwell.to_linalg.onnx.products import matrix_product
 from stepwell.to_linalg.onnx.reductions import along
@@ -27,7 +27,7 @@ def spread(op: Node, part: Array, x: Array, axis: int, block_size: int = 0) -> A
     if part.rank != x.rank:
         raise op.invalid(f"has blocks of rank {part.rank} for an input of rank {x.rank}")
     for size, needed in zip(part.shape, with_item(x.shape, dim, poly.ceil_div(x.shape[dim], block_size))):
-        same_size(op, [size, needed], "numbers of blocks given and needed")
+        op.same_size([size, needed], "numbers of blocks given and needed")
     return op.map(x.shape, lambda index: part.at(with_item(index, dim, index[dim] // block_size)), part.dtype)
 
 

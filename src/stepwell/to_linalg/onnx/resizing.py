@@ -12,7 +12,6 @@ from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import folded, resolve, sizes, vector
 from stepwell.to_linalg.builder.op import Array, scalar, with_item
-from stepwell.to_linalg.onnx.convolution import require_equal
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.ops.sampling import ceil, clamp, floor, pixel, require_pixels
 
@@ -127,7 +126,7 @@ def _filtered(
 
 
 def _floats(op: Node, what: str, x: Array, count: int) -> list[Expr]:
-    require_equal(op, f"items in its {what}", poly.product(x.shape), count)
+    op.require_equal(f"items in its {what}", poly.product(x.shape), count)
     values = [x.reshape([count]).at([number], "f64") for number in range(count)]
     return [value if isinstance(value, Expr) else _real(value) for value in folded(op, values)]
 
@@ -172,7 +171,7 @@ def resize(
     old = [x.shape[dim] for dim in dims]
     if lengths and not scales:
         new = sizes(op, lengths)
-        require_equal(op, "items in its sizes", len(new), len(dims))
+        op.require_equal("items in its sizes", len(new), len(dims))
         factors = [_real(1) if a == b else _real(b) / _real(a) for a, b in zip(old, new)]
         if policy != "stretch":
             kind = "min" if policy == "not_larger" else "max"

@@ -6,7 +6,7 @@ from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect
 from stepwell.to_linalg.builder.op import Array, scalar
-from stepwell.to_linalg.onnx.convolution import require_equal, with_shape
+from stepwell.to_linalg.onnx.convolution import with_shape
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.reshaping import transpose
 from stepwell.to_linalg.onnx.slicing import concatenate, part
@@ -15,10 +15,10 @@ from stepwell.to_linalg.ops.indexing import positions
 
 def in_heads(op: Node, x: Array, heads: Size) -> Array:
     """View `[batch, position, hidden]` as `[batch, head, position, feature]`."""
-    require_equal(op, "dimensions in a query, key or value", x.rank, 3)
+    op.require_equal("dimensions in a query, key or value", x.rank, 3)
     if poly.at_most(heads, 0):
         raise op.invalid(f"has {heads} heads")
-    require_equal(op, "features left over from its heads", x.shape[2] % heads, 0)
+    op.require_equal("features left over from its heads", x.shape[2] % heads, 0)
     return transpose(op, x.reshape((*x.shape[:2], heads, x.shape[2] // heads)), perm=[0, 2, 1, 3])
 
 
@@ -29,7 +29,7 @@ def heads_joined(op: Node, x: Array) -> Array:
 
 def rotated(op: Node, x: Array, places: Array, cosines: Array, sines: Array, is_interleaved: bool) -> Array:
     """Rotate the first features of `[batch, head, position, feature]` in pairs, by the tables' rows at some places."""
-    require_equal(op, "dimensions in its cos_cache", cosines.rank, 2)
+    op.require_equal("dimensions in its cos_cache", cosines.rank, 2)
     sines, half, dtype = (
         with_shape(op, "its sin_cache", sines, cosines.shape),
         cosines.shape[1],
@@ -67,15 +67,15 @@ def rotary_embedding(
 ) -> Array:
     if scale != 1:
         raise op.unsupported("has a scale, which is not supported")
-    require_equal(op, "dimensions in its cos_cache", cosines.rank, 2)
+    op.require_equal("dimensions in its cos_cache", cosines.rank, 2)
     heads = x if x.rank == 4 else in_heads(op, x, num_heads or poly.product(x.shape[2:]) // (2 * cosines.shape[1]))
     if rotary_embedding_dim and poly.at_most(rotary_embedding_dim + 1, 2 * cosines.shape[1]):
         # ONNX Runtime runs this, but reads the table's memory as if its rows were narrower.
         raise op.unsupported("has a cos_cache that is wider than half its rotary_embedding_dim, which is not supported")
-    require_equal(op, "rotated features", 2 * cosines.shape[1], rotary_embedding_dim or heads.shape[3])
+    op.require_equal("rotated features", 2 * cosines.shape[1], rotary_embedding_dim or heads.shape[3])
     shape = (heads.shape[0], heads.shape[2])
     if places.rank < 2:  # the position of the first token
-        require_equal(op, "first positions", poly.product(places.shape), 1)
+        op.require_equal("first positions", poly.product(places.shape), 1)
         places = op.map(shape, lambda index: places.reshape(()).at((), "i64") + scalar(index[1], "i64"))
     result = rotated(op, heads, with_shape(op, "its position_ids", places, shape), cosines, sines, bool(interleaved))
     return result if x.rank == 4 else heads_joined(op, result)

@@ -7,7 +7,7 @@ from stepwell.ir.loops.expr import Expr, apply, compare, is_float, select
 from stepwell.ir.loops.poly import Shape
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, scalar
-from stepwell.to_linalg.onnx.convolution import check_filters, require_equal, with_bias, with_shape
+from stepwell.to_linalg.onnx.convolution import check_filters, with_bias, with_shape
 from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.resizing import cubic
 from stepwell.to_linalg.onnx.window import Ints, Window
@@ -50,7 +50,7 @@ def grid_sample(
         raise op.unsupported(f"samples elements of type {dtypes.NAMES[x.dtype]}, which is not supported")
     if x.rank > (5 if mode == "cubic" else 8):
         raise op.unsupported(f"interpolates in {x.rank - 2} dimensions, which is not supported")
-    require_equal(op, "dimensions in its grid", grid.rank, x.rank)
+    op.require_equal("dimensions in its grid", grid.rank, x.rank)
     grid = with_shape(op, "its grid", grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2))
     op = op.giving(((*x.shape[:2], *grid.shape[1:-1]), x.dtype))
     require_pixels(op, poly.product(x.shape[2:]), poly.product(op.shape))
@@ -90,7 +90,7 @@ def deformable_convolution(
     counts, area = window.counts(op), poly.product(window.size)
     if offset_group < 1:
         raise op.invalid(f"has {offset_group} offset groups")
-    require_equal(op, "channels left over from its offset groups", channels % offset_group, 0)
+    op.require_equal("channels left over from its offset groups", channels % offset_group, 0)
     x = with_shape(op, "its input", x, (batch, channels, *window.space))
     offset = with_shape(op, "its offsets", offset, (batch, offset_group * area * rank, *counts))
     mask = mask and with_shape(op, "its mask", mask, (batch, offset_group * area, *counts))
@@ -115,8 +115,8 @@ def roi_align(
     bins = (output_height, output_width)
     if mode not in ("avg", "max") or transform not in ("half_pixel", "output_half_pixel") or min(bins) < 1:
         raise op.invalid("has an unknown mode, or an output with no pixels")
-    require_equal(op, "dimensions in its input", x.rank, 4)
-    require_equal(op, "dimensions in its batch_indices", batch_indices.rank, 1)
+    op.require_equal("dimensions in its input", x.rank, 4)
+    op.require_equal("dimensions in its batch_indices", batch_indices.rank, 1)
     rois = with_shape(op, "its rois", rois, (batch_indices.shape[0], 4))
     op = op.giving(((rois.shape[0], x.shape[1], *bins), x.dtype))
     regions = Regions(batch_indices, rois, spatial_scale, transform == "half_pixel", sampling_ratio)

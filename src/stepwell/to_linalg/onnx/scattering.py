@@ -9,7 +9,7 @@ from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, with_item, word
 from stepwell.to_linalg.onnx.arguments import most, wrapped
 from stepwell.to_linalg.onnx.gathering import axis_of, check_elements, row_numbers
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.ops import scatter
 from stepwell.to_linalg.ops.reductions import around
 
@@ -21,7 +21,7 @@ def _kind(op: Node, x: Array, updates: Array, shape: Shape, reduction: str = "no
     if updates.rank != len(shape) or updates.dtype != x.dtype:
         raise op.invalid(f"needs updates of its data's type and of shape {list(shape)}, not {list(updates.shape)}")
     for sizes in zip(updates.shape, shape):
-        same_size(op, sizes)
+        op.same_size(sizes)
     if reduction not in _KINDS:
         raise op.invalid(f"has the reduction {reduction!r}")
     return _KINDS[reduction]
@@ -98,7 +98,7 @@ def tensor_scatter(
     _kind(op, cache, updates, with_item(cache.shape, axis, count))
     op.require(expr.before(count, size + 1))
     if starts:
-        same_size(op, [starts.shape[0], cache.shape[0]])
+        op.same_size([starts.shape[0], cache.shape[0]])
     if starts and mode == "linear":
         op.check(
             starts.shape,

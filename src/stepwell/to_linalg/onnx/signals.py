@@ -7,7 +7,7 @@ from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.constants import expect, resolve
 from stepwell.to_linalg.builder.op import Array, scalar, word
 from stepwell.to_linalg.onnx.arguments import by_axis, checked_axes, product, single
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.pointwise import floats_only, number
 from stepwell.to_linalg.ops import fourier
 
@@ -66,7 +66,7 @@ def short_time_transform(
     (batch, samples, parts), hop, dtype = x.shape, _length(op, step), dtypes.widened(x.dtype)
     size = window.shape[0] if window else _length(op, length) if length else samples
     if window and length:
-        same_size(op, [size, _length(op, length)], "lengths of its window and of its frames")
+        op.same_size([size, _length(op, length)], "lengths of its window and of its frames")
     op.require(expr.before(size - 1, samples))
     frames, count = poly.maximum(samples - size, 0) // hop + 1, size // 2 + 1 if onesided else size
 

@@ -20,7 +20,7 @@ from stepwell.to_linalg.onnx.arguments import (
     step_count,
     wrapped,
 )
-from stepwell.to_linalg.onnx.lowering import Node, lowers, same_size
+from stepwell.to_linalg.onnx.lowering import Node, lowers
 from stepwell.to_linalg.onnx.reshaping import counts
 from stepwell.to_linalg.ops import views
 
@@ -33,7 +33,7 @@ def concatenate(op: Node, first: Array, *others: Array, axis: int = 1) -> Array:
     if any((piece.rank, piece.dtype) != (first.rank, first.dtype) for piece in others) or not first.rank:
         raise op.invalid("joins scalars, or tensors of different ranks or types")
     columns = enumerate(zip(*(piece.shape for piece in pieces)))
-    shape = [sum(sizes) if dim == axis else same_size(op, sizes) for dim, sizes in columns]
+    shape = [sum(sizes) if dim == axis else op.same_size(sizes) for dim, sizes in columns]
     return views.concatenate(op.giving((shape, first.dtype)), pieces, axis) if others else first
 
 

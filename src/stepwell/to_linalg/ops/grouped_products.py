@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepwell.ir.loops import poly
-from stepwell.ir.loops.expr import Expr, apply, compare, equal, select
+from stepwell.ir.loops.expr import Expr, apply, compare, select
 from stepwell.ir.loops.function import SCAN
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
@@ -39,9 +39,6 @@ class _Blocks:
         filling = 0 if without_first else groups * (height - 1)
         self.count = poly.minimum(rows * poly.minimum(groups, 1), (rows + filling) // height)
 
-        def is_in_order(group: Shape) -> Expr:
-            return compare("le", ends.padded([group[0] - 1], [0], dtype="i64"), ends.at(group, "i64"))
-
         def blocks_of(group: Size) -> Expr:
             return apply("arith.divsi", self._end(group) - self._start(group) + (step - 1), step)
 
@@ -53,7 +50,6 @@ class _Blocks:
             left = self._end(self.group_at(block[0])) - self._firsts.at(block)
             return select(compare("lt", self.group_of_block.at(block), scalar(groups, "i64")), left, 0)
 
-        op.check([groups], is_in_order, "RuntimeError", "the offsets of groups must not fall")
         own_blocks = op.map([1, groups, 1], lambda index: blocks_of(index[1]))
         (last_blocks,) = op.opaque(SCAN, [own_blocks], [(own_blocks.shape, "i64")], combiner="arith.addi")
         last_blocks = last_blocks.reshape([groups])
@@ -132,16 +128,15 @@ class _Blocks:
         return self._op.result(value)
 
 
+def _check_order(op: Op, ends: Array) -> None:
+    def is_in_order(group: Shape) -> Expr:
+        return compare("le", ends.padded([group[0] - 1], [0], dtype="i64"), ends.at(group, "i64"))
+
+    op.check(ends.shape, is_in_order, "RuntimeError", "the offsets of groups must not fall")
+
+
 def _transposed(op: Op, x: Array) -> Array:
     return transpose(op.giving(((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)), x, -2, -1)
-
-
-def _require_equal(op: Op, what: str, *pairs: tuple[Size, Size]) -> None:
-    """Fail the call unless some sizes agree. Tracing does not compare them for these operators."""
-    for a, b in pairs:
-        if isinstance(a, int) and isinstance(b, int) and a != b:
-            raise op.invalid(f"has {what} of different sizes, {a} and {b}")
-        op.require(equal(a, b))
 
 
 def _product_by_rows(op: Op, x: Array, weights: Array, ends: Array) -> Array:
@@ -167,7 +162,7 @@ def _product_by_depth(op: Op, x: Array, y: Array, ends: Array) -> Array:
     The products of any further blocks are added to it, and take at most two thirds as much memory as it does.
     """
     rows, (groups, *matrix) = x.shape[0], op.shape
-    _require_equal(op, "operands with depths", (rows, y.shape[0]))
+    op.same_size([rows, y.shape[0]], "depths")  # tracing does not compare them
     height = poly.maximum(poly.ceil_div(3 * rows, 2 * poly.maximum(groups, 1)), 1)
     further = _Blocks(op, ends, rows, height, without_first=True)
 
@@ -186,6 +181,7 @@ def _product_by_depth(op: Op, x: Array, y: Array, ends: Array) -> Array:
 @lowers("_grouped_mm", "transformers.grouped_mm_fallback")
 def grouped_product(op: Op, lhs: Array, rhs: Array, ends: Array, *options: Any) -> Array:
     """The runs that `ends` marks are of the left operand's rows, of the right one's columns, or else of the depth."""
+    _check_order(op, ends)
     if rhs.rank == 3:
         return _product_by_rows(op, lhs, rhs, ends)
     if lhs.rank == 2:
@@ -196,11 +192,12 @@ def grouped_product(op: Op, lhs: Array, rhs: Array, ends: Array, *options: Any) 
 
 @lowers("transformers.grouped_mm_fallback_backward")
 def grouped_product_gradients(op: Op, x: Array, weights: Array, ends: Array, gradient: Array) -> tuple[Array, Array]:
-    _require_equal(
-        op,
-        "operands",
-        *zip((*ends.shape, x.shape[1], *gradient.shape), (*weights.shape[:2], x.shape[0], weights.shape[2])),
-    )
+    groups, depth, columns = weights.shape  # tracing does not compare the others' sizes with these
+    op.require_equal("offsets", ends.shape[0], groups)
+    op.require_equal("columns in its input", x.shape[1], depth)
+    op.require_equal("rows in its gradient", gradient.shape[0], x.shape[0])
+    op.require_equal("columns in its gradient", gradient.shape[1], columns)
+    _check_order(op, ends)
     of_x, of_weights = (op.giving(result) for result in op.results)
     return (
         _product_by_rows(of_x, gradient, _transposed(op, weights), ends),

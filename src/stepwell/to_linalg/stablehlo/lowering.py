@@ -65,14 +65,7 @@ class Node(Op):
 
         For open sizes that may be checked only at run time.
         """
-        result = []
-        for sizes in zip(*shapes):
-            result.append(min(sizes, key=lambda size: (not isinstance(size, int), len(str(size)))))
-            for size in sizes:
-                if isinstance(size, int) and size != result[-1]:
-                    raise self.invalid(f"has a dimension of {size} where {result[-1]} is needed")
-                self.require(expr.equal(size, result[-1]))
-        return tuple(result)
+        return tuple(self.same_size(sizes) for sizes in zip(*shapes))
 
     def conform(self, x: Array, shape: Sequence[Size | None]) -> Array:
         """An array under another way of writing its shape. None leaves a dimension as it is."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell.ir.loops import expr, poly
+from stepwell.ir.loops import poly
 from stepwell.ir.loops.expr import Expr, apply, compare, is_float
 from stepwell.ir.loops.poly import Shape, Size
 from stepwell.to_linalg.builder import dtypes
@@ -33,10 +33,7 @@ def _reshaped(op: Op, name: str, part: Any, shape: Shape) -> Any:
     """Scales or zero points in the shape in which they are read. A number, or None, is returned as it is."""
     if not isinstance(part, Array):
         return part
-    given, needed = poly.product(part.shape), poly.product(shape)
-    if isinstance(given, int) and isinstance(needed, int) and given != needed:
-        raise op.invalid(f"has {given} {name}, and needs {needed}")
-    op.require(expr.equal(given, needed))
+    op.require_equal(name, poly.product(part.shape), poly.product(shape))
     return part.reshape(shape)
 
 
