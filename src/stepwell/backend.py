@@ -20,6 +20,7 @@ from stepwell.driver.workers.pool import warm_up
 from stepwell.errors import StepwellError
 from stepwell.frontends.model import Model
 from stepwell.frontends.pytorch import nodes, support
+from stepwell.frontends.pytorch.associative_scan import expand_associative_scans
 from stepwell.frontends.pytorch.decompositions import decomposition_table
 from stepwell.frontends.pytorch.dropout import save_keys
 from stepwell.frontends.pytorch.freezing import can_freeze
@@ -55,6 +56,7 @@ def backend(
     if parsed.precision != "source" and not parsed.freeze:
         warnings.warn("Stepwell's `precision` narrows only frozen weights; add the option `freeze`.", stacklevel=1)
     warm_up()
+    expand_associative_scans(module)
     frozen = {number for number, value in enumerate(example_inputs) if parsed.freeze and can_freeze(value)}
     # Dynamo marks the tensors that belong to a module.
     buffers = {number for number, value in enumerate(example_inputs) if hasattr(value, "_dynamo_static_input_type")}

@@ -8,7 +8,12 @@ from fuzz.variants import compiling_here
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [("bert", "training"), pytest.param("gpt2", "whole", marks=pytest.mark.slow)]
+    ("name", "mode"),
+    [
+        ("bert", "training"),
+        pytest.param("gpt2", "whole", marks=pytest.mark.slow),
+        pytest.param("mamba", "training", marks=pytest.mark.slow),
+    ],
 )
 def test_an_architecture_of_the_zoo(name, mode):
     with compiling_here():
