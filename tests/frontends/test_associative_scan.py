@@ -5,6 +5,8 @@ import torch
 from helpers import assert_same, strict
 from torch._higher_order_ops.associative_scan import associative_scan
 
+import stepwell
+
 
 def follow(earlier, later):
     """Compose two steps of `state = decay * state + drive`, whose order matters."""
@@ -43,12 +45,12 @@ def test_in_reverse():
     assert_same(strict(recurrence)(decay, drive, True), looped(decay.flip(1), drive.flip(1)).flip(1))
 
 
-def test_one_graph_serves_open_lengths_up_to_a_power_of_two():
+def test_one_graph_serves_open_lengths_up_to_a_power_of_four():
     compiled = strict(recurrence)
-    for length, stance in ((7, "default"), (6, "fail_on_recompile"), (8, "fail_on_recompile"), (9, "default")):
+    for length, stance in ((5, "default"), (2, "fail_on_recompile"), (16, "fail_on_recompile"), (17, "default")):
         inputs = operands(length)
         for x in inputs:  # with gradients, PyTorch traces no scan whose other sizes are open
-            torch._dynamo.maybe_mark_dynamic(x, 1)
+            torch._dynamo.mark_dynamic(x, 1)
         with torch.compiler.set_stance(stance):
             assert_same(with_gradients(compiled, inputs), with_gradients(looped, inputs))
 
@@ -69,7 +71,46 @@ def test_a_captured_tensor_and_sequences_of_different_ranks():
 @torch.no_grad()
 def test_inside_a_branch():
     def run(choice, decay, drive):
-        return torch.cond(choice, lambda a, b: recurrence(a, b).contiguous(), lambda a, b: a + b, (decay, drive))
+        return torch.cond(choice, lambda a, b: recurrence(a, b), lambda a, b: a + b, (decay, drive))
 
     inputs = [x.detach() for x in operands(4)]
     assert_same(strict(run)(torch.tensor(True), *inputs), looped(*inputs))
+
+
+@torch.no_grad()
+def test_a_bound_on_the_length_gives_one_graph():
+    compiled = strict(recurrence)
+    for length, stance in ((3, "default"), (40, "fail_on_recompile")):
+        inputs = operands(length)
+        for x in inputs:
+            torch._dynamo.mark_dynamic(x, 1, min=2, max=40)
+        with torch.compiler.set_stance(stance):
+            assert_same(compiled(*inputs), looped(*inputs))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("length", [3, 4])
+def test_elements_that_are_scalars(length):
+    def run(x, decay, drive):
+        return associative_scan(lambda a, b: a + b + 1, x, 0), associative_scan(follow, (decay, drive), 0)[1]
+
+    x, decay, drive = torch.randn(length), torch.rand(length), torch.randn(length, 3)
+    expected = x.cumsum(0) + torch.arange(length), looped(decay[None, :, None], drive[None])[0]
+    assert_same(strict(run, dynamic=False)(x, decay, drive), expected)
+
+
+@torch.no_grad()
+def test_a_length_from_data_is_left_to_pytorch():
+    def run(x):
+        kept = x[x > 0]
+        torch._check(kept.shape[0] > 1)
+        return associative_scan(lambda a, b: a + b, kept, 0)
+
+    with pytest.raises(stepwell.UnsupportedError, match="associative_scan"):
+        strict(run)(torch.rand(9))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.complex64])
+def test_a_number_that_vmap_converts(dtype):
+    run, x = torch.vmap(lambda a: a * 0.5 + a * 3), torch.arange(5).to(dtype)
+    assert_same(strict(run)(x), run(x))

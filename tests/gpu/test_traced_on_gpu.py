@@ -230,6 +230,25 @@ def test_a_result_that_is_asked_for_in_pinned_memory_is_made_by_pytorch():
     check(passed_on, torch.randn(3, requires_grad=True))
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *((name, (3,)) for name in ("arange", "eye", "hann_window")),
+        *((name, (0, 1, 3)) for name in ("linspace", "logspace")),
+        *((name, (3, 3)) for name in ("tril_indices", "triu_indices")),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Stepwell cannot compile")  # at some of these, Dynamo itself ends the graph
+def test_a_decomposition_does_not_lose_pinned_memory(name, arguments):
+    def run(x):
+        return x.cos(), getattr(torch, name)(*arguments, pin_memory=True)
+
+    x = torch.randn(3, device="cuda")
+    results = torch.compile(run, backend="stepwell")(x)
+    assert results[1].is_pinned()
+    assert_same(results, run(x))
+
+
 @torch.no_grad()
 def test_an_input_is_updated_where_it_lies(monkeypatch):
     def run(cache, row, position):

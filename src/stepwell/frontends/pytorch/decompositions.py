@@ -26,6 +26,13 @@ _BEYOND_CORE = """
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """
+# Their decompositions drop `pin_memory`, or fail on it.
+_NEVER_PINNING = ("eye", "linspace", "logspace")
+
+
+def _unless_pinned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a decomposition, so that it leaves its operator to PyTorch when pinned memory is asked for."""
+    return lambda *args, **kwargs: NotImplemented if kwargs.get("pin_memory") else function(*args, **kwargs)
 
 
 @functools.cache
@@ -35,6 +42,8 @@ def _built_in() -> Table:
     beyond = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
     table = {**core_aten_decompositions(), **beyond, **REWRITES, torch.ops.aten.native_dropout.default: dropout}
     table |= foreach_decompositions()
+    never_pinning = get_decompositions([getattr(torch.ops.aten, name) for name in _NEVER_PINNING])
+    table |= {operator: _unless_pinned(table[operator]) for operator in never_pinning if operator in table}
     return {operator: function for operator, function in table.items() if not has_lowering(operator)}
 
 

@@ -170,7 +170,7 @@ def _argument_obstacle(name: str, node: Node) -> str | None:
         return "without offsets"
     if name == "aten.linalg_lu_factor_ex" and not given["pivot"]:
         return "without pivoting"
-    if given.get("pin_memory") and _is_returned(node):  # inside compiled code, nothing can tell where a tensor lies
+    if given.get("pin_memory") and _is_returned(node):  # no caller sees whether an intermediate is pinned
         return "in pinned memory"
     if given.get("sorter") is not None:
         return "with a sorter"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -20,6 +21,10 @@ from stepwell.to_linalg.builder.evaluate import Evaluator
 
 Position: TypeAlias = Sequence[Size | Expr]
 Scalar: TypeAlias = bool | int | float | Poly | Expr  # an `Expr` is a number computed from sizes or data
+
+
+def _never_equal(a: Size, b: Size) -> bool:
+    return isinstance(a - b, int) and a != b
 
 
 @dataclass(frozen=True)
@@ -240,13 +245,13 @@ class Op:
 
     def require_equal(self, what: str, actual: Size, wanted: Size) -> None:
         """Refuse the model if a count cannot be the wanted one, and fail a call in which it turns out to differ."""
-        if isinstance(actual - wanted, int) and actual != wanted:
+        if _never_equal(actual, wanted):
             raise self.invalid(f"has {actual} {what}, where it needs {wanted}")
         self.require(expr.equal(actual, wanted))
 
     def same_size(self, sizes: Sequence[Size], what: str = "sizes") -> Size:
         """Require some sizes to be equal, of which none is more right than another, and return the simplest."""
-        if len({size for size in sizes if isinstance(size, int)}) > 1:
+        if any(_never_equal(a, b) for a, b in itertools.combinations(sizes, 2)):
             raise self.invalid(f"has {what} that must be equal, and are {', '.join(map(str, sizes))}")
         simplest = min(sizes, key=lambda size: (not isinstance(size, int), len(str(size)), str(size)))
         for size in sizes:

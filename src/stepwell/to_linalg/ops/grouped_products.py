@@ -129,6 +129,8 @@ class _Blocks:
 
 
 def _check_order(op: Op, ends: Array) -> None:
+    """Fail the call if a run ends before it starts, which `_Blocks` assumes that none does."""
+
     def is_in_order(group: Shape) -> Expr:
         return compare("le", ends.padded([group[0] - 1], [0], dtype="i64"), ends.at(group, "i64"))
 

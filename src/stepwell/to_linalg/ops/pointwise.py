@@ -215,8 +215,9 @@ def masked_fill(op: Op, x: Array, mask: Array, value: Operand) -> Array:
 
 
 @lowers("_to_copy", "prims.convert_element_type")
-def to_dtype(op: Op, x: Array, *options: Any) -> Array:
-    return op.finish(x)
+def to_dtype(op: Op, x: Operand, *options: Any) -> Array:
+    """Convert a tensor, or a number, which `vmap` hands over where it meets a batch of scalars."""
+    return op.finish(x) if isinstance(x, Array) else op.result(lambda _: scalar(x, op.dtype))
 
 
 @lowers("copy")

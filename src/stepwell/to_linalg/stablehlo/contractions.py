@@ -44,7 +44,7 @@ def dot(op: Node, a: Array, b: Array) -> Array:
 
 
 def _grouped(op: Node, x: Array, dim: int, groups: int) -> Array:
-    op.common([x.shape[dim] % groups], [0])
+    op.require_equal("elements left over from its groups", x.shape[dim] % groups, 0)
     return x.reshape([*x.shape[:dim], groups, x.shape[dim] // groups, *x.shape[dim + 1 :]])
 
 

@@ -61,10 +61,7 @@ class Node(Op):
         return self.giving((x.shape, dtype)).finish(x)
 
     def common(self, *shapes: Sequence[Size]) -> Shape:
-        """Require some shapes to be equal, and return the simplest.
-
-        For open sizes that may be checked only at run time.
-        """
+        """Require some shapes to be equal, and return the simplest. Open sizes are compared in each call."""
         return tuple(self.same_size(sizes) for sizes in zip(*shapes))
 
     def conform(self, x: Array, shape: Sequence[Size | None]) -> Array:
