@@ -82,7 +82,11 @@ def _assert_close(actual, expected, slack=1):
 
 def _assert_finite(actual, expected):
     for got, want in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
-        assert got.shape == want.shape and (got.isfinite().all() or not want.isfinite().all()), "a result is not finite"
+        assert got.isfinite().all() or not want.isfinite().all(), "a result is not finite"
+
+
+def _shapes(results):
+    return [tensor.shape for tensor in pytree.tree_leaves(results)]
 
 
 def _eager(model, inputs, mode):
@@ -131,7 +135,8 @@ def _errors_against_f64(model, inputs, mode, *others):
     with _running_on_the_cpu():
         results = _eager(model, inputs, mode)[0], _compiled(model, inputs, mode), *others
     want, *rest = (torch.cat([x.double().flatten() for x in pytree.tree_leaves(each)]) for each in results)
-    return [((got - want).norm() / want.norm()).item() for got in rest]
+    finite = want.isfinite()
+    return [((got - want)[finite].norm() / want[finite].norm()).item() for got in rest]
 
 
 def _is_captured(model, inputs, mode):
@@ -173,6 +178,9 @@ def check(model, args, kwargs, mode):
         return ERROR if _is_captured(model, inputs, mode) else NOT_CAPTURED, detail
     if not graphs:
         return NOT_CAPTURED, "PyTorch handed over no graph"
+    # Sizes can be random too, as is the length of speech. A second run of eager's tells.
+    if _shapes(actual) != _shapes(expected) == _shapes(_eager(model, inputs, mode)[0]):
+        return WRONG, "the results have other shapes than eager's"
     is_compared = not is_random and mode != "autocast"
     try:
         (_assert_close if is_compared else _assert_finite)(actual, expected)
