@@ -179,7 +179,8 @@ def check(model, args, kwargs, mode):
     if not graphs:
         return NOT_CAPTURED, "PyTorch handed over no graph"
     # Sizes can be random too, as is the length of speech. A second run of eager's tells.
-    if _shapes(actual) != _shapes(expected) == _shapes(_eager(model, inputs, mode)[0]):
+    shapes = _shapes(expected)
+    if _shapes(actual) != shapes and _shapes(_eager(model, inputs, mode)[0]) == shapes:
         return WRONG, "the results have other shapes than eager's"
     is_compared = not is_random and mode != "autocast"
     try:

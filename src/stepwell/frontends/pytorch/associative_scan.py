@@ -24,10 +24,12 @@ def expand_associative_scans(module: GraphModule) -> None:
     """Make the scans in a graph that Dynamo captured, and in its branches and loops, call `_scan` instead."""
     for part in module.modules():
         if isinstance(part, GraphModule):
-            for node in part.graph.find_nodes(op="call_function", target=associative_scan_op):
-                if not _has_length_from_data(node):
-                    node.target = _scan
-                    part.recompile()
+            scans = part.graph.find_nodes(op="call_function", target=associative_scan_op)
+            expandable = [scan for scan in scans if not _has_length_from_data(scan)]
+            for scan in expandable:
+                scan.target = _scan
+            if expandable:
+                part.recompile()
 
 
 def _has_length_from_data(scan: Node) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from stepwell.ir.loops.expr import Const, Expr, apply, bit_width, compare, const, is_float, select
 from stepwell.to_linalg.builder import dtypes
 from stepwell.to_linalg.builder.op import Array, Op, Operand, Scalar, dtype_of, element, scalar
+from stepwell.to_linalg.ops.creation import filled
 from stepwell.to_linalg.ops.lowering import lowers
 
 
@@ -217,7 +218,7 @@ def masked_fill(op: Op, x: Array, mask: Array, value: Operand) -> Array:
 @lowers("_to_copy", "prims.convert_element_type")
 def to_dtype(op: Op, x: Operand, *options: Any) -> Array:
     """Convert a tensor, or a number, which `vmap` hands over where it meets a batch of scalars."""
-    return op.finish(x) if isinstance(x, Array) else op.result(lambda _: scalar(x, op.dtype))
+    return op.finish(x) if isinstance(x, Array) else filled(op, x)
 
 
 @lowers("copy")
